@@ -1,0 +1,1 @@
+"""Baton serves a language model with prefill and decode on separate workers."""

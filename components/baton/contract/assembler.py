@@ -1,0 +1,58 @@
+"""Whole responses from frames, for callers that do not stream."""
+
+from collections import defaultdict
+
+from baton.contract.messages import (
+    ChoiceFinish,
+    End,
+    EndReason,
+    Failure,
+    Logprobs,
+    Record,
+    Ticket,
+    Tokens,
+)
+from baton.contract.routing import Stream
+
+
+class Choice(Record, frozen=True):
+    index: int
+    token_ids: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...]
+    finish: ChoiceFinish | None  # None if the request ended before this choice did
+
+
+class Response(Record, frozen=True):
+    request_id: str
+    choices: tuple[Choice, ...]
+    reason: EndReason
+    cached_tokens: int
+    failure: Failure | None
+    ticket: Ticket | None
+
+
+async def assemble(stream: Stream) -> Response:
+    """Read a stream to its end. Cancelling the caller aborts the request."""
+    by_choice: defaultdict[int, list[Tokens]] = defaultdict(list)
+    cached_tokens = 0
+    try:
+        while not isinstance(frame := await anext(stream), End):
+            by_choice[frame.choice].append(frame)
+            cached_tokens = frame.cached_tokens
+    finally:
+        stream.abort()
+    if frame.ticket is not None:
+        cached_tokens = frame.ticket.cached_tokens
+    choices = tuple(_join(index, by_choice[index]) for index in sorted(by_choice))
+    return Response(
+        frame.request_id, choices, frame.reason, cached_tokens, frame.failure, frame.ticket
+    )
+
+
+def _join(index: int, frames: list[Tokens]) -> Choice:
+    return Choice(
+        index,
+        tuple(token_id for frame in frames for token_id in frame.token_ids),
+        tuple(entry for frame in frames for entry in frame.logprobs or ()),
+        frames[-1].finish,
+    )

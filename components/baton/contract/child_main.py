@@ -1,0 +1,90 @@
+"""The engine's end of `ChildProcessClient`."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import NoReturn
+
+from baton.contract.codec import StreamDecoder, encode_framed
+from baton.contract.engine import Engine, host_engine
+from baton.contract.messages import Command, EngineFailed, EngineSpec, Message, Report, Shutdown
+
+logger = logging.getLogger(__name__)
+
+_ORPHAN_SECONDS = 5  # how long an engine whose worker has gone may take to stop
+
+
+class _EngineHost:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._write_lock = threading.Lock()
+        self._engine: Engine | None = None
+
+    def serve(self) -> NoReturn:
+        messages = self._messages()
+        spec = next(messages, None)
+        if not isinstance(spec, EngineSpec):
+            _exit(1)
+        threading.Thread(target=self._forward, args=(messages,), daemon=True).start()
+        _exit(0 if host_engine(spec, self._report, self._adopt) else 1)
+
+    def _adopt(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def _messages(self) -> Iterator[Message]:
+        decoder = StreamDecoder()
+        with contextlib.suppress(ConnectionError):
+            while data := self._connection.recv(2**16):
+                yield from decoder.feed(data)
+
+    def _report(self, report: Report) -> None:
+        data = encode_framed(report)
+        with self._write_lock, contextlib.suppress(ConnectionError):
+            self._connection.sendall(data)
+
+    def _forward(self, messages: Iterator[Message]) -> None:
+        try:
+            for message in messages:
+                if not isinstance(message, Command):
+                    raise TypeError(f"the worker sent a {type(message).__name__}")
+                if self._engine is not None:
+                    self._engine.send(message)
+        except Exception as error:
+            logger.exception("The engine failed")
+            self._report(EngineFailed(f"{type(error).__name__}: {error}"))
+        try:
+            if self._engine is not None:
+                self._engine.send(Shutdown())
+                time.sleep(_ORPHAN_SECONDS)
+        finally:
+            _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    """Skip interpreter teardown, where native threads of an engine can hang or crash."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)
+
+
+def main() -> NoReturn:
+    descriptor, log_level = map(int, sys.argv[1:])
+    # A signal to the whole process group must leave the engine running while its worker drains.
+    # Handlers, unlike SIG_IGN, are not inherited by the programs that an engine starts.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("baton").setLevel(log_level)
+    os.set_inheritable(descriptor, False)
+    _EngineHost(socket.socket(fileno=descriptor)).serve()
+
+
+if __name__ == "__main__":
+    main()

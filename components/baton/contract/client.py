@@ -1,0 +1,139 @@
+"""The worker's side of the contract: one interface, wherever the engine runs."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Self
+
+from baton.contract.codec import CodecError
+from baton.contract.engine import StartError
+from baton.contract.limits import refusal
+from baton.contract.messages import (
+    Command,
+    EngineFailed,
+    EngineInfo,
+    EngineSpec,
+    Failure,
+    LoadSnapshot,
+    Message,
+    OutputBatch,
+    Release,
+    Request,
+    Shutdown,
+    Ticket,
+)
+from baton.contract.routing import FrameRouter, Stream
+
+logger = logging.getLogger(__name__)
+
+
+class EngineClient(ABC):
+    """Use it from one event loop: `client = await SomeClient.start(spec)`."""
+
+    info: EngineInfo
+
+    def __init__(self) -> None:
+        self.load = LoadSnapshot()
+        self._router = FrameRouter(self._send_if_alive)
+        self.dropped_frames = self._router.dropped
+        self._listeners: list[Callable[[OutputBatch], None]] = []
+        self._started = asyncio.Event()
+        self._ended = asyncio.Event()
+        self._end_cause = ""
+
+    @classmethod
+    async def start(cls, spec: EngineSpec) -> Self:
+        """Return once the engine is warm. Raise `StartError` with the cause if it never is."""
+        client = cls()
+        try:
+            await client._launch(spec)
+            await client._started.wait()
+            if client._ended.is_set():
+                raise StartError(client._end_cause)
+        except BaseException:
+            await client.close()
+            raise
+        return client
+
+    def submit(self, request: Request) -> Stream:
+        """Send a request. Whatever goes wrong with it is its stream's terminal frame."""
+        stream = self._router.open(request.request_id)
+        if failure := self._try_to_send(request):
+            self._router.fail(request.request_id, failure)
+            if request.ticket is not None:
+                self.release(request.ticket)
+        return stream
+
+    def release(self, ticket: Ticket) -> None:
+        """Free the blocks behind a ticket that will not be submitted."""
+        self._send_if_alive(Release(ticket))
+
+    def add_listener(self, listener: Callable[[OutputBatch], None]) -> None:
+        """Show every later batch to `listener`, before its frames reach their streams."""
+        self._listeners.append(listener)
+
+    async def wait_ended(self) -> str:
+        """Wait until the engine has died or been closed, and return the cause."""
+        await self._ended.wait()
+        return self._end_cause
+
+    async def close(self) -> None:
+        """Stop the engine. Requests that are still open end in an error."""
+        self._send_if_alive(Shutdown())
+        self._end("the engine was shut down")
+        await self._join()
+
+    @abstractmethod
+    async def _launch(self, spec: EngineSpec) -> None: ...
+
+    @abstractmethod
+    def _send(self, command: Command) -> None: ...
+
+    @abstractmethod
+    async def _join(self) -> None: ...
+
+    def _try_to_send(self, request: Request) -> Failure | None:
+        if self._ended.is_set():
+            return Failure("engine_dead", self._end_cause)
+        if problem := refusal(request, self.info):
+            return Failure("invalid_request", problem)
+        try:
+            self._send(request)
+        except CodecError as error:
+            return Failure("invalid_request", str(error))
+        return None
+
+    def _send_if_alive(self, command: Command) -> None:
+        if not self._ended.is_set():
+            self._send(command)
+
+    def _receive(self, message: Message) -> None:
+        match message:
+            case OutputBatch():
+                self._receive_batch(message)
+            case EngineInfo():
+                self.info = message
+                self._started.set()
+            case EngineFailed():
+                self._end(message.message)
+            case _:
+                self._end(f"the engine sent a {type(message).__name__}, which only a worker may")
+
+    def _receive_batch(self, batch: OutputBatch) -> None:
+        if batch.load is not None:
+            self.load = batch.load
+        for listener in self._listeners:
+            try:
+                listener(batch)
+            except Exception:  # a broken publisher must not cost a request its frames
+                logger.exception("A listener failed on an output batch")
+        for frame in batch.frames:
+            self._router.route(frame)
+
+    def _end(self, cause: str) -> None:
+        if not self._ended.is_set():
+            self._end_cause = cause
+            self._ended.set()
+            self._started.set()
+            self._router.fail_all(Failure("engine_dead", cause))

@@ -1,0 +1,58 @@
+"""The engine's side of the contract."""
+
+import logging
+import pkgutil
+from collections.abc import Callable
+from typing import Protocol
+
+from baton.contract.messages import (
+    Command,
+    EngineFailed,
+    EngineInfo,
+    EngineSpec,
+    OutputBatch,
+    Report,
+)
+
+logger = logging.getLogger(__name__)
+
+Emit = Callable[[OutputBatch], None]
+
+
+class StartError(Exception):
+    """An engine cannot start, for a reason that its user can act on. Shown with no traceback."""
+
+
+class Engine(Protocol):
+    """What a factory `(options: dict, emit: Emit) -> Engine` returns, loaded and warm.
+
+    `emit` may be called from any thread once `run` or `send` has been; batches arrive in the order
+    of the calls. Requests have passed `limits.refusal`, and no two open ones share an id.
+    """
+
+    info: EngineInfo
+
+    def send(self, command: Command) -> None:
+        """Take a command from another thread than `run`'s, without waiting for the model."""
+
+    def run(self) -> None:
+        """Emit a first load snapshot, then serve until `Shutdown`. Raising is the engine's death."""
+
+
+def host_engine(
+    spec: EngineSpec, report: Callable[[Report], None], on_built: Callable[[Engine], None]
+) -> bool:
+    """Build and run an engine on this thread. Return whether it ended cleanly."""
+    try:
+        engine: Engine = pkgutil.resolve_name(spec.factory)(spec.options, report)
+        on_built(engine)
+        report(engine.info)
+        engine.run()
+    except StartError as error:
+        report(EngineFailed(str(error)))
+    except BaseException as error:  # even SystemExit: open requests still need their last frame
+        logger.exception("The engine failed")
+        report(EngineFailed(f"{type(error).__name__}: {error}"))
+    else:
+        return True
+    return False

@@ -1,0 +1,52 @@
+"""A client whose engine runs on a thread of this process."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+
+from baton.contract.client import EngineClient
+from baton.contract.engine import Engine, host_engine
+from baton.contract.messages import Command, EngineFailed, EngineSpec, Report, Shutdown
+
+logger = logging.getLogger(__name__)
+
+_JOIN_SECONDS = 30
+
+
+class InProcessClient(EngineClient):
+    _engine: Engine | None = None
+
+    async def _launch(self, spec: EngineSpec) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._host, args=(spec,), name="engine", daemon=True)
+        self._thread.start()
+
+    def _host(self, spec: EngineSpec) -> None:
+        host_engine(spec, self._report, self._adopt)
+        self._report(EngineFailed("the engine stopped"))
+        self._engine = None  # a closed client must not keep the weights alive
+
+    def _adopt(self, engine: Engine) -> None:
+        self._engine = engine
+        if self._ended.is_set():  # closed while it was loading
+            engine.send(Shutdown())
+
+    def _report(self, report: Report) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody listens
+            self._loop.call_soon_threadsafe(self._receive, report)
+
+    def _send(self, command: Command) -> None:
+        if (engine := self._engine) is None:
+            return
+        try:
+            engine.send(command)
+        except Exception as error:
+            logger.exception("The engine failed")
+            self._report(EngineFailed(f"{type(error).__name__}: {error}"))
+            with contextlib.suppress(Exception):
+                engine.send(Shutdown())
+
+    async def _join(self) -> None:
+        if self._engine is not None:  # loading cannot be interrupted, so it is not waited for
+            await asyncio.to_thread(self._thread.join, _JOIN_SECONDS)

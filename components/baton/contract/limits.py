@@ -1,0 +1,95 @@
+"""What no engine is asked to do: the checks that a request passes before it is sent."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+
+from baton.contract.messages import EngineInfo, Request, Sampling
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+
+_SAMPLING_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 100),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "seed": (-(2**63), 2**64 - 1),
+    "n": (1, MAX_CHOICES),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (1e-6, 100),
+    "logprobs": (0, MAX_LOGPROBS),
+}
+
+
+def refusal(request: Request, info: EngineInfo) -> str | None:
+    """Why this engine cannot take the request, in words for the client; None if it can."""
+    problems = chain(
+        _phase_problems(request),
+        _length_problems(request, info),
+        _sampling_problems(request.sampling),
+        _token_problems(request, info.vocab_size),
+    )
+    return next(problems, None)
+
+
+def output_limit(request: Request, info: EngineInfo) -> int:
+    """The most tokens that each choice may have."""
+    if request.stopping.max_tokens is not None:
+        return request.stopping.max_tokens
+    return min(size for size, _ in _capacities(info)) - len(request.prompt)
+
+
+def _capacities(info: EngineInfo) -> Iterator[tuple[int, str]]:
+    yield info.max_seq_len, f"the context holds {info.max_seq_len} tokens"
+    if info.num_blocks is not None:
+        size = info.num_blocks * info.layout.block_size
+        # The last token of an answer is never fed back, so it needs no room in the pool.
+        yield size + 1, f"the worker's whole KV cache holds {size} tokens"
+
+
+def _phase_problems(request: Request) -> Iterator[str]:
+    if (request.phase == "decode") != (request.ticket is not None):
+        yield "a request has a ticket exactly when its phase is 'decode'"
+
+
+def _length_problems(request: Request, info: EngineInfo) -> Iterator[str]:
+    length, stopping = len(request.prompt), request.stopping
+    if length == 0:
+        yield "the prompt has 0 tokens; it needs at least 1"
+    if stopping.max_tokens is not None and stopping.max_tokens < 1:
+        yield f"max_tokens is {stopping.max_tokens}; it must be at least 1"
+    if stopping.min_tokens < 0:
+        yield f"min_tokens is {stopping.min_tokens}; it must be at least 0"
+    wanted = 1 if request.phase == "prefill" else stopping.max_tokens or 1
+    for size, limit in _capacities(info):
+        if length + wanted > size:
+            yield f"the prompt has {length} tokens and the answer needs {wanted}, but {limit}"
+    # Prefill is not told the client's max_tokens.
+    if request.phase != "prefill" and stopping.min_tokens > (most := output_limit(request, info)):
+        yield f"min_tokens is {stopping.min_tokens}, but the answer can have at most {most} tokens"
+
+
+def _sampling_problems(sampling: Sampling) -> Iterator[str]:
+    for name, (low, high) in _SAMPLING_RANGES.items():
+        value = getattr(sampling, name)
+        if value is not None and not (math.isfinite(value) and low <= value <= high):
+            yield f"{name} is {value}; it must be between {low} and {high}"
+    if sampling.allowed_token_ids == ():
+        yield "allowed_token_ids is empty; it needs at least 1 token"
+    if () in sampling.banned_sequences:
+        yield "a banned word has 0 tokens; each needs at least 1"
+
+
+def _token_problems(request: Request, vocab_size: int) -> Iterator[str]:
+    sampling = request.sampling
+    for name, token_ids in (
+        ("the prompt", request.prompt),
+        ("stop_token_ids", request.stopping.stop_token_ids),
+        ("allowed_token_ids", sampling.allowed_token_ids or ()),
+        ("a banned word", tuple(chain.from_iterable(sampling.banned_sequences))),
+    ):
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < vocab_size:
+                yield f"{name} has token id {token_id}; the vocabulary is 0 to {vocab_size - 1}"

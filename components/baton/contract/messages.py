@@ -1,0 +1,272 @@
+"""Every message that passes between a worker and its engine."""
+
+from typing import Any, Literal
+
+import msgspec
+
+PROTOCOL_VERSION = 1
+
+Phase = Literal["full", "prefill", "decode"]
+ChoiceFinish = Literal["stop", "length"]
+EndReason = Literal["stop", "length", "cancelled", "error"]
+ErrorKind = Literal["invalid_request", "overloaded", "internal", "engine_dead", "protocol"]
+TransferOutcome = Literal["ok", "recomputed", "cancelled"]
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """An immutable value that the codec checks strictly."""
+
+
+class Tagged(Record, frozen=True, tag=True):
+    """A record that carries its class name, so that it can stand in a union."""
+
+
+# The handoff from prefill to decode
+
+
+class Layout(Record, frozen=True):
+    """What two engines must agree on before KV cache may move between them."""
+
+    engine: str
+    model: str
+    dtype: str
+    block_size: int
+    layers: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+
+    def differences(self, other: "Layout") -> list[str]:
+        """Name each field that differs, with both values."""
+        return [
+            f"{name} is {getattr(self, name)!r} here and {getattr(other, name)!r} there"
+            for name in self.__struct_fields__
+            if getattr(self, name) != getattr(other, name)
+        ]
+
+
+class Logprobs(Record, frozen=True):
+    """One position's log probability, and the likeliest (token id, log probability) pairs."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class FirstToken(Record, frozen=True):
+    token_id: int
+    logprobs: Logprobs | None = None
+
+
+class Peer(Record, frozen=True):
+    """How to reach a prefill engine's block pool over NIXL."""
+
+    name: str
+    metadata: bytes
+    memory: Literal["DRAM", "VRAM"]
+    device_index: int
+    pool_address: int
+
+
+class Lease(Record, frozen=True):
+    """`blocks` hold the prompt for as long as `word` can be read at `word_address`."""
+
+    peer: Peer
+    word: int
+    word_address: int
+    seconds: float
+    blocks: tuple[int, ...]
+
+
+class Ticket(Tagged, frozen=True):
+    """All that decode needs to continue a request that prefill began."""
+
+    layout: Layout
+    prompt_tokens: int
+    cached_tokens: int
+    first_tokens: tuple[FirstToken, ...]  # one for each choice
+    lease: Lease | None = None
+    engine_state: bytes = b""  # for an engine that moves its KV cache by itself
+
+
+# Worker to engine
+
+
+class Guide(Record, frozen=True):
+    """A constraint on the output. `source` is JSON text for all kinds but regex and grammar."""
+
+    kind: Literal["json", "regex", "choice", "grammar", "structural_tag"]
+    source: str
+
+
+class Sampling(Record, frozen=True):
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    n: int = 1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logprobs: int | None = None  # how many alternatives; 0 gives the chosen token's alone
+    allowed_token_ids: tuple[int, ...] | None = None
+    banned_sequences: tuple[tuple[int, ...], ...] = ()
+    guide: Guide | None = None
+
+
+class Stopping(Record, frozen=True):
+    """When a choice ends. A stop token is part of the output, and none comes before `min_tokens`.
+
+    `stop_token_ids` is the whole list: an engine adds no end-of-text token of its own.
+    """
+
+    max_tokens: int | None = None  # None fills the context
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+
+
+class Request(Tagged, frozen=True):
+    """A prompt to continue.
+
+    A `prefill` request ends with a ticket and no tokens, or, if its answer is already whole, with
+    tokens and no ticket. A `decode` request brings that ticket and the same prompt, and its output
+    starts with the ticket's first tokens.
+    """
+
+    request_id: str
+    prompt: tuple[int, ...]
+    sampling: Sampling = Sampling()
+    stopping: Stopping = Stopping()
+    phase: Phase = "full"
+    ticket: Ticket | None = None
+    cache_salt: str | None = None
+    dp_rank: int | None = None
+    probe: bool = False  # a health check: left out of the counters and the prefix cache
+
+
+class Abort(Tagged, frozen=True):
+    """End a request as cancelled. Ignored if it has already ended."""
+
+    request_id: str
+
+
+class Release(Tagged, frozen=True):
+    """Nobody will use this ticket. Its issuer or any decode engine takes the message."""
+
+    ticket: Ticket
+
+
+class Shutdown(Tagged, frozen=True):
+    """Stop at once. Draining is the worker's business, before it sends this."""
+
+
+class EngineSpec(Tagged, frozen=True):
+    """How to build an engine: `factory` ("module:function") is called with `options`."""
+
+    factory: str
+    options: dict[str, Any] = {}
+
+
+# Engine to worker
+
+
+class Tokens(Tagged, frozen=True):
+    """New tokens of one choice. A request's frames are numbered from 0, across its choices."""
+
+    request_id: str
+    number: int
+    token_ids: tuple[int, ...]
+    choice: int = 0
+    logprobs: tuple[Logprobs, ...] | None = None
+    finish: ChoiceFinish | None = None  # set on the choice's last frame
+    cached_tokens: int = 0  # prompt tokens found in a prefix cache, never those merely transferred
+
+
+class Failure(Record, frozen=True):
+    kind: ErrorKind
+    message: str
+
+
+class End(Tagged, frozen=True):
+    """The one terminal frame of a request. With several choices, any `length` makes it `length`."""
+
+    request_id: str
+    number: int
+    reason: EndReason
+    failure: Failure | None = None
+    ticket: Ticket | None = None
+
+    def __post_init__(self) -> None:
+        if (self.reason == "error") != (self.failure is not None):
+            raise ValueError("a terminal frame has a failure exactly when its reason is 'error'")
+
+
+class BlocksStored(Tagged, frozen=True):
+    """Whole blocks entered the prefix cache. Hashes are signed 64-bit and equal across workers."""
+
+    block_hashes: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    parent_hash: int | None = None
+    cache_salt: str | None = None
+    dp_rank: int = 0
+
+
+class BlocksRemoved(Tagged, frozen=True):
+    block_hashes: tuple[int, ...]
+    dp_rank: int = 0
+
+
+class TransferReport(Record, frozen=True):
+    """How one handoff ended, as its puller saw it."""
+
+    outcome: TransferOutcome
+    num_bytes: int | None = None
+    seconds: float | None = None
+
+
+class LoadSnapshot(Record, frozen=True):
+    """An engine's state. The keys are metric labels, and an engine omits what it cannot know."""
+
+    blocks: dict[Literal["free", "cached", "active", "leased"], int] = {}
+    requests: dict[Literal["waiting", "transferring", "running"], int] = {}
+    prompt_tokens: dict[Literal["computed", "cached", "transferred"], int] = {}  # since the start
+    generated_tokens: int = 0  # since the start
+    used_blocks_by_rank: tuple[int, ...] = ()  # what the router weighs
+
+
+Frame = Tokens | End
+KvEvent = BlocksStored | BlocksRemoved
+
+
+class OutputBatch(Tagged, frozen=True):
+    """What one engine iteration produced. `load` is the state after it."""
+
+    frames: tuple[Frame, ...] = ()
+    kv_events: tuple[KvEvent, ...] = ()
+    transfers: tuple[TransferReport, ...] = ()
+    load: LoadSnapshot | None = None
+    native_metrics: str | None = None  # the engine's own series, in Prometheus text format
+
+
+class EngineInfo(Tagged, frozen=True):
+    """An engine's first message: it is warm, and these are its limits."""
+
+    layout: Layout
+    device: str
+    vocab_size: int
+    max_seq_len: int
+    max_batch_size: int
+    max_num_tokens: int
+    num_blocks: int | None = None  # for each data-parallel rank
+    data_parallel_size: int = 1
+    prefills_whole_context: bool = True
+
+
+class EngineFailed(Tagged, frozen=True):
+    """An engine's last message when it could not start, or died."""
+
+    message: str
+
+
+Command = Request | Abort | Release | Shutdown
+Report = EngineInfo | OutputBatch | EngineFailed
+Message = Command | Report | EngineSpec | Ticket

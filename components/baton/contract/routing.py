@@ -1,0 +1,93 @@
+"""Exactly-once delivery of an engine's frames to the requests that wait for them."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Literal, Self
+
+from baton.contract.messages import Abort, Command, End, Failure, Frame, Release
+
+
+class Stream:
+    """One request's frames, in order. The last, and only the last, is an `End`."""
+
+    def __init__(self, request_id: str, send: Callable[[Command], None]) -> None:
+        self.request_id = request_id
+        self.next_number = 0
+        self._send = send
+        self._frames: deque[Frame] = deque()
+        self._arrived = asyncio.Event()
+        self._ended = False
+        self._aborted = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Frame:
+        while not self._frames:
+            if self._ended:
+                raise StopAsyncIteration
+            self._arrived.clear()
+            await self._arrived.wait()
+        return self._frames.popleft()
+
+    def abort(self) -> None:
+        """Give the request up. It still ends in one `End`. Safe at any time, and twice."""
+        if self._aborted:
+            return
+        self._aborted = True
+        if not self._ended:
+            self._send(Abort(self.request_id))
+        elif self._frames:
+            self._frames.append(self._without_ticket(self._frames.pop()))
+
+    def deliver(self, frame: Frame) -> None:
+        self._frames.append(self._without_ticket(frame) if self._aborted else frame)
+        self.next_number += 1
+        self._ended = isinstance(frame, End)
+        self._arrived.set()
+
+    def _without_ticket(self, frame: Frame) -> Frame:
+        """A ticket that crossed an abort has no reader, and would hold its blocks until expiry."""
+        if isinstance(frame, End) and frame.ticket is not None:
+            self._send(Release(frame.ticket))
+            return End(frame.request_id, frame.number, "cancelled")
+        return frame
+
+
+class FrameRouter:
+    """Drops and counts duplicate or late frames, and ends a request whose frames have a gap."""
+
+    def __init__(self, send: Callable[[Command], None]) -> None:
+        self.dropped: Counter[Literal["duplicate", "late"]] = Counter()
+        self._send = send
+        self._streams: dict[str, Stream] = {}
+
+    def open(self, request_id: str) -> Stream:
+        if request_id in self._streams:
+            raise ValueError(f"request id {request_id!r} is already in use")
+        stream = self._streams[request_id] = Stream(request_id, self._send)
+        return stream
+
+    def route(self, frame: Frame) -> None:
+        stream = self._streams.get(frame.request_id)
+        if stream is None:
+            self.dropped["late"] += 1
+        elif frame.number < stream.next_number:
+            self.dropped["duplicate"] += 1
+        elif frame.number > stream.next_number:
+            stream.abort()
+            gap = f"frame {frame.number} arrived where frame {stream.next_number} was due"
+            self.fail(frame.request_id, Failure("protocol", gap))
+        else:
+            if isinstance(frame, End):
+                del self._streams[frame.request_id]
+            stream.deliver(frame)
+
+    def fail(self, request_id: str, failure: Failure) -> None:
+        stream = self._streams.pop(request_id)
+        stream.deliver(End(request_id, stream.next_number, "error", failure))
+
+    def fail_all(self, failure: Failure) -> None:
+        for request_id in list(self._streams):
+            self.fail(request_id, failure)

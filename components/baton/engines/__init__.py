@@ -1,0 +1,1 @@
+"""The engines that stand behind the contract."""

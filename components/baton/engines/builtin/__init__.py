@@ -1,0 +1,1 @@
+"""The built-in engine: paged KV cache and continuous batching in PyTorch."""

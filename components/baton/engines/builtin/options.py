@@ -1,0 +1,30 @@
+"""The built-in engine's options. Importing this does not import torch."""
+
+from typing import Literal
+
+import msgspec
+
+
+class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`EngineSpec.options` for the factory `baton.engines.builtin.factory:create`."""
+
+    model: str  # a Hugging Face name or a folder
+    revision: str | None = None
+    tokenizer: str | None = None  # only structured output needs it; None is the model's own
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    block_size: int = 32
+    num_blocks: int | None = None
+    free_gpu_memory_fraction: float = 0.9
+    gpu_memory_share: float = 1.0  # of the whole card, weights included
+    max_batch_size: int | None = None  # None picks by device
+    max_num_tokens: int | None = None  # None picks by device
+    max_seq_len: int | None = None  # None is the model's context
+    prefix_caching: bool = True
+    cuda_graphs: bool = True
+    overlap: bool | None = None  # launch a step before the last has landed; None: on a GPU only
+    handoff: bool = True  # False starts no NIXL agent, for a worker that never splits
+    lease_seconds: float = 30.0
+    transfer_timeout_seconds: float = 10.0
+    logits_processors: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""`python -m worker`: one Baton worker."""
