@@ -36,7 +36,7 @@ class Engine(Protocol):
         """Take a command from another thread than `run`'s, without waiting for the model."""
 
     def run(self) -> None:
-        """Emit a first load snapshot, then serve until `Shutdown`. Raising is the engine's death."""
+        """Emit a first load snapshot, then serve until `Shutdown`. Raising means death."""
 
 
 def host_engine(
