@@ -1,0 +1,1 @@
+"""Flags, environment variables and engine files. Loads no engine and no Dynamo runtime."""

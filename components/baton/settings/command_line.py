@@ -1,0 +1,100 @@
+"""Splits a command line into flags and their text, and prints `--help`."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from baton.errors import BatonError
+from baton.settings.setting import Setting, refusals_of, settings_of
+from baton.settings.spelling import suggestion
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BatonError(message.removeprefix("argument "))
+
+
+class _Record(argparse.Action):
+    """Keeps each flag in order and as it was spelt, so that an error can name it."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        # Before Python 3.13, argparse turns the value `--` into an empty list.
+        namespace.given.append((option_string, "--" if values == [] else values))
+
+
+def split(cls: type, argv: Sequence[str], prog: str | None = None) -> list[tuple[str, str]]:
+    """Each (flag, text) in `argv`. Exits after `--help` or `--version`."""
+    given: list[tuple[str, str]] = []
+    _, unknown = _parser(cls, prog).parse_known_args(
+        list(_fold_dotted(cls, argv)), argparse.Namespace(given=given)
+    )
+    for flag, text in given:
+        for refusal in refusals_of(cls):
+            if flag in refusal.flags:
+                refusal.check(text, flag)
+            elif flag.replace("--no-", "--", 1) in refusal.flags:
+                refusal.check("false", flag)
+    if unknown and unknown[0].startswith("-"):
+        flag = unknown[0].partition("=")[0]
+        valid = [flag for each in settings_of(cls) for flag in each.flags + each.negations]
+        raise BatonError(f"unknown flag {flag}{suggestion(flag, valid)}")
+    if unknown:
+        raise BatonError(f"unexpected argument {unknown[0]!r}; each value follows its own flag")
+    return given
+
+
+def _fold_dotted(cls: type, argv: Sequence[str]) -> Iterator[str]:
+    """Rewrite `--name.key VALUE` as `--name=key=VALUE`, which argparse can take."""
+    dotted = tuple(f"{each.flag}." for each in settings_of(cls) if each.dotted)
+    words = iter(argv)
+    for word in words:
+        if word.startswith(dotted) and "=" not in word:
+            value = next(words, "--")
+            if value.startswith("--"):
+                raise BatonError(f"{word}: expected one argument")
+            word = f"{word}={value}"
+        yield word.replace(".", "=", 1) if word.startswith(dotted) else word
+
+
+def _parser(cls: type, prog: str | None) -> _Parser:
+    parser = _Parser(
+        prog=prog,
+        usage="%(prog)s [FLAGS]",
+        description=cls.__doc__,
+        epilog="Every switch also has a --no- form.",
+        allow_abbrev=False,
+        conflict_handler="resolve",
+    )
+    parser.add_argument("--version", action="version", version=f"Baton {version('baton-llm')}")
+    groups: dict[str, Any] = {}
+    for each in settings_of(cls):
+        if each.group not in groups:
+            groups[each.group] = parser.add_argument_group(each.group)
+        groups[each.group].add_argument(
+            *each.flags,
+            action=_Record,
+            nargs=None if each.bare is None else "?",
+            const=each.bare,
+            metavar="KEY=VALUE" if each.dotted else each.placeholder or "BOOL",
+            help=_help(each).replace("%", "%%"),
+        )
+        for negation in each.negations:
+            _add_hidden(parser, negation)
+    for refusal in refusals_of(cls):
+        for flag in refusal.flags:
+            _add_hidden(parser, flag)
+            _add_hidden(parser, f"--no-{flag[2:]}")
+    return parser
+
+
+def _add_hidden(parser: _Parser, flag: str) -> None:
+    parser.add_argument(flag, action=_Record, nargs="?", const="true", help=argparse.SUPPRESS)
+
+
+def _help(each: Setting) -> str:
+    notes = [f"default: {each.default}"] if each.default not in (None, "", ()) else []
+    notes += [f"env: {', '.join(each.env)}"] if each.env else []
+    return each.help.replace("`", "") + (f" ({'; '.join(notes)})" if notes else "")

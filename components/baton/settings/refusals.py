@@ -1,0 +1,98 @@
+"""The flags of `dynamo.trtllm` that a Baton worker does not take, and why."""
+
+from baton.settings.declare import Refusal
+
+TEXT_ONLY = "this version of Baton serves text only"
+NO_DIFFUSION = "Baton serves language models, not diffusion models"
+NO_GMS = "Baton does not load weights through the GPU memory service"
+
+_OFF = ("false", "0", "no", "off")
+
+
+def _flags(prefix: str | None, names: str) -> dict[str, str | None]:
+    """Each name as a flag, with the variable that `prefix` makes of it."""
+    return {
+        f"--{name}": prefix and prefix + name.upper().replace("-", "_") for name in names.split()
+    }
+
+
+_DIFFUSION = """
+    quant-algo quant-dynamic enable-teacache teacache-use-ret-steps teacache-thresh torch-dtype
+    disable-torch-compile enable-fullgraph enable-cuda-graph attn-backend dit-ulysses-size
+    dit-ring-size dit-cfg-size enable-layerwise-nvtx-marker skip-warmup default-height default-width
+    default-num-inference-steps default-guidance-scale default-num-frames
+    default-num-images-per-prompt
+"""
+_MEDIA = """
+    enable-multimodal frontend-decoding encode-endpoint allowed-local-media-path max-file-size-mb
+"""
+_MEDIA_CACHE = "multimodal-embedding-cache-capacity-gb multimodal-embedding-cache-publisher"
+_ROUTER = """
+    router-mode router-session-affinity-ttl-secs router-session-affinity-mode
+    active-decode-blocks-threshold active-prefill-tokens-threshold
+    active-prefill-tokens-threshold-frac load-aware router-kv-overlap-score-credit
+    router-kv-overlap-score-credit-decay router-kv-overlap-score-weight kv-overlap-score-weight
+    router-prefill-load-scale router-decode-active-request-weight router-host-cache-hit-weight
+    router-disk-cache-hit-weight router-temperature router-kv-events kv-events router-replica-sync
+    router-track-active-blocks track-active-blocks router-track-output-blocks track-output-blocks
+    router-assume-kv-reuse assume-kv-reuse router-track-prefill-tokens router-tracking-hash
+    router-tracking-key-file router-tracking-key-id router-prefill-load-model router-ttl-secs
+    router-approximate-cache-policy router-queue-threshold router-policy-config
+    router-conditional-disagg router-conditional-disagg-config router-prefill-policy
+    router-decode-policy router-event-threads router-queue-policy use-remote-indexer
+    enable-session-prefix-index shared-cache-multiplier shared-cache-type router-predicted-ttl-secs
+"""
+
+REFUSALS = (
+    Refusal(
+        TEXT_ONLY,
+        _flags("DYN_TRTLLM_", _MEDIA) | _flags("DYN_", _MEDIA_CACHE),
+        harmless=("", *_OFF),
+    ),
+    Refusal(
+        "it is an option for diffusion models, which Baton does not serve; "
+        "tune a language model with `--extra-engine-args`",
+        _flags("DYN_TRTLLM_", _DIFFUSION),
+    ),
+    Refusal(
+        NO_DIFFUSION,
+        _flags("DYN_", "output-modalities media-output-fs-url media-output-http-url"),
+        harmless=("text",),
+    ),
+    # No variables here: one environment often serves both a frontend and its workers.
+    Refusal("routing is set on the frontend, for all workers alike", _flags(None, _ROUTER)),
+    Refusal(
+        "Baton sends each request to the attention rank that the router chose, by cached prefix",
+        {
+            "--conversation-affinity": "DYN_ENGINE_CONV_AFFINITY",
+            "--conversation-affinity-dp-rank-source": "DYN_ENGINE_CONV_AFFINITY_DP_RANK_SOURCE",
+        },
+        harmless=("engine", *_OFF),
+    ),
+    Refusal(
+        "Baton sets up no KV connector; for TensorRT-LLM, "
+        "set `kv_cache_config.host_cache_size` or `kv_connector_config` in the engine file",
+        _flags("DYN_", "connector"),
+        harmless=("none", "null", "nixl"),
+    ),
+    Refusal(NO_GMS, _flags("DYN_TRTLLM_", "model-loader-extra-config"), harmless=("", "{}")),
+    Refusal(
+        "Baton publishes no forward-pass metrics; read the worker's Prometheus metrics",
+        _flags("DYN_", "fpm-trace"),
+        harmless=_OFF,
+    ),
+    Refusal(
+        "each Baton worker keeps its KV events under its own endpoint",
+        _flags("DYN_", "kv-state-endpoint"),
+        harmless=("",),
+    ),
+    Refusal(
+        "Dynamo has replaced it with `--dyn-structural-tag`",
+        {
+            "--dyn-enable-structural-tag": "DYN_ENABLE_STRUCTURAL_TAG",
+            "--dyn-structural-tag-scope": "DYN_STRUCTURAL_TAG_SCOPE",
+            "--dyn-structural-tag-schema": "DYN_STRUCTURAL_TAG_SCHEMA",
+        },
+        harmless=_OFF,
+    ),
+)

@@ -1,0 +1,146 @@
+"""One setting: the names that it goes by and the values that it takes."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from baton.errors import BatonError
+from baton.settings import values
+from baton.settings.spelling import suggestion
+
+_READERS: dict[type, Callable[[str], Any]] = {
+    bool: values.to_bool,
+    int: values.to_int,
+    float: values.to_float,
+    str: str,
+    Path: values.to_path,
+    dict: values.to_object,
+}
+_PLACEHOLDERS = {bool: "", int: "N", float: "X", str: "TEXT", Path: "PATH", dict: "JSON"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """The declaration of a field. `name`, `kind` and `repeatable` come from the field itself."""
+
+    default: Any
+    help: str
+    group: str = "Options"  # the heading in `--help` and in the reference
+    aliases: tuple[str, ...] = ()  # one that several settings share sets them all
+    env: tuple[str, ...] = ()  # the first that is set wins
+    choices: tuple[str, ...] = ()  # a `Literal` annotation fills these in
+    refused: Mapping[str, str] = dataclasses.field(default_factory=dict)  # value: reason
+    minimum: float | None = None
+    above: float | None = None
+    maximum: float | None = None
+    metavar: str | None = None
+    read: Callable[[str], Any] | None = None  # replaces the reader of the field's type
+    bare: str | None = None  # the value of the flag when none follows it
+    default_from: Callable[[Mapping[str, str]], Any] | None = None  # given the environment
+    exported: bool = False  # Dynamo's runtime reads it from the first of `env`
+    dotted: bool = False  # written as `--name.key VALUE`; the field holds (key, value) pairs
+    engine_key: str | None = None  # the engine argument that it sets, as a dotted path
+    name: str = ""
+    kind: type = str
+    repeatable: bool = False
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (self.flag, *self.aliases)
+
+    @property
+    def negations(self) -> tuple[str, ...]:
+        return tuple(f"--no-{flag[2:]}" for flag in self.flags) if self.kind is bool else ()
+
+    @property
+    def placeholder(self) -> str:
+        return self.metavar or "|".join(self.choices) or _PLACEHOLDERS[self.kind]
+
+    @property
+    def limits(self) -> str:
+        bounds = {"at least": self.minimum, "above": self.above, "at most": self.maximum}
+        return " and ".join(f"{word} {n}" for word, n in bounds.items() if n is not None)
+
+    def convert(self, text: str, where: str) -> Any:
+        """The typed value of `text`, which the user gave at `where`."""
+        try:
+            value = (self.read or _READERS[self.kind])(text)
+            self.check_range(value)
+        except ValueError as error:
+            raise BatonError(f"{where}: {error}") from None
+        if text in self.refused:
+            raise BatonError(f"{where}: {text!r} is not supported: {self.refused[text]}")
+        if self.choices and value not in self.choices:
+            raise BatonError(
+                f"{where}: expected one of {', '.join(self.choices)}, got {text!r}"
+                + suggestion(text, self.choices, cutoff=0.6)
+            )
+        return value
+
+    def check_range(self, value: Any) -> None:
+        if (
+            (self.minimum is not None and value < self.minimum)
+            or (self.above is not None and value <= self.above)
+            or (self.maximum is not None and value > self.maximum)
+        ):
+            raise ValueError(f"must be {self.limits}, got {value}")
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Flags that a user may know from elsewhere, and the reason why they do not work here.
+
+    A settings class lists its own in a class variable named `refusals`.
+    """
+
+    reason: str
+    flags: Mapping[str, str | None]  # each with its environment variable
+    harmless: tuple[str, ...] = ()  # values that ask for nothing, and so pass
+
+    def check(self, text: str, where: str) -> None:
+        if text.strip().lower() not in self.harmless:
+            raise BatonError(f"{where} is not supported: {self.reason}")
+
+
+def setting(default: Any, help: str, **details: Any) -> Any:
+    """Declare a field of a frozen dataclass. `details` are the fields of `Setting`."""
+    declared = Setting(default=default, help=help, **details)
+    return dataclasses.field(default=default, metadata={"setting": declared})
+
+
+@functools.cache
+def settings_of(cls: type) -> tuple[Setting, ...]:
+    annotations = typing.get_type_hints(cls)
+    return tuple(
+        _bind(field.metadata["setting"], field.name, annotations[field.name])
+        for field in dataclasses.fields(cls)
+    )
+
+
+def refusals_of(cls: type) -> tuple[Refusal, ...]:
+    return getattr(cls, "refusals", ())
+
+
+def _bind(declared: Setting, name: str, annotation: Any) -> Setting:
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        annotation = typing.get_args(annotation)[0]
+    repeatable = typing.get_origin(annotation) is tuple
+    if repeatable:
+        annotation = str if declared.dotted else typing.get_args(annotation)[0]
+    choices = declared.choices
+    if typing.get_origin(annotation) is Literal:
+        annotation, choices = str, typing.get_args(annotation)
+    kind = typing.get_origin(annotation) or annotation
+    bare = "true" if kind is bool else declared.bare
+    return dataclasses.replace(
+        declared, name=name, kind=kind, repeatable=repeatable, choices=choices, bare=bare
+    )

@@ -1,0 +1,342 @@
+"""Every flag of `python -m worker`."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from baton.settings import worker_values
+from baton.settings.declare import Refusal, setting
+from baton.settings.refusals import NO_DIFFUSION, NO_GMS, REFUSALS, TEXT_ONLY
+from baton.settings.runtime import RuntimeSettings
+
+Role = Literal["prefill", "decode", "aggregated"]
+
+_model = partial(setting, group="Model")
+_role = partial(setting, group="Role")
+_engine = partial(setting, group="Engine")
+_memory = partial(setting, group="Batches and memory")
+_parallel = partial(setting, group="Parallelism (TensorRT-LLM only)")
+_api = partial(setting, group="API")
+_operation = partial(setting, group="Operation")
+_older = partial(setting, group="Older launch scripts")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(RuntimeSettings):
+    """Serve a model as a prefill, decode or aggregated worker."""
+
+    refusals: ClassVar[tuple[Refusal, ...]] = REFUSALS
+
+    model: str = _model(
+        "",
+        "A Hugging Face name or a folder. Required.",
+        aliases=("--model-path",),
+        env=("TRTLLM_MODEL", "DYN_TRTLLM_MODEL"),
+        metavar="MODEL",
+        engine_key="model",
+    )
+    served_model_name: str | None = _model(
+        None,
+        "The name that clients ask for. By default, the value of `--model`.",
+        env=("DYN_TRTLLM_SERVED_MODEL_NAME",),
+    )
+    tokenizer: str | None = _model(
+        None,
+        "A tokenizer to use in place of the model's own.",
+        env=("TRTLLM_TOKENIZER",),
+        engine_key="tokenizer",
+    )
+    revision: str | None = _model(
+        None,
+        "The model's branch, tag or commit on the Hugging Face Hub.",
+        env=("DYN_TRTLLM_REVISION",),
+        engine_key="revision",
+    )
+    trust_remote_code: bool = _model(
+        False,
+        "Let TensorRT-LLM run code from the model's repository. The built-in engine never does.",
+        env=("TRTLLM_TRUST_REMOTE_CODE",),
+        engine_key="trust_remote_code",
+    )
+    dtype: str = _model(
+        "auto",
+        "The type of the weights. `auto` is the checkpoint's on a GPU and float32 on the CPU.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+        env=("BATON_DTYPE",),
+        engine_key="dtype",
+    )
+    load_format: str = _model(
+        "auto",
+        "`dummy` makes up the weights, for benchmarks.",
+        choices=("auto", "dummy"),
+        refused={"gms": NO_GMS},
+        env=("DYN_TRTLLM_LOAD_FORMAT",),
+        engine_key="load_format",
+    )
+    modality: Literal["text"] = _model(
+        "text",
+        "What the model takes and gives.",
+        refused={
+            "multimodal": TEXT_ONLY,
+            "image_diffusion": NO_DIFFUSION,
+            "video_diffusion": NO_DIFFUSION,
+        },
+        env=("DYN_TRTLLM_MODALITY",),
+    )
+
+    disaggregation_mode: str = _role(
+        "prefill_and_decode",
+        "Which half of a request this worker computes. The last four all mean both halves.",
+        choices=("prefill", "decode", "prefill_and_decode", "aggregated", "agg", "pd"),
+        refused={"encode": TEXT_ONLY},
+        env=("DYN_TRTLLM_DISAGGREGATION_MODE",),
+    )
+    endpoint: str | None = _role(
+        None,
+        "Where the worker registers. By default `dyn://NAMESPACE.backend.generate`, "
+        "with `prefill` in place of `backend` for that role.",
+        env=("DYN_ENDPOINT",),
+        metavar="ENDPOINT",
+        read=worker_values.to_endpoint,
+    )
+    kv_lease_seconds: float | None = _role(
+        None,
+        "How long the built-in engine keeps a prompt's blocks for a decode worker that is silent. "
+        "By default 30.",
+        env=("BATON_KV_LEASE_SECONDS",),
+        above=0,
+    )
+    kv_transfer_timeout_seconds: float | None = _role(
+        None,
+        "The time allowed for moving one KV cache. "
+        "By default 10 on the built-in engine and 60 on TensorRT-LLM.",
+        env=("BATON_KV_TRANSFER_TIMEOUT_SECONDS",),
+        above=0,
+        maximum=86400,
+    )
+
+    engine: Literal["auto", "trtllm", "builtin"] = _engine(
+        "auto",
+        "`auto` takes TensorRT-LLM when it imports and a GPU is present.",
+        env=("BATON_ENGINE",),
+    )
+    engine_client: Literal["child-process", "in-process"] = _engine(
+        "child-process", "Where the engine runs.", env=("BATON_ENGINE_CLIENT",)
+    )
+    device: str = _engine(
+        "auto",
+        "The built-in engine's device: `auto`, `cpu`, `cuda` or `cuda:N`.",
+        env=("BATON_DEVICE",),
+        metavar="DEVICE",
+        read=worker_values.to_device,
+    )
+    extra_engine_args: Path | None = _engine(
+        None,
+        "A YAML or JSON file of TensorRT-LLM `LLM` arguments. It wins over flags.",
+        env=("DYN_TRTLLM_EXTRA_ENGINE_ARGS",),
+    )
+    override_engine_args: dict[str, Any] | None = _engine(
+        None, "Engine arguments that win over the file.", env=("DYN_TRTLLM_OVERRIDE_ENGINE_ARGS",)
+    )
+    trtllm: tuple[tuple[str, str], ...] = _engine(
+        (),
+        "One engine argument that wins over all others, "
+        "as in `--trtllm.kv_cache_config.dtype fp8`.",
+        dotted=True,
+    )
+    guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = _engine(
+        None,
+        "TensorRT-LLM needs one for structured output.",
+        env=("DYN_TRTLLM_GUIDED_DECODING_BACKEND",),
+        engine_key="guided_decoding_backend",
+    )
+    logits_processor: tuple[str, ...] = _engine(
+        (),
+        "Code that edits the logits of every request.",
+        env=("BATON_LOGITS_PROCESSORS",),
+        metavar="MODULE:FACTORY",
+        read=worker_values.to_factory,
+    )
+
+    max_batch_size: int | None = _memory(
+        None,
+        "The most requests in one step. By default the engine chooses.",
+        env=("TRTLLM_MAX_BATCH_SIZE", "DYN_TRTLLM_MAX_BATCH_SIZE"),
+        minimum=1,
+        engine_key="max_batch_size",
+    )
+    max_num_tokens: int | None = _memory(
+        None,
+        "The token budget of one step. By default the engine chooses.",
+        env=("TRTLLM_MAX_NUM_TOKENS", "DYN_TRTLLM_MAX_NUM_TOKENS"),
+        minimum=1,
+        engine_key="max_num_tokens",
+    )
+    max_seq_len: int | None = _memory(
+        None,
+        "The most tokens in a prompt and its answer together. By default the model's context.",
+        env=("TRTLLM_MAX_SEQ_LEN", "DYN_TRTLLM_MAX_SEQ_LEN"),
+        minimum=1,
+        engine_key="max_seq_len",
+    )
+    max_beam_width: int = _memory(
+        1,
+        "Passed to TensorRT-LLM. Dynamo's frontend lets no request ask for beam search.",
+        env=("TRTLLM_MAX_BEAM_WIDTH", "DYN_TRTLLM_MAX_BEAM_WIDTH"),
+        minimum=1,
+        engine_key="max_beam_width",
+    )
+    kv_block_size: int = _memory(
+        32,
+        "Tokens in one KV block. Prefill and decode must agree.",
+        env=("DYN_TRTLLM_KV_BLOCK_SIZE",),
+        minimum=1,
+        engine_key="kv_cache_config.tokens_per_block",
+    )
+    num_kv_blocks: int | None = _memory(
+        None,
+        "Blocks in the KV pool. By default the pool is sized from free memory.",
+        env=("BATON_NUM_KV_BLOCKS",),
+        minimum=1,
+    )
+    free_gpu_memory_fraction: float = _memory(
+        0.9,
+        "The KV pool's part of the GPU memory that the weights leave free.",
+        env=("TRTLLM_KV_CACHE_FREE_GPU_MEMORY_FRACTION", "DYN_TRTLLM_FREE_GPU_MEMORY_FRACTION"),
+        above=0,
+        maximum=1,
+        engine_key="kv_cache_config.free_gpu_memory_fraction",
+    )
+    gpu_memory_share: float = _memory(
+        1.0,
+        "This worker's part of its GPU, weights included. `baton up` sets it for workers that "
+        "share one. On TensorRT-LLM it scales the fraction above.",
+        env=("BATON_GPU_MEMORY_SHARE",),
+        above=0,
+        maximum=1,
+    )
+
+    tensor_parallel_size: int = _parallel(
+        1,
+        "GPUs that share each layer.",
+        env=("TRTLLM_TP_SIZE", "DYN_TRTLLM_TENSOR_PARALLEL_SIZE"),
+        minimum=1,
+        engine_key="tensor_parallel_size",
+    )
+    pipeline_parallel_size: int = _parallel(
+        1,
+        "Stages that the layers are divided into.",
+        env=("TRTLLM_PP_SIZE", "DYN_TRTLLM_PIPELINE_PARALLEL_SIZE"),
+        minimum=1,
+        engine_key="pipeline_parallel_size",
+    )
+    expert_parallel_size: int | None = _parallel(
+        None,
+        "Groups that the experts are divided into, among the tensor-parallel GPUs.",
+        env=("DYN_TRTLLM_EXPERT_PARALLEL_SIZE",),
+        minimum=1,
+        engine_key="moe_expert_parallel_size",
+    )
+    enable_attention_dp: bool = _parallel(
+        False,
+        "Give each tensor-parallel GPU its own requests and KV cache.",
+        env=("DYN_TRTLLM_ENABLE_ATTENTION_DP",),
+        engine_key="enable_attention_dp",
+    )
+    gpus_per_node: int | None = _parallel(
+        None,
+        "GPUs on each node of a worker that spans several.",
+        env=("DYN_TRTLLM_GPUS_PER_NODE",),
+        minimum=1,
+        engine_key="gpus_per_node",
+    )
+
+    endpoint_types: str = _api(
+        "chat,completions",
+        "The routes to offer: `chat`, `completions`, both, or `none`.",
+        aliases=("--dyn-endpoint-types",),
+        env=("DYN_ENDPOINT_TYPES",),
+        read=worker_values.to_endpoint_types,
+    )
+    custom_jinja_template: Path | None = _api(
+        None,
+        "A chat template to use in place of the model's own.",
+        env=("DYN_CUSTOM_JINJA_TEMPLATE",),
+        read=worker_values.to_template,
+    )
+    dyn_tool_call_parser: str | None = _api(
+        None, "Dynamo's parser for the model's tool calls.", env=("DYN_TOOL_CALL_PARSER",)
+    )
+    dyn_reasoning_parser: str | None = _api(
+        None, "Dynamo's parser for the model's reasoning.", env=("DYN_REASONING_PARSER",)
+    )
+    dyn_default_thinking_mode: Literal["enabled", "disabled"] | None = _api(
+        None,
+        "Whether the model reasons when a request does not say.",
+        env=("DYN_DEFAULT_THINKING_MODE",),
+    )
+    dyn_structural_tag: dict[str, Any] | None = _api(
+        None,
+        "Hold tool calls to their schemas. Alone it turns this on; it also takes Dynamo's options "
+        "as JSON, or `false`. TensorRT-LLM needs the `xgrammar` backend for it.",
+        env=("DYN_STRUCTURAL_TAG",),
+        bare="true",
+        read=worker_values.to_structural_tag,
+    )
+    exclude_tools_when_tool_choice_none: bool = _api(
+        True,
+        "Leave the tools out of the prompt when `tool_choice` is `none`.",
+        env=("DYN_EXCLUDE_TOOLS_WHEN_TOOL_CHOICE_NONE",),
+    )
+
+    publish_kv_events: bool = _operation(
+        True,
+        "Tell the router which blocks are cached.",
+        aliases=("--publish-events-and-metrics",),
+        env=("DYN_TRTLLM_PUBLISH_KV_EVENTS", "DYN_TRTLLM_PUBLISH_EVENTS_AND_METRICS"),
+    )
+    publish_metrics: bool = _operation(
+        True,
+        "Report the engine's load and statistics.",
+        aliases=("--publish-events-and-metrics",),
+        env=("DYN_TRTLLM_PUBLISH_METRICS", "DYN_TRTLLM_PUBLISH_EVENTS_AND_METRICS"),
+    )
+    health_check_payload: dict[str, Any] | None = _operation(
+        None, "The request that health checks send, or `@FILE`.", env=("DYN_HEALTH_CHECK_PAYLOAD",)
+    )
+    engine_request_limit: int | None = _operation(
+        None,
+        "Admit this many requests at once, queue 16 more, and refuse the rest.",
+        env=("DYN_ENGINE_REQUEST_LIMIT",),
+        minimum=1,
+        exported=True,
+    )
+    drain_seconds: float = _operation(
+        30.0,
+        "How long open requests get to finish after SIGTERM.",
+        env=("BATON_DRAIN_SECONDS",),
+        minimum=0,
+    )
+    dry_run: bool = _operation(
+        False, "Print the resolved settings and engine arguments as JSON, and exit."
+    )
+    dump_config_to: Path | None = _operation(
+        None, "Write that JSON to a file, and go on.", env=("DYN_DUMP_CONFIG_TO",)
+    )
+
+    migration_limit: int | None = _older(
+        None,
+        "How often a request may move to another worker. This is the frontend's setting: "
+        "a graph applies it there.",
+        minimum=0,
+    )
+    disaggregation_strategy: Literal["prefill_first", "decode_first"] | None = _older(
+        None, "Either way, the frontend calls prefill and then decode."
+    )
+    next_endpoint: str | None = _older(
+        None,
+        "The frontend finds the other role itself, within the namespace.",
+        metavar="ENDPOINT",
+        read=worker_values.to_endpoint,
+    )
