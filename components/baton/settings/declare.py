@@ -61,7 +61,7 @@ def to_argv(
 
 
 def exported(settings: object) -> dict[str, str]:
-    """The variables to set before Dynamo's runtime starts, which reads some settings no other way."""
+    """The variables to set before Dynamo's runtime starts: it reads these no other way."""
     return {
         each.env[0]: str(value).lower() if each.kind is bool else str(value)
         for each in settings_of(type(settings))
@@ -118,7 +118,7 @@ def _texts(each: Setting, args: Mapping[Any, Any], key: object, where: str) -> l
     if each.dotted or (each.kind is dict and isinstance(value, dict)):
         return [json.dumps(value)]
     if each.repeatable and isinstance(value, list):
-        return [text for index in range(len(value)) for text in _item(value[index], where)]
+        return [text for item in value for text in _item(item, where)]
     raise BatonError(f"{where}: expected a single value, got {shown(value)}")
 
 

@@ -13,7 +13,8 @@ _cluster = partial(setting, group="Cluster")
 
 
 def _tls(help: str, variable: str, **details: Any) -> Any:
-    return setting(None, help, group="Internal TLS", env=(variable,), exported=True, **details)
+    details |= {"env": (variable,), "exported": True, "must_exist": variable.endswith("_PATH")}
+    return setting(None, help, group="Internal TLS", **details)
 
 
 def to_name(text: str) -> str:

@@ -43,6 +43,7 @@ class Setting:
     bare: str | None = None  # the value of the flag when none follows it
     default_from: Callable[[Mapping[str, str]], Any] | None = None  # given the environment
     exported: bool = False  # Dynamo's runtime reads it from the first of `env`
+    must_exist: bool = False  # a file, which a worker looks for on its own host
     dotted: bool = False  # written as `--name.key VALUE`; the field holds (key, value) pairs
     engine_key: str | None = None  # the engine argument that it sets, as a dotted path
     name: str = ""

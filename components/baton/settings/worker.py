@@ -264,6 +264,7 @@ class WorkerSettings(RuntimeSettings):
         "A chat template to use in place of the model's own.",
         env=("DYN_CUSTOM_JINJA_TEMPLATE",),
         read=worker_values.to_template,
+        must_exist=True,
     )
     dyn_tool_call_parser: str | None = _api(
         None, "Dynamo's parser for the model's tool calls.", env=("DYN_TOOL_CALL_PARSER",)

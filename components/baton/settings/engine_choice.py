@@ -1,0 +1,76 @@
+"""Which engine a worker runs, and why."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from baton.errors import BatonError
+from baton.settings import trtllm_probe
+from baton.settings.worker import WorkerSettings
+
+EngineName = Literal["trtllm", "builtin"]
+
+_PROBE_SECONDS = 300
+
+
+class Installation(msgspec.Struct, frozen=True):
+    """What the probe found out about TensorRT-LLM."""
+
+    problem: str | None = None
+    version: str = ""
+    gpus: int = 0
+    keywords: dict[str, Any] | None = None
+
+
+class EngineChoice(NamedTuple):
+    name: EngineName
+    reason: str
+    keywords: dict[str, Any] | None = None  # those of the installed TensorRT-LLM
+
+
+def choose_engine(settings: WorkerSettings, environ: Mapping[str, str]) -> EngineChoice:
+    if settings.engine == "builtin":
+        return EngineChoice("builtin", "--engine asks for it")
+    if settings.engine == "auto" and settings.device == "cpu":
+        return EngineChoice("builtin", "--device is cpu, and TensorRT-LLM needs a GPU")
+    found = probe(environ)
+    if settings.engine == "trtllm":
+        if found.problem and not settings.dry_run:
+            raise BatonError(
+                f"--engine trtllm: TensorRT-LLM {found.problem}; "
+                "install it with `pip install 'baton-llm[trtllm]'`, or use --engine builtin"
+            )
+        return EngineChoice("trtllm", "--engine asks for it", found.keywords)
+    if found.problem:
+        return EngineChoice("builtin", f"TensorRT-LLM {found.problem}")
+    if not found.gpus:
+        return EngineChoice("builtin", "TensorRT-LLM is installed, but no GPU is visible")
+    reason = f"TensorRT-LLM {found.version} imports, and a GPU is visible"
+    return EngineChoice("trtllm", reason, found.keywords)
+
+
+def probe(environ: Mapping[str, str]) -> Installation:
+    """Ask a child process: the import starts CUDA and MPI, and a broken one can crash."""
+    if "tensorrt_llm" not in sys.modules and importlib.util.find_spec("tensorrt_llm") is None:
+        return Installation("is not installed")
+    try:
+        child = subprocess.run(
+            [sys.executable, "-m", trtllm_probe.__name__],
+            env={**environ, "PYTHONPATH": os.pathsep.join(sys.path), "TRTLLM_NO_USAGE_STATS": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return Installation(f"did not import within {_PROBE_SECONDS} seconds")
+    for line in child.stdout.splitlines():
+        if line.startswith(trtllm_probe.MARK):
+            return msgspec.json.decode(line.removeprefix(trtllm_probe.MARK), type=Installation)
+    return Installation(f"ends its process on import, with status {child.returncode}")

@@ -1,0 +1,147 @@
+"""Merges a worker's flags, its engine file and its overrides, under TensorRT-LLM's names."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from baton.errors import BatonError
+from baton.settings import entries, keywords, older_names
+from baton.settings.declare import settings_of
+from baton.settings.entries import Entry
+from baton.settings.values import shown
+from baton.settings.worker import WorkerSettings
+from baton.settings.yaml_file import parse_yaml, read_scalar, read_yaml
+
+_BY_ENGINE_KEY = {each.engine_key: each for each in settings_of(WorkerSettings) if each.engine_key}
+# Flags whose engine arguments count in tokens and in milliseconds.
+_OTHER_UNITS = {
+    "num_kv_blocks": "kv_cache_config.max_tokens",
+    "kv_transfer_timeout_seconds": "cache_transceiver_config.kv_transfer_timeout_ms",
+}
+# Early engine files named the model themselves. The folder, where one is given, wins.
+_OLDER_MODEL_KEYS = ("model_name", "model_path")
+
+
+@dataclass(frozen=True)
+class Merged:
+    """`settings` agree with `args`: where a file overrules a flag, they hold the file's value."""
+
+    settings: WorkerSettings
+    args: dict[str, Any]
+    written: tuple[Entry, ...]  # what the file and the overrides said, lowest precedence first
+    notices: tuple[str, ...]
+
+    def get(self, key: str) -> Any:
+        return entries.get(self.args, key)
+
+    def where(self, key: str) -> str:
+        """Where the user set this engine argument, for a message."""
+        for entry in reversed(self.written):
+            if f"{entry.key}.".startswith(f"{key}."):
+                return f"{entry.places[key.count('.')]}: {key}"
+        return _BY_ENGINE_KEY[key].flag if key in _BY_ENGINE_KEY else key
+
+
+def merge(settings: WorkerSettings, valid: keywords.Keywords) -> Merged:
+    written: list[Entry] = []
+    notices: list[str] = []
+    for layer in _layers(settings):
+        settings = _with_older_model(settings, layer, notices)
+        layer = [entry for entry in layer if entry.key not in _OLDER_MODEL_KEYS]
+        layer, renamed = older_names.translate(layer, valid)
+        written += [_in_range(keywords.check(entry, valid)) for entry in layer]
+        notices += renamed
+    args = _from_flags(settings)
+    entries.apply(args, written)
+    merged = Merged(settings, args, tuple(written), ())
+    final = dataclasses.replace(settings, **_final_flags(merged) | _final_pool_and_timeout(merged))
+    return Merged(final, args, merged.written, (*notices, *_overruled_flags(merged, final)))
+
+
+def _layers(settings: WorkerSettings) -> Iterator[list[Entry]]:
+    if path := settings.extra_engine_args:
+        yield list(entries.flatten(read_yaml(path), str(path)))
+    yield list(entries.flatten(settings.override_engine_args or {}, "--override-engine-args"))
+    yield [entry for key, text in settings.trtllm for entry in _dotted_flag(key, text)]
+
+
+def _dotted_flag(key: str, text: str) -> Iterator[Entry]:
+    flag, path = f"--trtllm.{key}", tuple(key.split("."))
+    if not all(path):
+        raise BatonError(f"{flag}: expected --trtllm.section.key VALUE")
+    if text.startswith(("[", "{")):
+        value = parse_yaml(f"value: {text}", flag)["value"]
+    else:
+        value = None if text.lower() == "none" else read_scalar(text)
+    places = (flag,) * len(path)
+    if isinstance(value, dict) and value:
+        yield from entries.flatten(value, flag, path, places)
+    else:
+        yield Entry(path, value, places, text)
+
+
+def _with_older_model(
+    settings: WorkerSettings, layer: list[Entry], notices: list[str]
+) -> WorkerSettings:
+    """These keys fill in for a missing `--model`, and never swap the model that it names."""
+    found = {entry.key: entry for entry in layer if entry.key in _OLDER_MODEL_KEYS and entry.value}
+    if not found:
+        return settings
+    model = found.get("model_path") or found["model_name"]
+    if settings.model:
+        notices += [f"{entry.where} is left out: --model is given" for entry in found.values()]
+        return settings
+    notices.append(f"{model.where} is an older name, now --model")
+    name = settings.served_model_name or found.get("model_name", model).spelling
+    return dataclasses.replace(settings, model=model.spelling, served_model_name=name)
+
+
+def _in_range(entry: Entry) -> Entry:
+    if entry.key in _BY_ENGINE_KEY and isinstance(entry.value, int | float):
+        try:
+            _BY_ENGINE_KEY[entry.key].check_range(entry.value)
+        except ValueError as error:
+            raise BatonError(f"{entry.where}: {error}") from None
+    return entry
+
+
+def _from_flags(settings: WorkerSettings) -> dict[str, Any]:
+    args: dict[str, Any] = {}
+    for key, each in _BY_ENGINE_KEY.items():
+        if (value := getattr(settings, each.name)) is not None:
+            entries.put(args, tuple(key.split(".")), value)
+    return args
+
+
+def _final_flags(merged: Merged) -> dict[str, Any]:
+    return {
+        each.name: each.default if merged.get(key) is None else merged.get(key)
+        for key, each in _BY_ENGINE_KEY.items()
+    }
+
+
+def _final_pool_and_timeout(merged: Merged) -> dict[str, Any]:
+    final: dict[str, Any] = {}
+    block_size = merged.get("kv_cache_config.tokens_per_block")
+    if tokens := _at_least(merged, _OTHER_UNITS["num_kv_blocks"], block_size):
+        final["num_kv_blocks"] = tokens // block_size
+    if milliseconds := _at_least(merged, _OTHER_UNITS["kv_transfer_timeout_seconds"], 1):
+        final["kv_transfer_timeout_seconds"] = milliseconds / 1000
+    return final
+
+
+def _at_least(merged: Merged, key: str, minimum: int) -> int | None:
+    value: int | None = merged.get(key)
+    if value is not None and value < minimum:
+        raise BatonError(f"{merged.where(key)}: must be at least {minimum}, got {value}")
+    return value
+
+
+def _overruled_flags(merged: Merged, final: WorkerSettings) -> Iterator[str]:
+    for each in settings_of(WorkerSettings):
+        key = each.engine_key or _OTHER_UNITS.get(each.name)
+        given = getattr(merged.settings, each.name)
+        if key and given not in (each.default, getattr(final, each.name)):
+            value = shown(merged.get(key))
+            yield f"{merged.where(key)} is {value}, and overrules {each.flag} {given}"

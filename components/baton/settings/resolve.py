@@ -1,0 +1,91 @@
+"""From a command line and an environment to all that a worker needs to start."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from baton.contract import EngineSpec
+from baton.errors import BatonError
+from baton.settings.builtin_options import builtin_options
+from baton.settings.declare import parse, settings_of
+from baton.settings.engine_choice import EngineName, choose_engine
+from baton.settings.keywords import load_keywords
+from baton.settings.layers import Merged, merge
+from baton.settings.notices import worker_notices
+from baton.settings.redaction import redact
+from baton.settings.runtime import to_name
+from baton.settings.trtllm_args import trtllm_args
+from baton.settings.worker import Role, WorkerSettings
+
+_SPLIT_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
+
+
+@dataclass(frozen=True)
+class ResolvedWorker:
+    settings: WorkerSettings  # with the engine file's values, where it overrules a flag
+    role: Role
+    endpoint: str  # namespace.component.endpoint
+    served_model_name: str
+    engine: EngineName
+    engine_reason: str
+    notices: tuple[str, ...]  # for the log, one line each
+    spec: EngineSpec
+
+    @property
+    def engine_args(self) -> dict[str, Any]:
+        options = self.spec.options
+        return options["engine_args"] if self.engine == "trtllm" else options
+
+
+def resolve(argv: Sequence[str], environ: Mapping[str, str]) -> ResolvedWorker:
+    """Raises BatonError for whatever can be found wrong without loading the model."""
+    given = parse(WorkerSettings, argv, environ, prog="python -m worker")
+    engine = choose_engine(given, environ)
+    merged = merge(given, load_keywords(engine.keywords))
+    if problem := next(_problems(merged.settings), None):
+        raise BatonError(problem)
+    role = _SPLIT_ROLES.get(given.disaggregation_mode, "aggregated")
+    endpoint = given.endpoint or _default_endpoint(given.namespace, role, environ)
+    settings = dataclasses.replace(merged.settings, namespace=endpoint.partition(".")[0])
+    spec, engine_notices = _spec(engine.name, merged, role)
+    notices = (*worker_notices(settings, role, environ), *merged.notices, *engine_notices)
+    return ResolvedWorker(
+        settings=settings,
+        role=role,
+        endpoint=endpoint,
+        served_model_name=settings.served_model_name or settings.model,
+        engine=engine.name,
+        engine_reason=engine.reason,
+        notices=tuple(redact(notices, environ)),
+        spec=spec,
+    )
+
+
+def _problems(settings: WorkerSettings) -> Iterator[str]:
+    if not settings.model.strip():
+        yield "no model is given; pass --model-path with a Hugging Face name or a folder"
+    for each in settings_of(WorkerSettings):
+        path = getattr(settings, each.name)
+        if each.must_exist and path and not path.is_file():
+            yield f"{each.flag}: there is no file at {path}"
+
+
+def _default_endpoint(namespace: str, role: Role, environ: Mapping[str, str]) -> str:
+    # Dynamo's operator sets the suffix to keep the two sides of a rolling update apart.
+    if suffix := environ.get("DYN_NAMESPACE_WORKER_SUFFIX", "").strip():
+        try:
+            namespace = f"{namespace}-{to_name(suffix)}"
+        except ValueError as error:
+            raise BatonError(f"DYN_NAMESPACE_WORKER_SUFFIX: {error}") from None
+    return f"{namespace}.{'prefill' if role == 'prefill' else 'backend'}.generate"
+
+
+def _spec(engine: EngineName, merged: Merged, role: Role) -> tuple[EngineSpec, list[str]]:
+    if engine == "builtin":
+        options, notices = builtin_options(merged, role)
+    else:
+        args, notices = trtllm_args(merged, role)
+        processors = list(merged.settings.logits_processor)
+        options = {"role": role, "engine_args": args, "logits_processors": processors}
+    return EngineSpec(f"baton.engines.{engine}.factory:create", options), notices

@@ -1,0 +1,99 @@
+"""The exact keywords for TensorRT-LLM's `LLM`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from baton.errors import BatonError
+from baton.settings import entries
+from baton.settings.layers import Merged
+from baton.settings.worker import Role, WorkerSettings
+
+_TRANSFER_TIMEOUT_SECONDS = 60
+_EVENT_BUFFER_SIZE = 100_000
+
+
+def trtllm_args(merged: Merged, role: Role) -> tuple[dict[str, Any], list[str]]:
+    """The keywords, and notices about them."""
+    settings = merged.settings
+    args = _defaults(settings, role)
+    entries.apply(args, entries.flatten(merged.args, ""))
+    if settings.gpu_memory_share < 1:
+        scaled = settings.free_gpu_memory_fraction * settings.gpu_memory_share
+        args["kv_cache_config"]["free_gpu_memory_fraction"] = round(scaled, 6)
+    if problem := next(_problems(merged, args, role), None):
+        raise BatonError(problem)
+    notices = list(_notices(merged, args, role))
+    args.pop("num_postprocess_workers", None)
+    return args, notices
+
+
+def _defaults(settings: WorkerSettings, role: Role) -> dict[str, Any]:
+    args: dict[str, Any] = {
+        "backend": "pytorch",
+        # Some releases refuse context-only requests under the overlap scheduler.
+        "disable_overlap_scheduler": role == "prefill",
+        "enable_iter_perf_stats": settings.publish_metrics,
+        "return_perf_metrics": settings.publish_metrics,
+        "scheduler_config": {"capacity_scheduler_policy": "GUARANTEED_NO_EVICT"},
+        "kv_cache_config": {},
+    }
+    if settings.publish_kv_events:
+        args["kv_cache_config"]["event_buffer_max_size"] = _EVENT_BUFFER_SIZE
+    if settings.num_kv_blocks:
+        args["kv_cache_config"]["max_tokens"] = settings.num_kv_blocks * settings.kv_block_size
+    if role != "aggregated":
+        seconds = settings.kv_transfer_timeout_seconds or _TRANSFER_TIMEOUT_SECONDS
+        args["cache_transceiver_config"] = {
+            "backend": "NIXL",
+            "kv_transfer_timeout_ms": math.ceil(seconds * 1000),
+        }
+    return args
+
+
+def _problems(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]:
+    """What TensorRT-LLM would refuse only after a long start, or fail on at the first request."""
+    settings = merged.settings
+    if settings.device not in ("auto", "cuda", "cuda:0"):
+        yield (
+            f"--device {settings.device}: TensorRT-LLM runs on the first visible GPUs; "
+            "choose them with CUDA_VISIBLE_DEVICES, or use --engine builtin"
+        )
+    key = "cache_transceiver_config.backend"
+    if role != "aggregated" and entries.get(args, key) is None:
+        yield f"{merged.where(key)}: a {role} worker needs a backend; remove the key to get NIXL"
+    key = "kv_cache_config.kv_cache_event_hash_algo"
+    if settings.publish_kv_events and merged.get(key) == "v2_sha256":
+        yield f"{merged.where(key)}: the router needs 64-bit hashes; use v2_sha256_64"
+    key = "cuda_graph_config.max_batch_size"
+    sizes, largest = merged.get("cuda_graph_config.batch_sizes"), merged.get(key)
+    if sizes and largest and max(sizes) != largest:
+        yield f"{merged.where(key)}: must equal the largest of batch_sizes, {max(sizes)}"
+    ranks = settings.tensor_parallel_size * (merged.get("context_parallel_size") or 1)
+    if (experts := settings.expert_parallel_size) and ranks % experts:
+        yield (
+            f"{merged.where('moe_expert_parallel_size')}: {experts} expert groups cannot be "
+            f"divided among {ranks} tensor-parallel GPU(s); set --tensor-parallel-size"
+        )
+
+
+def _notices(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]:
+    settings = merged.settings
+    if args.get("num_postprocess_workers"):
+        yield f"{merged.where('num_postprocess_workers')} is left out: the frontend detokenizes"
+    if settings.kv_lease_seconds:
+        yield (
+            "--kv-lease-seconds has no effect on TensorRT-LLM, "
+            "which holds a prompt's blocks for --kv-transfer-timeout-seconds"
+        )
+    if settings.max_beam_width > 1:
+        yield (
+            f"{merged.where('max_beam_width')} reserves room for beams, "
+            "but Dynamo's frontend lets no request ask for beam search"
+        )
+    for key in ("kv_cache_config.event_buffer_max_size", "kv_cache_config.enable_block_reuse"):
+        if settings.publish_kv_events and merged.get(key) == 0:
+            yield f"{merged.where(key)} turns KV events off, so the router sees no cached prefix"
+    key = "cache_transceiver_config.kv_transfer_timeout_ms"
+    if role != "aggregated" and entries.get(args, key) is None:
+        yield f"{merged.where(key)} is null, so blocks that no decode worker pulls are never freed"

@@ -1,0 +1,185 @@
+# The keywords of TensorRT-LLM 1.3.0rc29's `LLM`. An installed release overrules this listing.
+# A value lists what the key takes: a type, a list of one (`int[]`), or a literal word.
+# The contents of an `any` key go to TensorRT-LLM unchecked.
+allreduce_strategy: AUTO|NCCL|UB|MINLATENCY|ONESHOT|TWOSHOT|LOWPRECISION|MNNVL|NCCL_SYMMETRIC|null
+attention_dp_config: any
+attn_backend: str
+backend: pytorch
+batch_wait_max_tokens_ratio: float
+batch_wait_timeout_iters: int
+batch_wait_timeout_ms: float
+batched_logits_processor: any
+cache_transceiver_config:
+  agent_bounce_buffer_enable: bool
+  agent_bounce_params: any
+  backend: DEFAULT|UCX|NIXL|MOONCAKE|MPI|null
+  enable_pipelined_transfer: bool
+  kv_cache_bounce_size_mb: int
+  kv_transfer_poll_interval_ms: int|null
+  kv_transfer_sender_future_timeout_ms: int|null
+  kv_transfer_timeout_ms: int|null
+  max_tokens_in_buffer: int|null
+  transceiver_runtime: CPP|PYTHON|auto|null
+checkpoint_format: str|null
+checkpoint_io_policy: auto|native|rank_striped_read_ahead
+checkpoint_loader: any
+context_parallel_size: int
+cp_config: any
+cuda_graph_config:
+  batch_sizes: int[]|null
+  enable_padding: bool
+  max_batch_size: int
+  mode: decode
+custom_tokenizer: str|null
+decoding_config: any
+disable_mm_encoder: bool
+disable_overlap_scheduler: bool
+dtype: str
+dwdp_config: any
+enable_attention_dp: bool
+enable_autotuner: bool
+enable_chunked_prefill: bool
+enable_early_first_token_response: bool
+enable_encoder_decoder_mixed_cuda_graph: bool
+enable_energy_metrics: bool
+enable_in_graph_sampling: bool
+enable_iter_perf_stats: bool
+enable_iter_req_stats: bool
+enable_layerwise_nvtx_marker: bool
+enable_lm_head_tp_in_adp: bool
+enable_lora: bool
+enable_low_latency_host_dispatch: bool
+enable_min_latency: bool
+enable_mla_skip_correction: bool
+enable_resource_governor: bool
+enable_return_routed_experts: bool
+enable_speculative_beam_history_d2h: bool
+enable_tokenization_cache: bool
+encode_only: bool
+encoder_cuda_graph_config: any
+encoder_max_batch_size: int|null
+encoder_max_num_tokens: int|null
+env_overrides: any
+force_dynamic_quantization: bool
+garbage_collection_gen0_threshold: int
+gather_generation_logits: bool
+generation_config: auto|trtllm
+gms_config: any
+gpus_per_node: int|null
+guided_decoding_backend: xgrammar|llguidance|null
+iter_stats_max_iterations: int|null
+kv_cache_compression_config: any
+kv_cache_config:
+  attention_dp_events_gather_period_ms: int
+  avg_seq_len: int|null
+  block_reuse_config: any
+  copy_on_partial_reuse: bool
+  cross_kv_cache_fraction: float|null
+  disk_cache_path: str|null
+  disk_cache_size: int|null
+  disk_prefetch_num_reqs: int
+  dtype: str
+  enable_block_reuse: bool
+  enable_kv_pool_rebalance: bool
+  enable_partial_reuse: bool
+  enable_swa_scratch_reuse: bool
+  event_buffer_max_size: int
+  fp8_context_mla_kv_len_cap: int|null
+  free_gpu_memory_fraction: float|null
+  host_cache_size: int|null
+  iteration_stats_interval: int
+  kv_cache_event_hash_algo: auto|v1_block_key|v2_sha256|v2_sha256_64
+  kv_events_config: any
+  mamba_ssm_cache_dtype: auto|float16|bfloat16|float32
+  mamba_ssm_philox_rounds: int
+  mamba_ssm_stochastic_rounding: bool
+  mamba_state_cache_interval: int|null
+  mamba_state_config: any
+  max_attention_window: int[]|null
+  max_gpu_total_bytes: int
+  max_tokens: int|null
+  max_util_for_resume: float
+  pool_ratio: float[]|null
+  secondary_offload_min_priority: int|null
+  sink_token_length: int|null
+  tokens_per_block: int
+  use_kv_cache_manager_v2: bool|auto
+  use_uvm: bool
+kv_connector_config: any
+layer_wise_benchmarks_config: any
+load_format: str
+lora_config: any
+max_batch_size: int|null
+max_beam_width: int|null
+max_input_len: int|null
+max_num_tokens: int|null
+max_seq_len: int|null
+max_stats_len: int
+mla_skip_correction_threshold: float
+mm_encoder_only: bool
+model: str
+model_kwargs: any
+moe_cluster_parallel_size: int|null
+moe_config:
+  backend: AUTO|CUTLASS|CUTEDSL|CUTEDSL_FC12|TRTLLM|DEEPGEMM|DENSEGEMM|VANILLA|TRITON|MARLIN|MEGAMOE_DEEPGEMM|MEGAMOE_CUTEDSL
+  disable_finalize_fusion: bool
+  load_balancer: any
+  max_num_tokens: int|null
+  use_low_precision_moe_combine: bool
+moe_expert_parallel_size: int|null
+moe_tensor_parallel_size: int|null
+mpi_session: any
+multimodal_config: any
+mx_config: any
+num_postprocess_workers: int
+num_serve_frontends: int
+nvfp4_gemm_config: any
+orchestrator_type: rpc|ray|null
+otlp_traces_endpoint: str|null
+peft_cache_config: any
+perf_metrics_max_requests: int
+perf_metrics_output_dir: str|null
+pipeline_parallel_size: int
+post_processor_hook: str|null
+postprocess_tokenizer_dir: str|null
+pp_partition: int[]|null
+prefill_capture_num_tokens: int[]|null
+prefill_cuda_graph_backend: any
+print_iter_log: bool
+prometheus_metrics_config: any
+ray_placement_config: any
+ray_worker_extension_cls: str|null
+ray_worker_nsight_options: any
+reasoning_parser: str|null
+reorder_policy_config: any
+request_stats_max_iterations: int|null
+return_perf_metrics: bool
+revision: str|null
+sampler_force_async_worker: bool
+scheduler_config:
+  capacity_scheduler_policy: MAX_UTILIZATION|GUARANTEED_NO_EVICT|STATIC_BATCH
+  context_chunking_policy: FIRST_COME_FIRST_SERVED|EQUAL_PROGRESS|FORCE_CHUNK|null
+  dynamic_batch_config:
+    dynamic_batch_moving_average_window: int
+    enable_batch_size_tuning: bool
+    enable_max_num_tokens_tuning: bool
+  enable_prefix_aware_scheduling: bool
+  use_python_scheduler: bool
+  waiting_queue_policy: fcfs|priority
+skip_tokenizer_init: bool
+sleep_config: any
+sparse_attention_config: any
+speculative_config: any
+stream_interval: int
+telemetry_config: any
+tensor_parallel_size: int
+tokenizer: str|null
+tokenizer_mode: auto|slow
+tokenizer_revision: str|null
+torch_compile_config: any
+trust_remote_code: bool
+use_cute_dsl_bf16_bmm: bool
+use_cute_dsl_bf16_gemm: bool
+use_cute_dsl_blockscaling_bmm: bool
+use_cute_dsl_blockscaling_mm: bool
+use_fine_grained_sync: bool
