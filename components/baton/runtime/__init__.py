@@ -1,0 +1,1 @@
+"""What workers, frontends and the supervisor share on one host."""

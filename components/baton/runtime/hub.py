@@ -1,0 +1,74 @@
+"""A model's files, from a folder or from the Hugging Face Hub."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from baton.errors import BatonError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_WEIGHTS = ["model*.safetensors"]  # not the second copy that some repositories keep
+_TOKENIZERS = ("tokenizer.json", "*.model", "*.tiktoken")
+_HUB_SECONDS = 10
+
+
+def model_folder(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
+    """Download what is missing, with a progress bar. A cached model needs no network."""
+    path = Path(name)
+    with contextlib.suppress(OSError, RuntimeError):
+        if (path := path.expanduser()).is_dir():
+            return path.resolve()
+    if name.startswith(("/", ".", "~")):
+        raise BatonError(f"the model folder {name} does not exist")
+    patterns = _SMALL_FILES + (_WEIGHTS if weights else [])
+    cached = _cached(name, revision, patterns)
+    if cached is not None and has_tokenizer(cached) and (not weights or _has_weights(cached)):
+        return cached
+    return _download(name, revision, patterns)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _TOKENIZERS)
+
+
+def _has_weights(folder: Path) -> bool:
+    """An interrupted download leaves a snapshot that lacks some of its shards."""
+    index = folder / "model.safetensors.index.json"
+    shards = ["model.safetensors"]
+    if index.exists():
+        shards = json.loads(index.read_bytes())["weight_map"].values()
+    return all((folder / name).exists() for name in {"config.json", *shards})
+
+
+def _cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
+    from huggingface_hub import snapshot_download  # slow to import, and a folder does without
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, local_files_only=True
+            )
+        )
+    except (OSError, ValueError):
+        return None
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import model_info, snapshot_download
+
+    try:
+        # Asked first because a download that cannot reach the Hub returns a partial snapshot.
+        model_info(name, revision=revision, timeout=_HUB_SECONDS)
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the types depend on which HTTP library this release uses
+        wanted = f"{name!r} at revision {revision!r}" if revision else repr(name)
+        raise BatonError(
+            f"the model {wanted} is not a folder, and cannot be fetched from the Hugging Face Hub "
+            f"({_reason(error)}). Check the name; a private or gated model needs HF_TOKEN"
+        ) from None
+
+
+def _reason(error: Exception) -> str:
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return f"{type(error).__name__}, HTTP {status}"
+    return str(error).partition("\n")[0] or type(error).__name__
