@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
+from importlib import metadata
 from typing import Any, NoReturn
 
 from baton.errors import BatonError
@@ -32,11 +32,7 @@ def split(cls: type, argv: Sequence[str], prog: str | None = None) -> list[tuple
         list(_fold_dotted(cls, argv)), argparse.Namespace(given=given)
     )
     for flag, text in given:
-        for refusal in refusals_of(cls):
-            if flag in refusal.flags:
-                refusal.check(text, flag)
-            elif flag.replace("--no-", "--", 1) in refusal.flags:
-                refusal.check("false", flag)
+        _check_refused(cls, flag, text)
     if unknown and unknown[0].startswith("-"):
         flag = unknown[0].partition("=")[0]
         valid = [flag for each in settings_of(cls) for flag in each.flags + each.negations]
@@ -44,6 +40,14 @@ def split(cls: type, argv: Sequence[str], prog: str | None = None) -> list[tuple
     if unknown:
         raise BatonError(f"unexpected argument {unknown[0]!r}; each value follows its own flag")
     return given
+
+
+def _check_refused(cls: type, flag: str, text: str) -> None:
+    for refusal in refusals_of(cls):
+        if flag in refusal.flags:
+            refusal.check(text, flag)
+        elif flag.replace("--no-", "--", 1) in refusal.flags:
+            refusal.check("false", flag)
 
 
 def _fold_dotted(cls: type, argv: Sequence[str]) -> Iterator[str]:
@@ -68,7 +72,7 @@ def _parser(cls: type, prog: str | None) -> _Parser:
         allow_abbrev=False,
         conflict_handler="resolve",
     )
-    parser.add_argument("--version", action="version", version=f"Baton {version('baton-llm')}")
+    parser.add_argument("--version", action="version", version=f"Baton {_version()}")
     groups: dict[str, Any] = {}
     for each in settings_of(cls):
         if each.group not in groups:
@@ -88,6 +92,13 @@ def _parser(cls: type, prog: str | None) -> _Parser:
             _add_hidden(parser, flag)
             _add_hidden(parser, f"--no-{flag[2:]}")
     return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("baton-llm")
+    except metadata.PackageNotFoundError:
+        return "from a source folder"
 
 
 def _add_hidden(parser: _Parser, flag: str) -> None:

@@ -32,8 +32,7 @@ def parse(
     given = command_line.split(cls, argv, prog)
     for refusal in refusals_of(cls):
         for variable in filter(None, refusal.flags.values()):
-            if environ.get(variable, "").strip():
-                refusal.check(environ[variable], variable)
+            refusal.check(environ.get(variable, ""), variable)
     return cls(**{each.name: _value(each, given, environ) for each in settings_of(cls)})
 
 

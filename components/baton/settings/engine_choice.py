@@ -56,7 +56,7 @@ def choose_engine(settings: WorkerSettings, environ: Mapping[str, str]) -> Engin
 
 def probe(environ: Mapping[str, str]) -> Installation:
     """Ask a child process: the import starts CUDA and MPI, and a broken one can crash."""
-    if "tensorrt_llm" not in sys.modules and importlib.util.find_spec("tensorrt_llm") is None:
+    if not _is_installed():
         return Installation("is not installed")
     try:
         child = subprocess.run(
@@ -74,3 +74,7 @@ def probe(environ: Mapping[str, str]) -> Installation:
         if line.startswith(trtllm_probe.MARK):
             return msgspec.json.decode(line.removeprefix(trtllm_probe.MARK), type=Installation)
     return Installation(f"ends its process on import, with status {child.returncode}")
+
+
+def _is_installed() -> bool:
+    return "tensorrt_llm" in sys.modules or importlib.util.find_spec("tensorrt_llm") is not None

@@ -41,8 +41,10 @@ def _overruled(listing: Keywords, installed: Keywords) -> Keywords:
         listed = listing.get(key)
         if isinstance(found, dict):
             result[key] = _overruled(listed, found) if isinstance(listed, dict) else "any"
+        elif found == "any" and (isinstance(listed, dict) or listed in ("str", "str|null")):
+            result[key] = listed  # a union with Python objects, which no file can hold
         else:
-            result[key] = listed or found if found == "any" else found
+            result[key] = found
     return result
 
 
@@ -101,7 +103,7 @@ def _convert(entry: Entry, alternative: str) -> Any:
             return _SCALARS[alternative](value)
         if alternative == "str":
             return entry.spelling
-        if alternative != "null" and str(value).lower() == alternative.lower():
+        if alternative != "null" and str(value).strip().lower() == alternative.lower():
             return alternative
     raise ValueError
 

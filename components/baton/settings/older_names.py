@@ -7,7 +7,7 @@ from typing import Any
 from baton.errors import BatonError
 from baton.settings.entries import Entry, KeyPath
 from baton.settings.keywords import Keywords, accepts
-from baton.settings.values import to_bool
+from baton.settings.values import shown, to_bool
 
 RENAMED = {
     "build_config.max_batch_size": "max_batch_size",
@@ -72,7 +72,8 @@ def translate(entries: Iterable[Entry], keywords: Keywords) -> tuple[list[Entry]
         if new is entry:
             current.append(entry)
         elif new is None:
-            notices.append(f"{entry.where} is left out: TensorRT-LLM no longer has this setting")
+            retired = f"{entry.where}: {shown(entry.value)}"
+            notices.append(f"{retired} is left out, as TensorRT-LLM no longer offers it")
         else:
             translated.append(new)
             notices.append(f"{entry.where} is an older name, now {new.key}")
@@ -98,8 +99,11 @@ def _translate(entry: Entry, keywords: Keywords) -> Entry | None:
 
 
 def _refuse_other_backends(entry: Entry) -> None:
-    if entry.key == "backend" and str(entry.value).lower() != "pytorch":
-        raise BatonError(f"{entry.where}: {_PYTORCH_ONLY}; write 'pytorch', or remove the key")
+    if entry.key == "backend" and str(entry.value).strip().lower() != "pytorch":
+        raise BatonError(
+            f"{entry.where} is {shown(entry.value)}, but {_PYTORCH_ONLY}; "
+            "write 'pytorch', or remove the key"
+        )
     if entry.path[0] in TENSORRT_ONLY:
         raise BatonError(
             f"{entry.places[0]}: {entry.path[0]} is for the TensorRT backend, and {_PYTORCH_ONLY}, "

@@ -47,7 +47,7 @@ REFUSALS = (
     Refusal(
         TEXT_ONLY,
         _flags("DYN_TRTLLM_", _MEDIA) | _flags("DYN_", _MEDIA_CACHE),
-        harmless=("", *_OFF),
+        harmless=_OFF,
     ),
     Refusal(
         "it is an option for diffusion models, which Baton does not serve; "
@@ -75,7 +75,7 @@ REFUSALS = (
         _flags("DYN_", "connector"),
         harmless=("none", "null", "nixl"),
     ),
-    Refusal(NO_GMS, _flags("DYN_TRTLLM_", "model-loader-extra-config"), harmless=("", "{}")),
+    Refusal(NO_GMS, _flags("DYN_TRTLLM_", "model-loader-extra-config"), harmless=("{}",)),
     Refusal(
         "Baton publishes no forward-pass metrics; read the worker's Prometheus metrics",
         _flags("DYN_", "fpm-trace"),
@@ -84,7 +84,6 @@ REFUSALS = (
     Refusal(
         "each Baton worker keeps its KV events under its own endpoint",
         _flags("DYN_", "kv-state-endpoint"),
-        harmless=("",),
     ),
     Refusal(
         "Dynamo has replaced it with `--dyn-structural-tag`",

@@ -1,5 +1,7 @@
 """The settings that workers and the frontend share: how they find and reach each other."""
 
+# ruff: noqa: RUF009 (`setting` returns a dataclass field, not a shared default)
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,6 @@
 """One setting: the names that it goes by and the values that it takes."""
 
 import dataclasses
-import functools
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -108,7 +107,7 @@ class Refusal:
     harmless: tuple[str, ...] = ()  # values that ask for nothing, and so pass
 
     def check(self, text: str, where: str) -> None:
-        if text.strip().lower() not in self.harmless:
+        if text.strip().lower() not in ("", *self.harmless):
             raise BatonError(f"{where} is not supported: {self.reason}")
 
 
@@ -118,7 +117,6 @@ def setting(default: Any, help: str, **details: Any) -> Any:
     return dataclasses.field(default=default, metadata={"setting": declared})
 
 
-@functools.cache
 def settings_of(cls: type) -> tuple[Setting, ...]:
     annotations = typing.get_type_hints(cls)
     return tuple(

@@ -5,6 +5,7 @@ import importlib
 import json
 import types
 import typing
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 MARK = "baton-probe: "  # TensorRT-LLM prints lines of its own
@@ -16,7 +17,7 @@ def describe(annotation: Any, depth: int = 0) -> str | dict[str, Any]:
     """A pydantic annotation in the form of `trtllm_listing.yaml`."""
     members = _members(annotation)
     models = [member for member in members if hasattr(member, "model_fields")]
-    if models and depth < _SECTION_DEPTH and set(members) - set(models) <= {type(None)}:
+    if models and depth < _SECTION_DEPTH and len(models) + (type(None) in members) == len(members):
         return {
             name: describe(field.annotation, depth + 1)
             for model in reversed(models)
@@ -38,12 +39,13 @@ def _members(annotation: Any) -> list[Any]:
 def _words(member: Any) -> list[str]:
     origin, arguments = typing.get_origin(member), typing.get_args(member)
     if isinstance(member, enum.EnumMeta):
-        origin, arguments = Literal, tuple(each.value for each in member.__members__.values())
+        members: Mapping[str, enum.Enum] = member.__members__
+        origin, arguments = Literal, tuple(each.value for each in members.values())
     if origin is Literal and all(isinstance(argument, str) for argument in arguments):
         return list(arguments)
     if origin is list and arguments and describe(arguments[0]) in ("int", "float"):
         return [f"{describe(arguments[0])}[]"]
-    return [_PLAIN.get(member, "any")]
+    return [_PLAIN.get(member, "any") if isinstance(member, type) else "any"]
 
 
 def _findings() -> dict[str, Any]:

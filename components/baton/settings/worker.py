@@ -1,5 +1,7 @@
 """Every flag of `python -m worker`."""
 
+# ruff: noqa: RUF009 (`setting` returns a dataclass field, not a shared default)
+
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path

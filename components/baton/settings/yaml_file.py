@@ -24,9 +24,15 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99})")
-_DECIMAL = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+][0-9]+)")
+_DECIMAL = re.compile(r"[-+]?(0|[1-9][0-9]{0,99}|(?=\.[0-9]))(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_CORE_TAG = "tag:yaml.org,2002:"
+_LINE_START = re.compile(r"^([ \xa0]*)([\w.-]+:[ \t\xa0]+)?")
+_FOREIGN_LINES = {
+    "\t": "indent with spaces, not with a tab",
+    "```": "remove the Markdown fence",
+    "//": "start a comment with '#', not with '//'",
+}
+_PLAIN_TAGS = ("str", "seq", "map", "int", "float", "bool", "null")
 
 
 class Section(dict[Any, Any]):
@@ -111,9 +117,10 @@ def read_scalar(text: str) -> bool | int | float | str | None:
 def _compose(text: str, source: str) -> list[yaml.Node]:
     """Parse to nodes. Errors never quote the file, since a line may hold a secret."""
     try:
-        return list(yaml.compose_all(_without_json_tabs(text), yaml.BaseLoader))
+        text = _tidy(text)
+        return list(yaml.compose_all(text, yaml.BaseLoader))
     except yaml.MarkedYAMLError as error:
-        raise BatonError(_syntax_message(error, source)) from None
+        raise BatonError(_syntax_message(error, text, source)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise BatonError(
@@ -123,20 +130,28 @@ def _compose(text: str, source: str) -> list[yaml.Node]:
         raise BatonError(f"{source}: nested more than {MAX_DEPTH} levels deep") from None
 
 
-def _without_json_tabs(text: str) -> str:
-    """JSON may be indented with tabs, which YAML forbids, and has none inside its strings."""
+def _tidy(text: str) -> str:
+    """Mend white space that looks right in an editor, but stops the parser."""
     try:
         json.loads(text)
     except ValueError:
-        return re.sub(r"[ \t]+(?=\r?$)", lambda end: end[0].replace("\t", " "), text, flags=re.M)
-    return text.replace("\t", " ")
+        lines = (line.rstrip(" \t\r") for line in text.split("\n"))
+        return "\n".join(_LINE_START.sub(_plain_spaces, line) for line in lines)
+    return text.replace("\t", " ")  # JSON has no raw tab inside a string
 
 
-def _syntax_message(error: yaml.MarkedYAMLError, source: str) -> str:
+def _plain_spaces(match: re.Match[str]) -> str:
+    indent, key = match[1], match[2] or ""
+    return indent.replace("\xa0", " ") + key.replace("\xa0", " ").replace("\t", " ")
+
+
+def _syntax_message(error: yaml.MarkedYAMLError, text: str, source: str) -> str:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    for number, content in enumerate(text.split("\n")[:line], 1):
+        for start, advice in _FOREIGN_LINES.items():
+            if number >= line - 1 and content.lstrip(" ").startswith(start):
+                return f"{source}:{number}: not valid YAML: {advice}"
     message = f"{source}:{line}: not valid YAML: {error.problem}"
-    if "'\\t'" in message:
-        return f"{source}:{line}: not valid YAML: found a tab; use spaces"
     if error.context and error.context_mark:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
     return message
@@ -167,7 +182,7 @@ class _Builder:
             problem = f"nested more than {MAX_DEPTH} levels deep, or an alias contains itself"
         elif self._values > MAX_VALUES:
             problem = f"the file expands to more than {MAX_VALUES:,} values"
-        elif node.tag.removeprefix(_CORE_TAG) not in ("str", "seq", "map", "int", "float", "bool"):
+        elif node.tag.removeprefix("tag:yaml.org,2002:") not in _PLAIN_TAGS:
             problem = f"the tag {node.tag!r} is not supported; write a plain value"
         else:
             return

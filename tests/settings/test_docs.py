@@ -1,0 +1,40 @@
+"""`python -m tests.settings.test_docs` rewrites the generated part of docs/flags.md."""
+
+from pathlib import Path
+
+from baton.frontend.settings import FrontendSettings
+from baton.settings.declare import settings_of
+from baton.settings.older_names import RENAMED, RETIRED, SWITCHES, TENSORRT_ONLY
+from baton.settings.reference import refusals_table, settings_tables
+from baton.settings.runtime import RuntimeSettings
+from baton.settings.worker import WorkerSettings
+
+DOCS = Path(__file__).parents[2] / "docs"
+MARKER = "<!-- Generated from here on, by `python -m tests.settings.test_docs`. -->\n"
+
+
+def flags_page():
+    prose = (DOCS / "flags.md").read_text().partition(MARKER)[0]
+    shared = settings_of(RuntimeSettings)
+    sections = {
+        "Worker": settings_tables(settings_of(WorkerSettings)[len(shared) :]),
+        "Frontend": settings_tables(settings_of(FrontendSettings)[len(shared) :]),
+        "Worker and frontend": settings_tables(shared),
+        "Refused worker flags": refusals_table(WorkerSettings.refusals),
+    }
+    return prose + MARKER + "".join(f"\n## {name}\n\n{text}" for name, text in sections.items())
+
+
+def test_the_flag_reference_equals_the_code():
+    page = (DOCS / "flags.md").read_text()
+    assert page == flags_page(), "run `python -m tests.settings.test_docs`"
+
+
+def test_the_migration_page_lists_every_older_name():
+    page = (DOCS / "migrating.md").read_text()
+    names = [*RENAMED, *SWITCHES, *RETIRED, *TENSORRT_ONLY]
+    assert [name for name in names if f"`{name}`" not in page] == []
+
+
+if __name__ == "__main__":
+    (DOCS / "flags.md").write_text(flags_page())

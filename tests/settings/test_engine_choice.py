@@ -1,0 +1,98 @@
+"""The probe runs for real, on small packages that stand where TensorRT-LLM and torch would."""
+
+import sys
+
+import pytest
+
+from baton.errors import BatonError
+from baton.settings.resolve import resolve
+
+LLM_ARGS = """
+import enum
+from pathlib import Path
+from typing import Literal, Optional
+from pydantic import BaseModel, PositiveInt
+
+class Policy(enum.StrEnum):
+    FRESH = "FRESH"
+
+class Moe(BaseModel):
+    backend: Literal["CUTLASS", "WIDEEP"] = "CUTLASS"
+
+class Unlisted(BaseModel):
+    known: int = 0
+
+class TorchLlmArgs(BaseModel):
+    revision: str | Path | None = None
+    brand_new: Optional[PositiveInt] = None
+    sizes: list[PositiveInt] = []
+    policy: Policy = Policy.FRESH
+    sampler_type: str = "auto"
+    moe_config: Optional[Moe] = None
+    unlisted: Unlisted = Unlisted()
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def write(gpus=1, init="print('a banner', end=''); __version__ = '9.9'", llm_args=""):
+        (tmp_path / "tensorrt_llm" / "llmapi").mkdir(parents=True)
+        (tmp_path / "tensorrt_llm" / "__init__.py").write_text(init)
+        (tmp_path / "tensorrt_llm" / "llmapi" / "llm_args.py").write_text(llm_args)
+        (tmp_path / "torch.py").write_text(f"class cuda:\n  device_count = lambda: {gpus}")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, "tensorrt_llm", raising=False)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("installed", "engine", "reason"),
+    [
+        ({}, "trtllm", "TensorRT-LLM 9.9 imports, and a GPU is visible"),
+        ({"gpus": 0}, "builtin", "no GPU is visible"),
+        ({"init": "raise OSError('no libmpi')"}, "builtin", "does not import (OSError: no libmpi)"),
+        ({"init": "import os; os._exit(7)"}, "builtin", "with status 7"),
+    ],
+)
+def test_auto_says_which_engine_and_why(install, installed, engine, reason):
+    install(**installed)
+    resolved = resolve(["--model", "m"], {})
+    assert resolved.engine == engine
+    assert reason in resolved.engine_reason
+    assert "tensorrt_llm" not in sys.modules
+
+
+def test_auto_on_the_cpu_is_the_built_in_engine(install):
+    install()
+    assert resolve(["--model", "m", "--device", "cpu"], {}).engine == "builtin"
+
+
+def test_without_the_package_only_a_dry_run_can_ask_for_it(worker, refusal):
+    assert worker(engine="auto").engine_reason == "TensorRT-LLM is not installed"
+    assert worker().engine == "trtllm"
+    assert "TensorRT-LLM is not installed; install it" in refusal("--no-dry-run")
+
+
+def test_the_installed_release_overrules_the_listing(install, tmp_path):
+    install(llm_args=LLM_ARGS)
+    file = tmp_path / "engine.yaml"
+    argv = ["--model", "m", "--extra-engine-args", str(file)]
+    file.write_text(
+        "{brand_new: '3', sizes: ['1'], policy: fresh, sampler_type: TorchSampler, revision: 1.10,"
+        " moe_config: {backend: WIDEEP}, unlisted: {anything: 1}}"
+    )
+    expected = {
+        "brand_new": 3,
+        "sizes": [1],
+        "policy": "FRESH",
+        "sampler_type": "TorchSampler",
+        "revision": "1.10",
+        "moe_config": {"backend": "WIDEEP"},
+        "unlisted": {"anything": 1},
+    }
+    args = resolve(argv, {}).engine_args
+    assert {key: args[key] for key in expected} == expected
+    file.write_text("print_iter_log: true")
+    with pytest.raises(BatonError, match="unknown key 'print_iter_log'"):
+        resolve(argv, {})
