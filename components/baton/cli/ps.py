@@ -1,0 +1,28 @@
+"""List the processes of a running graph."""
+
+import argparse
+import json
+
+import msgspec
+
+from baton.graph.roster import processes, running_state_dir
+from baton.runtime.members import Member
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a JSON list, not a table")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    members = processes(running_state_dir(arguments.state_dir))
+    print(json.dumps(msgspec.to_builtins(members), indent=2) if arguments.json else _table(members))
+
+
+def _table(members: list[Member]) -> str:
+    rows = [[name.upper().replace("_", " ") for name in Member.__struct_fields__]]
+    for member in members:
+        rows.append(
+            ["-" if cell is None else str(cell) for cell in msgspec.structs.astuple(member)]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

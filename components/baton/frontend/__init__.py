@@ -1,0 +1,1 @@
+"""Dynamo's HTTP server and router, started with Baton's defaults."""

@@ -1,0 +1,5 @@
+import sys
+
+from baton.frontend.main import main
+
+sys.exit(main())

@@ -1,0 +1,72 @@
+"""Runs Dynamo's HTTP server and router until a signal stops them."""
+
+import asyncio
+import logging
+
+from dynamo._core import EngineType, make_engine, run_input
+from dynamo.llm import EntrypointArgs, KvRouterConfig, RouterConfig, RouterMode
+from dynamo.runtime import DistributedRuntime
+
+from baton.errors import BatonError
+from baton.frontend.settings import FrontendSettings
+from baton.runtime.addresses import http_url, reachable
+from baton.runtime.connection import connect
+from baton.runtime.lifecycle import first_of, stop_event
+from baton.runtime.members import Membership
+
+logger = logging.getLogger(__name__)
+
+_ROUTER_MODES = {
+    "kv": RouterMode.KV,
+    "round-robin": RouterMode.RoundRobin,
+    "random": RouterMode.Random,
+}
+
+
+async def serve(settings: FrontendSettings, membership: Membership) -> None:
+    runtime = connect(settings)
+    stop = stop_event()
+    serving = asyncio.create_task(_run_http(runtime, settings))
+    announcing = asyncio.create_task(_announce(settings, membership))
+    try:
+        await first_of(stop.wait(), asyncio.shield(serving))
+    finally:
+        announcing.cancel()
+        membership.update(state="draining")
+        runtime.shutdown()
+    await serving
+    if not stop.is_set():
+        raise BatonError("Dynamo's runtime stopped by itself; the lines above say why")
+
+
+async def _run_http(runtime: DistributedRuntime, settings: FrontendSettings) -> None:
+    arguments = EntrypointArgs(
+        EngineType.Dynamic,
+        namespace=settings.namespace,
+        namespace_prefix=settings.namespace_prefix,
+        http_host=settings.host,
+        http_port=settings.port,
+        migration_limit=settings.migration_limit,
+        router_config=RouterConfig(_ROUTER_MODES[settings.router_mode], KvRouterConfig()),
+    )
+    try:
+        await run_input(runtime, "http", await make_engine(runtime, arguments))
+    except Exception as error:  # Dynamo raises no narrower type
+        raise BatonError(f"the HTTP server failed: {error}") from None
+
+
+async def _announce(settings: FrontendSettings, membership: Membership) -> None:
+    host = reachable(settings.host)
+    while not await _is_listening(host, settings.port):
+        await asyncio.sleep(0.02)
+    membership.update(state="ready", metrics_url=f"{http_url(host, settings.port)}/metrics")
+    logger.info("Listening at %s", http_url(settings.host, settings.port))
+
+
+async def _is_listening(host: str, port: int) -> bool:
+    try:
+        _, writer = await asyncio.open_connection(host, port)
+    except OSError:
+        return False
+    writer.close()
+    return True

@@ -1,0 +1,1 @@
+"""Graph files, and the supervisor that runs one. See docs/graphs.md."""

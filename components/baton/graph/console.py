@@ -1,0 +1,66 @@
+"""The supervisor's output: every process's lines, each behind that process's name."""
+
+import codecs
+import contextlib
+import itertools
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Sequence
+
+SUPERVISOR = "baton"
+
+_COLOURS = (36, 33, 32, 35, 34, 96, 93, 92, 95, 94)
+_PROGRESS_SECONDS = 2
+_MAX_LINE = 2**16
+_PROGRESS_BAR = re.compile(r"\d+%\|")
+_CURSOR_UP = "\x1b[A"
+
+
+class Console:
+    def __init__(self, names: Sequence[str]) -> None:
+        names = [SUPERVISOR, *names]
+        width = max(map(len, names))
+        coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        self._prefixes = {
+            name: f"\x1b[{colour}m{name:<{width}} |\x1b[0m" if coloured else f"{name:<{width}} |"
+            for name, colour in zip(names, itertools.cycle(_COLOURS))
+        }
+
+    def log(self, text: str, name: str = SUPERVISOR) -> None:
+        self.show(f"{self._prefixes[name]} {text}")
+
+    def show(self, text: str) -> None:
+        # A terminal or pipe that has closed is no reason to stop serving.
+        with contextlib.suppress(OSError):
+            data = f"{text}\n".encode(errors="replace")
+            while data:
+                data = data[os.write(sys.stdout.fileno(), data) :]
+
+
+class LineSplitter:
+    """Cuts a process's output into lines. A progress bar becomes a line now and then."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._rest = ""
+        self._progress_at = -math.inf
+
+    def feed(self, data: bytes) -> list[str]:
+        """Empty `data` is the end of the output."""
+        text = self._rest + self._decoder.decode(data, final=not data)
+        *lines, self._rest = re.split(r"[\r\n]", text.replace(_CURSOR_UP, ""))
+        if not data or len(self._rest) > _MAX_LINE:
+            lines.append(self._rest)
+            self._rest = ""
+        return [line.rstrip() for line in lines if line.strip() and self._is_due(line)]
+
+    def _is_due(self, line: str) -> bool:
+        if not _PROGRESS_BAR.search(line):
+            return True
+        if time.monotonic() - self._progress_at < _PROGRESS_SECONDS:
+            return False
+        self._progress_at = time.monotonic()
+        return True

@@ -1,0 +1,103 @@
+"""One run of one of a graph's processes. It cannot outlive the supervisor."""
+
+import asyncio
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from typing import Self
+
+from baton.graph.console import LineSplitter
+from baton.graph.plan import Launch
+from baton.runtime.lifecycle import ERROR_PREFIX
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+_LAST_OUTPUT_SECONDS = 1
+
+
+class Process:
+    _process: asyncio.subprocess.Process
+
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self._log = log
+        self._lines = LineSplitter()
+        self._last_line = self._error = ""
+        self._output_ended = asyncio.Event()
+
+    @classmethod
+    async def start(
+        cls, launch: Launch, environ: Mapping[str, str], log: Callable[[str], None]
+    ) -> Self:
+        self = cls(log)
+        # Not asyncio's own pipe, with which `wait` would also wait for the process's children.
+        ours, theirs = os.pipe()
+        try:
+            self._process = await asyncio.create_subprocess_exec(
+                # -P keeps a `worker.py` in the current directory from being run in our place.
+                *(sys.executable, "-P", "-m", launch.module, *launch.argv),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=theirs,
+                stderr=theirs,
+                env={**environ, **launch.env},
+                start_new_session=True,  # Ctrl-C is for the supervisor, which stops them in order
+                preexec_fn=functools.partial(_die_with, os.getpid()),
+            )
+        finally:
+            os.close(theirs)
+        asyncio.get_running_loop().add_reader(ours, self._read, ours)
+        return self
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    async def wait(self) -> int:
+        """Wait for the process to end, then end whatever it started."""
+        status = await self._process.wait()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        return status
+
+    async def cause(self) -> str:
+        """How the process ended, with the error that it printed."""
+        status = await self._process.wait()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._output_ended.wait(), _LAST_OUTPUT_SECONDS)
+        if status < 0:
+            return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        detail = (self._error or self._last_line) if status else ""
+        return f"exited with status {status}" + (f": {detail}" if detail else "")
+
+    def _signal(self, number: signal.Signals) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def _read(self, descriptor: int) -> None:
+        data = os.read(descriptor, 2**16)
+        for line in self._lines.feed(data):
+            self._log(line)
+            self._last_line = line
+            if line.startswith(ERROR_PREFIX):
+                self._error = line.removeprefix(ERROR_PREFIX)
+        if not data:
+            asyncio.get_running_loop().remove_reader(descriptor)
+            os.close(descriptor)
+            self._output_ended.set()
+
+
+def _die_with(supervisor: int) -> None:
+    """Runs in the child. The kernel sends the signal even if the supervisor gets SIGKILL."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != supervisor:
+        os._exit(1)

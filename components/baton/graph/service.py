@@ -1,0 +1,111 @@
+"""A named place in a running graph, which one process after another may fill."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping
+
+from baton.graph.console import Console
+from baton.graph.plan import Launch
+from baton.graph.process import Process
+from baton.graph.restarts import MAX_RESTARTS, Backoff
+from baton.runtime.members import Member, State, forget_dead, live_members
+from baton.runtime.state import StateDir
+
+_POLL_SECONDS = 0.05
+_EXIT_SECONDS = 5  # beyond a process's own drain time
+
+
+class Service:
+    def __init__(
+        self,
+        launch: Launch,
+        environ: Mapping[str, str],
+        state_dir: StateDir,
+        console: Console,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.launch = launch
+        self.state: State = "starting"
+        self.may_restart = False  # until the whole graph is ready, a death ends the run
+        self._environ = environ
+        self._state_dir = state_dir
+        self._console = console
+        self._on_change = on_change
+        self._process: Process | None = None
+        self._ready_at = math.inf
+        self._stopping = asyncio.Event()
+        self._running = asyncio.create_task(self._run())
+
+    @property
+    def member(self) -> Member:
+        pid = None if self._process is None else self._process.pid
+        return Member(self.launch.name, self.launch.role, pid, self.state)
+
+    async def ended(self) -> str:
+        """Wait until no process will fill this place again, and return why."""
+        return await asyncio.shield(self._running)
+
+    async def stop(self) -> None:
+        self._stopping.set()
+        if self._process is not None:
+            self._process.terminate()
+        await asyncio.wait([self._running], timeout=self.launch.drain_seconds + _EXIT_SECONDS)
+        if not self._running.done():
+            self._console.log(f"{self.launch.name} did not stop in time, so it is killed")
+            await self.kill()
+
+    async def kill(self) -> None:
+        self._stopping.set()
+        if self._process is not None:
+            self._process.kill()
+        await asyncio.wait([self._running])
+
+    async def _run(self) -> str:
+        backoff = Backoff()
+        while True:
+            status, cause = await self._run_once()
+            if self._stopping.is_set() or not self.may_restart:
+                return self._end("stopped", cause)
+            if status == 0 or self.launch.restart == "never":
+                self._console.log(cause)
+                return self._end("failed" if status else "stopped", cause)
+            delay = backoff.after_failure(time.monotonic() - self._ready_at)
+            if delay is None:
+                self._console.log(f"Giving up after {MAX_RESTARTS} restarts: {cause}")
+                return self._end("failed", cause)
+            self._console.log(f"Restarting in {delay:g} s: {cause}")
+            self._set("restarting")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), delay)
+                return self._end("stopped", cause)
+
+    async def _run_once(self) -> tuple[int, str]:
+        log = functools.partial(self._console.log, name=self.launch.name)
+        self._ready_at = math.inf
+        self._process = process = await Process.start(self.launch, self._environ, log)
+        if self._stopping.is_set():  # asked to stop while there was no process to tell
+            process.kill()
+        self._set("starting")
+        watching = asyncio.create_task(self._await_ready(process.pid))
+        status = await process.wait()
+        watching.cancel()
+        self._process = None
+        forget_dead(self._state_dir)
+        return status, f"{self.launch.name} {await process.cause()}"
+
+    async def _await_ready(self, pid: int) -> None:
+        while (pid, "ready") not in ((m.pid, m.state) for m in live_members(self._state_dir)):
+            await asyncio.sleep(_POLL_SECONDS)
+        self._ready_at = time.monotonic()
+        self._set("ready")
+
+    def _end(self, state: State, cause: str) -> str:
+        self._set(state)
+        return cause
+
+    def _set(self, state: State) -> None:
+        self.state = state
+        self._on_change()

@@ -1,0 +1,43 @@
+"""Baton's defaults for the variables that Dynamo reads. The user's own values win."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from baton.runtime.logs import QUIET_DYNAMO
+from baton.runtime.state import StateDir
+from baton.settings.declare import exported
+from baton.settings.runtime import RuntimeSettings
+
+_LISTENERS = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_SYSTEM_HOST")
+
+
+def broker_addresses(sockets: Path) -> tuple[str, str]:
+    """Where publishers connect, and where subscribers do."""
+    return f"ipc://{sockets}/events-in", f"ipc://{sockets}/events-out"
+
+
+def broker_url(sockets: Path) -> str:
+    return "xsub={} , xpub={}".format(*broker_addresses(sockets))
+
+
+def dynamo_defaults(settings: RuntimeSettings, state_dir: StateDir) -> dict[str, str]:
+    defaults = {"DYN_LOG": QUIET_DYNAMO}
+    if not sys.stderr.isatty():
+        defaults["DYN_SDK_DISABLE_ANSI_LOGGING"] = "1"
+    # Whoever picks etcd or Kubernetes has peers on other hosts, and gets Dynamo's own defaults.
+    if settings.discovery_backend in ("file", "mem"):
+        defaults |= dict.fromkeys(_LISTENERS, "127.0.0.1")
+        defaults["DYN_FILE_KV"] = str(state_dir.discovery)
+        if settings.event_plane == "zmq":
+            defaults["DYN_ZMQ_BROKER_URL"] = broker_url(state_dir.sockets)
+    return defaults
+
+
+def prepare_dynamo(settings: RuntimeSettings, state_dir: StateDir, more: Mapping[str, str]) -> None:
+    """Call this before importing `dynamo`, which sets up its logging as it loads."""
+    os.environ.update(exported(settings))
+    for name, value in (dynamo_defaults(settings, state_dir) | dict(more)).items():
+        if not os.environ.get(name, "").strip():
+            os.environ[name] = value

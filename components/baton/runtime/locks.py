@@ -1,0 +1,35 @@
+"""File locks as proof of life: the kernel ends one with its process, however that dies."""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+
+_PROBE_SECONDS = 0.2  # `is_held` takes a lock for a moment, which must not turn a claimant away
+
+
+def hold(path: Path, *, wait: bool = False) -> bool:
+    """Take a lock for the rest of this process's life. Return whether it was to be had."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    deadline = time.monotonic() + _PROBE_SECONDS
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                os.close(descriptor)
+                return False
+            time.sleep(0.01)
+        else:
+            return True
+
+
+def is_held(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

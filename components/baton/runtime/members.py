@@ -1,0 +1,82 @@
+"""Each worker and frontend keeps a record of itself in the state directory."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from baton.runtime import locks
+from baton.runtime.state import StateDir
+
+State = Literal["starting", "ready", "draining", "restarting", "stopped", "failed"]
+
+
+class Member(msgspec.Struct, frozen=True):
+    """One row of `baton ps`."""
+
+    name: str
+    role: str
+    pid: int | None
+    state: State
+    worker_id: int | None = None
+    metrics_url: str | None = None
+
+
+class Membership:
+    """This process's own record."""
+
+    def __init__(self, state_dir: StateDir, role: str) -> None:
+        forget_dead(state_dir)
+        self._path = state_dir.members / f"{secrets.token_hex(8)}.json"
+        self._member = Member(f"{role}-{os.getpid()}", role, os.getpid(), "starting")
+        locks.hold(self._path.with_suffix(".lock"))
+        self.update()
+
+    def update(self, **changes: object) -> None:
+        self._member = msgspec.structs.replace(self._member, **changes)
+        # Serving matters more than the record, whose folder someone may have cleaned away.
+        with contextlib.suppress(FileNotFoundError):
+            write_json(self._path, self._member)
+
+
+def write_json(path: Path, value: object) -> None:
+    """A reader sees the old content or the new, never a part."""
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(msgspec.json.encode(value))
+    draft.replace(path)
+
+
+def live_members(state_dir: StateDir) -> list[Member]:
+    return [member for path, member in _records(state_dir) if _is_alive(path)]
+
+
+def forget_dead(state_dir: StateDir) -> None:
+    """Take dead workers out of file discovery, where they would draw requests for 10 s more."""
+    for path, member in _records(state_dir):
+        if not _is_alive(path):
+            if member.worker_id is not None:
+                _deregister(state_dir.discovery, member.worker_id)
+            path.unlink(missing_ok=True)
+            path.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def _is_alive(record: Path) -> bool:
+    return locks.is_held(record.with_suffix(".lock"))
+
+
+def _records(state_dir: StateDir) -> Iterator[tuple[Path, Member]]:
+    for path in sorted(state_dir.members.glob("*.json")):
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+            yield path, msgspec.json.decode(path.read_bytes(), type=Member)
+
+
+def _deregister(discovery: Path, worker_id: int) -> None:
+    # Not every entry has its worker's id in its name, but each has it in its JSON.
+    for entry in sorted(discovery.glob("v1/*/*")):
+        with contextlib.suppress(FileNotFoundError):
+            if str(worker_id).encode() in entry.read_bytes():
+                entry.unlink()

@@ -1,0 +1,1 @@
+"""A Dynamo worker in front of an engine. See docs/architecture.md."""

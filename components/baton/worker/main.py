@@ -1,0 +1,40 @@
+"""`python -m worker`."""
+
+import logging
+import os
+import sys
+
+import uvloop
+
+from baton.runtime.environment import prepare_dynamo
+from baton.runtime.lifecycle import exit_status
+from baton.runtime.logs import configure_logging
+from baton.runtime.members import Membership
+from baton.runtime.state import StateDir
+from baton.settings.dump import dump_json, write_dump
+from baton.settings.resolve import resolve
+
+logger = logging.getLogger(__name__)
+
+
+def main() -> int:
+    return exit_status(_run)
+
+
+def _run() -> None:
+    configure_logging()
+    worker = resolve(sys.argv[1:], os.environ)
+    for notice in worker.notices:
+        logger.warning("%s", notice)
+    write_dump(worker, os.environ)
+    if worker.settings.dry_run:
+        print(dump_json(worker, os.environ))
+        return
+    logger.info("Using the %s engine: %s", worker.engine, worker.engine_reason)
+    state_dir = StateDir.of_process(worker.settings.state_dir)
+    # Port 0 is any free one. It serves metrics, health, and the tokenizer for the frontend.
+    prepare_dynamo(worker.settings, state_dir, {"DYN_SYSTEM_PORT": "0"})
+
+    from baton.worker.server import Worker  # imports dynamo
+
+    uvloop.run(Worker(worker, Membership(state_dir, worker.role)).run())

@@ -1,0 +1,90 @@
+"""What a worker tells Dynamo about itself: its role, its model and its limits."""
+
+import functools
+import json
+import operator
+from pathlib import Path
+
+from dynamo._core import get_reasoning_parser_names, get_tool_parser_names
+from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
+from dynamo.runtime import Endpoint
+
+from baton.contract import EngineInfo
+from baton.errors import BatonError
+from baton.settings.resolve import ResolvedWorker
+from baton.settings.worker import Role, WorkerSettings
+
+_WORKER_TYPES = {
+    "aggregated": WorkerType.Aggregated,
+    "prefill": WorkerType.Prefill,
+    "decode": WorkerType.Decode,
+}
+_SURFACES = {"chat": ModelType.Chat, "completions": ModelType.Completions, "none": ModelType.Empty}
+
+
+def check_parsers(settings: WorkerSettings) -> None:
+    for flag, name, known in (
+        ("--dyn-tool-call-parser", settings.dyn_tool_call_parser, get_tool_parser_names()),
+        ("--dyn-reasoning-parser", settings.dyn_reasoning_parser, get_reasoning_parser_names()),
+    ):
+        if name is not None and name not in known:
+            raise BatonError(f"{flag}: Dynamo has no {name!r}; it has {', '.join(sorted(known))}")
+
+
+async def register(
+    endpoint: Endpoint, worker: ResolvedWorker, info: EngineInfo, model_files: Path
+) -> None:
+    settings = worker.settings
+    kinds = "none" if worker.role == "prefill" else settings.endpoint_types
+    template = settings.custom_jinja_template
+    try:
+        await register_model(
+            ModelInput.Tokens,
+            functools.reduce(operator.or_, (_SURFACES[kind] for kind in kinds.split(","))),
+            endpoint,
+            str(model_files),
+            worker.served_model_name,
+            worker_type=_WORKER_TYPES[worker.role],
+            needs=peers_needed(worker.role, info),
+            kv_cache_block_size=info.layout.block_size,
+            runtime_config=runtime_config(settings, info),
+            custom_template_path=None if template is None else str(template.absolute()),
+        )
+    except Exception as error:  # Dynamo raises no narrower type
+        raise BatonError(f"Dynamo cannot register the model in {model_files}: {error}") from None
+
+
+def peers_needed(role: Role, info: EngineInfo) -> list[list[WorkerType]]:
+    """The model is served when all the roles in any one of these lists are present."""
+    if role == "prefill":
+        return [[WorkerType.Decode]]
+    if role == "decode":
+        alone = [[WorkerType.Decode]] if info.prefills_whole_context else []
+        return [[WorkerType.Prefill], *alone]
+    return []
+
+
+def runtime_config(settings: WorkerSettings, info: EngineInfo) -> ModelRuntimeConfig:
+    config = ModelRuntimeConfig()
+    config.context_length = info.max_seq_len
+    if info.num_blocks is not None:
+        config.total_kv_blocks = info.num_blocks
+    config.max_num_seqs = info.max_batch_size
+    config.max_num_batched_tokens = info.max_num_tokens
+    config.data_parallel_size = info.data_parallel_size
+    config.kv_event_publishing_enabled = settings.publish_kv_events
+    config.enable_local_indexer = settings.publish_kv_events
+    config.tool_call_parser = settings.dyn_tool_call_parser
+    config.reasoning_parser = settings.dyn_reasoning_parser
+    config.exclude_tools_when_tool_choice_none = settings.exclude_tools_when_tool_choice_none
+    config.set_structural_tag(settings.dyn_structural_tag)
+    if (thinking := settings.dyn_default_thinking_mode) is not None:
+        config.set_engine_specific("default_thinking_mode", json.dumps(thinking))
+    # `context_length` only informs. This makes the frontend refuse a request that is too long.
+    budget = {
+        "combined_limit": info.max_seq_len,
+        "reject_prompt_overflow": True,
+        "reject_total_overflow": True,
+    }
+    config.set_engine_specific("token_budget", json.dumps(budget))
+    return config

@@ -1,0 +1,130 @@
+"""Dynamo's preprocessed request, as a request of the engine contract. Pure."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args, get_type_hints
+
+import msgspec
+
+from baton.contract import Guide, Request, Sampling, Stopping
+
+Body = Mapping[str, Any]
+
+HEALTH_CHECK = "_HEALTH_CHECK"  # the key by which Dynamo's own workers know a canary
+
+_PLAIN_OPTIONS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "seed",
+    "n",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+_MODEL_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_EXTRA_OPTIONS = {
+    "allowed_token_ids": "allowed_token_ids",
+    "bad_words_token_ids": "banned_sequences",
+}
+_STOP_LISTS = ("stop_token_ids", "stop_token_ids_visible", "stop_token_ids_hidden")
+_GUIDE_KINDS = get_args(get_type_hints(Guide)["kind"])
+
+
+class RefusedError(Exception):
+    """The request asks for what the contract cannot carry. The message is for the client."""
+
+
+def model_defaults(generation_config: Body) -> Sampling:
+    """What a model's generation_config.json sets for the options that a client leaves out."""
+    options = _given(generation_config, _MODEL_OPTIONS)
+    if generation_config.get("do_sample") is False:
+        options["temperature"] = 0
+    return _sampling_from(options)
+
+
+def to_request(body: Body, request_id: str, defaults: Sampling) -> Request:
+    """The unsplit form of the request. Each role then sets its own phase."""
+    if unsupported := list(_unsupported(body)):
+        raise RefusedError(f"this server does not support {', '.join(unsupported)}")
+    routing = _section(body, "routing")
+    try:
+        return Request(
+            request_id,
+            tuple(body["token_ids"]),
+            _sampling(body, defaults),
+            _stopping(body),
+            cache_salt=routing.get("cache_salt"),
+            dp_rank=routing.get("dp_rank"),
+            probe=bool(body.get(HEALTH_CHECK)),
+        )
+    except msgspec.ValidationError as error:
+        raise RefusedError(f"an option is invalid: {error}") from None
+
+
+def _unsupported(body: Body) -> Iterator[str]:
+    sampling = _section(body, "sampling_options")
+    if body.get("multi_modal_data"):
+        yield "images, audio or video in a prompt"
+    if sampling.get("use_beam_search"):
+        yield "use_beam_search"
+    if sampling.get("best_of") not in (None, sampling.get("n") or 1):
+        yield "a best_of other than n"
+    if sampling.get("length_penalty") not in (None, 1):
+        yield "length_penalty"
+    yield from _given(body, ("prompt_embeds",))
+    yield from _given(_section(body, "output_options"), ("prompt_logprobs",))
+    yield from _given(_section(body, "stop_conditions"), ("max_thinking_tokens",))
+    guided = _section(sampling, "guided_decoding")
+    yield from (f"guided_{name}" for name in _given(guided) if name not in _GUIDE_KINDS)
+    yield from (name for name in _extra_options(body) if name not in _EXTRA_OPTIONS)
+
+
+def _sampling(body: Body, defaults: Sampling) -> Sampling:
+    given = _section(body, "sampling_options")
+    return _sampling_from(
+        msgspec.structs.asdict(defaults)
+        | _given(given, _PLAIN_OPTIONS)
+        | _given(_section(body, "output_options"), ("logprobs",))
+        | {_EXTRA_OPTIONS[name]: value for name, value in _extra_options(body).items()}
+        | {"guide": _guide(_section(given, "guided_decoding"))}
+    )
+
+
+def _sampling_from(options: dict[str, Any]) -> Sampling:
+    if options.get("top_k") == -1:  # the other common way to say "no limit"
+        options["top_k"] = 0
+    return msgspec.convert(options, Sampling)
+
+
+def _guide(guided: Body) -> Guide | None:
+    given = _given(guided)
+    if len(given) > 1:
+        raise RefusedError(f"the output can have one constraint, but has {' and '.join(given)}")
+    if not given:
+        return None
+    ((kind, source),) = given.items()
+    text = source if isinstance(source, str) else json.dumps(source)
+    return msgspec.convert({"kind": kind, "source": text}, Guide)
+
+
+def _stopping(body: Body) -> Stopping:
+    conditions = _section(body, "stop_conditions")
+    stop_ids = {token for name in _STOP_LISTS for token in conditions.get(name) or ()}
+    if not conditions.get("ignore_eos"):
+        stop_ids.update(body.get("eos_token_ids") or ())
+    limits = _given(conditions, ("max_tokens", "min_tokens"))
+    return msgspec.convert(limits | {"stop_token_ids": sorted(stop_ids)}, Stopping)
+
+
+def _extra_options(body: Body) -> dict[str, Any]:
+    return _given(_section(_section(body, "extra_args"), "sampling_options"))
+
+
+def _section(body: Body, name: str) -> Body:
+    return body.get(name) or {}
+
+
+def _given(section: Body, names: tuple[str, ...] | None = None) -> dict[str, Any]:
+    return {name: section[name] for name in names or section if section.get(name) is not None}

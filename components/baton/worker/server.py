@@ -1,0 +1,135 @@
+"""A worker's life: start the engine, join Dynamo, serve, drain."""
+
+import asyncio
+import contextlib
+import logging
+from urllib.parse import urlsplit
+
+from dynamo.runtime import DistributedRuntime, Endpoint
+
+from baton.contract import ChildProcessClient, EngineClient, InProcessClient
+from baton.errors import BatonError
+from baton.runtime.addresses import http_url, reachable
+from baton.runtime.connection import connect
+from baton.runtime.lifecycle import first_of, stop_event
+from baton.runtime.members import Membership
+from baton.settings.resolve import ResolvedWorker
+from baton.worker.handlers import HANDLERS
+from baton.worker.health import canary
+from baton.worker.metrics import WorkerMetrics
+from baton.worker.model_files import frontend_files, sampling_defaults
+from baton.worker.publishers import publish_kv_events, publish_load
+from baton.worker.registration import check_parsers, register
+
+logger = logging.getLogger(__name__)
+
+_CLIENTS: dict[str, type[EngineClient]] = {
+    "child-process": ChildProcessClient,
+    "in-process": InProcessClient,
+}
+_SPREAD_SECONDS = 0.3  # for routers to hear that this worker has left
+_CLOSING_SECONDS = 1.5  # the end of the drain time, kept for cutting off what is still open
+
+
+class Worker:
+    _runtime: DistributedRuntime
+    _endpoint: Endpoint
+    _client: EngineClient | None = None
+    _serving: asyncio.Future[None] | None = None
+
+    def __init__(self, resolved: ResolvedWorker, membership: Membership) -> None:
+        self._resolved = resolved
+        self._settings = resolved.settings
+        self._membership = membership
+        # These can fail in a moment, so they come before an engine that may load for minutes.
+        check_parsers(self._settings)
+        self._model_files = frontend_files(self._settings)
+        self._defaults = sampling_defaults(self._model_files)
+
+    async def run(self) -> None:
+        """Return after a signal and a drain. Raise `BatonError` when the engine dies."""
+        self._runtime = connect(self._settings)
+        self._endpoint = self._runtime.endpoint(self._resolved.endpoint)
+        self._membership.update(
+            worker_id=self._endpoint.connection_id(), metrics_url=_metrics_url(self._runtime)
+        )
+        stop = stop_event()
+        try:
+            await first_of(stop.wait(), self._serve())
+            await self._drain()
+        finally:
+            await self._close()
+
+    async def _serve(self) -> None:
+        client = await _CLIENTS[self._settings.engine_client].start(self._resolved.spec)
+        self._client = client
+        serving = await self._join(client)
+        self._membership.update(state="ready")
+        logger.info(
+            "Serving %s as %s on %s, with a context of %d tokens",
+            self._resolved.served_model_name,
+            self._resolved.role,
+            client.info.device,
+            client.info.max_seq_len,
+        )
+        await first_of(_fail_with(client), asyncio.shield(serving))
+        raise BatonError("Dynamo's runtime stopped by itself; the lines above say why")
+
+    async def _join(self, client: EngineClient) -> asyncio.Future[None]:
+        """The model is registered last, since requests follow it at once."""
+        endpoint, settings = self._endpoint, self._settings
+        health_check = canary(settings.health_check_payload, client.info)
+        metrics = WorkerMetrics(client, self._resolved.served_model_name)
+        endpoint.metrics.register_prometheus_expfmt_callback(metrics.render)
+        if settings.publish_kv_events:
+            publish_kv_events(endpoint, client)
+        if settings.publish_metrics:
+            await publish_load(endpoint, client)
+        handler = HANDLERS[self._resolved.role](client, self._defaults, metrics)
+        self._serving = asyncio.ensure_future(
+            endpoint.serve_endpoint(handler.generate, health_check_payload=health_check)
+        )
+        await register(endpoint, self._resolved, client.info, self._model_files)
+        return self._serving
+
+    async def _drain(self) -> None:
+        if self._client is None or self._serving is None:
+            return
+        self._membership.update(state="draining")
+        seconds = self._settings.drain_seconds
+        logger.info("Draining for up to %g s", seconds)
+        try:
+            async with asyncio.timeout(max(seconds - _CLOSING_SECONDS, seconds / 2)):
+                await first_of(self._finish(self._client, self._serving), _fail_with(self._client))
+        except TimeoutError:
+            logger.warning("Out of time to drain; open requests move to another worker or fail")
+
+    async def _finish(self, client: EngineClient, serving: asyncio.Future[None]) -> None:
+        await self._endpoint.unregister_endpoint_instance()
+        await asyncio.sleep(_SPREAD_SECONDS)
+        self._runtime.shutdown()
+        await asyncio.shield(serving)  # ends with the last open stream
+        while client.load.blocks.get("leased"):  # decode workers have yet to pull these
+            await asyncio.sleep(0.02)
+
+    async def _close(self) -> None:
+        """Open streams end in an error that the frontend migrates, once the engine is closed."""
+        self._runtime.shutdown()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSING_SECONDS):
+                if self._client is not None:
+                    await self._client.close()
+                if self._serving is not None:
+                    await asyncio.wait([self._serving])
+
+
+async def _fail_with(client: EngineClient) -> None:
+    raise BatonError(f"the engine died: {await client.wait_ended()}")
+
+
+def _metrics_url(runtime: DistributedRuntime) -> str | None:
+    # Dynamo's type stubs lack this method.
+    address = urlsplit(runtime.system_status_server_url() or "")  # type: ignore[attr-defined]
+    if address.hostname is None or address.port is None:
+        return None
+    return f"{http_url(reachable(address.hostname), address.port)}/metrics"

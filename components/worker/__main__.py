@@ -1,0 +1,5 @@
+import sys
+
+from baton.worker.main import main
+
+sys.exit(main())
