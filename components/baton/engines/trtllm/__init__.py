@@ -1,0 +1,1 @@
+"""TensorRT-LLM behind the engine contract. See docs/trtllm.md."""

@@ -1,0 +1,110 @@
+"""Which requests an engine can honour. TensorRT-LLM accepts many options that it then ignores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from baton.contract import EngineInfo, Request, Sampling
+from baton.engines.trtllm.library import Library
+
+_NEUTRAL = Sampling()
+_LATE_OPTIONS = ("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Abilities:
+    version: str
+    transfers: bool
+    longest_prefill: int
+    data_parallel_size: int
+    guide_backend: str | None
+    overlaps: bool
+    speculates: bool
+    full_sampler: bool
+    reports_sampled_logprob: bool
+    transfers_logprobs: bool
+
+    @classmethod
+    def of(cls, library: Library, args: Any, info: EngineInfo) -> Self:
+        transceiver = args.cache_transceiver_config
+        return cls(
+            version=library.version,
+            transfers=transceiver is not None and transceiver.backend is not None,
+            longest_prefill=info.max_seq_len
+            if info.prefills_whole_context
+            else info.max_num_tokens,
+            data_parallel_size=info.data_parallel_size,
+            guide_backend=args.guided_decoding_backend,
+            overlaps=not args.disable_overlap_scheduler,
+            speculates=args.speculative_config is not None,
+            full_sampler=library.has_one_sampler or args.sampler_type == "TRTLLMSampler",
+            reports_sampled_logprob=library.reports_sampled_logprob,
+            transfers_logprobs="first_gen_log_probs" in library.handoff_fields,
+        )
+
+    def refusal(self, request: Request) -> str | None:
+        """Why the request cannot be served, in words for the client; None if it can."""
+        for problems in (self._placement, self._sampler, self._steering, self._guide):
+            if problem := next(problems(request), None):
+                return problem
+        return None
+
+    def reason_not_to_split(self, sampling: Sampling) -> str | None:
+        """Why a handoff would change the answer, so that decode must compute all of it."""
+        if not self.transfers:
+            return "this engine has no cache transceiver"
+        if sampling.seed is not None and not is_greedy(sampling):
+            return "a seed's random stream starts again on each engine"
+        if sampling.logprobs is not None and not self.transfers_logprobs:
+            return f"TensorRT-LLM {self.version} fails a transferred request that has logprobs"
+        return None
+
+    def prefill_problem(self, length: int) -> str | None:
+        if length <= self.longest_prefill:
+            return None
+        return (
+            f"the prompt has {length} tokens, but max_num_tokens is {self.longest_prefill} and "
+            "enable_chunked_prefill is off"
+        )
+
+    def _placement(self, request: Request) -> Iterator[str]:
+        if request.phase != "full" and request.sampling.n > 1:
+            yield f"n is {request.sampling.n}, but TensorRT-LLM gives a split request 1 choice"
+        if request.phase != "decode" and (problem := self.prefill_problem(len(request.prompt))):
+            yield problem
+        if not 0 <= (request.dp_rank or 0) < self.data_parallel_size:
+            yield f"dp_rank is {request.dp_rank}; it must be 0 to {self.data_parallel_size - 1}"
+
+    def _sampler(self, request: Request) -> Iterator[str]:
+        sampling, engine = request.sampling, f"TensorRT-LLM {self.version}"
+        greedy = is_greedy(sampling)
+        for name in () if self.full_sampler else ("seed", *_LATE_OPTIONS):
+            value = getattr(sampling, name)
+            if value != getattr(_NEUTRAL, name) and not (greedy and name in ("seed", "min_p")):
+                yield f"{name} is {value}, which the default sampler of {engine} would ignore"
+        if sampling.logprobs is not None and not greedy and not self.reports_sampled_logprob:
+            yield f"logprobs needs temperature 0 on {engine}"
+
+    def _steering(self, request: Request) -> Iterator[str]:
+        sampling, stopping = request.sampling, request.stopping
+        for name, used in (
+            ("allowed_token_ids", sampling.allowed_token_ids),
+            ("bad_words", sampling.banned_sequences),
+            ("min_tokens without ignore_eos", stopping.min_tokens and stopping.stop_token_ids),
+        ):
+            if used and self.speculates:
+                yield f"{name} cannot be honoured while the worker decodes speculatively"
+        if self.overlaps and any(len(word) > 1 for word in sampling.banned_sequences):
+            yield "bad_words of several tokens need a worker with disable_overlap_scheduler: true"
+
+    def _guide(self, request: Request) -> Iterator[str]:
+        if (guide := request.sampling.guide) is None:
+            return
+        if self.guide_backend is None:
+            yield f"guided decoding ({guide.kind}) needs a worker with --guided-decoding-backend"
+        if guide.kind == "structural_tag" and self.guide_backend != "xgrammar":
+            yield "a structural_tag needs a worker with --guided-decoding-backend xgrammar"
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0

@@ -1,0 +1,71 @@
+"""From the requested engine arguments to those that the installed release can serve with."""
+
+import copy
+import logging
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from baton.contract import StartError
+from baton.engines.trtllm.library import Library
+from baton.engines.trtllm.options import TrtllmOptions
+
+logger = logging.getLogger(__name__)
+
+
+def check_arguments(options: TrtllmOptions) -> None:
+    """Refuse what would load for minutes and then fail every request."""
+    if problem := next(_problems(options), None):
+        raise StartError(problem)
+
+
+def adapt_arguments(options: TrtllmOptions, library: Library) -> dict[str, Any]:
+    """The keywords for `LLM(...)`. Every change is logged."""
+    args = copy.deepcopy(options.engine_args)
+    if args.get("model_kwargs") and "model_kwargs" not in library.TorchLlmArgs.model_fields:
+        raise StartError(
+            f"TensorRT-LLM {library.version} has no model_kwargs, and would load another model "
+            "than the one asked for; remove it or upgrade TensorRT-LLM"
+        )
+    if dropped := list(_drop_unknown(args, library.TorchLlmArgs)):
+        logger.warning(
+            "TensorRT-LLM %s lacks these engine arguments, so they are left out: %s",
+            library.version,
+            ", ".join(dropped),
+        )
+    if (args.get("max_beam_width") or 1) > 1:
+        logger.warning("max_beam_width is set to 1: a larger one would admit beam searches only")
+        args["max_beam_width"] = 1
+    if (args.get("kv_cache_config") or {}).pop("kv_events_config", None):
+        logger.warning("kv_cache_config.kv_events_config is left out: the worker publishes events")
+    if options.logits_processors and not args.get("disable_overlap_scheduler"):
+        logger.warning(
+            "The overlap scheduler is off: it hides the last token from logits processors"
+        )
+        args["disable_overlap_scheduler"] = True
+    return args
+
+
+def _problems(options: TrtllmOptions) -> Iterator[str]:
+    args = options.engine_args
+    transceiver = args.get("cache_transceiver_config") or {}
+    if options.role != "aggregated" and not transceiver.get("backend"):
+        yield f"a {options.role} worker needs cache_transceiver_config.backend; set it to NIXL"
+    if args.get("guided_decoding_backend") and args.get("skip_tokenizer_init"):
+        yield "guided_decoding_backend needs the tokenizer; remove skip_tokenizer_init"
+    if options.logits_processors and args.get("speculative_config"):
+        yield "a logits processor cannot steer drafted tokens; remove it or speculative_config"
+
+
+def _drop_unknown(section: dict[str, Any], model: Any, prefix: str = "") -> Iterator[str]:
+    """Remove the keys that the pydantic `model` lacks, at any depth, and name them."""
+    for key, value in list(section.items()):
+        if key not in model.model_fields:
+            del section[key]
+            yield prefix + key
+        elif isinstance(value, dict):
+            annotation = model.model_fields[key].annotation
+            kinds = [k for k in typing.get_args(annotation) or [annotation] if k is not type(None)]
+            # Which of several kinds a section is, only TensorRT-LLM can tell.
+            if len(kinds) == 1 and hasattr(kinds[0], "model_fields"):
+                yield from _drop_unknown(value, kinds[0], f"{prefix}{key}.")

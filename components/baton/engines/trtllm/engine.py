@@ -1,0 +1,205 @@
+"""The adapter's event loop, and the threads that poll TensorRT-LLM."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from baton.contract import Abort, Command, Emit, EngineInfo, Release, Request, Shutdown
+from baton.engines.trtllm.abilities import Abilities
+from baton.engines.trtllm.kv_events import EventTranslator
+from baton.engines.trtllm.library import Library
+from baton.engines.trtllm.native_metrics import NativeMetrics
+from baton.engines.trtllm.outbox import Outbox
+from baton.engines.trtllm.phases import Phases
+from baton.engines.trtllm.pulls import Pulls
+from baton.engines.trtllm.reply import Reply
+from baton.engines.trtllm.runs import Launcher, RequestFailed
+
+logger = logging.getLogger(__name__)
+
+_EVENTS_SECONDS = 0.01
+_STATS_SECONDS = 0.05
+_IDLE_SECONDS = 0.1
+_METRICS_SECONDS = 0.5
+_HEALTH_SECONDS = 1.0
+_SHUTDOWN_SECONDS = 20
+_DEAD_SECONDS = 2  # requests wait this long, at most twice, to hear of a death
+
+
+class TrtllmEngine:
+    def __init__(
+        self,
+        library: Library,
+        llm: Any,
+        info: EngineInfo,
+        factory_names: tuple[str, ...],
+        emit: Emit,
+    ) -> None:
+        self.info = info
+        self._llm = llm
+        self._loop = uvloop.new_event_loop()
+        self._loop_ended: asyncio.Future[None] = self._loop.create_future()
+        self._stopping = threading.Event()
+        self._cause_of_death: BaseException | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._open: dict[str, tuple[Request, Reply, asyncio.Task[None]]] = {}
+        self._outbox = Outbox(emit, info)
+        self._events = EventTranslator(info.layout.block_size)
+        self._metrics = NativeMetrics(library, str(llm.args.model))
+        abilities = Abilities.of(library, llm.args, info)
+        timeout_ms = getattr(llm.args.cache_transceiver_config, "kv_transfer_timeout_ms", None)
+        self._launcher = Launcher(library, llm, abilities, self._events, factory_names)
+        self._pulls = Pulls(
+            library, self._launcher, abilities, info.layout, timeout_ms, self._spawn
+        )
+        self._phases = Phases(library, info, abilities, self._launcher, self._pulls, self._metrics)
+
+    def note_iterations(self, iterations: list[dict[str, Any]]) -> None:
+        for stats in iterations:
+            self._outbox.note_iteration(stats)
+
+    def send(self, command: Command) -> None:
+        if isinstance(command, Shutdown):
+            self._stopping.set()
+        else:
+            self._call(self._handle, command)
+
+    def run(self) -> None:
+        # The loop has a thread of its own: a call into a dead engine can block it for good.
+        thread = threading.Thread(target=self._run_loop, name="trtllm-loop", daemon=True)
+        thread.start()
+        self._stopping.wait()
+        self._launcher.close()
+        self._call(self._loop_ended.set_result, None)
+        thread.join(_DEAD_SECONDS)
+        if self._cause_of_death is not None:
+            shut_down(self._llm, _DEAD_SECONDS)
+            raise self._cause_of_death
+        shut_down(self._llm)
+
+    def _run_loop(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._serve())
+        except BaseException as error:
+            self._die(error)
+
+    async def _serve(self) -> None:
+        self._outbox.schedule()
+        self._spawn(self._publish_metrics())
+        llm = self._llm
+        # These calls block on the engine's processes, and each consumes what it returns.
+        if llm.args.enable_iter_perf_stats:
+            self._poll(lambda: llm.get_stats(timeout=0), self._take_stats, _STATS_SECONDS)
+        if llm.args.kv_cache_config.event_buffer_max_size > 0:
+            self._poll(
+                lambda: llm.get_kv_cache_events(timeout=0), self._take_events, _EVENTS_SECONDS
+            )
+        if hasattr(llm, "_check_health"):  # nothing public tells that an idle engine has died
+            threading.Thread(target=self._watch_health, name="trtllm-health", daemon=True).start()
+        await self._loop_ended
+
+    def _handle(self, command: Command) -> None:
+        match command:
+            case Request():
+                reply = Reply(command, self._outbox)
+                task = self._spawn(self._answer(command, reply))
+                self._open[command.request_id] = command, reply, task
+            case Abort() if command.request_id in self._open:
+                request, reply, task = self._open[command.request_id]
+                task.cancel()
+                reply.cancel()
+                self._close(request)
+            case Release():
+                self._pulls.release(command.ticket)
+
+    async def _answer(self, request: Request, reply: Reply) -> None:
+        try:
+            reply.finish(await self._phases.serve(request, reply))
+        except RequestFailed as error:
+            reply.fail(error.failure)
+        self._close(request)
+
+    def _close(self, request: Request) -> None:
+        del self._open[request.request_id]
+        if request.ticket is not None:
+            self._pulls.release(request.ticket)
+
+    def _take_stats(self, iterations: list[dict[str, Any]]) -> None:
+        self.note_iterations(iterations)
+        for stats in iterations:
+            self._metrics.record_iteration(stats)
+        self._outbox.schedule()
+
+    def _take_events(self, events: list[dict[str, Any]]) -> None:
+        self._outbox.add_kv_events(self._events.translate(events))
+
+    def _watch_health(self) -> None:
+        while not self._stopping.wait(_HEALTH_SECONDS):
+            if not self._llm._check_health():
+                cause = getattr(getattr(self._llm, "_executor", None), "_fatal_error", None)
+                self._die(RuntimeError(f"TensorRT-LLM has died: {cause or 'it gives no cause'}"))
+
+    async def _publish_metrics(self) -> None:
+        while True:
+            if (text := self._metrics.text_if_changed()) is not None:
+                self._outbox.set_native_metrics(text)
+            await asyncio.sleep(_METRICS_SECONDS)
+
+    def _poll(self, fetch: Callable[[], Any], take: Callable[[Any], None], seconds: float) -> None:
+        """Call `fetch` on a thread of its own, and `take` on the loop with what it finds."""
+
+        def poll() -> None:
+            try:
+                while not self._stopping.is_set():
+                    if found := fetch():
+                        self._call(take, found)
+                    self._stopping.wait(
+                        seconds if found or self._open else max(seconds, _IDLE_SECONDS)
+                    )
+            except Exception as error:
+                self._die(error)
+
+        threading.Thread(target=poll, name="trtllm-poll", daemon=True).start()
+
+    def _call(self, function: Callable[[Any], None], argument: Any) -> None:
+        """From any thread: run `function` on the loop. An error there is fatal."""
+
+        def guarded() -> None:
+            try:
+                function(argument)
+            except Exception as error:
+                self._die(error)
+
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(guarded)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._die(error)
+
+    def _die(self, error: BaseException) -> None:
+        if not self._stopping.is_set():
+            self._cause_of_death = error
+            self._stopping.set()
+
+
+def shut_down(llm: Any, seconds: int = _SHUTDOWN_SECONDS) -> None:
+    """`LLM.shutdown` joins the engine's processes, which never ends if one of them is stuck."""
+    thread = threading.Thread(target=llm.shutdown, name="trtllm-shutdown", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if thread.is_alive():
+        logger.warning("TensorRT-LLM did not stop within %d s", seconds)

@@ -1,0 +1,95 @@
+"""What the adapter tells its worker: one batch for each turn of the event loop."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from baton.contract import (
+    Emit,
+    EngineInfo,
+    Frame,
+    KvEvent,
+    LoadSnapshot,
+    OutputBatch,
+    TransferReport,
+)
+
+RequestState = Literal["waiting", "transferring", "running"]
+
+
+class Outbox:
+    """Use it on the event loop only. A change of the counters goes out with the next batch."""
+
+    def __init__(self, emit: Emit, info: EngineInfo) -> None:
+        self.requests: Counter[RequestState] = Counter(
+            {"waiting": 0, "transferring": 0, "running": 0}
+        )
+        self.prompt_tokens: Counter[Literal["computed", "cached", "transferred"]] = Counter(
+            {"computed": 0, "cached": 0, "transferred": 0}
+        )
+        self.generated_tokens = 0
+        self._emit = emit
+        self._num_blocks = info.num_blocks
+        self._used_blocks = [0] * info.data_parallel_size
+        self._knows_blocks = False
+        self._frames: list[Frame] = []
+        self._kv_events: list[KvEvent] = []
+        self._transfers: list[TransferReport] = []
+        self._native_metrics: str | None = None
+        self._due = False
+
+    def add_frame(self, frame: Frame) -> None:
+        self._frames.append(frame)
+        self.schedule()
+
+    def add_kv_events(self, events: Iterable[KvEvent]) -> None:
+        self._kv_events += events
+        self.schedule()
+
+    def add_transfer(self, report: TransferReport) -> None:
+        self._transfers.append(report)
+        self.schedule()
+
+    def set_native_metrics(self, text: str) -> None:
+        self._native_metrics = text
+        self.schedule()
+
+    def note_iteration(self, stats: dict[str, Any]) -> None:
+        """Take the pool's state from one iteration's statistics. Schedules nothing."""
+        used = (stats.get("kvCacheStats") or {}).get("usedNumBlocks")
+        rank = stats.get("attentionDpRank") or 0
+        if used is not None and rank < len(self._used_blocks):
+            self._used_blocks[rank] = used
+            self._knows_blocks = True
+
+    def schedule(self) -> None:
+        if not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        batch = OutputBatch(
+            tuple(self._frames),
+            tuple(self._kv_events),
+            tuple(self._transfers),
+            self._load(),
+            self._native_metrics,
+        )
+        self._frames, self._kv_events, self._transfers = [], [], []
+        self._native_metrics, self._due = None, False
+        self._emit(batch)
+
+    def _load(self) -> LoadSnapshot:
+        # The engine counts reusable blocks as free, and those that await a pull as used.
+        blocks: dict[Literal["free", "cached", "active", "leased"], int] = {}
+        if self._knows_blocks and self._num_blocks is not None:
+            used = sum(self._used_blocks)
+            blocks = {"free": self._num_blocks * len(self._used_blocks) - used, "active": used}
+        return LoadSnapshot(
+            blocks=blocks,
+            requests=dict(self.requests),
+            prompt_tokens=dict(self.prompt_tokens),
+            generated_tokens=self.generated_tokens,
+            used_blocks_by_rank=tuple(self._used_blocks) if self._knows_blocks else (),
+        )

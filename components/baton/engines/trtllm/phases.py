@@ -1,0 +1,212 @@
+"""How a request of each phase is served."""
+
+import asyncio
+import logging
+
+from baton.contract import (
+    ChoiceFinish,
+    EngineInfo,
+    FirstToken,
+    Logprobs,
+    Request,
+    Ticket,
+    TransferReport,
+    output_limit,
+)
+from baton.engines.trtllm.abilities import Abilities
+from baton.engines.trtllm.handoff import Handoff, context_params, generation_params, pack
+from baton.engines.trtllm.library import Library
+from baton.engines.trtllm.native_metrics import NativeMetrics
+from baton.engines.trtllm.pulls import Pulls
+from baton.engines.trtllm.reply import Reply
+from baton.engines.trtllm.runs import Launcher, RequestFailed, Run
+from baton.engines.trtllm.sampling import to_logprobs
+
+logger = logging.getLogger(__name__)
+
+
+class Phases:
+    def __init__(
+        self,
+        library: Library,
+        info: EngineInfo,
+        abilities: Abilities,
+        launcher: Launcher,
+        pulls: Pulls,
+        metrics: NativeMetrics,
+    ) -> None:
+        self._library = library
+        self._info = info
+        self._abilities = abilities
+        self._launcher = launcher
+        self._pulls = pulls
+        self._metrics = metrics
+        self._logged_reasons: set[str] = set()
+
+    async def serve(self, request: Request, reply: Reply) -> Ticket | None:
+        """Add the request's tokens to `reply`, or return its ticket. Raises `RequestFailed`."""
+        if problem := self._abilities.refusal(request):
+            raise RequestFailed("invalid_request", problem)
+        if request.phase == "prefill":
+            return await self._prefill(request, reply)
+        if request.ticket is not None:
+            await self._decode(request, request.ticket, reply)
+        elif request.sampling.n == 1:
+            await self._compute(request, reply)
+        else:
+            await self._compute_choices(request, reply)
+        return None
+
+    async def _compute_choices(self, request: Request, reply: Reply) -> None:
+        """One run for each choice. The engine's own `n` refuses greedy and shares a processor."""
+        tasks = [
+            asyncio.create_task(self._compute(request, reply, choice))
+            for choice in range(request.sampling.n)
+        ]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _compute(
+        self, request: Request, reply: Reply, choice: int = 0, answered: tuple[int, ...] = ()
+    ) -> None:
+        limit = output_limit(request, self._info) - len(answered)
+        run = self._launcher.launch(request, limit, choice=choice, answered=answered)
+        try:
+            await run.first_output()
+            if choice == 0:
+                cached = reply.count_computed_prompt(run.handle.cached_tokens)
+                if not answered:  # else the ticket's figure has gone out already
+                    reply.cached_tokens = cached
+            await self._relay(request, reply, run, choice)
+        finally:
+            run.abort()
+
+    async def _prefill(self, request: Request, reply: Reply) -> Ticket | None:
+        splits = not (request.probe or self._abilities.reason_not_to_split(request.sampling))
+        params = context_params(self._library) if splits else None
+        run = self._launcher.launch(request, 1, handoff_params=params)
+        try:
+            await run.first_output()
+        finally:
+            run.abort()
+        output = run.output
+        reply.cached_tokens = reply.count_computed_prompt(run.handle.cached_tokens)
+        # The engine holds blocks unless it says `stop`, whatever the token is.
+        holds_blocks = splits and output.finish_reason != "stop"
+        if not holds_blocks and output.token_ids[0] in request.stopping.stop_token_ids:
+            await self._relay(request, reply, run)
+            return None
+        self._record(request, run)
+        logprobs = _logprobs(request, run, 0)
+        first = FirstToken(output.token_ids[0], logprobs[0] if logprobs else None)
+        state = b""
+        if holds_blocks:
+            state = pack(
+                self._library, output.disaggregated_params, request, self._pulls.engine_name
+            )
+        layout, length = self._info.layout, len(request.prompt)
+        return Ticket(layout, length, reply.cached_tokens, (first,), engine_state=state)
+
+    async def _decode(self, request: Request, ticket: Ticket, reply: Reply) -> None:
+        limit = output_limit(request, self._info)
+        handoff = self._pulls.claim(request, ticket)
+        if isinstance(handoff, str):
+            if handoff not in self._logged_reasons:
+                self._logged_reasons.add(handoff)
+                logger.warning("Computing prompts on the decode worker: %s", handoff)
+            await self._recompute(request, reply, handoff)
+            return
+        first = ticket.first_tokens[0]
+        reply.cached_tokens = ticket.cached_tokens
+        finish = _finish(request, first.token_id, "length" if limit == 1 else None)
+        if finish is not None:
+            _add_first_token(request, reply, first, finish)
+            self._pulls.discard(handoff)
+        else:
+            await self._continue(request, reply, handoff, first)
+
+    async def _continue(
+        self, request: Request, reply: Reply, handoff: Handoff, first: FirstToken
+    ) -> None:
+        wanted = None if request.sampling.logprobs is None else first
+        params = generation_params(self._library, handoff, wanted)
+        run = self._launcher.launch(
+            request, output_limit(request, self._info), handoff_params=params
+        )
+        # A guide cannot resume in mid-answer, so its first token waits for the transfer's outcome.
+        answered = (first.token_id,) if request.sampling.guide is None else ()
+        if answered:
+            _add_first_token(request, reply, first, None)
+        reply.enter("transferring")
+        try:
+            await self._pulls.pull(run)
+        except RequestFailed as error:
+            logger.warning("The KV transfer of request %s failed: %s", request.request_id, error)
+            await self._recompute(request, reply, str(error), answered)
+            return
+        try:
+            reply.end_transfer(run.transfer_report())
+            await self._relay(request, reply, run, sent=len(answered))
+        finally:
+            run.abort()
+
+    async def _recompute(
+        self, request: Request, reply: Reply, cause: str, answered: tuple[int, ...] = ()
+    ) -> None:
+        if problem := self._abilities.prefill_problem(len(request.prompt) + len(answered)):
+            by_design = self._abilities.reason_not_to_split(request.sampling) == cause
+            raise RequestFailed(
+                "invalid_request" if by_design else "internal",
+                f"the decode worker has to compute the prompt ({cause}) and cannot: {problem}",
+            )
+        reply.end_transfer(TransferReport("recomputed"))
+        reply.enter("waiting")
+        await self._compute(request, reply, answered=answered)
+
+    async def _relay(
+        self, request: Request, reply: Reply, run: Run, choice: int = 0, sent: int = 0
+    ) -> None:
+        """Turn a run's cumulative output into deltas, from its token number `sent` to its end."""
+        reply.enter("running")
+        while True:
+            fresh = tuple(run.output.token_ids[sent:])
+            finish = _finish(request, fresh[-1] if fresh else None, run.output.finish_reason)
+            if fresh or finish:
+                reply.add_tokens(choice, fresh, _logprobs(request, run, sent), finish)
+            if finish:
+                self._record(request, run)
+                return
+            sent += len(fresh)
+            await run.step()
+
+    def _record(self, request: Request, run: Run) -> None:
+        if not request.probe:
+            self._metrics.record_request(run.handle.metrics_dict)
+
+
+def _finish(request: Request, last_token: int | None, reason: str | None) -> ChoiceFinish | None:
+    """The engine says `length` for a stop token that is also the last one allowed."""
+    if reason == "stop" or last_token in request.stopping.stop_token_ids:
+        return "stop"
+    return None if reason is None else "length"
+
+
+def _logprobs(request: Request, run: Run, start: int) -> tuple[Logprobs, ...] | None:
+    if (alternatives := request.sampling.logprobs) is None:
+        return None
+    token_ids, entries = run.output.token_ids[start:], (run.output.logprobs or [])[start:]
+    if len(entries) < len(token_ids):  # some speculative samplers give none
+        raise RequestFailed("invalid_request", "logprobs are not available from this worker")
+    pairs = zip(token_ids, entries, strict=False)
+    return tuple(to_logprobs(token_id, entry, alternatives) for token_id, entry in pairs)
+
+
+def _add_first_token(
+    request: Request, reply: Reply, first: FirstToken, finish: ChoiceFinish | None
+) -> None:
+    wanted = request.sampling.logprobs is not None
+    logprobs = (first.logprobs,) if wanted and first.logprobs is not None else None
+    reply.add_tokens(0, (first.token_id,), logprobs, finish)

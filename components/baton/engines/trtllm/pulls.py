@@ -1,0 +1,113 @@
+"""The decode side of a handoff: which tickets may be pulled, and seeing each pull to its end."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from baton.contract import Layout, Request, Sampling, Ticket
+from baton.engines.trtllm.abilities import Abilities
+from baton.engines.trtllm.handoff import Handoff, generation_params, unpack
+from baton.engines.trtllm.library import Library
+from baton.engines.trtllm.runs import Launcher, RequestFailed, Run
+
+logger = logging.getLogger(__name__)
+
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+_REMEMBERED_HANDOFFS = 65536
+_DEFAULT_TIMEOUT_MS = 60_000
+
+
+class Pulls:
+    def __init__(
+        self,
+        library: Library,
+        launcher: Launcher,
+        abilities: Abilities,
+        layout: Layout,
+        timeout_ms: int | None,
+        spawn: Spawn,
+    ) -> None:
+        self.engine_name = secrets.token_hex(8)
+        self._library = library
+        self._launcher = launcher
+        self._abilities = abilities
+        self._layout = layout
+        # By then the engine's own timeout has had its turn, on both sides.
+        self._patience = 2 * (timeout_ms or _DEFAULT_TIMEOUT_MS) / 1000
+        self._spawn = spawn
+        self._claimed: OrderedDict[str, None] = OrderedDict()
+
+    def claim(self, request: Request, ticket: Ticket) -> Handoff | str:
+        """The handoff to pull for this request, or the reason why there is none."""
+        if differences := self._layout.differences(ticket.layout):
+            return "the prefill worker's layout differs: " + "; ".join(differences)
+        if reason := self._abilities.reason_not_to_split(request.sampling):
+            return reason
+        if (handoff := self._pullable(ticket)) is None:
+            return "the ticket holds no blocks that this engine can still pull"
+        if (handoff.prompt, handoff.cache_salt) != (request.prompt, request.cache_salt):
+            return "the ticket was issued for another prompt or cache_salt"
+        if request.sampling.logprobs is not None and ticket.first_tokens[0].logprobs is None:
+            return "the ticket lacks its first token's logprobs"
+        self._remember(handoff)
+        return handoff
+
+    async def pull(self, run: Run) -> None:
+        """Wait until the blocks have arrived. If cancelled, abort the run once they have."""
+        arrival = asyncio.create_task(run.first_output())
+        try:
+            await asyncio.shield(arrival)
+        except asyncio.CancelledError:
+            if not (arrival.cancelling() or arrival.cancelled()):  # else the engine is stopping
+                self._spawn(self._abort_after(arrival, run))
+            raise
+        except RequestFailed:
+            run.abort()
+            raise
+
+    def release(self, ticket: Ticket) -> None:
+        """Does nothing for a ticket that has been claimed, or on the engine that issued it."""
+        if (handoff := self._pullable(ticket)) is not None:
+            self._remember(handoff)
+            self.discard(handoff)
+
+    def discard(self, handoff: Handoff) -> None:
+        """Free the blocks in the only way there is: pull them, and stop."""
+        self._spawn(self._discard(handoff))
+
+    def _pullable(self, ticket: Ticket) -> Handoff | None:
+        if ticket.layout != self._layout or len(ticket.first_tokens) != 1:
+            return None
+        handoff = unpack(ticket.engine_state)
+        # Prefill answers one pull. A second would wait out the timeout, with blocks reserved.
+        if handoff is None or handoff.key in self._claimed or handoff.issuer == self.engine_name:
+            return None
+        return handoff
+
+    def _remember(self, handoff: Handoff) -> None:
+        self._claimed[handoff.key] = None
+        if len(self._claimed) > _REMEMBERED_HANDOFFS:
+            self._claimed.popitem(last=False)
+
+    async def _discard(self, handoff: Handoff) -> None:
+        request = Request(
+            "", handoff.prompt, Sampling(temperature=0), cache_salt=handoff.cache_salt
+        )
+        params = generation_params(self._library, handoff)
+        try:
+            run = self._launcher.launch(request, 1, handoff_params=params)
+        except RequestFailed as error:
+            logger.warning("An unused ticket's blocks stay held until their timeout: %s", error)
+        else:
+            await self._abort_after(asyncio.create_task(run.first_output()), run)
+
+    async def _abort_after(self, arrival: asyncio.Task[None], run: Run) -> None:
+        """An abort in mid-transfer would leave the blocks pinned on the prefill side."""
+        with contextlib.suppress(RequestFailed, TimeoutError):
+            await asyncio.wait_for(arrival, self._patience)
+        run.abort()

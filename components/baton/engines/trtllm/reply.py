@@ -1,0 +1,89 @@
+"""One request's frames, and its share of the counters."""
+
+from baton.contract import (
+    ChoiceFinish,
+    End,
+    EndReason,
+    Failure,
+    Logprobs,
+    Request,
+    Ticket,
+    Tokens,
+    TransferReport,
+)
+from baton.engines.trtllm.outbox import Outbox, RequestState
+
+
+class Reply:
+    def __init__(self, request: Request, outbox: Outbox) -> None:
+        self.cached_tokens = 0
+        self._ended = False
+        self._request = request
+        self._outbox = outbox
+        self._counted = not request.probe
+        self._number = 0
+        self._state: RequestState | None = None
+        self._finishes: set[ChoiceFinish | None] = set()
+        self._transfer_open = request.phase == "decode"
+        self.enter("waiting")
+
+    def enter(self, state: RequestState | None) -> None:
+        if self._counted and state != self._state and not self._ended:
+            if self._state is not None:
+                self._outbox.requests[self._state] -= 1
+            if state is not None:
+                self._outbox.requests[state] += 1
+            self._outbox.schedule()
+        self._state = state
+
+    def count_computed_prompt(self, cached: int) -> int:
+        """Return the cached share. The last token is always computed, for its logits."""
+        length = len(self._request.prompt)
+        cached = min(cached, length - 1)
+        if self._counted:
+            self._outbox.prompt_tokens.update({"cached": cached, "computed": length - cached})
+        return cached
+
+    def end_transfer(self, report: TransferReport) -> None:
+        """A decode request reports one outcome: the first that it is given."""
+        if self._transfer_open and self._counted:
+            self._outbox.add_transfer(report)
+            if report.outcome == "ok":
+                self._outbox.prompt_tokens["transferred"] += len(self._request.prompt)
+        self._transfer_open = False
+
+    def add_tokens(
+        self,
+        choice: int,
+        token_ids: tuple[int, ...],
+        logprobs: tuple[Logprobs, ...] | None,
+        finish: ChoiceFinish | None,
+    ) -> None:
+        if self._ended:  # another choice can take one more step before it is cancelled
+            return
+        request_id, cached = self._request.request_id, self.cached_tokens
+        self._outbox.add_frame(
+            Tokens(request_id, self._number, token_ids, choice, logprobs, finish, cached)
+        )
+        self._number += 1
+        self._finishes.add(finish)
+        if self._counted:
+            self._outbox.generated_tokens += len(token_ids)
+
+    def finish(self, ticket: Ticket | None) -> None:
+        cut_short = ticket is not None or "length" in self._finishes
+        self._end("length" if cut_short else "stop", ticket=ticket)
+
+    def fail(self, failure: Failure) -> None:
+        self._end("error", failure)
+
+    def cancel(self) -> None:
+        self._end("cancelled")
+
+    def _end(
+        self, reason: EndReason, failure: Failure | None = None, ticket: Ticket | None = None
+    ) -> None:
+        self.end_transfer(TransferReport("cancelled"))
+        self.enter(None)
+        self._ended = True
+        self._outbox.add_frame(End(self._request.request_id, self._number, reason, failure, ticket))

@@ -1,0 +1,157 @@
+"""Requests as TensorRT-LLM sees them. A run is one `generate_async` call, for one choice."""
+
+import tempfile
+import threading
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baton.contract import ErrorKind, Failure, Request, TransferReport
+from baton.engines.logits_processors import ProcessorInfo
+from baton.engines.trtllm.abilities import Abilities
+from baton.engines.trtllm.kv_events import PROBE_SALT, EventTranslator
+from baton.engines.trtllm.library import Library
+from baton.engines.trtllm.sampling import guide_keywords, sampling_keywords
+from baton.engines.trtllm.steering import Steering
+
+
+class RequestFailed(Exception):
+    """Ends one request. Any other error from the engine means that it is dead."""
+
+    def __init__(self, kind: ErrorKind, message: str) -> None:
+        super().__init__(message)
+        self.failure = Failure(kind, message)
+
+
+@dataclass
+class Run:
+    """Only one task may step a run at a time."""
+
+    handle: Any
+    steering: Steering
+    request_error: type[Exception]
+    stopping: threading.Event
+    has_output: bool = False
+
+    @property
+    def output(self) -> Any:
+        """The engine updates this in place; its lists are cumulative."""
+        return self.handle.outputs[0]
+
+    async def step(self) -> None:
+        """Wait for the engine's next response, which may add any number of tokens, or none."""
+        try:
+            await anext(self.handle)
+        # The assertions are those of the handle's own bookkeeping, as of its count of logprobs.
+        except (self.request_error, AssertionError) as error:
+            # A guide is compiled only when the request is scheduled.
+            if self.steering.info.sampling.guide is not None and not self.has_output:
+                raise RequestFailed("invalid_request", f"the guide failed: {error}") from None
+            raise RequestFailed("internal", f"TensorRT-LLM failed the request: {error}") from None
+        if (failure := self.steering.failure()) is not None:
+            raise RequestFailed("internal", f"a logits processor failed: {failure}")
+        reason = self.output.finish_reason
+        if self.handle.finished and reason not in ("stop", "length", "not_finished"):
+            raise RequestFailed("internal", f"TensorRT-LLM ended the request as {reason}")
+        self.has_output = bool(self.output.token_ids)
+
+    async def first_output(self) -> None:
+        while not self.has_output:
+            if self.handle.finished:
+                raise RequestFailed("internal", "TensorRT-LLM ended the request without a token")
+            await self.step()
+
+    def abort(self) -> None:
+        """Nothing else frees the request: the engine runs on when its reader leaves."""
+        if not self.handle.finished and not self.stopping.is_set():
+            self.handle.abort()
+
+    def transfer_report(self) -> TransferReport:
+        timing = getattr(self.output.request_perf_metrics, "timing_metrics", None)
+        if timing is None or timing.kv_cache_transfer_end <= timing.kv_cache_transfer_start:
+            return TransferReport("ok")
+        duration = timing.kv_cache_transfer_end - timing.kv_cache_transfer_start
+        return TransferReport("ok", timing.kv_cache_size or None, duration.total_seconds())
+
+
+class Launcher:
+    """Use it on the event loop only: a handle made elsewhere cannot be awaited."""
+
+    def __init__(
+        self,
+        library: Library,
+        llm: Any,
+        abilities: Abilities,
+        events: EventTranslator,
+        factory_names: tuple[str, ...],
+    ) -> None:
+        self._library = library
+        self._stopping = threading.Event()
+        self._llm = llm
+        self._abilities = abilities
+        self._events = events
+        self._factory_names = factory_names
+        self._failures = tempfile.TemporaryDirectory(prefix="baton-", ignore_cleanup_errors=True)
+
+    def launch(
+        self,
+        request: Request,
+        max_tokens: int,
+        *,
+        choice: int = 0,
+        answered: tuple[int, ...] = (),
+        handoff_params: Any = None,
+    ) -> Run:
+        """Start one choice. `answered` are its tokens so far, which the run continues."""
+        steering = Steering(
+            ProcessorInfo(str(self._llm.args.model), request.sampling, choice),
+            request.stopping,
+            len(request.prompt),
+            () if request.probe else self._factory_names,
+            Path(self._failures.name, uuid.uuid4().hex),
+        )
+        keywords = self._call_keywords(request, handoff_params)
+        self._events.expect(request.prompt, keywords["cache_salt"])
+        try:
+            params = self._sampling_params(request, max_tokens, steering)
+            handle = self._llm.generate_async([*request.prompt, *answered], params, **keywords)
+        except (self._library.RequestError, ValueError, NotImplementedError) as error:
+            raise RequestFailed("invalid_request", str(error)) from None
+        return Run(handle, steering, self._library.RequestError, self._stopping)
+
+    def close(self) -> None:
+        """From any thread. No run is aborted after this: a send to a dead engine can block."""
+        self._stopping.set()
+        self._failures.cleanup()
+
+    def _sampling_params(self, request: Request, max_tokens: int, steering: Steering) -> Any:
+        """A new object each time, because the engine changes it."""
+        keywords = sampling_keywords(request, steering.info.choice)
+        if (guide := request.sampling.guide) is not None:
+            keywords["guided_decoding"] = self._library.GuidedDecodingParams(
+                **guide_keywords(guide)
+            )
+        return self._library.SamplingParams(
+            max_tokens=max_tokens,
+            logits_processor=steering if steering.needed else None,
+            return_perf_metrics=self._llm.args.enable_iter_perf_stats,
+            **keywords,
+        )
+
+    def _call_keywords(self, request: Request, handoff_params: Any) -> dict[str, Any]:
+        library = self._library
+        if handoff_params is None and self._abilities.transfers:
+            handoff_params = library.DisaggregatedParams(request_type="context_and_generation")
+        keywords = {
+            "streaming": request.phase != "prefill",
+            "disaggregated_params": handoff_params,
+            "cache_salt": PROBE_SALT if request.probe else request.cache_salt or None,
+        }
+        if request.dp_rank is not None and self._abilities.data_parallel_size > 1:
+            keywords["scheduling_params"] = library.SchedulingParams(
+                attention_dp_rank=request.dp_rank, attention_dp_relax=False
+            )
+        if request.probe and library.takes_priority:
+            keywords["priority"] = 1.0
+        return keywords

@@ -1,0 +1,100 @@
+"""The logits processor that travels, pickled, into TensorRT-LLM's processes."""
+
+import contextlib
+import logging
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from baton.contract import Stopping
+from baton.engines.logits_processors import (
+    Processor,
+    ProcessorInfo,
+    build_processors,
+    resolve_factories,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Steering:
+    """Applies users' processors, then the masks that the engine's sampler lacks or gets wrong.
+
+    Its own min_tokens holds back one stop token only, and older releases ignore banned words.
+    """
+
+    info: ProcessorInfo
+    stopping: Stopping
+    prompt_length: int
+    factory_names: tuple[str, ...]
+    failure_file: Path
+    _processors: tuple[Processor, ...] | None = field(default=None, init=False)
+
+    @property
+    def needed(self) -> bool:
+        sampling, stopping = self.info.sampling, self.stopping
+        masks = sampling.allowed_token_ids or sampling.banned_sequences
+        return bool(
+            self.factory_names or masks or (stopping.min_tokens and stopping.stop_token_ids)
+        )
+
+    def failure(self) -> str | None:
+        """In the adapter's process: what a user's processor has raised in the engine's, if any."""
+        if not self.factory_names or not self.failure_file.exists():
+            return None
+        message = self.failure_file.read_text()
+        self.failure_file.unlink()
+        return message
+
+    def __call__(
+        self,
+        req_id: int,
+        logits: "torch.Tensor",
+        token_ids: list[list[int]],
+        stream_ptr: int | None,
+        client_id: int | None,
+    ) -> None:
+        import torch
+
+        with contextlib.ExitStack() as stack:
+            if stream_ptr is not None:
+                stream = torch.cuda.ExternalStream(stream_ptr)  # type: ignore[no-untyped-call]
+                stack.enter_context(torch.cuda.stream(stream))
+            self._apply_processors(token_ids[0], logits[0, 0])
+            self._apply_masks(token_ids[0], logits[0, 0])
+
+    def _apply_processors(self, context: list[int], logits: "torch.Tensor") -> None:
+        try:
+            if self._processors is None:  # built here, because a closure cannot be pickled
+                self._processors = build_processors(
+                    resolve_factories(self.factory_names), self.info
+                )
+            for processor in self._processors:
+                processor(context[: self.prompt_length], context[self.prompt_length :], logits)
+        except Exception as error:
+            # Raising would fail the whole batch, and the engine carries no message back.
+            logger.exception("A logits processor failed")
+            self._processors = ()
+            self.failure_file.write_text(f"{type(error).__name__}: {error}")
+
+    def _apply_masks(self, context: list[int], logits: "torch.Tensor") -> None:
+        sampling = self.info.sampling
+        if sampling.allowed_token_ids is not None:
+            allowed = list(sampling.allowed_token_ids)
+            kept = logits[allowed]
+            logits.fill_(-math.inf)
+            logits[allowed] = kept
+        banned = [
+            word[-1]
+            for word in sampling.banned_sequences
+            if len(word) == 1 or tuple(context[1 - len(word) :]) == word[:-1]
+        ]
+        if len(context) - self.prompt_length < self.stopping.min_tokens:
+            banned += self.stopping.stop_token_ids
+        if banned:
+            logits[banned] = -math.inf

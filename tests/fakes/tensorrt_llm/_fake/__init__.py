@@ -1,0 +1,1 @@
+"""The fake's machinery. None of these names exists in TensorRT-LLM."""

@@ -1,0 +1,14 @@
+from ..disaggregated_params import DisaggregatedParams
+from ..executor.utils import RequestError
+from ..sampling_params import GuidedDecodingParams, SamplingParams
+from .llm import LLM
+from .llm_args import TorchLlmArgs
+
+__all__ = [
+    "LLM",
+    "DisaggregatedParams",
+    "GuidedDecodingParams",
+    "RequestError",
+    "SamplingParams",
+    "TorchLlmArgs",
+]

@@ -1,0 +1,3 @@
+from .collector import MetricsCollector
+
+__all__ = ["MetricsCollector"]

@@ -1,0 +1,3 @@
+from ._fake.release import record
+
+SchedulingParams = record("SchedulingParams")
