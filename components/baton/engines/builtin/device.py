@@ -1,0 +1,73 @@
+"""Which device and number type to use, and how many blocks fit on it."""
+
+import re
+
+import psutil
+import torch
+
+from baton.contract import StartError
+from baton.engines.builtin.options import BuiltinOptions
+
+DEFAULT_CPU_POOL_BYTES = 2**30
+_CUDA_CONTEXT_BYTES = 2**30  # what a process takes beside PyTorch's allocator, graphs included
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    """A GPU also becomes this thread's current one."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise StartError(f"--device is {name!r}; it must be auto, cpu, cuda or cuda:N")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise StartError(f"--device is {name}, but PyTorch {torch.__version__} sees {count} GPUs")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: str, checkpoint_dtype: str | None, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return _DTYPES[name]
+    if device.type == "cpu":
+        return torch.float32
+    return _DTYPES.get(checkpoint_dtype or "", torch.float32)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return "cpu"
+
+
+def pool_size(options: BuiltinOptions, device: torch.device, block_bytes: int, useful: int) -> int:
+    """Call it after the largest step has run, so that the memory for activations is taken.
+
+    `useful` is as many blocks as a full batch could fill.
+    """
+    room = _free_bytes(options, device)
+    if options.num_blocks is not None:
+        blocks = options.num_blocks
+    elif device.type == "cuda":
+        blocks = int(room * options.free_gpu_memory_fraction) // block_bytes
+    else:
+        blocks = min(useful, min(DEFAULT_CPU_POOL_BYTES, room // 2) // block_bytes)
+    needed = max(blocks, 1) * block_bytes
+    if needed > room or blocks < 1:
+        raise StartError(
+            f"the KV cache does not fit on {device}: it needs {needed / 2**30:,.2f} GiB, and "
+            f"{room / 2**30:,.2f} GiB are left for this worker; lower --num-kv-blocks or "
+            "--max-num-tokens, or use a smaller model"
+        )
+    return blocks
+
+
+def _free_bytes(options: BuiltinOptions, device: torch.device) -> int:
+    if device.type == "cpu":
+        return int(psutil.virtual_memory().available)
+    free, total = torch.cuda.mem_get_info(device)
+    # Workers on one card start side by side, so what is free now may be another's share.
+    taken = torch.cuda.memory_reserved(device) + _CUDA_CONTEXT_BYTES
+    return max(0, min(free, int(total * options.gpu_memory_share) - taken))

@@ -1,0 +1,238 @@
+"""The engine loop: take what has arrived, launch a step, land a step, report."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from queue import SimpleQueue
+from typing import Literal, NamedTuple
+
+from baton.contract import (
+    Abort,
+    Command,
+    Emit,
+    EndReason,
+    EngineInfo,
+    Failure,
+    Frame,
+    LoadSnapshot,
+    OutputBatch,
+    Release,
+    Request,
+    Shutdown,
+    Ticket,
+    output_limit,
+)
+from baton.engines.builtin.handoff import Handoff, Transport, ticket_problem
+from baton.engines.builtin.job import Job
+from baton.engines.builtin.sampling.preparer import Prepared, Preparer
+from baton.engines.builtin.scheduler import Scheduler
+from baton.engines.builtin.step import Chunk, Drawn, Launched, Runner, Step
+from baton.transfer.events import TransferCrashed, TransferEvent
+
+
+class Arrival(NamedTuple):
+    job: Job
+    recompute_cause: str | None  # why its ticket's KV cache will not be pulled
+
+
+InboxItem = Arrival | Prepared | Abort | Shutdown | TransferEvent | TransferCrashed
+
+
+class BuiltinEngine:
+    def __init__(
+        self,
+        info: EngineInfo,
+        scheduler: Scheduler,
+        runner: Runner,
+        preparer: Preparer,
+        transport: Transport | None,
+        inbox: SimpleQueue[InboxItem],
+        emit: Emit,
+        overlap: bool,
+    ) -> None:
+        self.info = info
+        self._scheduler = scheduler
+        self._runner = runner
+        self._preparer = preparer
+        self._transport = transport
+        self._handoff = Handoff(info, scheduler, transport)
+        self._inbox = inbox
+        self._emit = emit
+        self._overlap = overlap
+        self._in_flight: tuple[Step, Launched] | None = None
+        self._jobs: dict[str, Job] = {}
+        self._probes: set[Job] = set()
+        self._frames: list[Frame] = []
+        self._prompt_tokens: Counter[Literal["computed", "cached", "transferred"]] = Counter(
+            {"computed": 0, "cached": 0, "transferred": 0}
+        )
+        self._generated_tokens = 0
+        self._reported_load: LoadSnapshot | None = None
+        self._stopping = False
+
+    def send(self, command: Command) -> None:
+        match command:
+            case Request():
+                job = Job(command, output_limit(command, self.info))
+                cause = None if command.ticket is None else self._take_ticket(job, command.ticket)
+                self._inbox.put(Arrival(job, cause))
+            case Release():
+                self._release(command.ticket)
+            case _:
+                self._inbox.put(command)
+
+    def run(self) -> None:
+        try:
+            self._report()
+            while not self._stopping:
+                if not self.iterate() and not self._stopping:
+                    self._handle(self._inbox.get())
+        finally:
+            self._preparer.close()
+            if self._transport is not None:
+                self._transport.close()
+
+    def iterate(self) -> bool:
+        """One turn of the loop. False if nothing more can happen until something arrives."""
+        while not self._inbox.empty():
+            self._handle(self._inbox.get())
+        step = self._scheduler.schedule()
+        self._handoff.start_pulls()
+        if step is not None and not self._overlap:
+            self._report()  # the step may take long
+        landing = None if step is None else (step, self._runner.launch(step))
+        if self._overlap:
+            landing, self._in_flight = self._in_flight, landing
+        if landing is not None:
+            self._land(*landing)
+        self._report()
+        return step is not None or landing is not None
+
+    def _take_ticket(self, job: Job, ticket: Ticket) -> str | None:
+        """Emit the first tokens and keep the lease alive, on the caller's thread: no step waits."""
+        if problem := ticket_problem(job.request, self.info):
+            self._release(ticket)
+            return problem
+        job.prefill_found_tokens = ticket.cached_tokens
+        frames = tuple(
+            job.append(sequence, first.token_id, first.logprobs)
+            for sequence, first in zip(job.sequences, ticket.first_tokens, strict=True)
+        )
+        self._emit(OutputBatch(frames))
+        if not job.unfinished:
+            self._release(ticket)
+        elif ticket.lease is None or self._transport is None:
+            return "one of the two workers runs without KV transfer"
+        else:
+            job.lease = ticket.lease
+            self._transport.keep(ticket.lease)
+        return None
+
+    def _release(self, ticket: Ticket) -> None:
+        if ticket.lease is not None and self._transport is not None:
+            self._transport.release(ticket.lease)
+
+    def _handle(self, item: InboxItem) -> None:
+        match item:
+            case Arrival():
+                self._open(item.job, item.recompute_cause)
+            case Prepared(job, failure):
+                if failure is not None:
+                    self._end(job, "error", failure)
+                elif not job.ended:
+                    self._scheduler.add(job)
+            case Abort():
+                if aborted := self._jobs.get(item.request_id):
+                    self._end(aborted, "cancelled")
+            case Shutdown():
+                self._stopping = True
+            case TransferCrashed():
+                raise RuntimeError("the transfer thread failed") from item.error
+            case _:
+                if arrived := self._handoff.handle(item):
+                    self._count_prompt(arrived, "transferred")
+
+    def _open(self, job: Job, recompute_cause: str | None) -> None:
+        self._jobs[job.request.request_id] = job
+        if job.request.probe:
+            self._probes.add(job)
+        self._count_generated(job, sum(len(each.output_ids) for each in job.sequences))
+        if recompute_cause is not None:
+            self._handoff.report_recompute(recompute_cause)
+        if job.unfinished:
+            self._preparer.prepare(job, self._inbox.put)
+        else:
+            self._end(job, job.natural_end())
+
+    def _land(self, step: Step, launched: Launched) -> None:
+        results: Iterator[Drawn] = iter(launched.wait())
+        self._scheduler.land(step)
+        for chunk in step.chunks:
+            drawn = list(islice(results, len(chunk.draws)))
+            # A step launched ahead may draw for a sequence that has ended since.
+            if drawn and chunk.sequence.state != "retired":
+                self._accept(chunk, drawn)
+
+    def _accept(self, chunk: Chunk, drawn: list[Drawn]) -> None:
+        job = chunk.sequence.job
+        self._count_prompt(job, "computed")
+        if failure := next((each.failure for each in drawn if each.failure), None):
+            self._end(job, "error", failure)
+        elif job.request.phase == "prefill":
+            self._end(job, "length", ticket=self._handoff.issue_ticket(chunk.sequence, drawn))
+        else:
+            self._count_generated(job, len(drawn))
+            for sequence, each in zip(chunk.draws, drawn, strict=True):
+                self._frames.append(job.append(sequence, each.token_id, each.logprobs))
+                if sequence.finish is not None:
+                    self._scheduler.retire(sequence)
+                    if not job.unfinished:
+                        self._end(job, job.natural_end())
+
+    def _end(
+        self,
+        job: Job,
+        reason: EndReason,
+        failure: Failure | None = None,
+        ticket: Ticket | None = None,
+    ) -> None:
+        if job.ended:
+            return
+        self._handoff.abandon(job)
+        for sequence in job.sequences:
+            self._scheduler.retire(sequence)
+        del self._jobs[job.request.request_id]
+        self._probes.discard(job)
+        self._frames.append(job.end(reason, failure, ticket))
+
+    def _count_prompt(self, job: Job, source: Literal["computed", "transferred"]) -> None:
+        if not job.prompt_counted and not job.request.probe:
+            job.prompt_counted = True
+            found = job.found_tokens or 0
+            self._prompt_tokens["cached"] += found
+            self._prompt_tokens[source] += job.prompt_len - found
+
+    def _count_generated(self, job: Job, tokens: int) -> None:
+        if not job.request.probe:
+            self._generated_tokens += tokens
+
+    def _report(self) -> None:
+        frames, self._frames = tuple(self._frames), []
+        events, transfers = self._scheduler.pool.take_events(), self._handoff.take_reports()
+        load = self._load()
+        if frames or events or transfers or load != self._reported_load:
+            self._reported_load = load
+            self._emit(OutputBatch(frames, events, transfers, load))
+
+    def _load(self) -> LoadSnapshot:
+        scheduler, blocks = self._scheduler, self._scheduler.pool.counts()
+        running = len({sequence.job for sequence in scheduler.running} - self._probes)
+        transferring = len(scheduler.transferring)
+        waiting = len(self._jobs) - len(self._probes) - running - transferring
+        return LoadSnapshot(
+            blocks,
+            {"waiting": waiting, "transferring": transferring, "running": running},
+            dict(self._prompt_tokens),
+            self._generated_tokens,
+            (blocks["active"] + blocks["leased"],),
+        )

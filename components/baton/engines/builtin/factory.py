@@ -1,0 +1,148 @@
+"""Builds the built-in engine from its options."""
+
+import logging
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import msgspec
+import torch
+
+from baton.contract import Emit, EngineInfo, Layout, StartError
+from baton.engines.builtin.block_pool import BlockPool
+from baton.engines.builtin.cuda_graphs import DecodeGraphs
+from baton.engines.builtin.device import choose_device, choose_dtype, describe, pool_size
+from baton.engines.builtin.engine import BuiltinEngine, InboxItem
+from baton.engines.builtin.model.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
+from baton.engines.builtin.model.config import read_config
+from baton.engines.builtin.model.decoder import Decoder
+from baton.engines.builtin.model.weights import load_weights
+from baton.engines.builtin.options import BuiltinOptions
+from baton.engines.builtin.runner import ModelRunner
+from baton.engines.builtin.sampling.grammar import GrammarCompiler
+from baton.engines.builtin.sampling.preparer import Preparer
+from baton.engines.builtin.scheduler import Scheduler
+from baton.engines.builtin.warm_up import warm_up
+from baton.engines.logits_processors import resolve_factories
+from baton.errors import BatonError
+from baton.runtime.hub import model_folder
+from baton.transfer.agent import TransferAgent
+from baton.transfer.link import LinkError
+
+logger = logging.getLogger(__name__)
+
+# (batch size, token budget). On a CPU a larger budget would stall running streams for seconds.
+_DEFAULT_LIMITS = {"cpu": (64, 512), "cuda": (256, 8192)}
+
+
+def create(raw_options: dict[str, Any], emit: Emit) -> BuiltinEngine:
+    try:
+        return _build(msgspec.convert(raw_options, BuiltinOptions), emit)
+    except msgspec.ValidationError as error:
+        raise StartError(f"bad options for the built-in engine: {error}") from None
+    except BatonError as error:
+        raise StartError(str(error)) from None
+    except LinkError as error:
+        raise StartError(f"NIXL cannot start ({error}); check the UCX_* variables") from None
+    except torch.OutOfMemoryError as error:
+        raise StartError(f"the model does not fit on the GPU: {error}") from None
+
+
+def load_decoder(options: BuiltinOptions) -> Decoder:
+    device = choose_device(options.device)
+    # The config comes first, so that a model is refused before its weights are downloaded.
+    config = read_config(_model_files(options), options.model, options.max_seq_len)
+    dtype = choose_dtype(options.dtype, config.checkpoint_dtype, device)
+    if options.load_format == "dummy":
+        return Decoder(config, load_weights(config, DummyCheckpoint(device, dtype)))
+    folder = model_folder(options.model, options.revision)
+    return Decoder(config, load_weights(config, SafetensorsCheckpoint(folder, device, dtype)))
+
+
+def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
+    preparer_factories = resolve_factories(options.logits_processors)
+    decoder = load_decoder(options)
+    info = _warm_up_and_measure(decoder, options)
+    assert info.num_blocks is not None
+    on_gpu = decoder.device.type == "cuda"
+    cache = decoder.new_cache(info.num_blocks, options.block_size)
+    graphs = None
+    if on_gpu and options.cuda_graphs:
+        graphs = DecodeGraphs(decoder, cache, info.max_batch_size)
+    if on_gpu:
+        torch.cuda.synchronize()  # NIXL must not write into the cache before it is zeroed
+    inbox: SimpleQueue[InboxItem] = SimpleQueue()
+    transport = None
+    if options.handoff:
+        timeout = options.transfer_timeout_seconds
+        transport = TransferAgent(cache, inbox.put, options.lease_seconds, timeout)
+    pool = BlockPool(info.num_blocks, options.block_size)
+    compiler = GrammarCompiler(
+        _model_files(options), lambda: _tokenizer_files(options), info.vocab_size
+    )
+    _log_summary(info, cache.nbytes)
+    return BuiltinEngine(
+        info,
+        Scheduler(pool, info.max_batch_size, info.max_num_tokens, options.prefix_caching),
+        ModelRunner(decoder, cache, graphs),
+        Preparer(options.model, compiler, preparer_factories),
+        transport,
+        inbox,
+        emit,
+        overlap=on_gpu if options.overlap is None else options.overlap,
+    )
+
+
+def _warm_up_and_measure(decoder: Decoder, options: BuiltinOptions) -> EngineInfo:
+    config, device, block_size = decoder.config, decoder.device, options.block_size
+    default_batch_size, default_budget = _DEFAULT_LIMITS[device.type]
+    max_batch_size = options.max_batch_size or default_batch_size
+    max_num_tokens = options.max_num_tokens or max(default_budget, max_batch_size)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # what loading left behind
+    warm_up(decoder, block_size, max_batch_size, max_num_tokens)
+    useful = max_batch_size * -(-config.context // block_size)
+    return EngineInfo(
+        layout=Layout(
+            engine="builtin",
+            model=f"{config.family}-{decoder.weights.fingerprint}",
+            dtype=str(decoder.dtype).removeprefix("torch."),
+            block_size=block_size,
+            layers=config.layers,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+        ),
+        device=describe(device),
+        vocab_size=config.vocab_size,
+        max_seq_len=config.context,
+        max_batch_size=max_batch_size,
+        max_num_tokens=max_num_tokens,
+        num_blocks=pool_size(options, device, decoder.new_cache(1, block_size).nbytes, useful),
+    )
+
+
+def _model_files(options: BuiltinOptions) -> Path:
+    return model_folder(options.model, options.revision, weights=False)
+
+
+def _tokenizer_files(options: BuiltinOptions) -> Path:
+    if options.tokenizer is None:
+        return _model_files(options)
+    return model_folder(options.tokenizer, weights=False)
+
+
+def _log_summary(info: EngineInfo, cache_bytes: int) -> None:
+    tokens = (info.num_blocks or 0) * info.layout.block_size
+    logger.info(
+        "Built-in engine on %s in %s; the KV cache holds %s tokens (%.1f GiB)",
+        info.device,
+        info.layout.dtype,
+        f"{tokens:,}",
+        cache_bytes / 2**30,
+    )
+    if tokens < info.max_seq_len:
+        logger.warning(
+            "The KV cache is smaller than the context of %s tokens, so longer requests will be "
+            "refused; --num-kv-blocks sets its size",
+            f"{info.max_seq_len:,}",
+        )

@@ -1,0 +1,137 @@
+"""The engine's part in a split request: tickets on prefill, pulls and their fallback on decode."""
+
+import logging
+from collections.abc import Sequence as Items
+from typing import Protocol
+
+from baton.contract import (
+    EngineInfo,
+    FirstToken,
+    Lease,
+    Request,
+    Ticket,
+    TransferReport,
+)
+from baton.engines.builtin.job import Job, Sequence
+from baton.engines.builtin.scheduler import Scheduler
+from baton.engines.builtin.step import Drawn
+from baton.transfer.events import LeaseEnded, Pull, PullEnded, PullSettled, TransferEvent
+
+logger = logging.getLogger(__name__)
+
+_REMEMBERED_CAUSES = 256
+
+
+class Transport(Protocol):
+    """See `baton.transfer.agent.TransferAgent`."""
+
+    def grant(self, blocks: Items[int]) -> Lease: ...
+    def keep(self, lease: Lease) -> None: ...
+    def pull(self, pull: Pull) -> None: ...
+    def release(self, lease: Lease) -> None: ...
+    def close(self) -> None: ...
+
+
+def ticket_problem(request: Request, info: EngineInfo) -> str | None:
+    """Why nothing in the request's ticket, not even its first tokens, can be trusted."""
+    ticket = request.ticket
+    assert ticket is not None
+    if differences := info.layout.differences(ticket.layout):
+        return f"the prefill worker differs from this one: {'; '.join(differences)}"
+    blocks = -(-len(request.prompt) // info.layout.block_size)
+    if (
+        ticket.prompt_tokens != len(request.prompt)
+        or len(ticket.first_tokens) != request.sampling.n
+        or not all(0 <= first.token_id < info.vocab_size for first in ticket.first_tokens)
+        or (ticket.lease is not None and len(ticket.lease.blocks) != blocks)
+    ):
+        return "the ticket was issued for another request"
+    return None
+
+
+class Handoff:
+    """Runs on the engine's thread. Without a transport, every split request is recomputed."""
+
+    def __init__(self, info: EngineInfo, scheduler: Scheduler, transport: Transport | None) -> None:
+        self._layout = info.layout
+        self._scheduler = scheduler
+        self._pool = scheduler.pool
+        self._transport = transport
+        self._pulls: dict[Pull, Sequence] = {}
+        self._reports: list[TransferReport] = []
+        self._logged_causes: set[str] = set()
+
+    def issue_ticket(self, leader: Sequence, drawn: Items[Drawn]) -> Ticket:
+        lease = None
+        if self._transport is not None:
+            self._pool.lease(leader.blocks)
+            lease = self._transport.grant(leader.blocks)
+        first_tokens = tuple(FirstToken(each.token_id, each.logprobs) for each in drawn)
+        job = leader.job
+        return Ticket(self._layout, job.prompt_len, job.cached_tokens, first_tokens, lease)
+
+    def start_pulls(self) -> None:
+        """Pull what the sequences just admitted did not find in the prefix cache."""
+        if len(self._pulls) == len(self._scheduler.transferring):
+            return
+        started = set(self._pulls.values())
+        for sequence in self._scheduler.transferring:
+            if sequence in started:
+                continue
+            lease, found = sequence.job.lease, sequence.stored_blocks
+            assert lease is not None and self._transport is not None
+            # The pull is a holder of its own, since a read can outlive its request.
+            targets = self._pool.hold(sequence.blocks[found : len(lease.blocks)])
+            pull = Pull(lease, lease.blocks[found:], tuple(targets))
+            self._pulls[pull] = sequence
+            self._transport.pull(pull)
+
+    def handle(self, event: TransferEvent) -> Job | None:
+        """Return the job whose prompt has now arrived, if any."""
+        match event:
+            case LeaseEnded():
+                self._pool.release(event.blocks, leased=True)
+                if event.expired:
+                    logger.info("A lease expired: no decode worker renewed or released it")
+            case PullSettled():
+                self._pool.release(event.pull.targets)
+            case PullEnded() if sequence := self._pulls.pop(event.pull, None):
+                if event.failure is None:
+                    self._end_lease(
+                        sequence.job, TransferReport("ok", event.num_bytes, event.seconds)
+                    )
+                    self._scheduler.transferred(sequence)
+                    return sequence.job
+                self._end_lease(sequence.job, None)
+                self.report_recompute(event.failure)
+                self._scheduler.requeue(sequence)
+        return None
+
+    def abandon(self, job: Job) -> None:
+        """A job ends. If its prompt has not arrived, prefill may have its blocks back at once."""
+        if job.lease is not None:
+            self._end_lease(job, TransferReport("cancelled"))
+            self._pulls = {pull: each for pull, each in self._pulls.items() if each.job is not job}
+
+    def report_recompute(self, cause: str) -> None:
+        self._reports.append(TransferReport("recomputed"))
+        if cause not in self._logged_causes:
+            if len(self._logged_causes) >= _REMEMBERED_CAUSES:
+                self._logged_causes.clear()
+            self._logged_causes.add(cause)
+            logger.warning(
+                "Computing a prompt here instead of pulling its KV cache, because %s. Repeats are "
+                'only counted, in baton_kv_transfers_total{outcome="recomputed"}.',
+                cause,
+            )
+
+    def take_reports(self) -> tuple[TransferReport, ...]:
+        reports, self._reports = tuple(self._reports), []
+        return reports
+
+    def _end_lease(self, job: Job, report: TransferReport | None) -> None:
+        assert job.lease is not None and self._transport is not None
+        self._transport.release(job.lease)
+        job.lease = None
+        if report is not None:
+            self._reports.append(report)

@@ -1,0 +1,1 @@
+"""Triton kernels. Importing them needs Triton; `model.plain_ops` is their reference."""

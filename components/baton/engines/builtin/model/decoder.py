@@ -1,0 +1,42 @@
+"""The forward pass."""
+
+import torch
+from torch.nn import functional
+
+from baton.engines.builtin.model.batch import Batch
+from baton.engines.builtin.model.config import ModelConfig
+from baton.engines.builtin.model.ops import Ops, ops_for
+from baton.engines.builtin.model.rope import rope_table
+from baton.engines.builtin.model.weights import Weights
+
+
+class Decoder:
+    def __init__(self, config: ModelConfig, weights: Weights, ops: Ops | None = None) -> None:
+        self.config = config
+        self.weights = weights
+        self.device = weights.embedding.device
+        self.dtype = weights.embedding.dtype
+        self._ops = ops or ops_for(self.device)
+        self._rope = rope_table(config).to(self.device)
+
+    def new_cache(self, num_blocks: int, block_size: int) -> torch.Tensor:
+        """Block-major, so that one block of every layer moves as one piece of memory.
+
+        Zeroed, because plain attention multiplies the unused part of a block by zero.
+        """
+        config = self.config
+        shape = (num_blocks, config.layers, 2, config.kv_heads, block_size, config.head_dim)
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def hidden_states(self, batch: Batch, cache: torch.Tensor) -> torch.Tensor:
+        """Store the batch's keys and values in `cache`; return each token's input to the head."""
+        ops, eps = self._ops, self.config.norm_epsilon
+        attend = ops.attention(self.config, self._rope, cache, batch)
+        residual = functional.embedding(batch.token_ids, self.weights.embedding)
+        update = None
+        for index, layer in enumerate(self.weights.layers):
+            normed = ops.add_norm(residual, update, layer.attention_norm, eps)
+            update = layer.out(attend(index, layer.qkv(normed), layer.qk_norm))
+            normed = ops.add_norm(residual, update, layer.mlp_norm, eps)
+            update = layer.down(ops.silu_gate(layer.gate_up(normed)))
+        return ops.add_norm(residual, update, self.weights.final_norm, eps)

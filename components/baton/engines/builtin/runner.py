@@ -1,0 +1,94 @@
+"""Puts a scheduled step on the device. Nothing here waits for the device until `wait`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from baton.contract import Failure
+from baton.engines.builtin.cuda_graphs import DecodeGraphs
+from baton.engines.builtin.model.batch import Batch, Span
+from baton.engines.builtin.model.decoder import Decoder
+from baton.engines.builtin.sampling.noise import noise_key
+from baton.engines.builtin.sampling.sampler import LogprobTable, is_greedy, read_logprobs, sample
+from baton.engines.builtin.sampling.steering import Draw, steer
+from baton.engines.builtin.staging import Download, upload
+from baton.engines.builtin.step import Chunk, Drawn, Step
+
+
+@dataclass(frozen=True)
+class LaunchedStep:
+    download: Download
+    logprob_rows: dict[int, int]
+    failures: dict[int, Failure]
+
+    def wait(self) -> list[Drawn]:
+        token_ids, *tables = self.download.wait()
+        logprobs = read_logprobs(self.logprob_rows, *tables) if tables else {}
+        return [
+            Drawn(token_id, logprobs.get(row), self.failures.get(row))
+            for row, token_id in enumerate(token_ids)
+        ]
+
+
+class ModelRunner:
+    def __init__(
+        self, decoder: Decoder, cache: torch.Tensor, graphs: DecodeGraphs | None = None
+    ) -> None:
+        self._decoder = decoder
+        self._cache = cache
+        self._graphs = graphs
+        self._device = decoder.device
+        self._last_drawn = torch.empty(0, dtype=torch.int64, device=self._device)
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> LaunchedStep:
+        for source, target in step.copies:
+            self._cache[target].copy_(self._cache[source])
+        hidden = self._forward(step.chunks)
+        draws, rows, row = [], [], -1
+        for chunk in step.chunks:
+            row += chunk.end - chunk.start
+            for sequence in chunk.draws:
+                draws.append(Draw(sequence, chunk.end))
+                rows.append(row)
+        if not draws:
+            return LaunchedStep(Download(self._device, self._last_drawn[:0]), {}, {})
+        logits = self._decoder.weights.head(hidden[upload(rows, np.int64, self._device)])
+        return self._draw(logits, draws)
+
+    def _forward(self, chunks: list[Chunk]) -> torch.Tensor:
+        spans = [
+            # A fed token is not known here yet: `_feed` puts it in on the device.
+            Span(
+                each.sequence.token_ids[each.start : each.end] or [0],
+                each.start,
+                each.sequence.blocks,
+            )
+            for each in chunks
+        ]
+        graphs = self._graphs
+        if graphs is not None and len(spans) <= graphs.largest and len(spans[-1].token_ids) == 1:
+            return graphs.replay(self._feed(graphs.load(spans), chunks))
+        batch = Batch.of(spans, self._cache.shape[4], self._device)
+        return self._decoder.hidden_states(self._feed(batch, chunks), self._cache)
+
+    def _feed(self, batch: Batch, chunks: list[Chunk]) -> Batch:
+        fed = [(row, each.fed_from) for row, each in enumerate(chunks) if each.fed_from is not None]
+        if fed:
+            targets, sources = upload(list(zip(*fed, strict=True)), np.int64, self._device)
+            batch.token_ids.index_copy_(0, targets, self._last_drawn[sources].int())
+        return batch
+
+    def _draw(self, logits: torch.Tensor, draws: list[Draw]) -> LaunchedStep:
+        settings = [draw.sequence.job.request.sampling for draw in draws]
+        keys = [
+            None if is_greedy(each) else noise_key(sequence.job.seed, sequence.choice, position)
+            for each, (sequence, position) in zip(settings, draws, strict=True)
+        ]
+        logprobs = LogprobTable.of(logits, settings)
+        logits, failures = steer(logits, draws)
+        self._last_drawn = sample(logits, settings, keys)
+        tables = () if logprobs is None else logprobs.lookup(self._last_drawn)
+        download = Download(self._device, self._last_drawn, *tables)
+        return LaunchedStep(download, {} if logprobs is None else logprobs.rows, failures)

@@ -1,0 +1,58 @@
+"""Builds a request's grammar and logits processors, off the engine's thread."""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from baton.contract import Failure
+from baton.engines.builtin.job import Job
+from baton.engines.builtin.sampling.grammar import GrammarCompiler, GuideError
+from baton.engines.builtin.sampling.steering import reads_history
+from baton.engines.logits_processors import ProcessorFactory, ProcessorInfo, build_processors
+
+logger = logging.getLogger(__name__)
+
+_COMPILER_THREADS = 4
+
+
+class Prepared(NamedTuple):
+    job: Job
+    failure: Failure | None
+
+
+class Preparer:
+    def __init__(
+        self, model: str, compiler: GrammarCompiler, factories: Sequence[ProcessorFactory] = ()
+    ) -> None:
+        self._model = model
+        self._compiler = compiler
+        self._factories = factories
+        self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
+
+    def prepare(self, job: Job, post: Callable[[Prepared], None]) -> None:
+        if job.request.sampling.guide is None:
+            post(Prepared(job, self._build(job)))
+        else:
+            self._threads.submit(lambda: post(Prepared(job, self._build(job))))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _build(self, job: Job) -> Failure | None:
+        sampling = job.request.sampling
+        try:
+            if sampling.guide is not None and not job.ended:
+                grammar = self._compiler.compile(sampling.guide)
+                for sequence in job.sequences:
+                    sequence.grammar = grammar.copy()
+            for sequence in job.sequences:
+                info = ProcessorInfo(self._model, sampling, sequence.choice)
+                sequence.processors = build_processors(self._factories, info)
+        except GuideError as error:
+            return Failure("invalid_request", str(error))
+        except Exception as error:  # a user's factory can raise anything
+            logger.exception("Request %s could not be prepared", job.request.request_id)
+            return Failure("internal", f"preparing the request failed: {error!r}")
+        job.reads_history = any(map(reads_history, job.sequences))
+        return None

@@ -1,0 +1,104 @@
+"""Draws one token for each row of logits, each row with its own settings, all on the device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from baton.contract import Logprobs, Sampling
+from baton.engines.builtin.sampling.noise import NoiseKey, add_gumbel_noise
+from baton.engines.builtin.staging import upload
+
+_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1 or sampling.top_p == 0
+
+
+def sample(
+    logits: torch.Tensor, settings: Sequence[Sampling], keys: Sequence[NoiseKey | None]
+) -> torch.Tensor:
+    """A row whose key is None is greedy."""
+    token_ids = logits.argmax(dim=1)
+    noisy = {row: key for row, key in enumerate(keys) if key is not None}
+    if noisy:
+        rows = upload(list(noisy), np.int64, logits.device)
+        scores = filtered_scores(logits[rows], [settings[row] for row in noisy])
+        add_gumbel_noise(scores, list(noisy.values()))
+        token_ids.index_copy_(0, rows, scores.argmax(dim=1))
+    return token_ids
+
+
+def filtered_scores(logits: torch.Tensor, settings: Sequence[Sampling]) -> torch.Tensor:
+    """Float32 logits after temperature, top-k, top-p and min-p, in the order of `transformers`.
+
+    Each filter becomes a least score, so tokens that tie stay or go together.
+    """
+    vocab_size = logits.shape[1]
+    table = [
+        (each.temperature, min(each.top_k or vocab_size, vocab_size), each.top_p, each.min_p)
+        for each in settings
+    ]
+    temperature, top_k, top_p, min_p = upload(table, np.float32, logits.device).chunk(4, dim=1)
+    scores: torch.Tensor = logits / temperature
+    if any(each.top_k or each.top_p < 1 for each in settings):
+        # Sorting before the division keeps a 16-bit sort where the logits are 16-bit.
+        floor = _least_kept(_descending(logits) / temperature, top_k, top_p)
+        scores.masked_fill_(scores < floor, -torch.inf)
+    if any(each.min_p for each in settings):
+        scores.masked_fill_(scores < scores.amax(dim=1, keepdim=True) + min_p.log(), -torch.inf)
+    return scores
+
+
+def _least_kept(ranked: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
+    kth = ranked.gather(1, top_k.long() - 1)
+    mass = ranked.masked_fill(ranked < kth, -torch.inf).softmax(dim=1).cumsum(dim=1)
+    last = torch.searchsorted(mass, top_p.contiguous()).clamp_(max=ranked.shape[1] - 1)
+    # At top_p = 1 a sum that rounds up early would cut the tail.
+    return torch.where(top_p < 1, torch.maximum(kth, ranked.gather(1, last)), kth)
+
+
+def _descending(logits: torch.Tensor) -> torch.Tensor:
+    if logits.is_cuda:
+        return logits.sort(dim=1, descending=True).values
+    # NumPy's vectorized sort is many times faster than PyTorch's on a CPU.
+    return torch.from_numpy(np.sort(logits.float().numpy(), axis=1)).flip(1)
+
+
+class LogprobTable(NamedTuple):
+    """The model's own log probabilities, before any penalty or filter, for the rows that ask."""
+
+    rows: dict[int, int]  # how many alternatives each wants
+    values: torch.Tensor
+    indices: torch.Tensor
+
+    @classmethod
+    def of(cls, logits: torch.Tensor, settings: Sequence[Sampling]) -> "LogprobTable | None":
+        rows = {
+            row: each.logprobs for row, each in enumerate(settings) if each.logprobs is not None
+        }
+        if not rows:
+            return None
+        indices = upload(list(rows), np.int64, logits.device)
+        return cls(rows, logits[indices].log_softmax(dim=1, dtype=torch.float32), indices)
+
+    def lookup(self, token_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The tensors that `read_logprobs` takes, once they are on the host."""
+        top = self.values.topk(min(max(1, *self.rows.values()), self.values.shape[1]))
+        return self.values.gather(1, token_ids[self.indices, None]), top.indices, top.values
+
+
+def read_logprobs(
+    rows: dict[int, int],
+    chosen: list[list[float]],
+    top_ids: list[list[int]],
+    top_values: list[list[float]],
+) -> dict[int, Logprobs]:
+    return {
+        row: Logprobs(value, tuple(zip(ids[:count], values[:count], strict=True)))
+        for (row, count), (value,), ids, values in zip(
+            rows.items(), chosen, top_ids, top_values, strict=True
+        )
+    }

@@ -1,0 +1,1 @@
+"""Moves KV blocks between engines over NIXL. See docs/handoff.md."""

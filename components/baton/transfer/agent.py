@@ -1,0 +1,146 @@
+"""The transfer thread. It alone talks to NIXL, so pulls and model steps run side by side."""
+
+import contextlib
+import logging
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+
+import torch
+
+from baton.contract import Lease
+from baton.transfer.events import Pull, TransferCrashed, TransferEvent
+from baton.transfer.leases import LeaseTable
+from baton.transfer.link import Link, LinkError, PoolMemory
+from baton.transfer.pulls import Puller
+from baton.transfer.words import WordTable
+
+logger = logging.getLogger(__name__)
+
+_NOTICE = struct.Struct("<?Q")  # whether to keep the lease, and its word
+_RENEWALS_PER_LEASE = 3
+
+# NIXL moves only while it is polled, on both sides, and polling costs processor time.
+_BUSY_POLL_SECONDS = 0.0002
+_BUSY_FOR_SECONDS = 0.05  # after any sign of a handoff, since its next part follows closely
+_LEASED_POLL_SECONDS = 0.002
+_IDLE_POLL_SECONDS = 0.1  # never off: a pull that comes too late still needs its answer
+
+
+class TransferAgent:
+    """Serves both roles over one block-major pool. Its methods return at once, from any thread."""
+
+    def __init__(
+        self,
+        pool: torch.Tensor,
+        post: Callable[[TransferEvent | TransferCrashed], None],
+        lease_seconds: float,
+        timeout_seconds: float,
+    ) -> None:
+        self._pool = pool  # NIXL holds only its address
+        self._post = post
+        memory = PoolMemory(
+            address=pool.data_ptr(),
+            num_blocks=len(pool),
+            block_bytes=pool[0].nbytes,
+            memory="VRAM" if pool.is_cuda else "DRAM",
+            device_index=pool.device.index or 0,
+        )
+        # Each lease and each pull has a block of its own, so neither outnumbers the blocks.
+        granted_words, pulled_words = WordTable(len(pool)), WordTable(len(pool))
+        self._link = Link(memory, [granted_words, pulled_words])
+        self._leases = LeaseTable(self._link.peer, granted_words, lease_seconds)
+        self._leases_lock = threading.Lock()
+        self._puller = Puller(self._link, pulled_words, timeout_seconds, post, time.monotonic)
+        self._renewals: dict[Lease, float] = {}
+        self._busy_until = 0.0
+        self._closing = False
+        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="transfer", daemon=True)
+        self._thread.start()
+
+    def grant(self, blocks: Sequence[int]) -> Lease:
+        """Lease out blocks whose writes are complete. They come back in a `LeaseEnded`."""
+        with self._leases_lock:
+            lease = self._leases.grant(blocks, time.monotonic())
+        self._tasks.put(lambda: None)  # wakes the thread, for the pull that follows
+        return lease
+
+    def keep(self, lease: Lease) -> None:
+        """Renew a peer's lease until `release`."""
+        self._tasks.put(lambda: self._renew(lease))
+
+    def pull(self, pull: Pull) -> None:
+        """Start a pull. One `PullEnded` and one `PullSettled` follow."""
+        self._tasks.put(lambda: self._puller.start(pull))
+
+    def release(self, lease: Lease) -> None:
+        """End a lease, whoever granted it."""
+        self._tasks.put(lambda: self._release(lease))
+
+    def close(self) -> None:
+        self._closing = True
+        self._tasks.put(lambda: None)
+        self._thread.join(timeout=5)
+
+    def _run(self) -> None:
+        try:
+            if self._pool.is_cuda:
+                torch.cuda.set_device(self._pool.device)
+            while not (self._closing and self._tasks.empty()):
+                with contextlib.suppress(Empty):
+                    self._tasks.get(timeout=self._poll_seconds())()
+                    self._busy_until = time.monotonic() + _BUSY_FOR_SECONDS
+                self._poll()
+        except BaseException as error:
+            self._post(TransferCrashed(error))
+
+    def _poll_seconds(self) -> float:
+        if self._puller.busy or time.monotonic() < self._busy_until:
+            return _BUSY_POLL_SECONDS
+        return _LEASED_POLL_SECONDS if self._leases or self._renewals else _IDLE_POLL_SECONDS
+
+    def _poll(self) -> None:
+        for notice in self._link.take_notices():
+            self._take_notice(notice)
+        self._puller.poll()
+        now = time.monotonic()
+        for lease in [lease for lease, due in self._renewals.items() if due <= now]:
+            self._renew(lease)
+        with self._leases_lock:
+            for ended in self._leases.expire(now):
+                self._post(ended)
+        self._link.drop_stale_peers(now)
+
+    def _renew(self, lease: Lease) -> None:
+        self._renewals[lease] = time.monotonic() + lease.seconds / _RENEWALS_PER_LEASE
+        self._send_notice(lease, keep=True)
+
+    def _release(self, lease: Lease) -> None:
+        self._renewals.pop(lease, None)
+        self._send_notice(lease, keep=False)
+
+    def _send_notice(self, lease: Lease, keep: bool) -> None:
+        notice = _NOTICE.pack(keep, lease.word)
+        if lease.peer.name == self._link.peer.name:
+            self._take_notice(notice)
+            return
+        try:
+            self._link.notify(lease.peer, notice)
+        except LinkError as error:  # the lease expires by itself, and a pull will name the cause
+            logger.debug("A lease notice to %s was lost: %s", lease.peer.name, error)
+
+    def _take_notice(self, notice: bytes) -> None:
+        if len(notice) != _NOTICE.size:
+            logger.warning("Ignoring a NIXL notice of %d bytes from an unknown sender", len(notice))
+            return
+        keep, word = _NOTICE.unpack(notice)
+        now = time.monotonic()
+        self._busy_until = now + _BUSY_FOR_SECONDS
+        with self._leases_lock:
+            if keep:
+                self._leases.renew(word, now)
+            elif ended := self._leases.release(word):
+                self._post(ended)

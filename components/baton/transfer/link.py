@@ -1,0 +1,168 @@
+"""The NIXL agent, and the peers that it has met. Use it from one thread at a time."""
+
+import contextlib
+import os
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from baton.contract import Peer
+from baton.transfer.words import WORD_BYTES, WordTable
+
+_IDLE_PEER_SECONDS = 300
+
+
+class LinkError(Exception):
+    """NIXL refused or failed an operation. Nothing of it is still under way."""
+
+
+class PoolMemory(NamedTuple):
+    address: int
+    num_blocks: int
+    block_bytes: int
+    memory: Literal["DRAM", "VRAM"]
+    device_index: int
+
+
+@dataclass(frozen=True)
+class Read:
+    peer_name: str
+    handle: Any
+
+
+def merged_runs(sources: Sequence[int], targets: Sequence[int]) -> list[tuple[int, int, int]]:
+    """(source, target, count) for blocks that are neighbours on both sides: NIXL pays per piece."""
+    runs: list[tuple[int, int, int]] = []
+    for source, target in zip(sources, targets, strict=True):
+        if runs and source - runs[-1][0] == target - runs[-1][1] == runs[-1][2]:
+            runs[-1] = (*runs[-1][:2], runs[-1][2] + 1)
+        else:
+            runs.append((source, target, 1))
+    return runs
+
+
+class Link:
+    def __init__(self, pool: PoolMemory, word_tables: Sequence[WordTable]) -> None:
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        if pool.memory == "VRAM":
+            # Without it a read between two processes' GPU memory silently takes a slow path.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        import nixl  # it reads the variables above as it loads
+
+        self.pool = pool
+        name = f"baton-{uuid.uuid4().hex[:12]}"
+        with _as_link_error():
+            # NIXL's own progress thread would spin a whole core while idle.
+            self._agent = nixl.nixl_agent(name, nixl.nixl_agent_config(enable_prog_thread=False))
+            size = pool.num_blocks * pool.block_bytes
+            self._agent.register_memory([(pool.address, size, pool.device_index, "")], pool.memory)
+            tables = [(table.address, table.num_bytes, 0, "") for table in word_tables]
+            self._agent.register_memory(tables, "DRAM")
+            metadata = self._agent.get_agent_metadata()
+        self.peer = Peer(name, metadata, pool.memory, pool.device_index, pool.address)
+        self._used_peers: set[str] = set()  # since the last sweep
+        self._known_peers: set[str] = set()
+        self._broken_peers: set[str] = set()
+        self._open_reads: Counter[str] = Counter()
+        self._next_sweep = 0.0
+
+    def read_blocks(self, peer: Peer, sources: Sequence[int], targets: Sequence[int]) -> Read:
+        pool = self.pool
+        runs = np.array(merged_runs(sources, targets), np.uint64) * np.uint64(pool.block_bytes)
+
+        def side(offsets: Any, address: int, device_index: int, memory: str) -> Any:
+            devices = np.full(len(runs), device_index, np.uint64)
+            pieces = np.stack((offsets + np.uint64(address), runs[:, 2], devices), axis=1)
+            return self._agent.get_xfer_descs(pieces, memory)
+
+        local = side(runs[:, 1], pool.address, pool.device_index, pool.memory)
+        remote = side(runs[:, 0], peer.pool_address, peer.device_index, peer.memory)
+        return self._read(peer, local, remote)
+
+    def read_word(self, peer: Peer, source: int, target: int) -> Read:
+        local, remote = (
+            self._agent.get_xfer_descs([(address, WORD_BYTES, 0)], "DRAM")
+            for address in (target, source)
+        )
+        return self._read(peer, local, remote)
+
+    def is_done(self, read: Read) -> bool:
+        """Once this has returned True or raised, the read is over and must not be asked again."""
+        state = "ERR"
+        try:
+            with self._talking_to(read.peer_name):
+                state = str(self._agent.check_xfer_state(read.handle))
+                if state == "ERR":
+                    raise LinkError("NIXL reported an error")
+        finally:
+            if state != "PROC":
+                self._close(read)
+        return state == "DONE"
+
+    def notify(self, peer: Peer, notice: bytes) -> None:
+        with self._talking_to(peer.name):
+            self._meet(peer)
+            self._agent.send_notif(peer.name, notice)
+
+    def take_notices(self) -> list[bytes]:
+        """Also drives NIXL forward: a peer's read of this side can wait on it."""
+        with _as_link_error():
+            return [notice for each in self._agent.get_new_notifs().values() for notice in each]
+
+    def drop_stale_peers(self, now: float) -> None:
+        """Forget peers that failed, so that they are met afresh, and those long unused."""
+        if now >= self._next_sweep:
+            self._broken_peers |= self._known_peers - self._used_peers
+            self._used_peers.clear()
+            self._next_sweep = now + _IDLE_PEER_SECONDS
+        for name in self._broken_peers - self._open_reads.keys():
+            self._broken_peers.remove(name)
+            if name in self._known_peers:
+                self._known_peers.remove(name)
+                with contextlib.suppress(Exception):  # NIXL drops a disconnected peer by itself
+                    self._agent.remove_remote_agent(name)
+
+    def _read(self, peer: Peer, local: Any, remote: Any) -> Read:
+        with self._talking_to(peer.name):
+            self._meet(peer)
+            read = Read(peer.name, self._agent.initialize_xfer("READ", local, remote, peer.name))
+            self._open_reads[peer.name] += 1
+            try:
+                self._agent.transfer(read.handle)
+            except Exception:
+                self._close(read)
+                raise
+        return read
+
+    def _close(self, read: Read) -> None:
+        self._open_reads -= Counter([read.peer_name])
+        with contextlib.suppress(Exception):  # its peer may be gone
+            read.handle.release()
+
+    def _meet(self, peer: Peer) -> None:
+        self._used_peers.add(peer.name)
+        if peer.name not in self._known_peers and peer.name != self.peer.name:
+            self._agent.add_remote_agent(peer.metadata)
+            self._known_peers.add(peer.name)
+
+    @contextlib.contextmanager
+    def _talking_to(self, peer_name: str) -> Iterator[None]:
+        try:
+            with _as_link_error():
+                yield
+        except LinkError:
+            self._broken_peers.add(peer_name)
+            raise
+
+
+@contextlib.contextmanager
+def _as_link_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's exceptions have no common base
+        raise LinkError(str(error) or type(error).__name__) from error

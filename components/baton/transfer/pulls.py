@@ -1,0 +1,89 @@
+"""Pulls in progress: read the blocks, then the lease word, and judge by the word."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baton.transfer.events import Pull, PullEnded, PullSettled, TransferEvent
+from baton.transfer.link import Link, LinkError, Read
+from baton.transfer.words import WordTable
+
+
+@dataclass(eq=False)
+class _Progress:
+    pull: Pull
+    started: float
+    read: Read | None = None
+    word_address: int | None = None  # where the lease word lands, once the blocks have
+    judged: bool = False
+
+
+class Puller:
+    def __init__(
+        self,
+        link: Link,
+        words: WordTable,
+        timeout_seconds: float,
+        post: Callable[[TransferEvent], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self._link = link
+        self._words = words
+        self._timeout_seconds = timeout_seconds
+        self._post = post
+        self._clock = clock
+        self._open: list[_Progress] = []
+
+    @property
+    def busy(self) -> bool:
+        """Whether a request waits for a pull. Those that timed out are only watched."""
+        return any(not progress.judged for progress in self._open)
+
+    def start(self, pull: Pull) -> None:
+        self._open.append(_Progress(pull, self._clock()))
+
+    def poll(self) -> None:
+        for progress in list(self._open):
+            try:
+                if self._advance(progress):
+                    self._settle(progress, self._word_failure(progress))
+                elif self._clock() - progress.started > self._timeout_seconds:
+                    seconds = f"{self._timeout_seconds:g} s"
+                    self._judge(progress, f"the prefill worker did not answer within {seconds}")
+            except LinkError as error:
+                self._settle(progress, f"the prefill worker could not be read ({error})")
+
+    def _advance(self, progress: _Progress) -> bool:
+        """Go as far as is possible now, and return whether nothing is left to read."""
+        pull, link = progress.pull, self._link
+        if not pull.targets:
+            return True
+        if progress.read is None:
+            progress.read = link.read_blocks(pull.lease.peer, pull.sources, pull.targets)
+        if not link.is_done(progress.read):
+            return False
+        if progress.word_address is not None or progress.judged:
+            return True
+        progress.word_address = self._words.take()
+        lease = pull.lease
+        progress.read = link.read_word(lease.peer, lease.word_address, progress.word_address)
+        return link.is_done(progress.read)
+
+    def _word_failure(self, progress: _Progress) -> str | None:
+        address = progress.word_address
+        if address is None or self._words.read(address) == progress.pull.lease.word:
+            return None
+        return "its lease had ended before the pull did (see --kv-lease-seconds)"
+
+    def _settle(self, progress: _Progress, failure: str | None) -> None:
+        self._open.remove(progress)
+        if progress.word_address is not None:
+            self._words.clear(progress.word_address)
+        self._post(PullSettled(progress.pull))
+        self._judge(progress, failure)
+
+    def _judge(self, progress: _Progress, failure: str | None) -> None:
+        if not progress.judged:
+            progress.judged = True
+            num_bytes = len(progress.pull.targets) * self._link.pool.block_bytes
+            seconds = self._clock() - progress.started
+            self._post(PullEnded(progress.pull, failure, num_bytes, seconds))
