@@ -39,6 +39,7 @@ def test_values_that_ask_for_nothing_pass(worker):
         ("--modality multimodal", "text only"),
         ("--enable-multimodal", "text only"),
         ("--modality video_diffusion", "not diffusion models"),
+        ("--output-modalities text image", "--output-modalities is not supported"),
         ("--load-format gms", "GPU memory service"),
         ("--no-router-kv-events", "set on the frontend"),
         ("--endpoint dyn://a.b", "expected dyn://namespace.component.endpoint"),

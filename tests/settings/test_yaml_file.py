@@ -83,6 +83,7 @@ def test_merged_keys_keep_their_line_and_spelling_and_lose_to_own_keys():
         ("a:\n\tb: 1", "f:2: not valid YAML: indent with spaces"),
         ("```yaml\na: 1\n```", "f:1: not valid YAML: remove the Markdown fence"),
         ('{\n // note\n "a": 1}', "f:2: not valid YAML: start a comment with '#'"),
+        ('// note\n{\n "a": 1}', "f:1: not valid YAML: start a comment with '#'"),
         ("a: [1, 2\nb: 3", "f:2: not valid YAML: .* from line 1"),
         ("a: *missing", "f:1: not valid YAML: found undefined alias"),
         ("a: 1\n---\nb: 2", "f:3: a second document"),

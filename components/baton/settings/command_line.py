@@ -1,6 +1,7 @@
 """Splits a command line into flags and their text, and prints `--help`."""
 
 import argparse
+import inspect
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import Any, NoReturn
@@ -21,6 +22,8 @@ class _Record(argparse.Action):
     def __call__(
         self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
     ) -> None:
+        if self.nargs == "*":
+            values = " ".join(values) if values else "true"
         # Before Python 3.13, argparse turns the value `--` into an empty list.
         namespace.given.append((option_string, "--" if values == [] else values))
 
@@ -74,7 +77,8 @@ def _parser(cls: type, prog: str | None) -> _Parser:
     )
     parser.add_argument("--version", action="version", version=f"Baton {_version()}")
     groups: dict[str, Any] = {}
-    for each in settings_of(cls):
+    own = inspect.get_annotations(cls)  # these come before the inherited ones
+    for each in sorted(settings_of(cls), key=lambda each: each.name not in own):
         if each.group not in groups:
             groups[each.group] = parser.add_argument_group(each.group)
         groups[each.group].add_argument(
@@ -102,7 +106,7 @@ def _version() -> str:
 
 
 def _add_hidden(parser: _Parser, flag: str) -> None:
-    parser.add_argument(flag, action=_Record, nargs="?", const="true", help=argparse.SUPPRESS)
+    parser.add_argument(flag, action=_Record, nargs="*", help=argparse.SUPPRESS)
 
 
 def _help(each: Setting) -> str:

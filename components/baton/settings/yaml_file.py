@@ -149,7 +149,7 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str, source: str) -> str:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     for number, content in enumerate(text.split("\n")[:line], 1):
         for start, advice in _FOREIGN_LINES.items():
-            if number >= line - 1 and content.lstrip(" ").startswith(start):
+            if content.lstrip(" ").startswith(start):
                 return f"{source}:{number}: not valid YAML: {advice}"
     message = f"{source}:{line}: not valid YAML: {error.problem}"
     if error.context and error.context_mark:
