@@ -45,7 +45,7 @@ class LineSplitter:
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._rest = ""
+        self._rest = self._progress = ""
         self._progress_at = -math.inf
 
     def feed(self, data: bytes) -> list[str]:
@@ -60,7 +60,8 @@ class LineSplitter:
     def _is_due(self, line: str) -> bool:
         if not _PROGRESS_BAR.search(line):
             return True
-        if time.monotonic() - self._progress_at < _PROGRESS_SECONDS:
+        is_news = "100%|" in line and "100%|" not in self._progress
+        if not is_news and time.monotonic() - self._progress_at < _PROGRESS_SECONDS:
             return False
-        self._progress_at = time.monotonic()
+        self._progress, self._progress_at = line, time.monotonic()
         return True

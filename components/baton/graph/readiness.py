@@ -46,7 +46,11 @@ def example_request(worker: ResolvedWorker) -> tuple[str, dict[str, Any]]:
 def _missing_workers(
     frontend: FrontendSettings, model: str, roles: Mapping[Any, int]
 ) -> str | None:
-    report = _ask(frontend, f"/v1/models/{quote(model, safe='')}/ready")
+    # Asked first, since the frontend logs an error for each question about an unknown model.
+    if model not in (each["id"] for each in _ask(frontend, "/v1/models").get("data", ())):
+        return f"the frontend does not list the model {model}; its lines above may say why"
+    # Dynamo drops one slash from the start of the name, which may be a path.
+    report = _ask(frontend, f"/v1/models//{quote(model, safe='')}/ready")
     listed: Counter[str] = Counter()
     for namespace in report.get("namespaces", {}).values():
         listed.update({role: each["workers"] for role, each in namespace["worker_types"].items()})

@@ -32,6 +32,8 @@ def dynamo_defaults(settings: RuntimeSettings, state_dir: StateDir) -> dict[str,
         defaults["DYN_FILE_KV"] = str(state_dir.discovery)
         if settings.event_plane == "zmq":
             defaults["DYN_ZMQ_BROKER_URL"] = broker_url(state_dir.sockets)
+    else:
+        defaults["UCX_NET_DEVICES"] = "all"  # or the KV cache could move only over loopback
     return defaults
 
 

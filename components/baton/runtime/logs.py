@@ -7,7 +7,6 @@ import os
 QUIET_DYNAMO = ",".join(
     [
         "warn",
-        "request_span=warn",
         "mm_routing=error",
         "dynamo_kv_router::sequences::multi_worker=error",
     ]

@@ -1,0 +1,176 @@
+import asyncio
+import math
+
+import pytest
+from dynamo.llm.exceptions import Disconnected, EngineShutdown, HttpError, InvalidArgument
+from dynamo.runtime import Context
+
+from baton.contract import (
+    Abort,
+    End,
+    Failure,
+    FirstToken,
+    Logprobs,
+    Release,
+    Sampling,
+    Ticket,
+    Tokens,
+    ticket_to_text,
+)
+from baton.runtime.route_check import ROUTE_CHECK
+from baton.worker.handlers import HANDLERS
+from baton.worker.health import canary
+from baton.worker.metrics import WorkerMetrics
+from tests.support.scripted_client import INFO, LAYOUT, ScriptedClient
+
+BODY = {"token_ids": [5, 6, 7], "stop_conditions": {"max_tokens": 1}}
+TICKET = Ticket(LAYOUT, prompt_tokens=3, cached_tokens=0, first_tokens=(FirstToken(9),))
+
+
+class Bench:
+    def __init__(self, role):
+        self.client = ScriptedClient()
+        self.metrics = WorkerMetrics(self.client, "m")
+        self.handler = HANDLERS[role](self.client, Sampling(), self.metrics)
+
+    async def chunks(self, body, context=None):
+        async with asyncio.timeout(10):
+            return [chunk async for chunk in self.handler.generate(body, context or Context())]
+
+    async def begin(self, body=BODY, context=None):
+        """The request that the engine got, and the task that gathers its chunks."""
+        chunks = asyncio.create_task(self.chunks(body, context))
+        return await self.client.next_command(), chunks
+
+
+def after_prefill(params, **more):
+    return BODY | {"prefill_result": {"disaggregated_params": params}} | more
+
+
+async def test_frames_become_chunks_with_usage_on_the_first_and_the_last():
+    bench = Bench("aggregated")
+    request, chunks = await bench.begin()
+    name, logprobs = request.request_id, (Logprobs(-0.5, ((8, -0.5), (3, -math.inf))),)
+    bench.client.emit(
+        Tokens(name, 0, (8,), logprobs=logprobs, cached_tokens=2),
+        Tokens(name, 1, (9, 10), choice=1, cached_tokens=2),
+        Tokens(name, 2, (2,), finish="stop", cached_tokens=2),
+        End(name, 3, "stop"),
+    )
+    first, middle, last = await chunks
+    assert first["log_probs"] == [-0.5]
+    assert first["top_logprobs"] == [
+        [{"rank": 1, "token_id": 8, "logprob": -0.5}, {"rank": 2, "token_id": 3, "logprob": -9999}]
+    ]
+    assert first["completion_usage"]["prompt_tokens_details"] == {"cached_tokens": 2}
+    assert middle == {"token_ids": [9, 10], "index": 1}
+    assert (last["finish_reason"], last["completion_usage"]["total_tokens"]) == ("stop", 7)
+
+
+@pytest.mark.parametrize("role", HANDLERS)
+@pytest.mark.parametrize(
+    ("kind", "error"),
+    [
+        (None, Disconnected),
+        ("invalid_request", InvalidArgument),
+        ("overloaded", HttpError),
+        ("internal", RuntimeError),
+        ("protocol", Disconnected),
+        ("engine_dead", EngineShutdown),
+    ],
+)
+async def test_only_a_finished_answer_ends_normally(role, kind, error):
+    bench = Bench(role)
+    request, chunks = await bench.begin()
+    ending = ("error", Failure(kind, "why")) if kind else ("cancelled",)
+    bench.client.emit(End(request.request_id, 0, *ending))
+    with pytest.raises(error):
+        await chunks
+
+
+async def test_a_migrated_request_may_overlap_its_first_attempt():
+    bench = Bench("aggregated")
+    (first, one), (second, two) = [await bench.begin(context=Context("same")) for _ in range(2)]
+    assert first.request_id != second.request_id
+    bench.client.emit(End(first.request_id, 0, "stop"), End(second.request_id, 0, "stop"))
+    await asyncio.gather(one, two)
+
+
+async def test_a_client_that_leaves_aborts_though_nobody_resumes_the_generator():
+    bench, context = Bench("decode"), Context()
+    generator = bench.handler.generate(BODY, context)
+    first = asyncio.ensure_future(anext(generator))
+    request = await bench.client.next_command()
+    bench.client.emit(Tokens(request.request_id, 0, (8,)))
+    await first
+    context.stop_generating()
+    assert await bench.client.next_command() == Abort(request.request_id)
+    await generator.aclose()
+
+
+async def test_a_ticket_goes_from_prefill_to_decode():
+    prefill, decode = Bench("prefill"), Bench("decode")
+    request, chunks = await prefill.begin()
+    assert (request.phase, request.stopping.max_tokens) == ("prefill", None)
+    prefill.client.emit(End(request.request_id, 0, "length", ticket=TICKET))
+    (chunk,) = await chunks
+    request, chunks = await decode.begin(after_prefill(chunk["disaggregated_params"]))
+    assert (request.phase, request.ticket, request.stopping.max_tokens) == ("decode", TICKET, 1)
+    chunks.cancel()
+
+
+async def test_an_answer_that_is_whole_at_prefill_keeps_every_choice():
+    prefill, decode = Bench("prefill"), Bench("decode")
+    request, chunks = await prefill.begin()
+    frames = [Tokens(request.request_id, n, (2,), choice=n, finish="stop") for n in range(2)]
+    prefill.client.emit(*frames, End(request.request_id, 2, "stop"))
+    (chunk,) = await chunks
+    relayed = await decode.chunks(after_prefill(chunk["disaggregated_params"]))
+    assert [(c["index"], c["finish_reason"]) for c in relayed] == [(0, "stop"), (1, "stop")]
+    assert decode.client.commands.empty()
+
+
+@pytest.mark.parametrize(
+    "fault", [{"output_options": {"prompt_logprobs": 1}}, {"stop_conditions": {"max_tokens": 99}}]
+)
+async def test_a_refused_decode_releases_its_ticket(fault):
+    bench = Bench("decode")
+    with pytest.raises(InvalidArgument):
+        await bench.chunks(after_prefill({"ticket": ticket_to_text(TICKET)}, **fault))
+    assert await bench.client.next_command() == Release(TICKET)
+
+
+async def test_a_decode_whose_client_has_already_left_hands_over_its_ticket_and_aborts():
+    bench, context = Bench("decode"), Context()
+    context.stop_generating()
+    request, chunks = await bench.begin(after_prefill({"ticket": ticket_to_text(TICKET)}), context)
+    assert request.ticket == TICKET
+    assert await bench.client.next_command() == Abort(request.request_id)
+    bench.client.emit(End(request.request_id, 0, "cancelled"))
+    assert await chunks == []
+
+
+@pytest.mark.parametrize("params", [{"ticket": "AAAA"}, {"lease": "of another worker"}, "text"])
+async def test_an_unreadable_ticket_is_computed_here_counted_and_logged_once(params, caplog):
+    bench = Bench("decode")
+    for _ in range(2):
+        request, chunks = await bench.begin(after_prefill(params))
+        assert (request.phase, request.ticket) == ("full", None)
+        bench.client.emit(End(request.request_id, 0, "length"))
+        await chunks
+    assert 'baton_kv_transfers_total{model="m",outcome="recomputed"} 2.0' in bench.metrics.render()
+    assert caplog.text.count("unreadable") == 1
+
+
+async def test_a_canary_takes_no_lease_on_prefill():
+    request, chunks = await Bench("prefill").begin(canary(None, INFO))
+    assert (request.phase, request.probe, request.stopping.max_tokens) == ("full", True, 1)
+    chunks.cancel()
+
+
+@pytest.mark.parametrize("role", HANDLERS)
+async def test_a_route_check_never_reaches_the_engine(role):
+    bench = Bench(role)
+    (chunk,) = await bench.chunks(BODY | {"annotations": [ROUTE_CHECK]})
+    assert chunk["token_ids"] == []
+    assert bench.client.commands.empty()
