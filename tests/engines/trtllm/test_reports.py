@@ -1,0 +1,105 @@
+"""KV events, load and the engine's own metrics."""
+
+import pytest
+
+from baton.contract import BlocksRemoved, BlocksStored
+from baton.engines.trtllm.kv_events import EventTranslator
+from tests.support.trtllm import CURRENT
+
+
+def stored(adapter):
+    return [event for event in adapter.events if isinstance(event, BlocksStored)]
+
+
+def index_of(events):
+    """The blocks that a router would believe in. An orphan or a stray removal fails."""
+    index = {}
+    for event in events:
+        if isinstance(event, BlocksRemoved):
+            for block_hash in event.block_hashes:
+                del index[block_hash]
+            continue
+        assert event.parent_hash is None or event.parent_hash in index
+        assert len(event.token_ids) == 32 * len(event.block_hashes)
+        index.update(dict.fromkeys(event.block_hashes))
+    return index
+
+
+async def test_events_give_the_router_exactly_the_whole_blocks(start):
+    adapter = await start("aggregated", "--num-kv-blocks=8")
+    for first in range(3, 13):
+        await adapter.tokens(range(first, first + 70), {"max_tokens": 40})
+    await adapter.until(lambda: len(stored(adapter)) == 20 and not adapter.fake.events)
+    await adapter.until(lambda: len(index_of(adapter.events)) <= 6)
+    assert stored(adapter)[0].token_ids == tuple(range(3, 67))
+    hashes = [block_hash for event in stored(adapter) for block_hash in event.block_hashes]
+    assert -(2**63) <= min(hashes) < 0 < max(hashes) < 2**63
+    assert {h % 2**64 for h in index_of(adapter.events)} <= set(adapter.fake.pools[0]._reusable)
+
+
+async def test_salts_are_published_and_probes_are_not(start):
+    adapter = await start()
+    await adapter.tokens(range(100, 170), request={"probe": True})
+    assert adapter.client.load.generated_tokens == 0
+    assert not any(adapter.client.load.prompt_tokens.values())
+    await adapter.tokens(range(60), request={"cache_salt": "tenant"})
+    await adapter.until(lambda: len(stored(adapter)) >= 2)
+    assert [event.cache_salt for event in stored(adapter)] == ["tenant", "tenant"]
+    assert (await adapter.answer(range(100, 170))).cached_tokens == 0
+
+
+async def test_lost_events_are_reported(start, caplog):
+    adapter = await start(kv_cache_config={"event_buffer_max_size": 2})
+    await adapter.until(lambda: not adapter.fake.events)
+    await adapter.tokens()
+    await adapter.until(lambda: "raise kv_cache_config.event_buffer_max_size" in caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("block", "cause"),
+    [
+        ({"block_hash": "ab12", "tokens": [{"token_id": 1}] * 2}, "not a 64-bit integer"),
+        ({"block_hash": 1, "tokens": [{"token_id": 1}] * 3}, "the block size is 2"),
+    ],
+)
+def test_events_that_would_mislead_the_router_fail_loudly(block, cause):
+    data = {"type": "stored", "parent_hash": None, "blocks": [block]}
+    with pytest.raises(ValueError, match=cause):
+        list(EventTranslator(2).translate([{"event_id": 0, "data": data}]))
+
+
+async def test_held_blocks_show_in_the_load(start):
+    adapter = await start("prefill", "--num-kv-blocks=10")
+    await adapter.ticket()
+    await adapter.until(lambda: adapter.client.load.blocks == {"free": 8, "active": 2})
+    assert adapter.client.load.used_blocks_by_rank == (2,)
+
+
+@pytest.mark.parametrize("release", [CURRENT])
+async def test_attention_dp_ranks_are_addressed_and_reported_apart(start):
+    adapter = await start("prefill", "--tensor-parallel-size=2", "--enable-attention-dp")
+    assert adapter.client.info.data_parallel_size == 2
+    await adapter.answer(request={"phase": "prefill", "dp_rank": 1})
+    assert adapter.fake.calls[-1]["scheduling_params"].attention_dp_relax is False
+    await adapter.until(lambda: adapter.client.load.used_blocks_by_rank == (0, 2))
+    await adapter.until(lambda: [event.dp_rank for event in stored(adapter)] == [1])
+
+
+async def test_what_the_engine_does_not_tell_is_left_out(start):
+    adapter = await start(enable_iter_perf_stats=False)
+    await adapter.tokens()
+    assert (adapter.client.load.blocks, adapter.client.load.used_blocks_by_rank) == ({}, ())
+
+
+async def test_the_engines_own_series_carry_its_prefix(start):
+    adapter, _ = await start(), await start()  # two collectors in one process
+    await adapter.tokens(request={"probe": True})
+    await adapter.tokens()
+
+    def series():
+        texts = [batch.native_metrics for batch in adapter.batches if batch.native_metrics]
+        return [line for line in "".join(texts[-1:]).splitlines() if not line.startswith("#")]
+
+    await adapter.until(lambda: any("request_success_total{" in line for line in series()))
+    assert all(line.startswith("trtllm_") for line in series())
+    assert [line[-4:] for line in series() if "request_success_total{" in line] == [" 1.0"]
