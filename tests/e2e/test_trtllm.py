@@ -3,10 +3,11 @@
 import openai
 import pytest
 
-from tests.support.graphs import running_graph, split
+from tests.support.graphs import running_graph, split, unsplit
 from tests.support.processes import wait_until
-from tests.support.trtllm import EVERY_RELEASE, REAL, REAL_MODEL, fake_environment
+from tests.support.trtllm import CURRENT, EVERY_RELEASE, REAL, REAL_MODEL, fake_environment
 
+ARGS = {"engine": "trtllm", "device": None, "max-seq-len": 2048}
 PROMPT = list(range(10, 110))
 EXACT = {"max_tokens": 20, "extra_body": {"ignore_eos": True}}
 
@@ -17,8 +18,7 @@ def graph(request, tmp_path_factory, tiny_model):
     violations = folder / "violations"
     env = fake_environment(request.param) | {"FAKE_TRTLLM_VIOLATIONS": violations}
     model = REAL_MODEL if request.param == REAL else tiny_model
-    args = {"engine": "trtllm", "device": None, "max-seq-len": 2048}
-    with running_graph(folder, model, split(args), env=env) as graph:
+    with running_graph(folder, model, split(ARGS), env=env) as graph:
         yield graph
     assert not violations.exists(), violations.read_text()
 
@@ -63,3 +63,12 @@ def test_split_equals_unsplit_once_decode_serves_alone(graph):
     wait_until(lambda: graph.members()["prefill-0"].state not in ("ready", "draining"), "its end")
     assert answers() == texts
     assert graph.metrics("decode-0").value("baton_prompt_tokens_total", source="computed") > 0
+
+
+def test_a_fatal_error_ends_the_worker_with_a_failure(tmp_path, tiny_model):
+    workers = unsplit(ARGS, restart="never")
+    with running_graph(tmp_path, tiny_model, workers, env=fake_environment(CURRENT)) as graph:
+        with pytest.raises(openai.APIStatusError):
+            graph.complete([13] * 13, max_tokens=4)  # the fake's FATAL_PROMPT
+        graph.wait_for_output("the engine died: EngineDeadError", seconds=30)
+        graph.wait_for_output("status 1", seconds=30)

@@ -23,7 +23,22 @@ EVERY_RELEASE = (*RELEASES, REAL) if HAS_REAL else RELEASES
 # TensorRT-LLM has no kernels for the tiny model's shape.
 REAL_MODEL = os.environ.get("TEST_TRTLLM_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
+_FLAGS = {"block_size": "kv_block_size", "num_blocks": "num_kv_blocks"}
 _import_lock = threading.Lock()
+
+
+class TrtllmKit:
+    """An engine kit, as in `tests.support.engines`."""
+
+    def __init__(self, release, folder):
+        self._release = release
+        self._model = REAL_MODEL if release == REAL else folder
+
+    def spec(self, role="aggregated", **limits):
+        limits = {"num_blocks": 256} | limits
+        flags = [f"--{_FLAGS.get(name, name).replace('_', '-')}={v}" for name, v in limits.items()]
+        chunked = '--override-engine-args={"enable_chunked_prefill": true}'
+        return worker_spec(self._release, self._model, role, chunked, *flags)
 
 
 def worker_spec(release, model, role, *flags):

@@ -15,6 +15,7 @@ _LATE_OPTIONS = ("min_p", "presence_penalty", "frequency_penalty", "repetition_p
 class Abilities:
     version: str
     transfers: bool
+    vocab_size: int
     longest_prefill: int
     data_parallel_size: int
     guide_backend: str | None
@@ -30,6 +31,7 @@ class Abilities:
         return cls(
             version=library.version,
             transfers=transceiver is not None and transceiver.backend is not None,
+            vocab_size=info.vocab_size,
             longest_prefill=info.max_seq_len
             if info.prefills_whole_context
             else info.max_num_tokens,
@@ -94,6 +96,13 @@ class Abilities:
         ):
             if used and self.speculates:
                 yield f"{name} cannot be honoured while the worker decodes speculatively"
+            # Logits with no token left are a device-side error, which kills the whole engine.
+            if used and sampling.guide is not None:
+                yield f"{name} cannot be combined with guided decoding on TensorRT-LLM"
+        masked = {word[-1] for word in sampling.banned_sequences}
+        masked.update(stopping.stop_token_ids if stopping.min_tokens else ())
+        if all(token in masked for token in sampling.allowed_token_ids or range(self.vocab_size)):
+            yield "allowed_token_ids, bad_words and min_tokens can leave no token to sample"
         if self.overlaps and any(len(word) > 1 for word in sampling.banned_sequences):
             yield "bad_words of several tokens need a worker with disable_overlap_scheduler: true"
 

@@ -100,7 +100,7 @@ class Pulls:
         )
         params = generation_params(self._library, handoff)
         try:
-            run = self._launcher.launch(request, 1, handoff_params=params)
+            run = self._launcher.launch(request, 1, handoff_params=params, discarded=True)
         except RequestFailed as error:
             logger.warning("An unused ticket's blocks stay held until their timeout: %s", error)
         else:

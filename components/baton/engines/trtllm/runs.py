@@ -43,11 +43,13 @@ class Run:
         """Wait for the engine's next response, which may add any number of tokens, or none."""
         try:
             await anext(self.handle)
-        # The assertions are those of the handle's own bookkeeping, as of its count of logprobs.
+        # The handle asserts on its own bookkeeping, such as its count of logprobs.
         except (self.request_error, AssertionError) as error:
             # A guide is compiled only when the request is scheduled.
             if self.steering.info.sampling.guide is not None and not self.has_output:
-                raise RequestFailed("invalid_request", f"the guide failed: {error}") from None
+                raise RequestFailed(
+                    "invalid_request", f"the guided request failed: {error}"
+                ) from None
             raise RequestFailed("internal", f"TensorRT-LLM failed the request: {error}") from None
         if (failure := self.steering.failure()) is not None:
             raise RequestFailed("internal", f"a logits processor failed: {failure}")
@@ -102,13 +104,14 @@ class Launcher:
         choice: int = 0,
         answered: tuple[int, ...] = (),
         handoff_params: Any = None,
+        discarded: bool = False,
     ) -> Run:
         """Start one choice. `answered` are its tokens so far, which the run continues."""
         steering = Steering(
             ProcessorInfo(str(self._llm.args.model), request.sampling, choice),
             request.stopping,
             len(request.prompt),
-            () if request.probe else self._factory_names,
+            () if request.probe or discarded else self._factory_names,
             Path(self._failures.name, uuid.uuid4().hex),
         )
         keywords = self._call_keywords(request, handoff_params)

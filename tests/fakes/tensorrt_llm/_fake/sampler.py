@@ -12,6 +12,8 @@ import numpy as np
 from ..executor.result import Logprob
 from .release import LEGACY
 
+FATAL_PROMPT = [13] * 13  # lets a test kill an engine in another process
+
 
 def extend_cache(cache, token_ids):
     """What stands for KV cache: any wrong or missing token changes every later logit."""
@@ -42,6 +44,7 @@ class Sampler:
         self._run_processors(sequence, logits)
         if params.guided_decoding and self._args.guided_decoding_backend:
             self._apply_guide(sequence, logits)
+        assert logits.max() > -np.inf and sequence.prompt != FATAL_PROMPT, "device-side assert"
         logprobs = logits - np.logaddexp.reduce(logits)
         if len(sequence.output) < (params.min_tokens or 0):
             logits[params.end_id] = -np.inf  # but none of stop_token_ids
