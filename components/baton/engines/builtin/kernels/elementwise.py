@@ -158,11 +158,12 @@ def _rotate_and_store(
 
     tl.store(queries, query_first, in_group)
     tl.store(queries + HALF, query_second, in_group)
-    stored = in_head & (slot >= 0)
+    if slot < 0:  # padding
+        return
     block = pages + (slot // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE
     key_home = block + (kv_head * BLOCK_SIZE + slot % BLOCK_SIZE) * DIM + columns
     value_home = key_home + KV_HEADS * BLOCK_SIZE * DIM
-    tl.store(key_home, key_first, stored)
-    tl.store(key_home + HALF, key_second, stored)
-    tl.store(value_home, value_first, stored)
-    tl.store(value_home + HALF, value_second, stored)
+    tl.store(key_home, key_first, in_head)
+    tl.store(key_home + HALF, key_second, in_head)
+    tl.store(value_home, value_first, in_head)
+    tl.store(value_home + HALF, value_second, in_head)

@@ -17,7 +17,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-TILING = Tiling(queries=128, keys=64, warps=8, stages=3)
+TILING = Tiling(queries=128, keys=64, warps=4, stages=3)
 WIDE_TILING = Tiling(queries=32, keys=32, warps=4, stages=2)
 
 
