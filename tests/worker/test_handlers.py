@@ -74,7 +74,7 @@ async def test_frames_become_chunks_with_usage_on_the_first_and_the_last():
         (None, Disconnected),
         ("invalid_request", InvalidArgument),
         ("overloaded", HttpError),
-        ("internal", RuntimeError),
+        ("internal", HttpError),
         ("protocol", Disconnected),
         ("engine_dead", EngineShutdown),
     ],
@@ -86,6 +86,12 @@ async def test_only_a_finished_answer_ends_normally(role, kind, error):
     bench.client.emit(End(request.request_id, 0, *ending))
     with pytest.raises(error):
         await chunks
+
+
+async def test_a_fault_of_ours_is_logged_and_not_blamed_on_the_client(caplog):
+    with pytest.raises(HttpError, match="500"):
+        await Bench("aggregated").chunks({"token_ids": None})
+    assert "TypeError" in caplog.text
 
 
 async def test_a_migrated_request_may_overlap_its_first_attempt():

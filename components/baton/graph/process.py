@@ -13,6 +13,7 @@ from typing import Self
 from baton.graph.console import LineSplitter
 from baton.graph.plan import Launch
 from baton.runtime.lifecycle import ERROR_PREFIX
+from baton.runtime.logs import is_routine
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -22,8 +23,9 @@ _LAST_OUTPUT_SECONDS = 1
 class Process:
     _process: asyncio.subprocess.Process
 
-    def __init__(self, log: Callable[[str], None]) -> None:
+    def __init__(self, log: Callable[[str], None], verbose: bool) -> None:
         self._log = log
+        self._verbose = verbose
         self._lines = LineSplitter()
         self._last_line = self._error = ""
         self._output_ended = asyncio.Event()
@@ -32,7 +34,8 @@ class Process:
     async def start(
         cls, launch: Launch, environ: Mapping[str, str], log: Callable[[str], None]
     ) -> Self:
-        self = cls(log)
+        environ = {**environ, **launch.env}
+        self = cls(log, verbose=bool(environ.get("DYN_LOG")))
         # Not asyncio's own pipe, with which `wait` would also wait for the process's children.
         ours, theirs = os.pipe()
         try:
@@ -42,7 +45,7 @@ class Process:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=theirs,
                 stderr=theirs,
-                env={**environ, **launch.env},
+                env=environ,
                 start_new_session=True,  # Ctrl-C is for the supervisor, which stops them in order
                 preexec_fn=functools.partial(_die_with, os.getpid()),
             )
@@ -86,6 +89,8 @@ class Process:
     def _read(self, descriptor: int) -> None:
         data = os.read(descriptor, 2**16)
         for line in self._lines.feed(data):
+            if is_routine(line) and not self._verbose:
+                continue
             self._log(line)
             self._last_line = line
             if line.startswith(ERROR_PREFIX):

@@ -7,7 +7,13 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 
-from dynamo.llm.exceptions import Disconnected, EngineShutdown, HttpError, InvalidArgument
+from dynamo.llm.exceptions import (
+    Disconnected,
+    DynamoException,
+    EngineShutdown,
+    HttpError,
+    InvalidArgument,
+)
 from dynamo.runtime import Context
 from msgspec.structs import replace
 
@@ -43,9 +49,25 @@ class Handler(ABC):
         self._defaults = defaults
         self._metrics = metrics
 
-    @abstractmethod
-    def generate(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+    async def generate(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
         """Dynamo passes the second argument only if it is named `context`."""
+        if ROUTE_CHECK in (body.get("annotations") or ()):
+            yield self._route_check_answer()
+            return
+        try:
+            async for chunk in self._answer(body, context):
+                yield chunk
+        except (DynamoException, HttpError):
+            raise
+        except Exception as error:  # Dynamo would blame the client for a ValueError or TypeError
+            logger.exception("Request %s failed", context.id())
+            raise HttpError(500, str(error)) from None
+
+    @abstractmethod
+    def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]: ...
+
+    def _route_check_answer(self) -> Chunk:
+        return {"token_ids": [], "finish_reason": "stop"}
 
     def _translate(self, body: Body, context: Context) -> Request:
         try:
@@ -82,21 +104,17 @@ class Handler(ABC):
 
 
 class AggregatedHandler(Handler):
-    async def generate(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        if _is_route_check(body):
-            yield _EMPTY_ANSWER
-            return
-        async for chunk in self._stream(self._translate(body, context), context):
-            yield chunk
+    def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+        return self._stream(self._translate(body, context), context)
 
 
 class PrefillHandler(Handler):
     """Answers with one chunk, whose `disaggregated_params` the frontend gives to decode."""
 
-    async def generate(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        if _is_route_check(body):
-            yield _handoff(answer=[_EMPTY_ANSWER])
-            return
+    def _route_check_answer(self) -> Chunk:
+        return _handoff()
+
+    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
         request = self._translate(body, context)
         if not request.probe:  # a canary is answered here, and so takes no lease
             # The frontend has replaced the client's max_tokens with 1.
@@ -124,17 +142,12 @@ class DecodeHandler(Handler):
 
     _last_ticket_problem = ""
 
-    async def generate(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+    def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
         handoff = (body.get("prefill_result") or {}).get("disaggregated_params")
         if isinstance(handoff, dict) and "answer" in handoff:
-            for chunk in handoff["answer"]:
-                yield chunk
-        elif _is_route_check(body):
-            yield _EMPTY_ANSWER
-        else:
-            ticket = None if handoff is None else self._read_ticket(handoff)
-            async for chunk in self._stream(self._continuation(body, context, ticket), context):
-                yield chunk
+            return _relay(handoff["answer"])
+        ticket = None if handoff is None else self._read_ticket(handoff)
+        return self._stream(self._continuation(body, context, ticket), context)
 
     def _continuation(self, body: Body, context: Context, ticket: Ticket | None) -> Request:
         if ticket is None:
@@ -164,11 +177,10 @@ HANDLERS: dict[Role, type[Handler]] = {
     "decode": DecodeHandler,
 }
 
-_EMPTY_ANSWER: Chunk = {"token_ids": [], "finish_reason": "stop"}
 
-
-def _is_route_check(body: Body) -> bool:
-    return ROUTE_CHECK in (body.get("annotations") or ())
+async def _relay(chunks: list[Chunk]) -> AsyncIterator[Chunk]:
+    for chunk in chunks:
+        yield chunk
 
 
 def _handoff(**params: object) -> Chunk:
@@ -188,4 +200,6 @@ def _dynamo_error(request: Request, failure: Failure | None) -> Exception:
             return EngineShutdown(failure.message)
         case "protocol" | "internal":
             logger.error("Request %s failed: %s", request.request_id, failure.message)
-            return (Disconnected if failure.kind == "protocol" else RuntimeError)(failure.message)
+            if failure.kind == "protocol":
+                return Disconnected(failure.message)
+            return HttpError(500, failure.message)

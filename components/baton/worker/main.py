@@ -8,7 +8,7 @@ import uvloop
 
 from baton.runtime.environment import prepare_dynamo
 from baton.runtime.lifecycle import exit_status
-from baton.runtime.logs import configure_logging
+from baton.runtime.logs import configure_logging, tracebacks_only_in_the_log
 from baton.runtime.members import Membership
 from baton.runtime.state import StateDir
 from baton.settings.dump import dump_json, write_dump
@@ -37,4 +37,5 @@ def _run() -> None:
 
     from baton.worker.server import Worker  # imports dynamo
 
-    uvloop.run(Worker(worker, Membership(state_dir, worker.role)).run())
+    with tracebacks_only_in_the_log():
+        uvloop.run(Worker(worker, Membership(state_dir, worker.role)).run())

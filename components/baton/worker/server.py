@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import time
 from urllib.parse import urlsplit
 
+import psutil
 from dynamo.runtime import DistributedRuntime, Endpoint
 
 from baton.contract import ChildProcessClient, EngineClient, InProcessClient
@@ -29,6 +31,7 @@ _CLIENTS: dict[str, type[EngineClient]] = {
 }
 _SPREAD_SECONDS = 0.3  # for routers to hear that this worker has left
 _CLOSING_SECONDS = 1.5  # the end of the drain time, kept for cutting off what is still open
+_EXIT_SECONDS = 0.5  # the end of that, kept for the interpreter
 
 
 class Worker:
@@ -54,11 +57,13 @@ class Worker:
             worker_id=self._endpoint.connection_id(), metrics_url=_metrics_url(self._runtime)
         )
         stop = stop_event()
+        deadline = 0.0
         try:
             await first_of(stop.wait(), self._serve())
+            deadline = time.monotonic() + self._settings.drain_seconds - _EXIT_SECONDS
             await self._drain()
         finally:
-            await self._close()
+            await self._close(max(deadline - time.monotonic(), _CLOSING_SECONDS - _EXIT_SECONDS))
 
     async def _serve(self) -> None:
         client = await _CLIENTS[self._settings.engine_client].start(self._resolved.spec)
@@ -112,15 +117,19 @@ class Worker:
         while client.load.blocks.get("leased"):  # decode workers have yet to pull these
             await asyncio.sleep(0.02)
 
-    async def _close(self) -> None:
+    async def _close(self, seconds: float) -> None:
         """Open streams end in an error that the frontend migrates, once the engine is closed."""
         self._runtime.shutdown()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_CLOSING_SECONDS):
+        try:
+            async with asyncio.timeout(seconds):
                 if self._client is not None:
                     await self._client.close()
                 if self._serving is not None:
                     await asyncio.wait([self._serving])
+        except TimeoutError:
+            for child in psutil.Process().children(recursive=True):  # a hung engine
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
 
 
 async def _fail_with(client: EngineClient) -> None:
