@@ -1,4 +1,4 @@
-"""Graphs of the real model that the whole session shares. A test leaves them as it found them."""
+"""Graphs that the whole session shares. A test leaves them as it found them."""
 
 import pytest
 
@@ -14,4 +14,11 @@ def split_graph(tmp_path_factory):
 @pytest.fixture(scope="session")
 def unsplit_graph(tmp_path_factory):
     with running_graph(tmp_path_factory.mktemp("unsplit"), SMOL, unsplit()) as graph:
+        yield graph
+
+
+@pytest.fixture(scope="session")
+def tiny_graph(tmp_path_factory, tiny_model):
+    """A split graph for tests that need no sensible text."""
+    with running_graph(tmp_path_factory.mktemp("tiny"), tiny_model, split()) as graph:
         yield graph

@@ -22,6 +22,7 @@ from tests.support.processes import Running, free_port, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READY = "Baton is ready at"
+ENDLESS = {"max_tokens": 1500, "stream": True, "extra_body": {"ignore_eos": True}}
 
 # Equality holds in float32 on the CPU, whatever else the machine has.
 _ON_CPU = {"device": "cpu"}
@@ -122,6 +123,11 @@ class Graph(Running):
         options = {"model": self.model, "temperature": 0} | options
         messages = [{"role": "user", "content": content}]
         return self.client.chat.completions.create(messages=messages, **options)
+
+    def routing(self, prompt):
+        """What the router says of a short request: its `worker_id` and `timing`."""
+        fields = {"nvext": {"extra_fields": ["worker_id", "timing"]}}
+        return self.complete(prompt, max_tokens=2, extra_body=fields).nvext
 
     def wait_for_state(self, name, state, seconds=60):
         wait_until(

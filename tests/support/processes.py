@@ -8,8 +8,11 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
+
+ROOT = Path(__file__).parents[2]  # on every PYTHONPATH, so that a flag can name `tests.support.x`
 
 # The developer's own settings must not reach a test's processes.
 _OUTSIDE_SETTINGS = ("DYN_", "BATON_", "TRTLLM_", "ETCD_")
@@ -33,6 +36,7 @@ def free_port():
 
 def environment(extra=None):
     kept = {name: v for name, v in os.environ.items() if not name.startswith(_OUTSIDE_SETTINGS)}
+    kept["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), kept.get("PYTHONPATH")]))
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 
@@ -48,11 +52,15 @@ def run_module(module, *args, env=None, cwd=None):
     )
 
 
-def is_running(process):
+def _is_running(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def wait_until_gone(processes):
+    wait_until(lambda: not any(map(_is_running, processes)), lambda: f"the end of {processes}")
 
 
 class Running:

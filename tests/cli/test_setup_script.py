@@ -1,0 +1,55 @@
+"""launch/setup.sh decides when to install. A script that keeps a log stands in for Python here."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.processes import ROOT, environment
+
+PYTHON = """#!/bin/sh
+case "$2" in
+  venv) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; echo venv >>"$LOG" ;;
+  pip) echo "pip $7" >>"$LOG"; exit "$PIP_STATUS" ;;
+esac
+"""
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    folder = tmp_path / "a checkout"
+    shutil.copytree(ROOT / "launch", folder / "launch")
+    for name in ("pyproject.toml", "constraints.txt"):
+        (folder / name).touch()
+    (tmp_path / "python").write_text(PYTHON)
+    (tmp_path / "python").chmod(0o755)
+    return folder
+
+
+def set_up(checkout, *args, pip_status=0):
+    """What the script did."""
+    log = checkout.parent / "log"
+    log.write_text("")
+    env = environment({"PYTHON": checkout.parent / "python", "LOG": log, "PIP_STATUS": pip_status})
+    command = [checkout / "launch" / "setup.sh", *args]
+    assert subprocess.run(command, env=env, cwd="/", timeout=30).returncode == pip_status
+    return log.read_text().splitlines()
+
+
+def test_it_installs_only_what_is_missing_or_changed(checkout):
+    assert set_up(checkout) == ["venv", "pip ."]
+    assert set_up(checkout) == []
+    assert set_up(checkout, "dev") == ["pip .[dev]"]
+    (checkout / "pyproject.toml").write_text("changed")
+    assert set_up(checkout, "dev") == ["pip .[dev]"]
+    assert set_up(checkout) == []
+
+
+def test_an_interrupted_install_starts_again(checkout):
+    set_up(checkout, pip_status=130)
+    assert set_up(checkout) == ["venv", "pip ."]
+
+
+def test_a_moved_checkout_gets_a_new_environment(checkout):
+    set_up(checkout)
+    assert set_up(checkout.rename(checkout.with_name("moved"))) == ["venv", "pip ."]

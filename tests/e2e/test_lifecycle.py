@@ -1,0 +1,124 @@
+"""How a graph stops, and what it does when one of its processes does."""
+
+import contextlib
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from tests.support.graphs import ENDLESS, running_graph, split, unsplit
+from tests.support.processes import wait_until, wait_until_gone
+from tests.support.slow_tokens import SLOW
+
+
+def is_split(graph):
+    used = graph.routing("hello")["worker_id"]
+    return used.get("prefill_worker_id") not in (None, used["decode_worker_id"])
+
+
+def test_sigterm_finishes_open_streams_and_leaves_nothing(tmp_path, tiny_model):
+    with running_graph(tmp_path, tiny_model, split(SLOW)) as graph:
+        assert is_split(graph), "the ready line came too early"
+        family = graph.family()
+        options = ENDLESS | {"max_tokens": 150, "stream_options": {"include_usage": True}}
+        stream = graph.complete("hi", **options)
+        next(stream)
+        graph.process.terminate()
+        graph.wait_for_state("decode-0", "draining")
+        *_, finish, last = stream
+        assert (finish.choices[0].finish_reason, last.usage.completion_tokens) == ("length", 150)
+        assert graph.wait() == 0
+        wait_until_gone(family)
+        assert "Traceback" not in graph.output
+
+
+def test_sigkill_leaves_nothing_and_the_state_directory_serves_again(tmp_path, tiny_model):
+    with running_graph(tmp_path, tiny_model, split()) as graph:
+        family = graph.family()
+        graph.stop(signal.SIGKILL)
+        wait_until_gone(family)
+        assert graph.members() == {}
+    # Dynamo would reject workers with another block size if the dead ones were still listed.
+    with running_graph(tmp_path, tiny_model, split({"kv-block-size": 16})) as graph:
+        assert all(is_split(graph) for _ in range(4))
+        assert "Rejected" not in graph.output
+
+
+def test_a_killed_process_comes_back_and_is_not_waited_for(tmp_path, tiny_model):
+    with running_graph(tmp_path, tiny_model, split()) as graph:
+        prefill = graph.process_of("prefill-0")
+        family = [prefill, *prefill.children()]
+        prefill.kill()
+        graph.wait_for_output("Restarting in 0.5 s: prefill-0 was killed by signal 9")
+        wait_until(lambda: graph.members()["prefill-0"].pid not in (None, prefill.pid), "a restart")
+        assert not is_split(graph), "decode answers alone"
+        wait_until_gone(family)
+
+        frontend = graph.process_of("frontend")
+        frontend.kill()
+        graph.wait_for_output("frontend was killed")
+        for name in ("frontend", "prefill-0"):
+            graph.wait_for_state(name, "ready")
+
+        def splits_again():
+            with contextlib.suppress(openai.APIStatusError):  # it has yet to hear of its workers
+                return is_split(graph)
+
+        wait_until(splits_again, "a split request")
+
+
+def test_a_dead_engine_is_an_error_for_its_client_and_ends_only_its_worker(tmp_path, tiny_model):
+    with running_graph(tmp_path, tiny_model, unsplit(SLOW, restart="never")) as graph:
+        stream = graph.complete("hi", **ENDLESS)
+        next(stream)
+        graph.process_of("worker-0").children()[0].kill()
+        with pytest.raises(openai.APIError):
+            list(stream)
+        graph.wait_for_output("worker-0 exited with status 1: the engine died")
+        graph.wait_for_state("worker-0", "failed")
+        assert graph.members()["frontend"].state == "ready"
+        assert graph.stop() == 0
+
+
+def test_a_stream_that_outlasts_the_drain_moves_to_another_worker(tmp_path, tiny_model):
+    workers = unsplit(SLOW | {"drain-seconds": 1}, replicas=2)
+    with running_graph(tmp_path, tiny_model, workers) as graph:
+        # Plain letters, so that the text does not depend on where the stream was cut.
+        letters = {"ignore_eos": True, "allowed_token_ids": list(range(70, 90))}
+        options = {"max_tokens": 120, "extra_body": letters}
+        stream = graph.complete("hi", stream=True, **options)
+        text = next(stream).choices[0].text
+        (name,) = [name for name in ("worker-0", "worker-1") if graph.metrics(name).busy()]
+        graph.process_of(name).terminate()
+        text += "".join(chunk.choices[0].text for chunk in stream)
+        graph.wait_for_output(f"{name} exited with status 0")
+        assert "Out of time to drain" in graph.output
+        assert text == graph.complete("hi", **options).choices[0].text
+
+
+def test_a_frozen_engine_does_not_keep_its_worker_from_stopping(tmp_path, tiny_model):
+    with running_graph(tmp_path, tiny_model, unsplit({"drain-seconds": 2})) as graph:
+        worker = graph.process_of("worker-0")
+        worker.children()[0].suspend()
+        worker.terminate()
+        graph.wait_for_output("worker-0 exited with status 0", seconds=15)
+
+
+def test_a_draining_prefill_worker_waits_until_its_blocks_are_pulled(tmp_path, tiny_model):
+    with running_graph(tmp_path, tiny_model, split()) as graph, ThreadPoolExecutor() as pool:
+        (decode_engine,) = graph.process_of("decode-0").children()
+        decode_engine.suspend()
+        answer = pool.submit(graph.complete, "hi", max_tokens=4, extra_body={"ignore_eos": True})
+        try:
+            wait_until(lambda: "leased" in graph.metrics("prefill-0").busy(), "a lease")
+            prefill = graph.process_of("prefill-0")
+            prefill.terminate()
+            with pytest.raises(psutil.TimeoutExpired):
+                prefill.wait(2)
+        finally:
+            decode_engine.resume()
+        assert answer.result().usage.completion_tokens == 4
+        assert graph.metrics("decode-0").value("baton_kv_transfers_total", outcome="ok") == 1
+        graph.wait_for_output("prefill-0 exited with status 0", seconds=15)

@@ -1,0 +1,9 @@
+"""A logits processor that slows an engine down, so that a test can act in mid-request."""
+
+import time
+
+SLOW = {"logits-processor": "tests.support.slow_tokens:factory"}
+
+
+def factory(info):
+    return lambda *_: time.sleep(0.02)
