@@ -1,0 +1,72 @@
+"""The scheduler's policy, step by step. test_simulation.py covers its safety."""
+
+from baton.contract import Request, Sampling, Stopping
+from tests.support.simulation import Node, World
+
+
+def node(num_blocks=64, max_batch_size=8, max_num_tokens=16, overlap=False):
+    return Node(World(0), "only", num_blocks, max_batch_size, max_num_tokens, overlap)
+
+
+def send(engine, name, length, max_tokens, n=1):
+    prompt = (ord(name) % 12,) * length
+    engine.engine.send(Request(name, prompt, Sampling(n=n), Stopping(max_tokens)))
+
+
+def steps_until_idle(engine):
+    start = len(engine.steps)
+    while engine.engine.iterate():
+        pass
+    return [
+        [(chunk.sequence.job.request.request_id, chunk.start, chunk.end) for chunk in step.chunks]
+        for step in engine.steps[start:]
+    ]
+
+
+def test_a_long_prompt_is_chunked_around_a_running_stream():
+    engine = node()
+    send(engine, "a", 4, 4)
+    send(engine, "b", 35, 1)
+    assert steps_until_idle(engine) == [
+        [("a", 0, 4), ("b", 0, 12)],
+        [("a", 4, 5), ("b", 12, 27)],
+        [("a", 5, 6), ("b", 27, 35)],
+        [("a", 6, 7)],
+    ]
+
+
+def test_a_waiting_request_takes_the_first_free_seat():
+    engine = node(max_batch_size=2)
+    for name, max_tokens in (("a", 1), ("b", 2), ("c", 1)):
+        send(engine, name, 2, max_tokens)
+    assert steps_until_idle(engine) == [[("a", 0, 2), ("b", 0, 2)], [("b", 2, 3), ("c", 0, 2)]]
+
+
+def test_a_cached_prompt_computes_its_last_block_again():
+    engine = node()
+    for expected_start in (0, 8):
+        send(engine, "a", 12, 1)
+        assert steps_until_idle(engine) == [[("a", expected_start, 12)]]
+
+
+def test_the_youngest_is_preempted_and_recomputed():
+    engine = node(num_blocks=4)
+    send(engine, "a", 4, 12)
+    send(engine, "b", 4, 6)
+    steps = steps_until_idle(engine)
+    assert steps[4:6] == [[("a", 7, 8), ("b", 7, 8)], [("a", 8, 9)]]
+    assert steps[-1] == [("b", 0, 9)]
+    assert engine.scheduler.preemptions == 1
+
+
+def test_choices_share_one_computation_of_the_prompt():
+    engine = node()
+    send(engine, "a", 10, 2, n=3)
+    assert steps_until_idle(engine) == [[("a", 0, 10)], [("a", 10, 11)] * 3]
+
+
+def test_with_overlap_a_step_is_launched_before_its_input_is_known():
+    engine = node(overlap=True)
+    send(engine, "a", 4, 3)
+    assert steps_until_idle(engine) == [[("a", 0, 4)], [("a", 4, 5)], [("a", 5, 6)]]
+    assert [step.chunks[0].fed_from for step in engine.steps] == [None, 0, 0]

@@ -1,0 +1,126 @@
+"""Seeded traffic with cancels and faults through small pools: answers and ownership must hold."""
+
+from collections import Counter, defaultdict
+
+import pytest
+from msgspec.structs import replace
+
+from baton.contract import Abort, BlocksStored, End, Request, Sampling, Stopping
+from baton.contract.limits import refusal
+from baton.engines.builtin.block_pool import event_hash
+from tests.support.simulation import VOCAB_SIZE, Node, World, expected_tokens
+
+REQUESTS = 40
+
+
+class Traffic:
+    """Plays the clients and the frontend, and follows each pool as the router would."""
+
+    def __init__(self, seed, fault_rate):
+        self.world = World(seed, fault_rate)
+        self.random = pick = self.world.random
+        num_blocks = pick.choice([10, 14, 40])
+        for name in ("prefill", "decode"):
+            limits = pick.choice([1, 3, 8]), pick.choice([5, 16, 64])
+            Node(self.world, name, num_blocks, *limits, overlap=pick.random() < 0.6)
+        self.stems = [pick.choices(range(VOCAB_SIZE), k=24) for _ in range(3)]
+        self.requests, self.place, self.aborted = {}, {}, set()
+        self.tokens = defaultdict(lambda: defaultdict(list))
+        self.next_frame, self.seen = Counter(), Counter()
+        self.announced = {name: set() for name in self.world.nodes}
+
+    def run(self):
+        for _ in range(20_000):
+            if len(self.requests) < REQUESTS and self.random.random() < 0.3:
+                self._arrive()
+            if self.place and self.random.random() < 0.04:
+                request_id = self.random.choice(list(self.place))
+                self.aborted.add(request_id)
+                self.world.nodes[self.place[request_id]].engine.send(Abort(request_id))
+            self.world.tick()
+            for name, node in self.world.nodes.items():
+                while node.batches:
+                    self._take(name, node.batches.pop(0))
+                assert self.announced[name] == set(map(event_hash, node.pool._blocks_of))
+            if len(self.requests) == REQUESTS and not self.place and self._idle():
+                return self.seen
+        raise AssertionError(f"stuck with {self.place}")
+
+    def _idle(self):
+        return all(
+            node.pool.available == node.pool.num_blocks for node in self.world.nodes.values()
+        )
+
+    def _arrive(self):
+        pick = self.random
+        prompt = pick.choice(self.stems)[: pick.randint(1, 24)] + [0] * pick.randrange(3)
+        sampling = Sampling(n=pick.choice([1, 1, 1, 2, 5]), presence_penalty=pick.choice([0, 0, 1]))
+        stopping = Stopping(pick.randint(1, 15), stop_token_ids=pick.choice([(), (3,)]))
+        request = Request(str(len(self.requests)), tuple(prompt), sampling, stopping)
+        self.requests[request.request_id] = request
+        if pick.random() < 0.7:
+            self._send("prefill", replace(request, phase="prefill"))
+        else:
+            self._send(pick.choice(["prefill", "decode"]), request)
+
+    def _send(self, name, request):
+        node = self.world.nodes[name]
+        assert refusal(request, node.info) is None
+        self.place[request.request_id], self.next_frame[request.request_id] = name, 0
+        node.engine.send(request)
+
+    def _take(self, name, batch):
+        for event in batch.kv_events:
+            if isinstance(event, BlocksStored):
+                assert event.parent_hash is None or event.parent_hash in self.announced[name]
+                self.announced[name] |= set(event.block_hashes)
+            else:
+                assert self.announced[name] >= set(event.block_hashes)
+                self.announced[name] -= set(event.block_hashes)
+        self.seen.update(report.outcome for report in batch.transfers)
+        if batch.load is not None:
+            assert min(*batch.load.blocks.values(), *batch.load.requests.values()) >= 0
+        for frame in batch.frames:
+            request_id = frame.request_id
+            assert (self.place[request_id], self.next_frame[request_id]) == (name, frame.number)
+            self.next_frame[request_id] += 1
+            if isinstance(frame, End):
+                self._finish(self.requests[request_id], frame)
+            else:
+                self.tokens[request_id][frame.choice] += frame.token_ids
+
+    def _finish(self, request, end):
+        del self.place[request.request_id]
+        if end.ticket is not None:
+            self._send("decode", replace(request, phase="decode", ticket=end.ticket))
+            return
+        assert end.reason != "error"
+        for choice in range(request.sampling.n):
+            got, expected = (
+                self.tokens[request.request_id][choice],
+                expected_tokens(request, choice),
+            )
+            if end.reason == "cancelled":
+                assert request.request_id in self.aborted
+                expected = expected[: len(got)]
+            assert got == expected
+
+
+@pytest.mark.parametrize("fault_rate", [0, 0.15])
+def test_every_answer_is_right_and_every_block_comes_back(fault_rate):
+    seen = Counter()
+    for seed in range(60):
+        traffic = Traffic(seed, fault_rate)
+        try:
+            seen += traffic.run()
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+        for node in traffic.world.nodes.values():
+            seen["preempted"] += node.scheduler.preemptions
+            seen["copied"] += sum(len(step.copies) for step in node.steps)
+            for step in node.steps:
+                assert sum(c.end - c.start for c in step.chunks) <= node.info.max_num_tokens
+                assert len(step.chunks) <= node.info.max_batch_size
+                seen["ahead"] += any(chunk.fed_from is not None for chunk in step.chunks)
+    assert min(seen[each] for each in ("ok", "cancelled", "preempted", "copied", "ahead")) > 50
+    assert seen["recomputed"] > 50 if fault_rate else seen["recomputed"] == 0

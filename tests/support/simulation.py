@@ -1,0 +1,188 @@
+"""Engines with no model, thread or NIXL, on a clock that the test moves.
+
+The scheduler, pool, handoff, lease table and puller are the real ones. A token's "KV cache" is a
+checksum of everything up to it, and the next token follows from reading all of them back through
+the block table, so any stale, shared or misplaced block changes the answer. Steps and reads take
+effect late, as they do on a device.
+"""
+
+import random
+import zlib
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+from baton.contract import EngineInfo, Layout, Peer
+from baton.engines.builtin.block_pool import BlockPool
+from baton.engines.builtin.engine import BuiltinEngine
+from baton.engines.builtin.sampling.preparer import Preparer
+from baton.engines.builtin.scheduler import Scheduler
+from baton.engines.builtin.step import Drawn
+from baton.transfer.leases import LeaseTable
+from baton.transfer.link import LinkError
+from baton.transfer.pulls import Puller
+from baton.transfer.words import WordTable
+
+VOCAB_SIZE = 12
+BLOCK_SIZE = 4
+LEASE_SECONDS = 30
+TIMEOUT_SECONDS = 10
+
+
+def _entry(earlier, token_id):
+    return zlib.crc32(repr((earlier, token_id)).encode())
+
+
+def _next_token(entries, choice):
+    return _entry(entries, choice) % VOCAB_SIZE
+
+
+def expected_tokens(request, choice):
+    entries, output = [], []
+    for token_id in request.prompt:
+        entries.append(_entry(entries, token_id))
+    while len(output) < request.stopping.max_tokens:
+        output.append(_next_token(entries, choice))
+        if output[-1] in request.stopping.stop_token_ids:
+            break
+        entries.append(_entry(entries, output[-1]))
+    return output
+
+
+class World:
+    def __init__(self, seed, fault_rate=0.0):
+        self.random = random.Random(seed)
+        self.fault_rate = fault_rate
+        self.now = 0.0
+        self.nodes = {}
+
+    def faults(self):
+        return self.random.random() < self.fault_rate
+
+    def tick(self):
+        self.now += 1
+        for node in self.nodes.values():
+            if self.random.random() < 0.8:
+                node.transport.poll()
+            if self.random.random() < 0.8:
+                node.turn()
+
+
+class Node:
+    def __init__(self, world, name, num_blocks, max_batch_size, max_num_tokens, overlap):
+        world.nodes[name] = self
+        self.memory = [[None] * BLOCK_SIZE for _ in range(num_blocks)]
+        self.pool = BlockPool(num_blocks, BLOCK_SIZE)
+        self.scheduler = Scheduler(self.pool, max_batch_size, max_num_tokens)
+        self.batches, self.steps = [], []
+        self._inbox, self._asleep, self._drawn = SimpleQueue(), False, []
+        self.transport = Transport(world, name, self.memory, self._inbox.put)
+        layout = Layout("simulated", "checksum", "int", BLOCK_SIZE)
+        self.info = EngineInfo(
+            layout, "none", VOCAB_SIZE, 999, max_batch_size, max_num_tokens, num_blocks
+        )
+        self.engine = BuiltinEngine(
+            self.info,
+            self.scheduler,
+            self,
+            Preparer("checksum", None),
+            self.transport,
+            self._inbox,
+            self.batches.append,
+            overlap,
+        )
+
+    def turn(self):
+        """Like the real loop, it sleeps until something arrives, so a lost wake-up hangs."""
+        if not (self._asleep and self._inbox.empty()):
+            self._asleep = not self.engine.iterate()
+
+    def launch(self, step):
+        self.steps.append(step)
+        inputs = [
+            (chunk, chunk.sequence.token_ids[chunk.start : chunk.end], list(chunk.sequence.blocks))
+            for chunk in step.chunks
+        ]
+        return SimpleNamespace(wait=lambda: self._execute(step, inputs))
+
+    def _execute(self, step, inputs):
+        for source, target in step.copies:
+            self.memory[target][:] = self.memory[source]
+        drawn = []
+        for chunk, token_ids, blocks in inputs:
+            if chunk.fed_from is not None:
+                token_ids = [self._drawn[chunk.fed_from]]
+            entries = [entry for block in blocks for entry in self.memory[block]][: chunk.start]
+            for position, token_id in enumerate(token_ids, chunk.start):
+                entries.append(_entry(entries, token_id))
+                self.memory[blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = entries[-1]
+            drawn += [_next_token(entries, each.choice) for each in chunk.draws]
+        self._drawn = drawn
+        return [Drawn(token_id) for token_id in drawn]
+
+
+class Transport:
+    """Stands where `TransferAgent` and its `Link` do. Notices get lost, and reads stall or fail."""
+
+    pool = SimpleNamespace(block_bytes=1)
+
+    def __init__(self, world, name, memory, post):
+        self._world, self._post, self._kept = world, post, {}
+        self.memory, self.words, self._pulled = (
+            memory,
+            WordTable(len(memory)),
+            WordTable(len(memory)),
+        )
+        self.leases = LeaseTable(Peer(name, b"", "DRAM", 0, 0), self.words, LEASE_SECONDS)
+        self._puller = Puller(self, self._pulled, TIMEOUT_SECONDS, post, lambda: world.now)
+
+    def grant(self, blocks):
+        return self.leases.grant(blocks, self._world.now)
+
+    def keep(self, lease):
+        if not self._world.faults():
+            self._kept[lease] = None
+
+    def pull(self, pull):
+        self._puller.start(pull)
+
+    def release(self, lease):
+        self._kept.pop(lease, None)
+        source = self._source(lease.peer)
+        if not self._world.faults() and (ended := source.leases.release(lease.word)):
+            source._post(ended)
+
+    def poll(self):
+        for lease in self._kept:
+            self._source(lease.peer).leases.renew(lease.word, self._world.now)
+        for ended in self.leases.expire(self._world.now):
+            self._post(ended)
+        self._puller.poll()
+
+    def read_blocks(self, peer, sources, targets):
+        def land():
+            for source, target in zip(sources, targets, strict=True):
+                self.memory[target][:] = self._source(peer).memory[source]
+
+        return self._read(land)
+
+    def read_word(self, peer, source, target):
+        def land():
+            self._pulled.clear(target)
+            assert self._pulled.take(self._source(peer).words.read(source)) == target
+
+        return self._read(land)
+
+    def is_done(self, read):
+        if self._world.now < read.due:
+            return False
+        read.land()
+        if self._world.faults():
+            raise LinkError("disconnected")
+        return True
+
+    def _read(self, land):
+        delay = self._world.random.randrange(60 if self._world.faults() else 2)
+        return SimpleNamespace(due=self._world.now + delay, land=land)
+
+    def _source(self, peer):
+        return self._world.nodes[peer.name].transport
