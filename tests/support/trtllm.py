@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import json
 import os
 import sys
 import threading
@@ -37,8 +38,11 @@ class TrtllmKit:
     def spec(self, role="aggregated", **limits):
         limits = {"num_blocks": 256} | limits
         flags = [f"--{_FLAGS.get(name, name).replace('_', '-')}={v}" for name, v in limits.items()]
-        chunked = '--override-engine-args={"enable_chunked_prefill": true}'
-        return worker_spec(self._release, self._model, role, chunked, *flags)
+        args = {"enable_chunked_prefill": True}
+        if "sampler_type" in (_installation(self._release).keywords or {}):
+            args["sampler_type"] = "TRTLLMSampler"  # that release's default one ignores seeds
+        flags.append(f"--override-engine-args={json.dumps(args)}")
+        return worker_spec(self._release, self._model, role, *flags)
 
 
 def worker_spec(release, model, role, *flags):
