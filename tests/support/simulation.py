@@ -105,6 +105,7 @@ class Node:
         return SimpleNamespace(wait=lambda: self._execute(step, inputs))
 
     def _execute(self, step, inputs):
+        self.transport.poll()  # the transfer thread does not wait for a step
         for source, target in step.copies:
             self.memory[target][:] = self.memory[source]
         drawn = []
