@@ -11,29 +11,31 @@ extra=${1:-}
 python=${PYTHON:-python3}
 venv=$root/.venv
 stamp=$venv/installed${extra:+-$extra}
+made_for=$venv/checkout
 unfinished=$venv/unfinished
 
-mkdir -p "$venv"
 exec 9<"$root/pyproject.toml"
 flock 9 # two terminals must not install at once
 
-# A virtual environment holds absolute paths, so a checkout that has moved needs a new one.
-wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)
-usable() {
-  [[ ! -e $unfinished && $(cat "$venv/checkout" 2>/dev/null) == "$root" && -x $venv/bin/python ]]
+needs_new_venv() {
+  [[ -x $venv/bin/python && -e $venv/bin/pip ]] || return 0
+  [[ -e $made_for ]] || return 1 # one that the user made is never thrown away
+  # pip cannot repair a half-written package, and an environment holds absolute paths.
+  [[ -e $unfinished || $(<"$made_for") != "$root" ]]
 }
-if usable && [[ $(cat "$stamp" 2>/dev/null) == "$wanted" ]]; then
-  exit 0
-fi
 
-if ! usable; then
+if needs_new_venv; then
   if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
     echo "Baton needs Python 3.11 or newer, and '$python' is not. Set PYTHON to one that is." >&2
     exit 1
   fi
-  # pip cannot repair a package that it was stopped in the middle of, so start from nothing.
   "$python" -m venv --clear "$venv"
-  echo "$root" >"$venv/checkout"
+  echo "$root" >"$made_for"
+fi
+
+wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)
+if [[ -e $stamp && $(<"$stamp") == "$wanted" ]]; then
+  exit 0
 fi
 
 echo "Installing Baton into $venv" >&2

@@ -9,7 +9,8 @@ from tests.support.processes import ROOT, environment
 
 PYTHON = """#!/bin/sh
 case "$2" in
-  venv) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; echo venv >>"$LOG" ;;
+  venv) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; touch "$4/bin/pip"
+    echo venv >>"$LOG" ;;
   pip) echo "pip $7" >>"$LOG"; exit "$PIP_STATUS" ;;
 esac
 """
@@ -48,6 +49,12 @@ def test_it_installs_only_what_is_missing_or_changed(checkout):
 def test_an_interrupted_install_starts_again(checkout):
     set_up(checkout, pip_status=130)
     assert set_up(checkout) == ["venv", "pip ."]
+
+
+def test_the_users_own_environment_is_kept(checkout):
+    set_up(checkout, pip_status=1)
+    (checkout / ".venv" / "checkout").unlink()
+    assert set_up(checkout) == ["pip ."]
 
 
 def test_a_moved_checkout_gets_a_new_environment(checkout):
