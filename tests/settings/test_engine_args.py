@@ -32,7 +32,6 @@ def test_a_prefill_worker_gets_exactly_these_options(worker):
             "max_beam_width": 1,
             "disable_overlap_scheduler": True,
             "enable_iter_perf_stats": True,
-            "return_perf_metrics": True,
             "scheduler_config": {"capacity_scheduler_policy": "GUARANTEED_NO_EVICT"},
             "cache_transceiver_config": {"backend": "NIXL", "kv_transfer_timeout_ms": 60000},
             "kv_cache_config": {
@@ -53,7 +52,7 @@ def test_other_roles_overlap_and_an_aggregated_one_has_no_transceiver(worker):
 def test_publishing_can_be_turned_off(worker):
     args = worker("--no-publish-events-and-metrics").engine_args
     assert "event_buffer_max_size" not in args["kv_cache_config"]
-    assert not args["enable_iter_perf_stats"] and not args["return_perf_metrics"]
+    assert not args["enable_iter_perf_stats"]
 
 
 @pytest.mark.parametrize("engine", ["trtllm", "builtin"])

@@ -34,7 +34,6 @@ def _defaults(settings: WorkerSettings, role: Role) -> dict[str, Any]:
         # Some releases refuse context-only requests under the overlap scheduler.
         "disable_overlap_scheduler": role == "prefill",
         "enable_iter_perf_stats": settings.publish_metrics,
-        "return_perf_metrics": settings.publish_metrics,
         "scheduler_config": {"capacity_scheduler_policy": "GUARANTEED_NO_EVICT"},
         "kv_cache_config": {},
     }
@@ -88,8 +87,8 @@ def _notices(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]:
         )
     if settings.max_beam_width > 1:
         yield (
-            f"{merged.where('max_beam_width')} reserves room for beams, "
-            "but Dynamo's frontend lets no request ask for beam search"
+            f"{merged.where('max_beam_width')} is lowered to 1 at the start: "
+            "Dynamo's frontend lets no request ask for beam search"
         )
     for key in ("kv_cache_config.event_buffer_max_size", "kv_cache_config.enable_block_reuse"):
         if settings.publish_kv_events and merged.get(key) == 0:

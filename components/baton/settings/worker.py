@@ -184,7 +184,7 @@ class WorkerSettings(RuntimeSettings):
     )
     max_beam_width: int = _memory(
         1,
-        "Passed to TensorRT-LLM. Dynamo's frontend lets no request ask for beam search.",
+        "Accepted, but the engine runs with 1: beam search cannot pass Dynamo's frontend.",
         env=("TRTLLM_MAX_BEAM_WIDTH", "DYN_TRTLLM_MAX_BEAM_WIDTH"),
         minimum=1,
         engine_key="max_beam_width",
