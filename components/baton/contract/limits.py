@@ -60,6 +60,8 @@ def _length_problems(request: Request, info: EngineInfo) -> Iterator[str]:
         yield "the prompt has 0 tokens; it needs at least 1"
     if stopping.max_tokens is not None and stopping.max_tokens < 1:
         yield f"max_tokens is {stopping.max_tokens}; it must be at least 1"
+    if not 0 <= request.resumed_tokens < max(length, 1):
+        yield f"resumed_tokens is {request.resumed_tokens}, but the prompt has {length} tokens"
     if stopping.min_tokens < 0:
         yield f"min_tokens is {stopping.min_tokens}; it must be at least 0"
     wanted = 1 if request.phase == "prefill" else stopping.max_tokens or 1

@@ -141,6 +141,9 @@ class Request(Tagged, frozen=True):
     cache_salt: str | None = None
     dp_rank: int | None = None
     probe: bool = False  # a health check: left out of the counters and the prefix cache
+    # After a migration, the prompt ends in this many tokens of the answer. Penalties, banned words
+    # and processors take them as output; `stopping` counts only new tokens.
+    resumed_tokens: int = 0
 
 
 class Abort(Tagged, frozen=True):

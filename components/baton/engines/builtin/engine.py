@@ -156,7 +156,7 @@ class BuiltinEngine:
         self._jobs[job.request.request_id] = job
         if job.request.probe:
             self._probes.add(job)
-        self._count_generated(job, sum(len(each.output_ids) for each in job.sequences))
+        self._count_generated(job, sum(len(s.token_ids) - job.prompt_len for s in job.sequences))
         if recompute_cause is not None:
             self._handoff.report_recompute(recompute_cause)
         if job.unfinished:

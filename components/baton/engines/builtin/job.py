@@ -30,6 +30,7 @@ class Job:
     def __init__(self, request: Request, output_limit: int) -> None:
         self.request = request
         self.prompt_len = len(request.prompt)
+        self.answer_start = self.prompt_len - request.resumed_tokens
         self.output_limit = 1 if request.phase == "prefill" else output_limit
         seed = request.sampling.seed
         self.seed = secrets.randbits(64) if seed is None else seed
@@ -49,8 +50,12 @@ class Job:
         return (self.found_tokens or 0) if found is None else found
 
     @functools.cached_property
+    def client_prompt(self) -> tuple[int, ...]:
+        return self.request.prompt[: self.answer_start]
+
+    @functools.cached_property
     def prompt_token_set(self) -> frozenset[int]:
-        return frozenset(self.request.prompt)
+        return frozenset(self.client_prompt)
 
     @property
     def unfinished(self) -> list["Sequence"]:
@@ -108,7 +113,7 @@ class Sequence:
 
     @property
     def output_ids(self) -> list[int]:
-        return self.token_ids[self.job.prompt_len :]
+        return self.token_ids[self.job.answer_start :]
 
     @property
     def awaits_token(self) -> bool:

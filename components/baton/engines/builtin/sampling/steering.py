@@ -94,7 +94,7 @@ def _run_processors(logits: torch.Tensor, draws: dict[int, Draw]) -> dict[int, F
         request = sequence.job.request
         try:
             for processor in sequence.processors:
-                processor(request.prompt, sequence.output_ids, logits[row])
+                processor(sequence.job.client_prompt, sequence.output_ids, logits[row])
         except Exception as error:  # a user's code can raise anything
             logger.exception("A logits processor failed on request %s", request.request_id)
             failures[row] = Failure("internal", f"a logits processor failed: {error!r}")
@@ -144,7 +144,7 @@ def _allowed(draw: Draw, vocab_size: int) -> npt.NDArray[np.bool_]:
 
 def _banned_now(sequence: Sequence) -> list[int]:
     """The tokens that would complete a banned word inside the answer."""
-    answered = len(sequence.token_ids) - sequence.job.prompt_len
+    answered = len(sequence.token_ids) - sequence.job.answer_start
     return [
         last
         for *start, last in sequence.job.request.sampling.banned_sequences
