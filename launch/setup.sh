@@ -43,6 +43,10 @@ touch "$unfinished"
 status=0
 (cd "$root" && "$venv/bin/python" -m pip install --constraint constraints.txt \
   --editable ".${extra:+[$extra]}" >&2) || status=$?
+if [[ $extra == dev ]] && ((status == 0)); then
+  # A test runs Dynamo's stock frontend, which needs none of that package's other dependencies.
+  "$venv/bin/python" -m pip install --no-deps ai-dynamo==1.6.1 >&2 || status=$?
+fi
 if ((status != 0)); then
   echo "The installation failed (see above). Run the same command to try again." >&2
   exit "$status"

@@ -1,8 +1,11 @@
 """Graphs that the whole session shares. A test leaves them as it found them."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.support.graphs import SMOL, running_graph, split, unsplit
+from tests.support.parrot import save_parrot
 
 
 @pytest.fixture(scope="session")
@@ -20,5 +23,37 @@ def unsplit_graph(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_graph(tmp_path_factory, tiny_model):
     """A split graph for tests that need no sensible text."""
-    with running_graph(tmp_path_factory.mktemp("tiny"), tiny_model, split()) as graph:
+    workers = split({"num-kv-blocks": 48})  # three quarters of the context
+    with running_graph(tmp_path_factory.mktemp("tiny"), tiny_model, workers) as graph:
+        yield graph
+
+
+# A template that differs from the tokenizer's, and shows the tools.
+_PARROT_TEMPLATE = (
+    "{% for tool in tools or [] %}tool {{ tool.function.name }}\n{% endfor %}"
+    "{% for message in messages %}{{ message.role }}> {{ message.content }}\n{% endfor %}assistant>"
+)
+
+
+def _parrot_graph(folder, workers):
+    (folder / "chat.jinja").write_text(_PARROT_TEMPLATE)
+    args = {
+        "logits-processor": "tests.support.parrot:factory",
+        "dyn-tool-call-parser": "hermes",
+        "dyn-reasoning-parser": "qwen3",
+        "custom-jinja-template": "chat.jinja",
+    }
+    env = {"PYTHONPATH": Path(__file__).parents[2]}
+    return running_graph(folder, save_parrot(folder / "model"), workers(args), env=env)
+
+
+@pytest.fixture(scope="session")
+def split_parrot(tmp_path_factory):
+    with _parrot_graph(tmp_path_factory.mktemp("split-parrot"), split) as graph:
+        yield graph
+
+
+@pytest.fixture(scope="session")
+def unsplit_parrot(tmp_path_factory):
+    with _parrot_graph(tmp_path_factory.mktemp("unsplit-parrot"), unsplit) as graph:
         yield graph

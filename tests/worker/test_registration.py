@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from dynamo.llm import WorkerType
 from msgspec.structs import replace
@@ -16,7 +18,7 @@ def settings(*flags, model="m"):
 def folder_with(folder, *names):
     folder.mkdir()
     for name in names:
-        (folder / name).write_text(folder.name)
+        (folder / name).write_text(json.dumps({"from": folder.name}))
     return folder
 
 
@@ -61,8 +63,8 @@ def test_the_frontend_gets_the_models_config_with_the_chosen_tokenizer(tmp_path,
     other = folder_with(tmp_path / "other", "config.json", "tokenizer.json")
     given = settings(f"--tokenizer={other}", model=model)
     folder = frontend_files(given)
-    contents = {path.name: path.read_text() for path in folder.iterdir()}
-    assert contents == {"config.json": "model", "tokenizer.json": "other"}
+    origins = {path.name: json.loads(path.read_text())["from"] for path in folder.iterdir()}
+    assert origins == {"config.json": "model", "tokenizer.json": "other"}
     assert frontend_files(given) == folder, "Dynamo rejects a replica with another path"
 
 

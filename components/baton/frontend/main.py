@@ -17,8 +17,9 @@ from baton.settings.declare import parse
 
 _DYNAMO_DEFAULTS = {
     "DYN_DISABLE_FRONTEND_ADMIN_API": "1",  # it asks for no credentials
-    # A streaming request that a worker refuses within this time gets a real HTTP status.
-    "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "500",
+    # Headers wait this long for the first token, so that a refusal has a real HTTP status even if
+    # it comes from decode, after the prefill.
+    "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "30000",
 }
 
 

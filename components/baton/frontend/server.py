@@ -46,6 +46,7 @@ async def _run_http(runtime: DistributedRuntime, settings: FrontendSettings) -> 
         namespace_prefix=settings.namespace_prefix,
         http_host=settings.host,
         http_port=settings.port,
+        enable_anthropic_api=settings.enable_anthropic_api,
         migration_limit=settings.migration_limit,
         router_config=RouterConfig(_ROUTER_MODES[settings.router_mode], KvRouterConfig()),
     )

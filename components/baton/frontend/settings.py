@@ -43,6 +43,11 @@ class FrontendSettings(RuntimeSettings):
         minimum=0,
         exported=True,
     )
+    enable_anthropic_api: bool = _http(
+        True,
+        "Also serve Anthropic's `/v1/messages`.",
+        env=("DYN_ENABLE_ANTHROPIC_API",),
+    )
     router_mode: Literal["kv", "round-robin", "random"] = _routing(
         "kv",
         "How a worker is chosen. `kv` weighs its cached prefix against its load.",

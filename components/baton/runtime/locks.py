@@ -33,3 +33,8 @@ def is_held(path: Path) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+def keep_from_cleaners(folder: Path) -> None:
+    """systemd-tmpfiles spares a locked folder. The lock lasts as long as this process."""
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)

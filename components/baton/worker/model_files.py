@@ -5,17 +5,20 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from baton.contract import Sampling
 from baton.errors import BatonError
+from baton.runtime import locks
 from baton.runtime.hub import has_tokenizer, model_folder
 from baton.runtime.state import private_folder, user_folder
 from baton.settings.worker import WorkerSettings
 from baton.worker.requests import model_defaults
 
 _MODEL_FILES = ("config.json", "generation_config.json")
+_ANY_TOKEN_ID = 2**32
 
 
 def frontend_files(settings: WorkerSettings) -> Path:
@@ -28,16 +31,16 @@ def frontend_files(settings: WorkerSettings) -> Path:
         tokenizer = model_folder(settings.tokenizer or "", weights=False)
     if not has_tokenizer(tokenizer):
         raise BatonError(f"{tokenizer} has no tokenizer.json; name a tokenizer with --tokenizer")
-    return model if tokenizer == model else _combined(model, tokenizer)
+    return _combined(model, tokenizer)
 
 
 def sampling_defaults(folder: Path) -> Sampling:
-    path = folder / "generation_config.json"
+    path = (folder / "generation_config.json").resolve()  # an error names the user's own file
     if not path.exists():
         return Sampling()
     try:
-        return model_defaults(msgspec.convert(json.loads(path.read_bytes()), dict))
-    except (ValueError, msgspec.ValidationError) as error:
+        return model_defaults(_json_object(path, "generation config"))
+    except msgspec.ValidationError as error:
         raise BatonError(f"{path} is not a valid generation config: {error}") from None
 
 
@@ -46,8 +49,24 @@ def _combined(model: Path, tokenizer: Path) -> Path:
     digest = hashlib.sha256(os.fsencode(f"{model}\0{tokenizer}")).hexdigest()[:16]
     folder = private_folder(user_folder() / f"model-{digest}")
     files = [path for path in tokenizer.iterdir() if path.name not in _MODEL_FILES]
-    for path in files + [model / name for name in _MODEL_FILES]:
+    for path in [*files, model / "generation_config.json"]:
         if path.is_file():
             with contextlib.suppress(FileExistsError):
                 (folder / path.name).symlink_to(path)
+    draft = folder.with_suffix(f".{os.getpid()}")  # replicas write the same file side by side
+    draft.write_text(json.dumps(_frontend_config(model / "config.json")))
+    draft.replace(folder / "config.json")
+    locks.keep_from_cleaners(folder)  # a frontend that starts next month will still read it
     return folder
+
+
+def _frontend_config(path: Path) -> dict[str, Any]:
+    """The frontend refuses a token id past `vocab_size` without naming it. The worker names it."""
+    return _json_object(path, "model config") | {"vocab_size": _ANY_TOKEN_ID}
+
+
+def _json_object(path: Path, what: str) -> dict[str, Any]:
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
+    except (ValueError, msgspec.ValidationError) as error:
+        raise BatonError(f"{path} is not a valid {what}: {error}") from None

@@ -74,10 +74,13 @@ def _unsupported(body: Body) -> Iterator[str]:
     if sampling.get("length_penalty") not in (None, 1):
         yield "length_penalty"
     yield from _given(body, ("prompt_embeds",))
-    yield from _given(_section(body, "output_options"), ("prompt_logprobs",))
+    if _given(_section(body, "output_options"), ("prompt_logprobs",)):
+        yield "echo or prompt_logprobs"  # the frontend turns the first into the second
     yield from _given(_section(body, "stop_conditions"), ("max_thinking_tokens",))
     guided = _section(sampling, "guided_decoding")
-    yield from (f"guided_{name}" for name in _given(guided) if name not in _GUIDE_KINDS)
+    for name in _given(guided):
+        if name not in _GUIDE_KINDS:
+            yield "guided_decoding_backend" if name == "backend" else f"guided_{name}"
     yield from (name for name in _extra_options(body) if name not in _EXTRA_OPTIONS)
 
 

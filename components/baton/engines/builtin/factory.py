@@ -77,9 +77,7 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
         timeout = options.transfer_timeout_seconds
         transport = TransferAgent(cache, inbox.put, options.lease_seconds, timeout)
     pool = BlockPool(info.num_blocks, options.block_size)
-    compiler = GrammarCompiler(
-        _model_files(options), lambda: _tokenizer_files(options), info.vocab_size
-    )
+    compiler = GrammarCompiler(_model_files(options), _tokenizer_files(options), info.vocab_size)
     _log_summary(info, cache.nbytes)
     return BuiltinEngine(
         info,

@@ -1,9 +1,7 @@
 """Structured output: which tokens keep an answer inside its guide, by llguidance."""
 
-import functools
 import json
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,35 +48,29 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Safe from several threads. The tokenizer is loaded for the first guide."""
+    """`compile` is safe from several threads, and lets the others run."""
 
-    def __init__(self, model: Path, tokenizer: Callable[[], Path], vocab_size: int) -> None:
-        self._model = model
-        self._tokenizer_folder = tokenizer
+    def __init__(self, model: Path, tokenizer: Path, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._lock = threading.Lock()
+        # Now, since reading it holds the interpreter lock and so would stall running requests.
+        self._tokenizer: llguidance.LLTokenizer | str
+        try:
+            definition = (tokenizer / "tokenizer.json").read_text(encoding="utf-8")
+            self._tokenizer = llguidance.LLTokenizer(definition, vocab_size, _end_tokens(model))
+        except (OSError, ValueError) as error:  # every other kind of request can still be served
+            self._tokenizer = getattr(error, "strerror", str(error))
 
     def compile(self, guide: Guide) -> Grammar:
-        with self._lock:
-            tokenizer = self._tokenizer
+        if isinstance(self._tokenizer, str):
+            raise GuideError(f"structured output needs a usable tokenizer.json: {self._tokenizer}")
         try:
-            matcher = llguidance.LLMatcher(tokenizer, _definition(guide), log_level=0)
+            matcher = llguidance.LLMatcher(self._tokenizer, _definition(guide), log_level=0)
             problem = matcher.get_error()
         except ValueError as error:
             problem = str(error)
         if problem:
             raise GuideError(f"the {guide.kind} guide is not valid: {_brief(problem)}")
         return Grammar(matcher, self._vocab_size)
-
-    @functools.cached_property
-    def _tokenizer(self) -> llguidance.LLTokenizer:
-        path = self._tokenizer_folder() / "tokenizer.json"
-        try:
-            return llguidance.LLTokenizer(
-                path.read_text(encoding="utf-8"), self._vocab_size, _end_tokens(self._model)
-            )
-        except (OSError, ValueError) as error:
-            raise GuideError(f"structured output needs a usable tokenizer.json: {error}") from None
 
 
 def _definition(guide: Guide) -> str:

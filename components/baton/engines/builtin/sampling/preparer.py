@@ -31,7 +31,7 @@ class Preparer:
         self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
 
     def prepare(self, job: Job, post: Callable[[Prepared], None]) -> None:
-        if job.request.sampling.guide is None:
+        if job.request.sampling.guide is None and not self._factories:
             post(Prepared(job, self._build(job)))
         else:
             self._threads.submit(lambda: post(Prepared(job, self._build(job))))
