@@ -1,1 +1,1 @@
-"""Benchmarks."""
+"""Benchmarks: workloads, a load generator, and reports."""

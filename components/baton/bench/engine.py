@@ -1,141 +1,160 @@
-"""Times the built-in engine through the contract, scheduler and sampler included.
-
-python -m baton.bench.engine --shape llama-3.1-8b
-"""
+"""Time the built-in engine alone, beside the device's floors."""
 
 import argparse
-import asyncio
+import os
 import random
 import sys
 import tempfile
-import time
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from baton.bench.shapes import SHAPES, write_shape
-from baton.contract import (
-    ChildProcessClient,
-    EngineClient,
-    EngineSpec,
-    OutputBatch,
-    Request,
-    Sampling,
-    StartError,
-    Stopping,
-    Tokens,
-    assemble,
+import msgspec
+
+from baton.bench.children import run_job
+from baton.bench.engine_flags import add_engine_flags, fill_defaults, largest_batch
+from baton.bench.engine_report import DecodeStep, EngineReport, Generation, Prefill, floor_lines
+from baton.bench.engine_timer import GREEDY, TOP_P, EngineTimer
+from baton.bench.files import check_writable, cpu_threads, write_json
+from baton.bench.flags import settings_of
+from baton.bench.jobs import (
+    FLOORS_MODULE,
+    PEER_MODULE,
+    Floors,
+    FloorsJob,
+    ModelChoice,
+    PeerJob,
+    PeerResult,
 )
+from baton.bench.prompts import PromptWriter
+from baton.bench.shapes import write_shape
+from baton.bench.stopping import INTERRUPTED_STATUS, run_to_end
+from baton.bench.synthetic import Fixed
+from baton.bench.workload import Workload, closed_loop
+from baton.contract import ChildProcessClient, EngineSpec, StartError
+from baton.errors import BatonError
+from baton.runtime.lifecycle import ERROR_PREFIX
 
-GREEDY = Sampling(temperature=0)
-TOP_P = Sampling(temperature=0.8, top_p=0.9)
-
-
-class BenchError(Exception):
-    """The engine could not run a measurement as it is defined."""
-
-
-class EngineBench:
-    def __init__(self, client: EngineClient) -> None:
-        self._client = client
-        self._random = random.Random(0)
-        self._arrivals: list[tuple[float, int]] = []  # when a batch came, and its tokens
-        client.add_listener(self._note_arrival)
-
-    async def decode_step_ms(
-        self, batch: int, context: int, steps: int, sampling: Sampling
-    ) -> float:
-        """The mean of `steps` steps in a row, from when every prompt has been computed."""
-        lead_in = 2 * batch * context // self._client.info.max_num_tokens + 4
-        self._arrivals.clear()
-        await self._run([context] * batch, lead_in + steps + 1, sampling)
-        times = [when for when, tokens in self._arrivals if tokens == batch][1 : steps + 2]
-        if len(times) <= steps:
-            raise BenchError(f"{batch} requests of {context} tokens did not run side by side")
-        return (times[-1] - times[0]) / steps * 1e3
-
-    async def prefill_rate(self, groups: Sequence[Sequence[int]]) -> float:
-        """Prompt tokens a second. Each group of lengths is sent at once, after the last ends."""
-        seconds = sum([await self._run(lengths, 1, GREEDY) for lengths in groups])
-        return sum(map(sum, groups)) / seconds
-
-    async def _run(self, lengths: Sequence[int], max_tokens: int, sampling: Sampling) -> float:
-        # Random prompts share no prefix, so nothing comes from the cache.
-        vocabulary = range(self._client.info.vocab_size)
-        prompts = [tuple(self._random.choices(vocabulary, k=length)) for length in lengths]
-        started = time.perf_counter()
-        streams = [
-            self._client.submit(Request(uuid.uuid4().hex, prompt, sampling, Stopping(max_tokens)))
-            for prompt in prompts
-        ]
-        for response in await asyncio.gather(*map(assemble, streams)):
-            if response.failure is not None:
-                raise BenchError(response.failure.message)
-        return time.perf_counter() - started
-
-    def _note_arrival(self, batch: OutputBatch) -> None:
-        tokens = sum(isinstance(frame, Tokens) for frame in batch.frames)
-        self._arrivals.append((time.perf_counter(), tokens))
+_FACTORY = "baton.engines.builtin.factory:create"
 
 
-async def _measure(arguments: argparse.Namespace, model: str) -> None:
-    options = {
-        "model": model,
-        "load_format": "dummy" if arguments.shape else "auto",
-        "dtype": arguments.dtype,
-        "max_batch_size": max(arguments.batch),
-        "handoff": False,
-    }
-    spec = EngineSpec("baton.engines.builtin.factory:create", options)
-    client = await ChildProcessClient.start(spec)
-    try:
-        bench, context = EngineBench(client), arguments.context
-        print(f"{arguments.shape or model}, {client.info.layout.dtype}, {client.info.device}")
-        for batch in arguments.batch:
-            for name, sampling in (("greedy", GREEDY), ("top-p", TOP_P)):
-                step = await bench.decode_step_ms(batch, context, arguments.steps, sampling)
-                print(f"decode step, context {context}, batch {batch}, {name}: {step:.2f} ms")
-        low, high = arguments.prompt_tokens
+class _EngineBench:
+    """Prints each figure as it comes. Each part has the device to itself."""
+
+    def __init__(self, arguments: argparse.Namespace, model: str) -> None:
+        self._arguments = arguments
+        self._choice = ModelChoice.from_flags(arguments, model)
+        self._workloads: list[Workload] = []  # one for each of the report's generations
+        self.report = EngineReport(threads=cpu_threads())
+
+    async def measure(self) -> None:
+        await self._measure_engine()
+        if not self._arguments.no_floors:
+            await self._measure_floors()
+        if self._arguments.peer:
+            await self._measure_peer()
+
+    async def _measure_engine(self) -> None:
+        arguments = self._arguments
+        os.environ["OMP_NUM_THREADS"] = str(self.report.threads)
+        limits = {"max_batch_size": largest_batch(arguments), "handoff": False}
+        spec = EngineSpec(_FACTORY, msgspec.structs.asdict(self._choice) | limits)
+        client = await ChildProcessClient.start(spec)
+        try:
+            info = self.report.engine = client.info
+            fill_defaults(arguments, "cuda" if info.device.startswith("cuda") else "cpu")
+            _show(f"{arguments.shape or arguments.model}, {info.layout.dtype}, {info.device}")
+            timer = EngineTimer(client)
+            await self._measure_decode(timer)
+            await self._measure_prefill(timer)
+            await self._measure_generation(timer)
+        finally:
+            await client.close()
+
+    async def _measure_decode(self, timer: EngineTimer) -> None:
+        arguments = self._arguments
+        for context in arguments.context:
+            for batch in arguments.batch:
+                for name, sampling in (("greedy", GREEDY), ("top-p", TOP_P)):
+                    ms = await timer.decode_step_ms(batch, context, arguments.steps, sampling)
+                    self.report.decode.append(DecodeStep(context, batch, name, ms))
+                    _show(self.report.decode[-1].line())
+
+    async def _measure_prefill(self, timer: EngineTimer) -> None:
+        low, high = sorted(self._arguments.prompt_tokens)
         generator = random.Random(1)
-        lengths = [generator.randint(low, high) for _ in range(arguments.prompts)]
+        lengths = [generator.randint(low, high) for _ in range(self._arguments.prompts)]
         for name, groups in (("at once", [lengths]), ("one by one", [[n] for n in lengths])):
-            rate = await bench.prefill_rate(groups)
-            print(
-                f"prefill, {len(lengths)} prompts of {low} to {high}, {name}: {rate:,.0f} tokens/s"
-            )
-    finally:
-        await client.close()
+            rate = await timer.prefill_rate(groups)
+            self.report.prefill.append(Prefill(len(lengths), low, high, name, rate))
+            _show(self.report.prefill[-1].line())
+
+    async def _measure_generation(self, timer: EngineTimer) -> None:
+        rounds = self._arguments.rounds
+        for number, (batch, inputs, outputs) in enumerate(self._arguments.generate):
+            calls = Fixed(requests=batch, input_tokens=inputs, output_tokens=outputs).calls(0)
+            # Other tokens in each round, or the prefix cache would spare the engine its prefill.
+            writers = [PromptWriter(number * rounds + each) for each in range(rounds)]
+            seconds = [await timer.generate_seconds(calls, writer) for writer in writers]
+            total = sum(call.output_tokens for call in calls)
+            self._workloads.append(closed_loop(calls, batch))
+            self.report.generation.append(Generation(batch, inputs, outputs, total, seconds))
+            _show(self.report.generation[-1].line())
+
+    async def _measure_floors(self) -> None:
+        report = self.report
+        assert report.engine is not None
+
+        def record(floors: Floors) -> None:
+            report.floors = floors
+            _show("\n".join(floor_lines(floors, report)))
+
+        job = FloorsJob(self._choice, self._arguments.batch, report.engine.max_num_tokens)
+        await run_job(FLOORS_MODULE, job, Floors, record, report.threads)
+
+    async def _measure_peer(self) -> None:
+        rounds = self._arguments.rounds
+        job = PeerJob(self._choice, [each for each in self._workloads for _ in range(rounds)], 0)
+        ends = [0.0] * len(job.rounds)
+
+        def record(result: PeerResult) -> None:
+            ends[result.round] = max(ends[result.round], result.outcome.ended - result.outcome.sent)
+
+        await run_job(PEER_MODULE, job, PeerResult, record, self.report.threads)
+        for number, generation in enumerate(self.report.generation):
+            generation.peer_seconds = ends[number * rounds : (number + 1) * rounds]
+            _show(generation.peer_line())
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+def _show(line: str) -> None:
+    print(line, flush=True)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    check_writable(arguments.json)
+    with tempfile.TemporaryDirectory(prefix="baton-bench-") as folder:
+        if arguments.shape:
+            write_shape(arguments.shape, Path(folder))
+        bench = _EngineBench(arguments, arguments.model or folder)
+        finished = False
+        try:
+            finished = run_to_end(bench.measure())
+        finally:  # a part that fails does not cost the figures before it
+            if arguments.json and bench.report.decode:
+                content = {"settings": settings_of(arguments), "interrupted": not finished}
+                content |= msgspec.structs.asdict(bench.report)
+                write_json(arguments.json, "baton-bench-engine", content)
+    if not finished:
+        raise SystemExit(INTERRUPTED_STATUS)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m baton.bench.engine", description="Time the engine.")
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--model", help="a Hugging Face name or a folder")
-    source.add_argument("--shape", choices=SHAPES, help="a model's shape, with random weights")
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--batch", type=_positive, nargs="+", default=[1, 16, 64])
-    parser.add_argument("--context", type=_positive, default=1024, help="tokens before decoding")
-    parser.add_argument("--steps", type=_positive, default=64, help="decode steps to average")
-    parser.add_argument("--prompts", type=_positive, default=48, help="prompts to prefill")
-    parser.add_argument(
-        "--prompt-tokens", type=_positive, nargs=2, default=[500, 4000], metavar=("LOW", "HIGH")
-    )
-    arguments = parser.parse_args(argv)
-    arguments.prompt_tokens.sort()
-    with tempfile.TemporaryDirectory() as folder:
-        if arguments.shape:
-            write_shape(arguments.shape, Path(folder))
-        try:
-            asyncio.run(_measure(arguments, arguments.model or folder))
-        except (StartError, BenchError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            return 1
+    parser = argparse.ArgumentParser("python -m baton.bench.engine", description=__doc__)
+    add_engine_flags(parser)
+    try:
+        run(parser.parse_args(argv))
+    except (StartError, BatonError) as error:
+        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
+        return 1
     return 0
 
 

@@ -1,0 +1,90 @@
+"""The processes that a benchmark starts: graphs, and jobs that need torch. None outlives it."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from baton.errors import BatonError
+from baton.graph.plan import Launch
+from baton.graph.process import Process
+from baton.runtime.lifecycle import exit_status, first_of
+
+_POLL_SECONDS = 0.25
+_STOP_SECONDS = 15
+_JOB, _RESULTS = "job.json", "results.jsonl"
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+Log = Callable[[str], None]
+
+
+@contextlib.asynccontextmanager
+async def running_module(
+    module: str, argv: Sequence[str], env: Mapping[str, str], log: Log
+) -> AsyncIterator[Process]:
+    launch = Launch(module, "bench", module, tuple(argv), dict(env), "never", 0)
+    process = await Process.start(launch, os.environ, log)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+        finally:
+            process.kill()
+            await process.wait()
+
+
+async def run_job(
+    module: str,
+    job: object,
+    result_type: type[Result],
+    record: Callable[[Result], None],
+    threads: int,
+    log: Log = lambda _: None,
+) -> None:
+    """Run a module that calls `serve_job`. When it ends, its memory and threads are free again."""
+    with tempfile.TemporaryDirectory(prefix="baton-bench-") as folder:
+        Path(folder, _JOB).write_bytes(msgspec.json.encode(job))
+        with Path(folder, _RESULTS).open("w+b") as results:
+            rest = b""
+
+            def collect() -> None:
+                nonlocal rest
+                *lines, rest = (rest + results.read()).split(b"\n")
+                for line in lines:
+                    record(msgspec.json.decode(line, type=result_type))
+
+            async def keep_collecting() -> None:
+                while True:
+                    await asyncio.sleep(_POLL_SECONDS)
+                    collect()
+
+            env = {"OMP_NUM_THREADS": str(threads)}
+            async with running_module(module, [folder], env, log) as process:
+                try:
+                    await first_of(process.wait(), keep_collecting())
+                finally:
+                    collect()
+                if await process.wait():
+                    raise BatonError(f"{module} {await process.cause()}")
+
+
+def serve_job(job_type: type[Job], work: Callable[[Job, Callable[[object], None]], None]) -> int:
+    """The child's side of `run_job`. `work` gets the job, and a function that takes each result."""
+    folder = Path(sys.argv[1])
+    job = msgspec.json.decode((folder / _JOB).read_bytes(), type=job_type)
+    with (folder / _RESULTS).open("ab", buffering=0) as results:
+
+        def emit(result: object) -> None:
+            results.write(msgspec.json.encode(result) + b"\n")
+
+        return exit_status(lambda: work(job, emit))

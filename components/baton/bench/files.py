@@ -1,0 +1,87 @@
+"""A benchmark's JSON file, which also says on what and when it was measured."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from baton.errors import BatonError
+from baton.graph.hardware import find_hardware
+
+VERSION = 1  # rises when a field goes or changes its meaning
+
+_PACKAGES = ("baton-llm", "ai-dynamo-runtime", "nixl", "torch", "transformers", "tensorrt-llm")
+
+
+def check_writable(path: Path | None) -> None:
+    """Call it before the run, so that no result is lost after it."""
+    if path is None:
+        return
+    with writing(path):
+        if path.exists():
+            path.open("ab").close()
+        else:
+            path.touch()
+            path.resolve().unlink()
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BatonError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
+    document = {
+        "format": kind,
+        "version": VERSION,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "hardware": _hardware(),
+        "software": _software(),
+        **content,
+    }
+    with writing(path):
+        path.write_bytes(msgspec.json.encode(document, enc_hook=str) + b"\n")
+
+
+def cpu_threads() -> int:
+    """As many as a graph with one worker gives it."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    return int(chosen) if chosen.isdecimal() and int(chosen) else find_hardware(os.environ).cores
+
+
+def _hardware() -> dict[str, Any]:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": name[1] if name else platform.machine(),
+        "cores": find_hardware(os.environ).cores,
+        "memory_bytes": psutil.virtual_memory().total,
+        "gpus": _gpus(),
+    }
+
+
+def _gpus() -> list[str]:
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=30).splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def _software() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

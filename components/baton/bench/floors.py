@@ -1,0 +1,126 @@
+"""What the device allows: its copy bandwidth, and a model's matrix products with nothing else."""
+
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from torch.nn import functional
+
+from baton.bench.children import serve_job
+from baton.bench.jobs import Floors, FloorsJob
+from baton.engines.builtin.device import choose_device, choose_dtype
+from baton.engines.builtin.model.config import ModelConfig, read_config
+from baton.engines.builtin.model.linear import Linear, packing_works
+from baton.runtime.hub import model_folder
+
+_COPY_BYTES = {"cpu": 2**28, "cuda": 2**31}  # well past the last cache
+_SECONDS = 0.5
+_FEWEST_RUNS = 5
+
+_Product = Callable[[torch.Tensor], torch.Tensor]
+
+
+def matrix_shapes(config: ModelConfig) -> list[tuple[int, int]]:
+    """(outputs, inputs) of each product in a step, with QKV and gate-up fused. The head is last."""
+    hidden, mlp = config.hidden_size, config.mlp_size
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    layer = [(queries + 2 * keys, hidden), (hidden, queries), (2 * mlp, hidden), (hidden, mlp)]
+    return [*layer * config.layers, (config.vocab_size, hidden)]
+
+
+class _Matrices:
+    """Every layer has its own, so that no cache holds them."""
+
+    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._random = functools.partial(torch.randn, device=device, dtype=dtype)
+        shapes = matrix_shapes(config)
+        self.num_bytes = sum(outputs * inputs for outputs, inputs in shapes) * dtype.itemsize
+        self._products = [(self._product(shape), shape[1]) for shape in shapes]
+
+    def seconds(self, rows: int, *, head: bool) -> float:
+        products = self._products if head else self._products[:-1]
+        inputs = {width: self._random(rows, width) for width in {width for _, width in products}}
+
+        def step() -> None:
+            for product, width in products:
+                product(inputs[width])
+
+        return _median_seconds(_captured(step) if self._device.type == "cuda" else step)
+
+    def _product(self, shape: tuple[int, int]) -> _Product:
+        weight = self._random(shape).mul_(shape[1] ** -0.5)
+        if self._device.type == "cpu":
+            return Linear(weight)
+        return functools.partial(functional.linear, weight=weight)
+
+
+def _captured(step: Callable[[], None]) -> Callable[[], None]:
+    # cuBLAS sets itself up on first use in a stream, which it may not do during a capture.
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return _awaited(graph.replay)
+
+
+def _awaited(launch: Callable[[], object]) -> Callable[[], None]:
+    def run() -> None:
+        launch()
+        torch.cuda.synchronize()
+
+    return run
+
+
+def _median_seconds(run: Callable[[], object]) -> float:
+    run()
+    times: list[float] = []
+    deadline = time.perf_counter() + _SECONDS
+    while (started := time.perf_counter()) < deadline or len(times) < _FEWEST_RUNS:
+        run()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def _copy_rate(device: torch.device) -> float:
+    source = torch.rand(_COPY_BYTES[device.type] // 4, device=device)
+    copy = functools.partial(torch.empty_like(source).copy_, source)
+    return 2 * source.nbytes / _median_seconds(_awaited(copy) if device.type == "cuda" else copy)
+
+
+@torch.inference_mode()
+def _work(job: FloorsJob, emit: Callable[[object], None]) -> None:
+    choice = job.choice
+    config = read_config(model_folder(choice.model, choice.revision, weights=False), choice.model)
+    device = choose_device(choice.device)
+    dtype = choose_dtype(choice.dtype, config.checkpoint_dtype, device)
+    rate = _copy_rate(device)
+    matrices = _Matrices(config, device, dtype)
+    products = {batch: matrices.seconds(batch, head=True) * 1e3 for batch in job.batches}
+    prefill_rate = job.prefill_tokens / matrices.seconds(job.prefill_tokens, head=False)
+    if device.type == "cuda":
+        method = "cuBLAS in a CUDA graph"
+    else:
+        method = "packed for oneDNN" if packing_works(dtype) else "plain"
+    emit(
+        Floors(
+            copy_bytes_per_second=rate,
+            weight_bytes=matrices.num_bytes,
+            weights_read_ms=matrices.num_bytes / rate * 1e3,
+            products_ms=products,
+            prefill_tokens=job.prefill_tokens,
+            prefill_tokens_per_second=prefill_rate,
+            method=method,
+        )
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(serve_job(FloorsJob, _work))

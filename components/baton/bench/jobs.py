@@ -1,0 +1,55 @@
+"""What the processes that load torch are asked, and what they answer."""
+
+import argparse
+from typing import Self
+
+import msgspec
+
+from baton.bench.outcome import Outcome
+from baton.bench.workload import Workload
+
+PEER_MODULE = "baton.bench.peer"
+FLOORS_MODULE = "baton.bench.floors"
+
+
+class ModelChoice(msgspec.Struct, frozen=True):
+    """The built-in engine's options of the same names."""
+
+    model: str
+    revision: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    load_format: str = "auto"
+
+    @classmethod
+    def from_flags(cls, arguments: argparse.Namespace, model: str) -> Self:
+        device, dtype = arguments.device or "auto", arguments.dtype or "auto"
+        return cls(model, None, device, dtype, "dummy" if arguments.shape else "auto")
+
+
+class PeerJob(msgspec.Struct, frozen=True):
+    choice: ModelChoice
+    rounds: list[Workload]  # each has a clock of its own
+    prompt_seed: int
+    tokenizer: str | None = None
+
+
+class PeerResult(msgspec.Struct, frozen=True):
+    round: int
+    outcome: Outcome
+
+
+class FloorsJob(msgspec.Struct, frozen=True):
+    choice: ModelChoice
+    batches: list[int]
+    prefill_tokens: int
+
+
+class Floors(msgspec.Struct, frozen=True):
+    copy_bytes_per_second: float  # read and written
+    weight_bytes: int  # of the matrices that one step reads
+    weights_read_ms: float
+    products_ms: dict[int, float]  # by batch size
+    prefill_tokens: int
+    prefill_tokens_per_second: float
+    method: str
