@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from baton.cli import ps, up
+from baton.cli import bench, ps, up
 from baton.runtime.lifecycle import exit_status
 
 
@@ -13,7 +13,7 @@ def main() -> int:
         description="Serve language models with prefill and decode on separate workers.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in {"up": up, "ps": ps}.items():
+    for name, command in {"up": up, "ps": ps, "bench": bench}.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.add_argument(
