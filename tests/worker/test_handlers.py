@@ -1,5 +1,7 @@
 import asyncio
 import math
+import os
+from pathlib import Path
 
 import pytest
 from dynamo.llm.exceptions import Disconnected, EngineShutdown, HttpError, InvalidArgument
@@ -21,6 +23,7 @@ from baton.runtime.route_check import ROUTE_CHECK
 from baton.worker.handlers import HANDLERS
 from baton.worker.health import canary
 from baton.worker.metrics import WorkerMetrics
+from baton.worker.origins import Origins
 from tests.support.scripted_client import INFO, LAYOUT, ScriptedClient
 
 BODY = {"token_ids": [5, 6, 7], "stop_conditions": {"max_tokens": 1}}
@@ -28,10 +31,12 @@ TICKET = Ticket(LAYOUT, prompt_tokens=3, cached_tokens=0, first_tokens=(FirstTok
 
 
 class Bench:
-    def __init__(self, role):
+    def __init__(self, role, origins=None, max_queued=9):
         self.client = ScriptedClient()
         self.metrics = WorkerMetrics(self.client, "m")
-        self.handler = HANDLERS[role](self.client, Sampling(), self.metrics)
+        self.handler = HANDLERS[role](
+            self.client, Sampling(), self.metrics, origins or Origins(Path(os.devnull)), max_queued
+        )
 
     async def chunks(self, body, context=None):
         async with asyncio.timeout(10):

@@ -61,6 +61,7 @@ async def _announce(settings: FrontendSettings, membership: Membership) -> None:
     while not await _is_listening(host, settings.port):
         await asyncio.sleep(0.02)
     membership.update(state="ready", metrics_url=f"{http_url(host, settings.port)}/metrics")
+    membership.beat()
     logger.info("Listening at %s", http_url(settings.host, settings.port))
 
 

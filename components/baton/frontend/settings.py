@@ -60,6 +60,13 @@ class FrontendSettings(RuntimeSettings):
         minimum=0,
         maximum=2**32 - 1,
     )
+    worker_silence_seconds: int = _routing(
+        600,
+        "Move a request whose worker has sent nothing for this long, time in its queue included.",
+        env=("DYN_HTTP_BACKEND_STREAM_TIMEOUT_SECS",),
+        minimum=1,
+        exported=True,
+    )
     namespace_prefix: str | None = _routing(
         None,
         "Serve the workers of every namespace that begins with this.",

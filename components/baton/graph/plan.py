@@ -1,7 +1,7 @@
 """From a graph to the command line and environment of each of its processes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
@@ -23,6 +23,7 @@ class Launch:
     env: dict[str, str]
     restart: str
     drain_seconds: float
+    heartbeat_seconds: float = 0  # 0 watches no heartbeat
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def make_plan(
     placements = place([_demand(replica, hardware) for replica in replicas], hardware.gpus)
     for replica, placement in zip(replicas, placements, strict=True):
         launches.append(_launch(replica, placement, threads))
-    return Plan(graph.name, frontend, workers, tuple(launches))
+    watched = (replace(each, heartbeat_seconds=graph.heartbeat_seconds) for each in launches)
+    return Plan(graph.name, frontend, workers, tuple(watched))
 
 
 def _model_argv(graph: Graph, model: str | None) -> tuple[str, ...]:

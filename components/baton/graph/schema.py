@@ -10,13 +10,14 @@ from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.settings.declare import to_argv
 from baton.settings.spelling import suggestion
-from baton.settings.values import shown, to_int
+from baton.settings.values import shown, to_float, to_int
 from baton.settings.worker import WorkerSettings
 from baton.settings.yaml_file import Section, check_keys, place_of, read_yaml, spelling_of
 
 ROLES = ("prefill", "decode", "aggregated", "encode")
 RESTART_POLICIES = ("on-failure", "never")
 MAX_REPLICAS = 256
+DEFAULT_HEARTBEAT_SECONDS = 5
 
 _GROUP_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 _SET_ELSEWHERE = {
@@ -48,6 +49,7 @@ class Graph:
     model: str | None
     frontend_argv: tuple[str, ...]
     groups: tuple[Group, ...]
+    heartbeat_seconds: float
 
 
 def shipped_graphs() -> dict[str, Path]:
@@ -70,7 +72,7 @@ def find_graph(name: str) -> Path:
 
 def read_graph(path: Path) -> Graph:
     top = read_yaml(path)
-    check_keys(top, ("name", "model", "frontend", "workers"))
+    check_keys(top, ("name", "model", "frontend", "workers", "heartbeat-seconds"))
     workers = _section(top, "workers")
     graph = Graph(
         name=_text(top, "name") or path.stem,
@@ -78,6 +80,7 @@ def read_graph(path: Path) -> Graph:
         model=_text(top, "model"),
         frontend_argv=_flags(FrontendSettings, _section(top, "frontend"), path.parent),
         groups=tuple(_group(workers, name, path.parent) for name in workers),
+        heartbeat_seconds=_heartbeat_seconds(top),
     )
     if not any(group.replicas and group.role in ("decode", "aggregated") for group in graph.groups):
         raise _error(top, "workers", "no worker could answer; add a decode or aggregated one")
@@ -120,6 +123,17 @@ def _replicas(group: Section) -> int:
     if not 0 <= count <= MAX_REPLICAS:
         raise _error(group, "replicas", f"expected 0 to {MAX_REPLICAS}, got {count}")
     return count
+
+
+def _heartbeat_seconds(top: Section) -> float:
+    key = "heartbeat-seconds"
+    try:
+        seconds = DEFAULT_HEARTBEAT_SECONDS if top.get(key) is None else to_float(top[key])
+    except ValueError as error:
+        raise _error(top, key, str(error)) from None
+    if seconds != 0 and not 1 <= seconds <= 3600:
+        raise _error(top, key, f"expected 1 to 3600, or 0 for no limit, got {seconds:g}")
+    return seconds
 
 
 def _variables(env: Section) -> dict[str, str]:

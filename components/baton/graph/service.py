@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable, Mapping
 
 from baton.graph.console import Console
+from baton.graph.heartbeat import until_silent
 from baton.graph.plan import Launch
 from baton.graph.process import Process
 from baton.graph.restarts import MAX_RESTARTS, Backoff
-from baton.runtime.members import Member, State, forget_dead, live_members
+from baton.runtime.members import Member, State, forget_dead, record_of
 from baton.runtime.state import StateDir
 
 _POLL_SECONDS = 0.05
@@ -89,18 +90,25 @@ class Service:
         if self._stopping.is_set():  # asked to stop while there was no process to tell
             process.kill()
         self._set("starting")
-        watching = asyncio.create_task(self._await_ready(process.pid))
+        watching = asyncio.create_task(self._watch(process))
         status = await process.wait()
         watching.cancel()
         self._process = None
         forget_dead(self._state_dir)
         return status, f"{self.launch.name} {await process.cause()}"
 
-    async def _await_ready(self, pid: int) -> None:
-        while (pid, "ready") not in ((m.pid, m.state) for m in live_members(self._state_dir)):
+    async def _watch(self, process: Process) -> None:
+        while (record := record_of(self._state_dir, process.pid, "ready")) is None:
             await asyncio.sleep(_POLL_SECONDS)
         self._ready_at = time.monotonic()
         self._set("ready")
+        if seconds := self.launch.heartbeat_seconds:
+            await until_silent(record, seconds)
+            # Only its death closes its connections, which is what moves its requests on.
+            self._console.log(
+                f"{self.launch.name} has been frozen for {seconds:g} s, so it is killed"
+            )
+            process.kill()
 
     def _end(self, state: State, cause: str) -> str:
         self._set(state)

@@ -9,6 +9,7 @@ import time
 
 from baton.errors import BatonError
 from baton.graph import roster
+from baton.graph.compatibility import check_compatible
 from baton.graph.console import Console
 from baton.graph.plan import Plan
 from baton.graph.readiness import example_request, routing_problem
@@ -31,6 +32,7 @@ def run_graph(plan: Plan, state_dir: StateDir) -> None:
     roster.claim(state_dir)
     console = Console([launch.name for launch in plan.launches])
     console.log(f"Starting the graph {plan.name}, with its state in {state_dir.path}")
+    check_compatible(plan)
     # Once, here, so that the workers do not race for the same files behind one another's bars.
     for settings in (worker.settings for worker in plan.workers):
         model_folder(settings.model, settings.revision, weights=settings.load_format != "dummy")

@@ -1,5 +1,6 @@
 """Each worker and frontend keeps a record of itself in the state directory."""
 
+import asyncio
 import contextlib
 import os
 import secrets
@@ -13,6 +14,7 @@ from baton.runtime import locks
 from baton.runtime.state import StateDir
 
 State = Literal["starting", "ready", "draining", "restarting", "stopped", "failed"]
+HEARTBEAT_SECONDS = 0.5
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -31,10 +33,21 @@ class Membership:
 
     def __init__(self, state_dir: StateDir, role: str) -> None:
         forget_dead(state_dir)
+        self.state_dir = state_dir
         self._path = state_dir.members / f"{secrets.token_hex(8)}.json"
         self._member = Member(f"{role}-{os.getpid()}", role, os.getpid(), "starting")
         locks.hold(self._path.with_suffix(".lock"))
         self.update()
+
+    @property
+    def state(self) -> State:
+        return self._member.state
+
+    def beat(self) -> None:
+        """From now on, show the supervisor that this process's event loop still turns."""
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(self._path)
+        asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self.beat)
 
     def update(self, **changes: object) -> None:
         self._member = msgspec.structs.replace(self._member, **changes)
@@ -52,6 +65,14 @@ def write_json(path: Path, value: object) -> None:
 
 def live_members(state_dir: StateDir) -> list[Member]:
     return [member for path, member in _records(state_dir) if _is_alive(path)]
+
+
+def record_of(state_dir: StateDir, pid: int, state: State) -> Path | None:
+    """The record of a live process in that state. Its time of change is the last heartbeat."""
+    for path, member in _records(state_dir):
+        if (member.pid, member.state) == (pid, state) and _is_alive(path):
+            return path
+    return None
 
 
 def forget_dead(state_dir: StateDir) -> None:

@@ -308,6 +308,12 @@ class WorkerSettings(RuntimeSettings):
     health_check_payload: dict[str, Any] | None = _operation(
         None, "The request that health checks send, or `@FILE`.", env=("DYN_HEALTH_CHECK_PAYLOAD",)
     )
+    max_queued_requests: int = _operation(
+        512,
+        "How many requests may wait beyond a full batch. More are refused with a 503.",
+        env=("BATON_MAX_QUEUED_REQUESTS",),
+        minimum=0,
+    )
     engine_request_limit: int | None = _operation(
         None,
         "Admit this many requests at once, queue 16 more, and refuse the rest.",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from baton.contract import ChoiceFinish, Logprobs
+from baton.worker.origins import Origin
 
 Chunk = dict[str, Any]
 
@@ -13,9 +14,10 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends 
 class ChunkWriter:
     """Writes one request's chunks, and keeps count of its usage."""
 
-    def __init__(self, prompt_tokens: int) -> None:
-        self._prompt_tokens = prompt_tokens
-        self._completion_tokens = 0
+    def __init__(self, origin: Origin, resumed_tokens: int = 0) -> None:
+        self._prompt_tokens, self._cached_tokens = origin
+        self._completion_tokens = resumed_tokens
+        self._has_written = False
 
     def chunk(
         self,
@@ -23,9 +25,8 @@ class ChunkWriter:
         token_ids: Sequence[int],
         logprobs: Sequence[Logprobs] | None,
         finish: ChoiceFinish | None,
-        cached_tokens: int,
     ) -> Chunk:
-        is_first = self._completion_tokens == 0
+        is_first, self._has_written = not self._has_written, True
         self._completion_tokens += len(token_ids)
         chunk: Chunk = {"token_ids": list(token_ids), "index": choice}
         if logprobs:
@@ -36,15 +37,15 @@ class ChunkWriter:
             chunk["finish_reason"] = finish
         # The frontend ends a choice by itself at a stop string, and then never reads the last one.
         if is_first or finish:
-            chunk["completion_usage"] = self._usage(cached_tokens)
+            chunk["completion_usage"] = self._usage()
         return chunk
 
-    def _usage(self, cached_tokens: int) -> dict[str, Any]:
+    def _usage(self) -> dict[str, Any]:
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
 

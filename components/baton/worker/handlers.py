@@ -35,6 +35,7 @@ from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.worker import Role
 from baton.worker.chunks import Chunk, ChunkWriter
 from baton.worker.metrics import WorkerMetrics
+from baton.worker.origins import Origin, Origins
 from baton.worker.requests import Body, RefusedError, to_request
 
 logger = logging.getLogger(__name__)
@@ -44,10 +45,20 @@ _serial_numbers = itertools.count()
 
 
 class Handler(ABC):
-    def __init__(self, client: EngineClient, defaults: Sampling, metrics: WorkerMetrics) -> None:
+    def __init__(
+        self,
+        client: EngineClient,
+        defaults: Sampling,
+        metrics: WorkerMetrics,
+        origins: Origins,
+        max_queued: int,
+    ) -> None:
         self._client = client
         self._defaults = defaults
         self._metrics = metrics
+        self._origins = origins
+        self._max_open = client.info.max_batch_size * client.info.data_parallel_size + max_queued
+        self._open: set[Stream] = set()
 
     async def generate(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
         """Dynamo passes the second argument only if it is named `context`."""
@@ -69,43 +80,72 @@ class Handler(ABC):
     def _route_check_answer(self) -> Chunk:
         return {"token_ids": [], "finish_reason": "stop"}
 
-    def _translate(self, body: Body, context: Context) -> Request:
+    def _admit(
+        self, body: Body, context: Context, origin: Origin | None = None
+    ) -> tuple[Request, Origin | None]:
+        """The engine's request, and its origin if it has been at another worker before."""
         try:
-            return to_request(body, f"{context.id()}.{next(_serial_numbers)}", self._defaults)
+            request = to_request(body, f"{context.id()}.{next(_serial_numbers)}", self._defaults)
         except RefusedError as error:
             raise InvalidArgument(str(error)) from None
+        if origin is None or origin.prompt_tokens == len(request.prompt):
+            origin = self._origins.recall(context.id(), request.prompt) or origin
+        resumed = 0 if origin is None else len(request.prompt) - origin.prompt_tokens
+        # An answer that has begun is never turned away, and a full worker is not a sick one.
+        if len(self._open) >= self._max_open and not resumed and not request.probe:
+            self._origins.forget(context.id())
+            raise HttpError(503, f"the worker has {len(self._open)} open requests; try again later")
+        return replace(request, resumed_tokens=resumed), origin
+
+    def _remember(
+        self, request: Request, context: Context, origin: Origin | None, cached_tokens: int
+    ) -> Origin:
+        origin = origin or Origin(len(request.prompt), cached_tokens)
+        self._origins.note(context.id(), request.prompt, origin)
+        return origin
 
     @contextlib.contextmanager
     def _submitted(self, request: Request, context: Context) -> Iterator[Stream]:
         stream = self._client.submit(request)
+        self._open.add(stream)
+
+        def close() -> None:
+            self._open.discard(stream)
+            stream.abort()
+
+        def leave(gone: asyncio.Future[bool]) -> None:
+            close()
+            if not gone.cancelled():
+                self._origins.forget(context.id())
+
         # Dynamo abandons the generator of a client that left, so `finally` alone would come late.
         gone = asyncio.ensure_future(context.async_killed_or_stopped())
-        gone.add_done_callback(lambda _: stream.abort())
+        gone.add_done_callback(leave)
         try:
             yield stream
         finally:
             gone.cancel()
-            stream.abort()
+            close()
 
-    async def _stream(self, request: Request, context: Context) -> AsyncIterator[Chunk]:
-        writer = ChunkWriter(len(request.prompt))
+    async def _stream(
+        self, request: Request, origin: Origin | None, context: Context
+    ) -> AsyncIterator[Chunk]:
+        writer = None
         with self._submitted(request, context) as stream:
             async for frame in stream:
                 if isinstance(frame, Tokens):
-                    yield writer.chunk(
-                        frame.choice,
-                        frame.token_ids,
-                        frame.logprobs,
-                        frame.finish,
-                        frame.cached_tokens,
-                    )
+                    if writer is None:
+                        origin = self._remember(request, context, origin, frame.cached_tokens)
+                        writer = ChunkWriter(origin, request.resumed_tokens)
+                    yield writer.chunk(frame.choice, frame.token_ids, frame.logprobs, frame.finish)
                 elif frame.reason in ("cancelled", "error") and not context.is_stopped():
                     raise _dynamo_error(request, frame.failure)
+        self._origins.forget(context.id())
 
 
 class AggregatedHandler(Handler):
     def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        return self._stream(self._translate(body, context), context)
+        return self._stream(*self._admit(body, context), context)
 
 
 class PrefillHandler(Handler):
@@ -115,7 +155,7 @@ class PrefillHandler(Handler):
         return _handoff()
 
     async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        request = self._translate(body, context)
+        request, origin = self._admit(body, context)
         if not request.probe:  # a canary is answered here, and so takes no lease
             # The frontend has replaced the client's max_tokens with 1.
             stopping = replace(request.stopping, max_tokens=None)
@@ -125,13 +165,16 @@ class PrefillHandler(Handler):
         if response.reason in ("cancelled", "error"):
             raise _dynamo_error(request, response.failure)
         if response.ticket is not None:
-            yield _handoff(ticket=ticket_to_text(response.ticket))
+            origin = self._remember(request, context, origin, response.cached_tokens)
+            # Decode may be on another host, with origins of its own.
+            yield _handoff(ticket=ticket_to_text(response.ticket), origin=list(origin))
             return
         # The frontend would pass on only one chunk of ours, so decode relays a whole answer.
-        writer, cached = ChunkWriter(len(request.prompt)), response.cached_tokens
+        origin = origin or Origin(len(request.prompt), response.cached_tokens)
+        writer = ChunkWriter(origin, request.resumed_tokens)
         yield _handoff(
             answer=[
-                writer.chunk(choice.index, choice.token_ids, choice.logprobs, choice.finish, cached)
+                writer.chunk(choice.index, choice.token_ids, choice.logprobs, choice.finish)
                 for choice in response.choices
             ]
         )
@@ -146,17 +189,15 @@ class DecodeHandler(Handler):
         handoff = (body.get("prefill_result") or {}).get("disaggregated_params")
         if isinstance(handoff, dict) and "answer" in handoff:
             return _relay(handoff["answer"])
-        ticket = None if handoff is None else self._read_ticket(handoff)
-        return self._stream(self._continuation(body, context, ticket), context)
-
-    def _continuation(self, body: Body, context: Context, ticket: Ticket | None) -> Request:
-        if ticket is None:
-            return self._translate(body, context)
+        if handoff is None or (ticket := self._read_ticket(handoff)) is None:
+            return self._stream(*self._admit(body, context), context)
         try:
-            return replace(self._translate(body, context), phase="decode", ticket=ticket)
+            told = Origin(*handoff["origin"]) if "origin" in handoff else None
+            request, origin = self._admit(body, context, told)
         except Exception:
             self._client.release(ticket)
             raise
+        return self._stream(replace(request, phase="decode", ticket=ticket), origin, context)
 
     def _read_ticket(self, handoff: object) -> Ticket | None:
         try:

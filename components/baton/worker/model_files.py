@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def sampling_defaults(folder: Path) -> Sampling:
 def _combined(model: Path, tokenizer: Path) -> Path:
     # Dynamo takes one folder, and accepts only replicas that name the same one.
     digest = hashlib.sha256(os.fsencode(f"{model}\0{tokenizer}")).hexdigest()[:16]
-    folder = private_folder(user_folder() / f"model-{digest}")
+    folder = private_folder(user_folder() / f"{_readable(model)}-{digest}")
     files = [path for path in tokenizer.iterdir() if path.name not in _MODEL_FILES]
     for path in [*files, model / "generation_config.json"]:
         if path.is_file():
@@ -58,6 +59,11 @@ def _combined(model: Path, tokenizer: Path) -> Path:
     draft.replace(folder / "config.json")
     locks.keep_from_cleaners(folder)  # a frontend that starts next month will still read it
     return folder
+
+
+def _readable(model: Path) -> str:
+    """The end of the path, for an error that shows two of these folders' names."""
+    return re.sub(r"\W+", "-", str(model), flags=re.ASCII)[-100:].strip("-")
 
 
 def _frontend_config(path: Path) -> dict[str, Any]:

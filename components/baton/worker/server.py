@@ -20,6 +20,8 @@ from baton.worker.handlers import HANDLERS
 from baton.worker.health import canary
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.model_files import frontend_files, sampling_defaults
+from baton.worker.origins import Origins
+from baton.worker.peers import meet_peers, profile_of
 from baton.worker.publishers import publish_kv_events, publish_load
 from baton.worker.registration import check_parsers, register
 
@@ -70,6 +72,7 @@ class Worker:
         self._client = client
         serving = await self._join(client)
         self._membership.update(state="ready")
+        self._membership.beat()
         logger.info(
             "Serving %s as %s on %s, with a context of %d tokens",
             self._resolved.served_model_name,
@@ -90,7 +93,13 @@ class Worker:
             publish_kv_events(endpoint, client)
         if settings.publish_metrics:
             await publish_load(endpoint, client)
-        handler = HANDLERS[self._resolved.role](client, self._defaults, metrics)
+        origins = Origins(self._membership.state_dir.path / "origins")
+        handler = HANDLERS[self._resolved.role](
+            client, self._defaults, metrics, origins, settings.max_queued_requests
+        )
+        serves_files = _metrics_url(self._runtime) is not None
+        profile = profile_of(self._resolved, client.info, self._model_files, serves_files)
+        await meet_peers(self._runtime, profile, self._membership)
         self._serving = asyncio.ensure_future(
             endpoint.serve_endpoint(handler.generate, health_check_payload=health_check)
         )

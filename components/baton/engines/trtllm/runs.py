@@ -113,6 +113,7 @@ class Launcher:
             len(request.prompt),
             () if request.probe or discarded else self._factory_names,
             Path(self._failures.name, uuid.uuid4().hex),
+            request.resumed_tokens,
         )
         keywords = self._call_keywords(request, handoff_params)
         self._events.expect(request.prompt, keywords["cache_salt"])

@@ -21,7 +21,7 @@ def sampling_keywords(request: Request, choice: int) -> dict[str, Any]:
         "frequency_penalty": sampling.frequency_penalty,
         "repetition_penalty": sampling.repetition_penalty,
         # As in OpenAI's API, presence and frequency count the output only.
-        "prompt_ignore_length": len(request.prompt),
+        "prompt_ignore_length": len(request.prompt) - request.resumed_tokens,
         "logprobs": None if sampling.logprobs is None else max(1, sampling.logprobs),
         # Any end_id keeps the engine from adding the tokenizer's own stop tokens.
         "end_id": stop_ids[0] if stop_ids else 0,

@@ -33,6 +33,7 @@ class Steering:
     prompt_length: int
     factory_names: tuple[str, ...]
     failure_file: Path
+    resumed_tokens: int = 0
     _processors: tuple[Processor, ...] | None = field(default=None, init=False)
 
     @property
@@ -74,8 +75,9 @@ class Steering:
                 self._processors = build_processors(
                     resolve_factories(self.factory_names), self.info
                 )
+            answer_start = self.prompt_length - self.resumed_tokens
             for processor in self._processors:
-                processor(context[: self.prompt_length], context[self.prompt_length :], logits)
+                processor(context[:answer_start], context[answer_start:], logits)
         except Exception as error:
             # Raising would fail the whole batch, and the engine carries no message back.
             logger.exception("A logits processor failed")

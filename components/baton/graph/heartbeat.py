@@ -1,0 +1,20 @@
+"""Tells a frozen process from a busy one."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+_LOOK_SECONDS = 0.25
+
+
+async def until_silent(record: Path, seconds: float) -> None:
+    """Return when the record has not been touched for that long.
+
+    Looks are counted instead of time, so a pause of the whole machine is held against nobody.
+    """
+    last_beat, quiet_looks = 0, 0
+    while quiet_looks * _LOOK_SECONDS < seconds:
+        await asyncio.sleep(_LOOK_SECONDS)
+        with contextlib.suppress(FileNotFoundError):  # cleaned away: no sign either way
+            beat = record.stat().st_mtime_ns
+            last_beat, quiet_looks = beat, quiet_looks + 1 if beat == last_beat else 0

@@ -1,0 +1,71 @@
+"""Where a request's prompt ended when it first came.
+
+Dynamo migrates a request by sending it again under the same id, with the answer so far appended to
+the prompt and nothing to mark it. Penalties and usage need to know where the client's part ends.
+"""
+
+import hashlib
+import logging
+import os
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+logger = logging.getLogger(__name__)
+
+_RECORD = struct.Struct("<8sII")  # a check value, and an `Origin`
+_SLOTS = 2**20
+_CHECKED_TOKENS = 32
+
+
+class Origin(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+
+
+class Origins:
+    """A hash table of fixed size in a sparse file, which all workers of a state directory share.
+
+    So it outlives the worker that died, and needs no cleaning: a new record overwrites an old one.
+    Nor does it need a lock, since a torn or foreign record fails its check.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._has_failed = False
+
+    def note(self, request_id: str, prompt: Sequence[int], origin: Origin) -> None:
+        self._write(request_id, _RECORD.pack(_check(request_id, prompt, origin), *origin))
+
+    def forget(self, request_id: str) -> None:
+        """A client can choose its request's id, and may use it again for a longer prompt."""
+        self._write(request_id, bytes(_RECORD.size))
+
+    def recall(self, request_id: str, prompt: Sequence[int]) -> Origin | None:
+        record = os.pread(self._descriptor, _RECORD.size, _offset(request_id))
+        check, *fields = _RECORD.unpack(record.ljust(_RECORD.size, b"\0"))
+        origin = Origin(*fields)
+        known = origin.prompt_tokens <= len(prompt) and check == _check(request_id, prompt, origin)
+        return origin if known else None
+
+    def _write(self, request_id: str, record: bytes) -> None:
+        try:
+            os.pwrite(self._descriptor, record, _offset(request_id))
+        except OSError as error:  # a full disk must not fail the request
+            if not self._has_failed:
+                self._has_failed = True
+                logger.warning("Migrated requests may report wrong usage: %s", error)
+
+
+def _offset(request_id: str) -> int:
+    return int.from_bytes(_digest(request_id)) % _SLOTS * _RECORD.size
+
+
+def _check(request_id: str, prompt: Sequence[int], origin: Origin) -> bytes:
+    tail = prompt[max(0, origin.prompt_tokens - _CHECKED_TOKENS) : origin.prompt_tokens]
+    return _digest(f"{request_id} {tuple(origin)} {list(tail)}")
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()
