@@ -11,11 +11,10 @@ from pathlib import Path
 import msgspec
 
 from baton.bench.children import run_job
-from baton.bench.engine_flags import add_engine_flags, fill_defaults, largest_batch
+from baton.bench.engine_flags import add_engine_flags, engine_settings, fill_defaults, largest_batch
 from baton.bench.engine_report import DecodeStep, EngineReport, Generation, Prefill, floor_lines
 from baton.bench.engine_timer import GREEDY, TOP_P, EngineTimer
 from baton.bench.files import check_writable, cpu_threads, write_json
-from baton.bench.flags import settings_of
 from baton.bench.jobs import (
     FLOORS_MODULE,
     PEER_MODULE,
@@ -140,7 +139,7 @@ def run(arguments: argparse.Namespace) -> None:
             finished = run_to_end(bench.measure())
         finally:  # a part that fails does not cost the figures before it
             if arguments.json and bench.report.decode:
-                content = {"settings": settings_of(arguments), "interrupted": not finished}
+                content = {"settings": engine_settings(arguments), "interrupted": not finished}
                 content |= msgspec.structs.asdict(bench.report)
                 write_json(arguments.json, "baton-bench-engine", content)
     if not finished:

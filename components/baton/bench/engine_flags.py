@@ -31,7 +31,8 @@ _PEER_CASES = {
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     def add(flag: str, text: str, **options: Any) -> None:
         cuda, cpu = (_DEFAULTS[device][flag.replace("-", "_")] for device in ("cuda", "cpu"))
-        parser.add_argument(f"--{flag}", help=f"{text} (GPU: {cuda}, CPU: {cpu})", **options)
+        text += f" (GPU: {cuda}, CPU: {cpu})"
+        parser.add_argument(f"--{flag}", default=None, help=text, **options)
 
     flags.add_shared_flags(parser, needs_model=True)
     add("batch", "requests in a decode step", type=flags.count, nargs="+")
@@ -44,13 +45,21 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         type=flags.lengths,
         nargs=3,
         action="append",
+        default=None,
         metavar=("BATCH", "INPUT", "OUTPUT"),
         help="time whole requests sent at once, such as 16 16-200 128; --peer has default ones",
     )
     parser.add_argument(
         "--rounds", type=flags.count, default=2, help="runs of each --generate; the best counts"
     )
-    parser.add_argument("--no-floors", action="store_true", help="leave out the device's floors")
+    parser.add_argument(
+        "--no-floors", action="store_true", default=False, help="leave out the device's floors"
+    )
+
+
+def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("model", "shape", "dtype", "device", "peer", *_DEFAULTS["cpu"], "generate", "rounds")
+    return {name: getattr(arguments, name) for name in names}
 
 
 def largest_batch(arguments: argparse.Namespace) -> int:

@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from baton.bench.shapes import SHAPES
@@ -24,10 +24,6 @@ def add_shared_flags(parser: argparse.ArgumentParser, *, needs_model: bool) -> N
     parser.add_argument("--device", type=_flag(to_device), help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--peer", choices=["transformers"], help="also time its `generate`")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results there too")
-
-
-def settings_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(arguments).items() if not callable(value)}
 
 
 def _flag(read: Callable[[str], Value]) -> Callable[[str], Value]:

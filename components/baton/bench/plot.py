@@ -16,7 +16,7 @@ from baton.bench.summary import Limits
 from baton.bench.table import figure
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_PERCENTILES = (0, 50, 90, 99, 99.9)
+_PERCENTILES = (10, 50, 90, 99, 99.9)
 _LEAST_MS = 0.01  # two chunks can come in one read, and a log scale has no zero
 
 
@@ -57,7 +57,7 @@ def _draw_tail(
     for report in reports:
         values = [max(t * 1e3, _LEAST_MS) for each in _completed(report) for t in times(each)]
         highest = _PERCENTILES[-1 if len(values) >= 1000 else -2]
-        percentiles = 100 - np.geomspace(100, 100 - highest, 200)
+        percentiles = 100 - np.geomspace(100 - _PERCENTILES[0], 100 - highest, 200)
         curve = np.percentile(values, percentiles) if values else percentiles * np.nan
         axes.plot(_stretched(percentiles), curve, linewidth=2)
     right = axes.get_xlim()[1]

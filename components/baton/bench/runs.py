@@ -9,6 +9,7 @@ import msgspec
 from tqdm import tqdm
 
 from baton.bench.outcome import Outcome
+from baton.bench.progress import Progress
 from baton.bench.summary import Limits, Summary, caveats, summarize
 from baton.bench.targets import Observer, Target, Trial
 from baton.bench.workload import Call
@@ -55,29 +56,22 @@ class Runner:
         run = Run(self._unique(target.name))
         self.runs.append(run)
         total = len(self._trial.workload.calls)
-        # Where the bar cannot be redrawn, as in a log, it is written only now and then.
-        interval = 0.2 if sys.stderr.isatty() else 10
-        with tqdm(desc=run.name, total=total, unit="request", mininterval=interval) as bar:
+        with Progress(run.name, total) as progress:
 
             def record(outcome: Outcome) -> None:
                 run.outcomes.append(outcome)
-                bar.update()
-
-            def show_phase(phase: str) -> None:
-                if not phase:
-                    bar.unpause()  # its rate and time left are those of the measured part
-                bar.set_postfix_str(phase, refresh=sys.stderr.isatty())
+                progress.advance()
 
             def log(line: str) -> None:
                 if self._verbose:
                     tqdm.write(line, sys.stderr)
 
             try:
-                await target.play(self._trial, Observer(record, show_phase, log, run.details))
+                await target.play(
+                    self._trial, Observer(record, progress.show_phase, log, run.details)
+                )
             except BatonError as error:
                 run.failure = str(error)
-            finally:
-                bar.set_postfix_str("", refresh=False)
 
     def _unique(self, name: str) -> str:
         taken = {run.name for run in self.runs}

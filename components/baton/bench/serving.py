@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 
 from baton.bench.client import RequestStyle
 from baton.bench.files import check_writable, cpu_threads, write_json
-from baton.bench.flags import settings_of
 from baton.bench.jobs import ModelChoice
 from baton.bench.runs import Runner, RunReport, report_on
 from baton.bench.shapes import write_shape
@@ -20,7 +19,7 @@ from baton.bench.summary import Limits
 from baton.bench.table import render_table
 from baton.bench.targets import GraphTarget, PeerTarget, Target, Trial, UrlTarget
 from baton.bench.workload import Workload, describe, warm_up_for
-from baton.bench.workload_flags import recipe_from, workload_from
+from baton.bench.workload_flags import Recipe, recipe_from, workload_from
 from baton.errors import BatonError
 from baton.graph.hardware import find_hardware
 from baton.graph.plan import make_plan
@@ -50,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         finished = run_to_end(runner.play(targets, arguments.together))
     limits = Limits(arguments.ttft, arguments.itl, arguments.pause)
     reports = [report_on(each, workload.calls, limits) for each in runner.runs]
-    settings = settings_of(arguments) | dataclasses.asdict(recipe)
+    settings = _settings(arguments, recipe, workload)
     if any(report.outcomes for report in reports):
         print(f"\n{render_table(reports)}", flush=True)
         if arguments.json:
@@ -137,6 +136,16 @@ def _peer_model(
     if model is None:
         raise BatonError("--peer needs a model: give --model, --shape or --graph")
     return ModelChoice.from_flags(arguments, model)
+
+
+def _settings(
+    arguments: argparse.Namespace, recipe: Recipe, workload: Workload
+) -> dict[str, object]:
+    """The flags, with the defaults that took effect."""
+    values = vars(arguments) | dataclasses.asdict(recipe)
+    if any(call.arrival is None for call in workload.calls):
+        values["concurrency"] = workload.concurrency
+    return {name: each for name, each in values.items() if each is not None and not callable(each)}
 
 
 def _calls(workload: Workload) -> list[dict[str, object]]:

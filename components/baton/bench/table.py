@@ -28,8 +28,8 @@ def render_table(reports: Sequence[RunReport]) -> str:
 
 def figure(value: float | None) -> str:
     """At least three digits, and no exponent."""
-    if value is None:
-        return _NOTHING
+    if not value:
+        return _NOTHING if value is None else "0"
     return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
 
 

@@ -67,7 +67,7 @@ class UrlTarget:
             await LoadGenerator(trial.warm_up, write, server.send, warm.append).run()
             if warm and all(each.error for each in warm):
                 raise BatonError(f"no warm-up request succeeded: {warm[0].error}")
-            observer.show_phase("")
+            observer.show_phase("measuring")
             started, used = time.perf_counter(), time.process_time()
             await LoadGenerator(trial.workload, write, server.send, observer.record).run()
             share = (time.process_time() - used) / (time.perf_counter() - started)
@@ -134,6 +134,7 @@ class PeerTarget:
                 observer.record(result.outcome)
 
         observer.details.update(peer=self.choice, threads=self.threads)
+        observer.show_phase("loading, warming up and measuring")
         rounds = [trial.warm_up, trial.workload]
         job = PeerJob(self.choice, rounds, trial.prompt_seed, trial.tokenizer)
         await run_job(PEER_MODULE, job, PeerResult, record, self.threads, observer.log)

@@ -30,7 +30,7 @@ _REQUIRED = {
     "output": "GeneratedTokens or output_length",
 }
 _HEADER_LINES = 50
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]|(?:#|//).*)*")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]|(?:#|//|```).*)*")
 
 _Record = tuple[int, dict[str, Any]]  # a line number, and the values by column
 
@@ -123,7 +123,7 @@ def _csv_records(text: str) -> Iterator[_Record]:
     try:
         for raw in reader:
             line, cells = header_line + reader.line_num, [cell.strip() for cell in raw]
-            if not "".join(cells).strip("\x1a") or cells[0].startswith("#"):
+            if not "".join(cells).strip("\x1a") or cells[0].startswith(("#", "```")):
                 continue
             if list(map(_column, cells)) == header:  # files that were joined
                 continue

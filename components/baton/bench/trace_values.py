@@ -46,7 +46,8 @@ def read_hash_ids(line: int, value: object) -> tuple[int, ...]:
 
 def read_seconds(cells: Sequence[Cell], unit: str | None, usual_unit: str | None) -> list[float]:
     """Seconds from the earliest. `unit` is the user's, and `usual_unit` the format's."""
-    if not _NUMBER.fullmatch(cells[0][1]):
+    are_numbers = [bool(_NUMBER.fullmatch(text)) for _, text in cells[:9]]
+    if 2 * sum(are_numbers) <= len(are_numbers):  # most decide, so that an error names the odd one
         return _date_offsets(cells)
     numbers = [_number(*cell) for cell in cells]
     first = min(numbers)

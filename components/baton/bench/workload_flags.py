@@ -73,7 +73,7 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def recipe_from(arguments: argparse.Namespace) -> Recipe:
-    kind = arguments.workload or ("trace" if arguments.trace else "fixed")
+    kind = arguments.workload = arguments.workload or ("trace" if arguments.trace else "fixed")
     values = vars(arguments)
     given = {name: values[name] for name in (*_FIELDS, "time_unit") if values[name] is not None}
     for name in given:

@@ -17,7 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_report_flags(parser)
     commands = parser.add_subparsers(title="other commands", dest="command")
     text = "time the built-in engine alone, beside the device's floors"
-    add_engine_flags(commands.add_parser("engine", help=text, description=text))
+    # With defaults of its own it would undo a --json or --dtype that stands before `engine`.
+    add_engine_flags(
+        commands.add_parser(
+            "engine", help=text, description=text, argument_default=argparse.SUPPRESS
+        )
+    )
     text = "write a model folder without weights, for --load-format dummy"
     shape = commands.add_parser("shape", help=text, description=text)
     shape.add_argument("name", choices=SHAPES)
