@@ -51,6 +51,9 @@ class ScriptedEngine:
             raise KeyError("no such slot")
         self._commands.put(command)
 
+    def progress(self):
+        return None
+
     def run(self):
         while not isinstance(command := self._commands.get(), Shutdown):
             match command:

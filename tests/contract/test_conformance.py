@@ -275,6 +275,55 @@ async def test_counters_add_up_and_leave_probes_out(engines):
     assert sum(client.load.prompt_tokens.values()) == sum(before.prompt_tokens.values()) + 50
 
 
+async def test_timings_cover_each_request_and_no_probe(engines):
+    client = engines.whole
+    batches = watch_batches(client)
+
+    def reported(field):
+        return [each for batch in batches for each in getattr(batch, field)]
+
+    await asyncio.gather(*(answer(client, request(new_prompt(20), 30)) for _ in range(12)))
+    await until(lambda: sum(step.batch_size for step in reported("steps")) >= 12 * 30)
+    assert 1 < max(step.batch_size for step in reported("steps")) <= LIMITS["max_batch_size"]
+    assert all(step.seconds > 0 for step in reported("steps"))
+    assert len(reported("queue_seconds")) == 12
+    await until_idle(client)
+    batches.clear()
+    await answer(client, request([1], 1, probe=True))
+    assert reported("steps") == reported("queue_seconds") == []
+
+
+async def test_evictions_are_counted(engines):
+    before = engines.whole.load.totals.get("evictions", 0)
+    for _ in range(3):  # half as much again as the pool holds
+        await answer(engines.whole, request(new_prompt(1000), 2))
+    await until(lambda: engines.whole.load.totals.get("evictions", 0) >= before + 3 * 31 - 64)
+
+
+async def test_a_cache_is_cleared_or_else_left_alone_with_a_reason(engines):
+    asked, batches = request(new_prompt(3 * BLOCK + 5)), watch_batches(engines.whole)
+    cold = await answer(engines.whole, asked)
+    await until(lambda: any(batch.kv_events for batch in batches))
+    await until_idle(engines.whole)
+    batches.clear()
+    cleared = await engines.whole.clear_cache()
+    events = [event for batch in batches for event in batch.kv_events]
+    removed = [h for e in events if isinstance(e, BlocksRemoved) for h in e.block_hashes]
+    again = await answer(engines.whole, asked)
+    assert outcome(again) == outcome(cold)
+    if cleared.refusal is None:
+        assert (len(removed), again.cached_tokens) == (cleared.evicted_blocks, 0)
+        assert cleared.evicted_blocks >= 3
+    else:
+        assert engines.whole.info.layout.engine != "builtin"
+        assert (cleared.evicted_blocks, again.cached_tokens) == (0, 3 * BLOCK)
+
+
+async def test_an_idle_engine_has_a_heartbeat_and_no_step_due(engines):
+    client, before = engines.whole, engines.whole.heartbeats
+    await until(lambda: client.heartbeats > before and client.progress is None)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 async def test_closing_ends_every_open_request(engine, tiny_model):
     async with running(kit_for(engine, tiny_model).spec("aggregated", **LIMITS)) as client:

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from baton.contract.codec import StreamDecoder, encode_framed
 from baton.contract.engine import Engine, host_engine
+from baton.contract.log_format import start_logging
 from baton.contract.messages import Command, EngineFailed, EngineSpec, Message, Report, Shutdown
 
 logger = logging.getLogger(__name__)
@@ -75,13 +76,12 @@ def _exit(status: int) -> NoReturn:
 
 
 def main() -> NoReturn:
-    descriptor, log_level = map(int, sys.argv[1:])
+    descriptor, log_level, as_json = map(int, sys.argv[1:])
     # A signal to the whole process group must leave the engine running while its worker drains.
     # Handlers, unlike SIG_IGN, are not inherited by the programs that an engine starts.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("baton").setLevel(log_level)
+    start_logging(log_level, bool(as_json))
     os.set_inheritable(descriptor, False)
     _EngineHost(socket.socket(fileno=descriptor)).serve()
 

@@ -11,6 +11,7 @@ import sys
 
 from baton.contract.client import EngineClient
 from baton.contract.codec import CodecError, StreamDecoder, encode_framed
+from baton.contract.log_format import logs_json
 from baton.contract.messages import Command, EngineSpec
 
 _EXIT_SECONDS = 30
@@ -33,7 +34,7 @@ class ChildProcessClient(EngineClient):
         command = [sys.executable, "-P", "-m", "baton.contract.child_main"]
         with theirs:
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(log_level)],
+                [*command, str(theirs.fileno()), str(log_level), str(int(logs_json()))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 # The child must find the factory wherever this process would.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from typing import Self
 
@@ -10,11 +11,14 @@ from baton.contract.codec import CodecError
 from baton.contract.engine import StartError
 from baton.contract.limits import refusal
 from baton.contract.messages import (
+    CacheCleared,
+    ClearCache,
     Command,
     EngineFailed,
     EngineInfo,
     EngineSpec,
     Failure,
+    Heartbeat,
     LoadSnapshot,
     Message,
     OutputBatch,
@@ -23,7 +27,7 @@ from baton.contract.messages import (
     Shutdown,
     Ticket,
 )
-from baton.contract.routing import FrameRouter, Stream
+from baton.contract.routing import FrameRouter, Stream, Watcher
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +39,13 @@ class EngineClient(ABC):
 
     def __init__(self) -> None:
         self.load = LoadSnapshot()
+        self.heartbeats = 0
+        self.progress: int | None = None  # in the latest heartbeat
         self._router = FrameRouter(self._send_if_alive)
         self.dropped_frames = self._router.dropped
         self._listeners: list[Callable[[OutputBatch], None]] = []
+        self._watch: Callable[[Request], Watcher | None] = lambda _: None
+        self._clearings: deque[asyncio.Future[CacheCleared]] = deque()
         self._started = asyncio.Event()
         self._ended = asyncio.Event()
         self._end_cause = ""
@@ -58,7 +66,7 @@ class EngineClient(ABC):
 
     def submit(self, request: Request) -> Stream:
         """Send a request. Whatever goes wrong with it is its stream's terminal frame."""
-        stream = self._router.open(request.request_id)
+        stream = self._router.open(request.request_id, self._watch(request))
         if failure := self._try_to_send(request):
             self._router.fail(request.request_id, failure)
             if request.ticket is not None:
@@ -69,6 +77,19 @@ class EngineClient(ABC):
         """Free the blocks behind a ticket that will not be submitted."""
         self._send_if_alive(Release(ticket))
 
+    async def clear_cache(self) -> CacheCleared:
+        """Return once the listeners have seen the blocks go."""
+        if self._ended.is_set():
+            return CacheCleared(refusal=self._end_cause)
+        cleared = asyncio.get_running_loop().create_future()
+        self._clearings.append(cleared)
+        self._send(ClearCache())
+        return await asyncio.shield(cleared)
+
+    def watch_requests(self, watch: Callable[[Request], Watcher | None]) -> None:
+        """Call `watch` for each later request, and what it returns with each of its frames."""
+        self._watch = watch
+
     def add_listener(self, listener: Callable[[OutputBatch], None]) -> None:
         """Show every later batch to `listener`, before its frames reach their streams."""
         self._listeners.append(listener)
@@ -78,10 +99,14 @@ class EngineClient(ABC):
         await self._ended.wait()
         return self._end_cause
 
+    def give_up(self, cause: str) -> None:
+        """Take an engine that hangs for dead. Its requests end at once; `close` is still due."""
+        self._send_if_alive(Shutdown())
+        self._end(cause)
+
     async def close(self) -> None:
         """Stop the engine. Requests that are still open end in an error."""
-        self._send_if_alive(Shutdown())
-        self._end("the engine was shut down")
+        self.give_up("the engine was shut down")
         await self._join()
 
     @abstractmethod
@@ -112,6 +137,9 @@ class EngineClient(ABC):
         match message:
             case OutputBatch():
                 self._receive_batch(message)
+            case Heartbeat():
+                self.heartbeats += 1
+                self.progress = message.progress
             case EngineInfo():
                 self.info = message
                 self._started.set()
@@ -130,6 +158,9 @@ class EngineClient(ABC):
                 logger.exception("A listener failed on an output batch")
         for frame in batch.frames:
             self._router.route(frame)
+        for cleared in batch.cleared:
+            if self._clearings:
+                self._clearings.popleft().set_result(cleared)
 
     def _end(self, cause: str) -> None:
         if not self._ended.is_set():
@@ -137,3 +168,5 @@ class EngineClient(ABC):
             self._ended.set()
             self._started.set()
             self._router.fail_all(Failure("engine_dead", cause))
+            while self._clearings:
+                self._clearings.popleft().set_result(CacheCleared(refusal=cause))

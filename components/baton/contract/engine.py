@@ -2,6 +2,7 @@
 
 import logging
 import pkgutil
+import threading
 from collections.abc import Callable
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from baton.contract.messages import (
     EngineFailed,
     EngineInfo,
     EngineSpec,
+    Heartbeat,
     OutputBatch,
     Report,
 )
@@ -17,6 +19,8 @@ from baton.contract.messages import (
 logger = logging.getLogger(__name__)
 
 Emit = Callable[[OutputBatch], None]
+
+_HEARTBEAT_SECONDS = 0.25
 
 
 class StartError(Exception):
@@ -38,15 +42,22 @@ class Engine(Protocol):
     def run(self) -> None:
         """Emit a first load snapshot, then serve until `Shutdown`. Raising means death."""
 
+    def progress(self) -> int | None:
+        """From any thread: a number that changes with each step, or None while no step is due."""
+
 
 def host_engine(
     spec: EngineSpec, report: Callable[[Report], None], on_built: Callable[[Engine], None]
 ) -> bool:
     """Build and run an engine on this thread. Return whether it ended cleanly."""
+    ended = threading.Event()
     try:
         engine: Engine = pkgutil.resolve_name(spec.factory)(spec.options, report)
         on_built(engine)
         report(engine.info)
+        threading.Thread(
+            target=_beat, args=(engine, report, ended), name="heartbeat", daemon=True
+        ).start()
         engine.run()
     except StartError as error:
         report(EngineFailed(str(error)))
@@ -55,4 +66,11 @@ def host_engine(
         report(EngineFailed(f"{type(error).__name__}: {error}"))
     else:
         return True
+    finally:
+        ended.set()
     return False
+
+
+def _beat(engine: Engine, report: Callable[[Report], None], ended: threading.Event) -> None:
+    while not ended.wait(_HEARTBEAT_SECONDS):
+        report(Heartbeat(engine.progress()))

@@ -48,5 +48,9 @@ class InProcessClient(EngineClient):
                 engine.send(Shutdown())
 
     async def _join(self) -> None:
-        if self._engine is not None:  # loading cannot be interrupted, so it is not waited for
-            await asyncio.to_thread(self._thread.join, _JOIN_SECONDS)
+        if self._engine is None:  # loading cannot be interrupted, so it is not waited for
+            return
+        # Polled, since a join on another thread would hold up the exit if the engine hangs.
+        deadline = self._loop.time() + _JOIN_SECONDS
+        while self._thread.is_alive() and self._loop.time() < deadline:
+            await asyncio.sleep(0.005)

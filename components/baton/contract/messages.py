@@ -158,6 +158,10 @@ class Release(Tagged, frozen=True):
     ticket: Ticket
 
 
+class ClearCache(Tagged, frozen=True):
+    """Evict every cached block that nothing holds. One `CacheCleared` answers each, in order."""
+
+
 class Shutdown(Tagged, frozen=True):
     """Stop at once. Draining is the worker's business, before it sends this."""
 
@@ -226,6 +230,21 @@ class TransferReport(Record, frozen=True):
     seconds: float | None = None
 
 
+class StepReport(Record, frozen=True):
+    """One pass of the model."""
+
+    seconds: float
+    batch_size: int  # sequences
+
+
+class CacheCleared(Record, frozen=True):
+    """It comes with, or after, the events that remove its blocks."""
+
+    evicted_blocks: int = 0
+    held_blocks: int = 0  # by open requests and leases, so they stay
+    refusal: str | None = None  # why nothing was done
+
+
 class LoadSnapshot(Record, frozen=True):
     """An engine's state. The keys are metric labels, and an engine omits what it cannot know."""
 
@@ -234,6 +253,7 @@ class LoadSnapshot(Record, frozen=True):
     prompt_tokens: dict[Literal["computed", "cached", "transferred"], int] = {}  # since the start
     generated_tokens: int = 0  # since the start
     used_blocks_by_rank: tuple[int, ...] = ()  # what the router weighs
+    totals: dict[Literal["preemptions", "evictions", "expired_leases"], int] = {}  # since the start
 
 
 Frame = Tokens | End
@@ -248,6 +268,9 @@ class OutputBatch(Tagged, frozen=True):
     transfers: tuple[TransferReport, ...] = ()
     load: LoadSnapshot | None = None
     native_metrics: str | None = None  # the engine's own series, in Prometheus text format
+    steps: tuple[StepReport, ...] = ()
+    queue_seconds: tuple[float, ...] = ()  # for each request that has now got its first blocks
+    cleared: tuple[CacheCleared, ...] = ()
 
 
 class EngineInfo(Tagged, frozen=True):
@@ -264,12 +287,18 @@ class EngineInfo(Tagged, frozen=True):
     prefills_whole_context: bool = True
 
 
+class Heartbeat(Tagged, frozen=True):
+    """Sent for a running engine several times a second, even in mid-step."""
+
+    progress: int | None = None  # see `Engine.progress`
+
+
 class EngineFailed(Tagged, frozen=True):
     """An engine's last message when it could not start, or died."""
 
     message: str
 
 
-Command = Request | Abort | Release | Shutdown
-Report = EngineInfo | OutputBatch | EngineFailed
+Command = Request | Abort | Release | ClearCache | Shutdown
+Report = EngineInfo | OutputBatch | Heartbeat | EngineFailed
 Message = Command | Report | EngineSpec | Ticket

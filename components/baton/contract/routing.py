@@ -7,14 +7,19 @@ from typing import Literal, Self
 
 from baton.contract.messages import Abort, Command, End, Failure, Frame, Release
 
+Watcher = Callable[[Frame], None]
+
 
 class Stream:
     """One request's frames, in order. The last, and only the last, is an `End`."""
 
-    def __init__(self, request_id: str, send: Callable[[Command], None]) -> None:
+    def __init__(
+        self, request_id: str, send: Callable[[Command], None], watcher: Watcher | None
+    ) -> None:
         self.request_id = request_id
         self.next_number = 0
         self._send = send
+        self._watcher = watcher
         self._frames: deque[Frame] = deque()
         self._arrived = asyncio.Event()
         self._ended = False
@@ -46,6 +51,8 @@ class Stream:
         self.next_number += 1
         self._ended = isinstance(frame, End)
         self._arrived.set()
+        if self._watcher is not None:
+            self._watcher(self._frames[-1])
 
     def _without_ticket(self, frame: Frame) -> Frame:
         """A ticket that crossed an abort has no reader, and would hold its blocks until expiry."""
@@ -63,10 +70,10 @@ class FrameRouter:
         self._send = send
         self._streams: dict[str, Stream] = {}
 
-    def open(self, request_id: str) -> Stream:
+    def open(self, request_id: str, watcher: Watcher | None = None) -> Stream:
         if request_id in self._streams:
             raise ValueError(f"request id {request_id!r} is already in use")
-        stream = self._streams[request_id] = Stream(request_id, self._send)
+        stream = self._streams[request_id] = Stream(request_id, self._send, watcher)
         return stream
 
     def route(self, frame: Frame) -> None:

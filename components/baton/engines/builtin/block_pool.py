@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from baton.contract import BlocksRemoved, BlocksStored, KvEvent
+from baton.contract import BlocksRemoved, BlocksStored, CacheCleared, KvEvent
 
 Digest = bytes
 
@@ -34,6 +34,7 @@ class BlockPool:
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
+        self.evictions = 0  # to make room; clearing does not count
         self._holders = [0] * num_blocks
         self._leases = [0] * num_blocks
         self._active = 0
@@ -75,16 +76,17 @@ class BlockPool:
         return self._holders[block] + self._leases[block] == 1 and block not in self._digest_of
 
     def allocate(self, count: int) -> list[int]:
-        evicted = []
-        blocks = [self._free.pop() for _ in range(min(count, len(self._free)))]
-        while len(blocks) < count:
-            block, _ = self._cached.popitem(last=False)
-            evicted.append(event_hash(self._forget(block)))
-            blocks.append(block)
-        if evicted:
-            self._events.append(BlocksRemoved(tuple(evicted)))
+        if (missing := count - len(self._free)) > 0:
+            self.evictions += missing
+            self._evict(missing)
         # Neighbours in order move as one descriptor.
-        return self.hold(sorted(blocks))
+        return self.hold(sorted(self._free.pop() for _ in range(count)))
+
+    def clear(self) -> CacheCleared:
+        """Evict every cached block. Those in use stay findable, as their children are to come."""
+        if count := len(self._cached):
+            self._evict(count)
+        return CacheCleared(count, self.num_blocks - self.available)
 
     def hold(self, blocks: list[int]) -> list[int]:
         """Add a holder to each block."""
@@ -147,6 +149,11 @@ class BlockPool:
     def take_events(self) -> tuple[KvEvent, ...]:
         events, self._events = tuple(self._events), []
         return events
+
+    def _evict(self, count: int) -> None:
+        blocks = [self._cached.popitem(last=False)[0] for _ in range(count)]
+        self._events.append(BlocksRemoved(tuple(event_hash(self._forget(each)) for each in blocks)))
+        self._free += blocks
 
     def _discard(self, block: int) -> None:
         if block in self._digest_of:

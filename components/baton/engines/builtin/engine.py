@@ -1,13 +1,15 @@
 """The engine loop: take what has arrived, launch a step, land a step, report."""
 
-from collections import Counter
+import time
 from collections.abc import Iterator
 from itertools import islice
 from queue import SimpleQueue
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from baton.contract import (
     Abort,
+    CacheCleared,
+    ClearCache,
     Command,
     Emit,
     EndReason,
@@ -27,15 +29,17 @@ from baton.engines.builtin.job import Job
 from baton.engines.builtin.sampling.preparer import Prepared, Preparer
 from baton.engines.builtin.scheduler import Scheduler
 from baton.engines.builtin.step import Chunk, Drawn, Launched, Runner, Step
-from baton.transfer.events import TransferCrashed, TransferEvent
+from baton.engines.builtin.tally import Tally
+from baton.transfer.events import LeaseEnded, TransferCrashed, TransferEvent
 
 
 class Arrival(NamedTuple):
     job: Job
     recompute_cause: str | None  # why its ticket's KV cache will not be pulled
+    arrived_at: float
 
 
-InboxItem = Arrival | Prepared | Abort | Shutdown | TransferEvent | TransferCrashed
+InboxItem = Arrival | Prepared | Abort | ClearCache | Shutdown | TransferEvent | TransferCrashed
 
 
 class BuiltinEngine:
@@ -59,14 +63,14 @@ class BuiltinEngine:
         self._inbox = inbox
         self._emit = emit
         self._overlap = overlap
-        self._in_flight: tuple[Step, Launched] | None = None
+        self._in_flight: tuple[Step, float, Launched] | None = None
         self._jobs: dict[str, Job] = {}
         self._probes: set[Job] = set()
         self._frames: list[Frame] = []
-        self._prompt_tokens: Counter[Literal["computed", "cached", "transferred"]] = Counter(
-            {"computed": 0, "cached": 0, "transferred": 0}
-        )
-        self._generated_tokens = 0
+        self._cleared: list[CacheCleared] = []
+        self._tally = Tally()
+        self._turns = 0
+        self._asleep = False
         self._reported_load: LoadSnapshot | None = None
         self._stopping = False
 
@@ -75,7 +79,7 @@ class BuiltinEngine:
             case Request():
                 job = Job(command, output_limit(command, self.info))
                 cause = None if command.ticket is None else self._take_ticket(job, command.ticket)
-                self._inbox.put(Arrival(job, cause))
+                self._inbox.put(Arrival(job, cause, time.monotonic()))
             case Release():
                 self._release(command.ticket)
             case _:
@@ -86,27 +90,39 @@ class BuiltinEngine:
             self._report()
             while not self._stopping:
                 if not self.iterate() and not self._stopping:
-                    self._handle(self._inbox.get())
+                    self._handle(self._await_item())
         finally:
             self._preparer.close()
             if self._transport is not None:
                 self._transport.close()
 
+    def progress(self) -> int | None:
+        return None if self._asleep else self._turns
+
     def iterate(self) -> bool:
         """One turn of the loop. False if nothing more can happen until something arrives."""
+        self._turns += 1
         while not self._inbox.empty():
             self._handle(self._inbox.get())
         step = self._scheduler.schedule()
+        for job in self._scheduler.admitted:
+            self._tally.note_admitted(job)
         self._handoff.start_pulls()
         if step is not None and not self._overlap:
             self._report()  # the step may take long
-        landing = None if step is None else (step, self._runner.launch(step))
+        landing = None if step is None else (step, time.monotonic(), self._runner.launch(step))
         if self._overlap:
             landing, self._in_flight = self._in_flight, landing
         if landing is not None:
             self._land(*landing)
         self._report()
         return step is not None or landing is not None
+
+    def _await_item(self) -> InboxItem:
+        self._asleep = True
+        item = self._inbox.get()
+        self._asleep = False
+        return item
 
     def _take_ticket(self, job: Job, ticket: Ticket) -> str | None:
         """Emit the first tokens and keep the lease alive, on the caller's thread: no step waits."""
@@ -135,6 +151,7 @@ class BuiltinEngine:
     def _handle(self, item: InboxItem) -> None:
         match item:
             case Arrival():
+                self._tally.note_queued(item.job, item.arrived_at)
                 self._open(item.job, item.recompute_cause)
             case Prepared(job, failure):
                 if failure is not None:
@@ -144,19 +161,23 @@ class BuiltinEngine:
             case Abort():
                 if aborted := self._jobs.get(item.request_id):
                     self._end(aborted, "cancelled")
+            case ClearCache():
+                self._cleared.append(self._scheduler.pool.clear())
             case Shutdown():
                 self._stopping = True
             case TransferCrashed():
                 raise RuntimeError("the transfer thread failed") from item.error
             case _:
+                self._tally.expired_leases += isinstance(item, LeaseEnded) and item.expired
                 if arrived := self._handoff.handle(item):
-                    self._count_prompt(arrived, "transferred")
+                    self._tally.count_prompt(arrived, "transferred")
 
     def _open(self, job: Job, recompute_cause: str | None) -> None:
         self._jobs[job.request.request_id] = job
         if job.request.probe:
             self._probes.add(job)
-        self._count_generated(job, sum(len(s.token_ids) - job.prompt_len for s in job.sequences))
+        first_tokens = sum(len(each.token_ids) - job.prompt_len for each in job.sequences)
+        self._tally.count_generated(job, first_tokens)
         if recompute_cause is not None:
             self._handoff.report_recompute(recompute_cause)
         if job.unfinished:
@@ -164,8 +185,9 @@ class BuiltinEngine:
         else:
             self._end(job, job.natural_end())
 
-    def _land(self, step: Step, launched: Launched) -> None:
+    def _land(self, step: Step, launched_at: float, launched: Launched) -> None:
         results: Iterator[Drawn] = iter(launched.wait())
+        self._tally.note_landed(step, launched_at, self._probes)
         self._scheduler.land(step)
         for chunk in step.chunks:
             drawn = list(islice(results, len(chunk.draws)))
@@ -175,13 +197,13 @@ class BuiltinEngine:
 
     def _accept(self, chunk: Chunk, drawn: list[Drawn]) -> None:
         job = chunk.sequence.job
-        self._count_prompt(job, "computed")
+        self._tally.count_prompt(job, "computed")
         if failure := next((each.failure for each in drawn if each.failure), None):
             self._end(job, "error", failure)
         elif job.request.phase == "prefill":
             self._end(job, "length", ticket=self._handoff.issue_ticket(chunk.sequence, drawn))
         else:
-            self._count_generated(job, len(drawn))
+            self._tally.count_generated(job, len(drawn))
             for sequence, each in zip(chunk.draws, drawn, strict=True):
                 self._frames.append(job.append(sequence, each.token_id, each.logprobs))
                 if sequence.finish is not None:
@@ -203,36 +225,45 @@ class BuiltinEngine:
             self._scheduler.retire(sequence)
         del self._jobs[job.request.request_id]
         self._probes.discard(job)
+        self._tally.note_ended(job)
         self._frames.append(job.end(reason, failure, ticket))
-
-    def _count_prompt(self, job: Job, source: Literal["computed", "transferred"]) -> None:
-        if not job.prompt_counted and not job.request.probe:
-            job.prompt_counted = True
-            found = job.found_tokens or 0
-            self._prompt_tokens["cached"] += found
-            self._prompt_tokens[source] += job.prompt_len - found
-
-    def _count_generated(self, job: Job, tokens: int) -> None:
-        if not job.request.probe:
-            self._generated_tokens += tokens
 
     def _report(self) -> None:
         frames, self._frames = tuple(self._frames), []
         events, transfers = self._scheduler.pool.take_events(), self._handoff.take_reports()
+        cleared, self._cleared = tuple(self._cleared), []
+        steps, waits = self._tally.take_timings()
         load = self._load()
-        if frames or events or transfers or load != self._reported_load:
+        if (
+            steps
+            or frames
+            or events
+            or transfers
+            or cleared
+            or waits
+            or load != self._reported_load
+        ):
             self._reported_load = load
-            self._emit(OutputBatch(frames, events, transfers, load))
+            self._emit(OutputBatch(frames, events, transfers, load, None, steps, waits, cleared))
 
     def _load(self) -> LoadSnapshot:
         scheduler, blocks = self._scheduler, self._scheduler.pool.counts()
+        for probe in self._probes:  # its blocks are free again in a moment
+            held = sum(len(sequence.blocks) for sequence in probe.sequences)
+            blocks["active"] -= held
+            blocks["free"] += held
         running = len({sequence.job for sequence in scheduler.running} - self._probes)
         transferring = len(scheduler.transferring)
         waiting = len(self._jobs) - len(self._probes) - running - transferring
         return LoadSnapshot(
             blocks,
             {"waiting": waiting, "transferring": transferring, "running": running},
-            dict(self._prompt_tokens),
-            self._generated_tokens,
+            dict(self._tally.prompt_tokens),
+            self._tally.generated_tokens,
             (blocks["active"] + blocks["leased"],),
+            {
+                "preemptions": scheduler.preemptions,
+                "evictions": scheduler.pool.evictions,
+                "expired_leases": self._tally.expired_leases,
+            },
         )

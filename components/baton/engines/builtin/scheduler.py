@@ -19,6 +19,7 @@ class Scheduler:
         self.transferring: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.admitted: list[Job] = []  # by the latest call of `schedule`
         self._max_batch_size = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens
         self._prefix_caching = prefix_caching
@@ -32,6 +33,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before a step lands or something arrives."""
+        self.admitted.clear()
         ready = self._make_room()
         if ready is None:
             return None
@@ -42,6 +44,7 @@ class Scheduler:
         seats = sum(sequence.seats for sequence in self.running + self.transferring)
         while self.waiting and (admitted := self._admit(seats, budget)):
             seats += admitted.seats
+            self.admitted.append(admitted.job)
             if admitted.state == "running":
                 budget -= self._add_chunk(step, admitted, budget)
         return self._sealed(step) if step.chunks else None

@@ -9,13 +9,24 @@ from typing import Any
 
 import uvloop
 
-from baton.contract import Abort, Command, Emit, EngineInfo, Release, Request, Shutdown
+from baton.contract import (
+    Abort,
+    CacheCleared,
+    ClearCache,
+    Command,
+    Emit,
+    EngineInfo,
+    Release,
+    Request,
+    Shutdown,
+)
 from baton.engines.trtllm.abilities import Abilities
 from baton.engines.trtllm.kv_events import EventTranslator
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.native_metrics import NativeMetrics
 from baton.engines.trtllm.outbox import Outbox
 from baton.engines.trtllm.phases import Phases
+from baton.engines.trtllm.progress import Progress
 from baton.engines.trtllm.pulls import Pulls
 from baton.engines.trtllm.reply import Reply
 from baton.engines.trtllm.runs import Launcher, RequestFailed
@@ -53,7 +64,10 @@ class TrtllmEngine:
         self._metrics = NativeMetrics(library, str(llm.args.model))
         abilities = Abilities.of(library, llm.args, info)
         timeout_ms = getattr(llm.args.cache_transceiver_config, "kv_transfer_timeout_ms", None)
-        self._launcher = Launcher(library, llm, abilities, self._events, factory_names)
+        self._progress = Progress(timeout_ms)
+        self._launcher = Launcher(
+            library, llm, abilities, self._events, factory_names, self._progress
+        )
         self._pulls = Pulls(
             library, self._launcher, abilities, info.layout, timeout_ms, self._spawn
         )
@@ -68,6 +82,9 @@ class TrtllmEngine:
             self._stopping.set()
         else:
             self._call(self._handle, command)
+
+    def progress(self) -> int | None:
+        return self._progress.mark() if self._open else None
 
     def run(self) -> None:
         # The loop has a thread of its own: a call into a dead engine can block it for good.
@@ -107,6 +124,9 @@ class TrtllmEngine:
     def _handle(self, command: Command) -> None:
         match command:
             case Request():
+                if not self._open:
+                    self._progress.note()
+                self._outbox.counts_iterations = not command.probe
                 reply = Reply(command, self._outbox)
                 task = self._spawn(self._answer(command, reply))
                 self._open[command.request_id] = command, reply, task
@@ -117,6 +137,25 @@ class TrtllmEngine:
                 self._close(request)
             case Release():
                 self._pulls.release(command.ticket)
+            case ClearCache():
+                if refusal := self._reset_cache():
+                    self._outbox.add_cleared(CacheCleared(refusal=refusal))
+                else:
+                    events = list(self._events.remove_all())
+                    count = sum(len(event.block_hashes) for event in events)
+                    self._outbox.add_cleared(CacheCleared(count), events)
+
+    def _reset_cache(self) -> str | None:
+        """It blocks the loop, so that no request starts meanwhile. Return why it cannot be done."""
+        if not hasattr(self._llm, "reset_prefix_cache"):
+            return "this release of TensorRT-LLM has no reset_prefix_cache; restart the worker"
+        if self._open:
+            return "TensorRT-LLM clears its cache only while no request is open"
+        try:
+            self._llm.reset_prefix_cache()
+        except (RuntimeError, NotImplementedError) as error:
+            return f"TensorRT-LLM refused: {error}"
+        return None
 
     async def _answer(self, request: Request, reply: Reply) -> None:
         try:
@@ -131,6 +170,7 @@ class TrtllmEngine:
             self._pulls.release(request.ticket)
 
     def _take_stats(self, iterations: list[dict[str, Any]]) -> None:
+        self._progress.note()
         self.note_iterations(iterations)
         for stats in iterations:
             self._metrics.record_iteration(stats)

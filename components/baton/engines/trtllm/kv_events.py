@@ -46,6 +46,11 @@ class EventTranslator:
             elif data["type"] == "removed":
                 yield from self._removed(rank, data)
 
+    def remove_all(self) -> Iterator[BlocksRemoved]:
+        """A reset of the engine's cache gives no events of its own. Children go before parents."""
+        for rank, salts in self._salts_by_rank.items():
+            yield from self._removed(rank, {"block_hashes": list(reversed(salts))})
+
     def _check_id(self, rank: int, event_id: int) -> None:
         if (lost := event_id - self._next_ids.get(rank, event_id)) > 0:
             logger.warning(

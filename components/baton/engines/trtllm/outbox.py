@@ -6,12 +6,15 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from baton.contract import (
+    BlocksRemoved,
+    CacheCleared,
     Emit,
     EngineInfo,
     Frame,
     KvEvent,
     LoadSnapshot,
     OutputBatch,
+    StepReport,
     TransferReport,
 )
 
@@ -29,6 +32,9 @@ class Outbox:
             {"computed": 0, "cached": 0, "transferred": 0}
         )
         self.generated_tokens = 0
+        # Statistics do not say whose an iteration was, but a health check comes only in a rest.
+        self.counts_iterations = False
+        self._totals: Counter[Literal["preemptions", "evictions", "expired_leases"]] = Counter()
         self._emit = emit
         self._num_blocks = info.num_blocks
         self._used_blocks = [0] * info.data_parallel_size
@@ -36,6 +42,9 @@ class Outbox:
         self._frames: list[Frame] = []
         self._kv_events: list[KvEvent] = []
         self._transfers: list[TransferReport] = []
+        self._steps: list[StepReport] = []
+        self._queue_seconds: list[float] = []
+        self._cleared: list[CacheCleared] = []
         self._native_metrics: str | None = None
         self._due = False
 
@@ -44,7 +53,19 @@ class Outbox:
         self.schedule()
 
     def add_kv_events(self, events: Iterable[KvEvent]) -> None:
+        for event in events:
+            self._kv_events.append(event)
+            removed = event.block_hashes if isinstance(event, BlocksRemoved) else ()
+            self._totals["evictions"] += len(removed)
+        self.schedule()
+
+    def add_cleared(self, cleared: CacheCleared, events: Iterable[KvEvent] = ()) -> None:
         self._kv_events += events
+        self._cleared.append(cleared)
+        self.schedule()
+
+    def add_queue_time(self, seconds: float) -> None:
+        self._queue_seconds.append(seconds)
         self.schedule()
 
     def add_transfer(self, report: TransferReport) -> None:
@@ -56,12 +77,17 @@ class Outbox:
         self.schedule()
 
     def note_iteration(self, stats: dict[str, Any]) -> None:
-        """Take the pool's state from one iteration's statistics. Schedules nothing."""
+        """Take the pool's state and the step from an iteration's statistics. Schedules nothing."""
         used = (stats.get("kvCacheStats") or {}).get("usedNumBlocks")
         rank = stats.get("attentionDpRank") or 0
         if used is not None and rank < len(self._used_blocks):
             self._used_blocks[rank] = used
             self._knows_blocks = True
+        if batching := stats.get("inflightBatchingStats"):
+            self._totals["preemptions"] += batching.get("numPausedRequests", 0)
+            size, milliseconds = batching.get("numScheduledRequests"), stats.get("iterLatencyMS")
+            if self.counts_iterations and size and milliseconds is not None:
+                self._steps.append(StepReport(milliseconds / 1000, size))
 
     def schedule(self) -> None:
         if not self._due:
@@ -75,7 +101,11 @@ class Outbox:
             tuple(self._transfers),
             self._load(),
             self._native_metrics,
+            tuple(self._steps),
+            tuple(self._queue_seconds),
+            tuple(self._cleared),
         )
+        self._steps, self._queue_seconds, self._cleared = [], [], []
         self._frames, self._kv_events, self._transfers = [], [], []
         self._native_metrics, self._due = None, False
         self._emit(batch)
@@ -92,4 +122,5 @@ class Outbox:
             prompt_tokens=dict(self.prompt_tokens),
             generated_tokens=self.generated_tokens,
             used_blocks_by_rank=tuple(self._used_blocks) if self._knows_blocks else (),
+            totals=dict(self._totals),
         )

@@ -99,7 +99,7 @@ class Phases:
         if not holds_blocks and output.token_ids[0] in request.stopping.stop_token_ids:
             await self._relay(request, reply, run)
             return None
-        self._record(request, run)
+        self._record(request, reply, run)
         logprobs = _logprobs(request, run, 0)
         first = FirstToken(output.token_ids[0], logprobs[0] if logprobs else None)
         state = b""
@@ -177,12 +177,14 @@ class Phases:
             if fresh or finish:
                 reply.add_tokens(choice, fresh, _logprobs(request, run, sent), finish)
             if finish:
-                self._record(request, run)
+                self._record(request, reply, run, choice)
                 return
             sent += len(fresh)
             await run.step()
 
-    def _record(self, request: Request, run: Run) -> None:
+    def _record(self, request: Request, reply: Reply, run: Run, choice: int = 0) -> None:
+        if choice == 0:
+            reply.count_queue_time(run.queue_seconds())
         if not request.probe:
             self._metrics.record_request(run.handle.metrics_dict)
 

@@ -44,6 +44,10 @@ class Reply:
             self._outbox.prompt_tokens.update({"cached": cached, "computed": length - cached})
         return cached
 
+    def count_queue_time(self, seconds: float | None) -> None:
+        if self._counted and seconds is not None:
+            self._outbox.add_queue_time(seconds)
+
     def end_transfer(self, report: TransferReport) -> None:
         """A decode request reports one outcome: the first that it is given."""
         if self._transfer_open and self._counted:

@@ -12,6 +12,7 @@ from baton.engines.logits_processors import ProcessorInfo
 from baton.engines.trtllm.abilities import Abilities
 from baton.engines.trtllm.kv_events import PROBE_SALT, EventTranslator
 from baton.engines.trtllm.library import Library
+from baton.engines.trtllm.progress import Progress
 from baton.engines.trtllm.sampling import guide_keywords, sampling_keywords
 from baton.engines.trtllm.steering import Steering
 
@@ -32,6 +33,7 @@ class Run:
     steering: Steering
     request_error: type[Exception]
     stopping: threading.Event
+    progress: Progress
     has_output: bool = False
 
     @property
@@ -51,6 +53,7 @@ class Run:
                     "invalid_request", f"the guided request failed: {error}"
                 ) from None
             raise RequestFailed("internal", f"TensorRT-LLM failed the request: {error}") from None
+        self.progress.note()
         if (failure := self.steering.failure()) is not None:
             raise RequestFailed("internal", f"a logits processor failed: {failure}")
         reason = self.output.finish_reason
@@ -68,6 +71,12 @@ class Run:
         """Nothing else frees the request: the engine runs on when its reader leaves."""
         if not self.handle.finished and not self.stopping.is_set():
             self.handle.abort()
+
+    def queue_seconds(self) -> float | None:
+        timing = getattr(self.output.request_perf_metrics, "timing_metrics", None)
+        if timing is None or timing.first_scheduled_time < timing.arrival_time:
+            return None
+        return float((timing.first_scheduled_time - timing.arrival_time).total_seconds())
 
     def transfer_report(self) -> TransferReport:
         timing = getattr(self.output.request_perf_metrics, "timing_metrics", None)
@@ -87,7 +96,9 @@ class Launcher:
         abilities: Abilities,
         events: EventTranslator,
         factory_names: tuple[str, ...],
+        progress: Progress,
     ) -> None:
+        self._progress = progress
         self._library = library
         self._stopping = threading.Event()
         self._llm = llm
@@ -122,7 +133,7 @@ class Launcher:
             handle = self._llm.generate_async([*request.prompt, *answered], params, **keywords)
         except (self._library.RequestError, ValueError, NotImplementedError) as error:
             raise RequestFailed("invalid_request", str(error)) from None
-        return Run(handle, steering, self._library.RequestError, self._stopping)
+        return Run(handle, steering, self._library.RequestError, self._stopping, self._progress)
 
     def close(self) -> None:
         """From any thread. No run is aborted after this: a send to a dead engine can block."""

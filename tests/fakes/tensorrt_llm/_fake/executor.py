@@ -36,6 +36,8 @@ class Sequence:
     sent: int = 0
     cached_tokens: int = 0
     cache: bytes | None = None
+    arrived_at: float = field(default_factory=time.monotonic)
+    admitted_at: float = 0
     transfer_deadline: float | None = None
     output: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
@@ -136,6 +138,7 @@ class Executor:
             time.sleep(_STEP_SECONDS if any(s.cache for s in self.sequences) else 0.005)
 
     def _iterate(self):
+        began = time.monotonic()
         before = [pool.used for pool in self.pools]
         for sequence in self.transceiver.finished_offers() if self.transceiver else ():
             self.pools[sequence.rank].used -= sequence.blocks
@@ -151,9 +154,13 @@ class Executor:
             for rank, pool in enumerate(self.pools[:1] if LEGACY else self.pools):
                 kv = {"maxNumBlocks": pool.size, "tokensPerBlock": pool.block_size}
                 kv |= {"usedNumBlocks": pool.used, "freeNumBlocks": pool.size - pool.used}
-                self.stats.append(
-                    {"kvCacheStats": kv} | ({"attentionDpRank": rank} if rank else {})
-                )
+                size = sum(sequence.rank == rank for sequence in batch)
+                stats = {
+                    "kvCacheStats": kv,
+                    "iterLatencyMS": (time.monotonic() - began) * 1000,
+                    "inflightBatchingStats": {"numScheduledRequests": size, "numPausedRequests": 0},
+                }
+                self.stats.append(stats | ({"attentionDpRank": rank} if rank else {}))
 
     def _advance(self, sequence):
         if sequence.aborted:
@@ -180,6 +187,7 @@ class Executor:
             return
         pool.used += blocks
         sequence.blocks = blocks
+        sequence.admitted_at = time.monotonic()
         sequence.stream = self._sampler.stream_for(params)
         if sequence.kind == "generation_only":
             sequence.cached_tokens = len(prompt)
@@ -236,6 +244,8 @@ class Executor:
     def _respond(self, sequence, reason, handoff=None, stop_word=None):
         pulled = len(sequence.prompt) if sequence.kind == "generation_only" else 0
         timing = SimpleNamespace(
+            arrival_time=timedelta(seconds=sequence.arrived_at),
+            first_scheduled_time=timedelta(seconds=sequence.admitted_at),
             kv_cache_transfer_start=timedelta(seconds=bool(pulled)),
             kv_cache_transfer_end=timedelta(seconds=bool(pulled), microseconds=pulled),
             kv_cache_size=pulled * BYTES_PER_TOKEN,
