@@ -3,8 +3,10 @@
 import argparse
 from pathlib import Path
 
-from baton.cli import bench, ps, up
+from baton.cli import bench, clear_cache, ps, top, up
 from baton.runtime.lifecycle import exit_status
+
+_COMMANDS = {"up": up, "ps": ps, "top": top, "clear-cache": clear_cache, "bench": bench}
 
 
 def main() -> int:
@@ -13,7 +15,7 @@ def main() -> int:
         description="Serve language models with prefill and decode on separate workers.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in {"up": up, "ps": ps, "bench": bench}.items():
+    for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.add_argument(

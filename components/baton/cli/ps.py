@@ -8,6 +8,8 @@ import msgspec
 from baton.graph.roster import processes, running_state_dir
 from baton.runtime.members import Member
 
+_COLUMNS = ("name", "role", "pid", "state", "worker_id", "metrics_url")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a JSON list, not a table")
@@ -19,10 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _table(members: list[Member]) -> str:
-    rows = [[name.upper().replace("_", " ") for name in Member.__struct_fields__]]
-    for member in members:
-        rows.append(
-            ["-" if cell is None else str(cell) for cell in msgspec.structs.astuple(member)]
-        )
+    rows = [[name.upper().replace("_", " ") for name in _COLUMNS]]
+    rows += [[str(getattr(member, name) or "-") for name in _COLUMNS] for member in members]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -81,7 +81,7 @@ class EngineClient(ABC):
         """Return once the listeners have seen the blocks go."""
         if self._ended.is_set():
             return CacheCleared(refusal=self._end_cause)
-        cleared = asyncio.get_running_loop().create_future()
+        cleared: asyncio.Future[CacheCleared] = asyncio.Future()
         self._clearings.append(cleared)
         self._send(ClearCache())
         return await asyncio.shield(cleared)

@@ -4,10 +4,11 @@ import asyncio
 import logging
 
 from dynamo._core import EngineType, make_engine, run_input
-from dynamo.llm import EntrypointArgs, KvRouterConfig, RouterConfig, RouterMode
+from dynamo.llm import EntrypointArgs
 from dynamo.runtime import DistributedRuntime
 
 from baton.errors import BatonError
+from baton.frontend.router import router_config
 from baton.frontend.settings import FrontendSettings
 from baton.runtime.addresses import http_url, reachable
 from baton.runtime.connection import connect
@@ -15,12 +16,6 @@ from baton.runtime.lifecycle import first_of, stop_event
 from baton.runtime.members import Membership
 
 logger = logging.getLogger(__name__)
-
-_ROUTER_MODES = {
-    "kv": RouterMode.KV,
-    "round-robin": RouterMode.RoundRobin,
-    "random": RouterMode.Random,
-}
 
 
 async def serve(settings: FrontendSettings, membership: Membership) -> None:
@@ -48,7 +43,7 @@ async def _run_http(runtime: DistributedRuntime, settings: FrontendSettings) -> 
         http_port=settings.port,
         enable_anthropic_api=settings.enable_anthropic_api,
         migration_limit=settings.migration_limit,
-        router_config=RouterConfig(_ROUTER_MODES[settings.router_mode], KvRouterConfig()),
+        router_config=router_config(settings),
     )
     try:
         await run_input(runtime, "http", await make_engine(runtime, arguments))

@@ -10,6 +10,8 @@ import sys
 import time
 from collections.abc import Sequence
 
+from baton.runtime.logs import as_json_line
+
 SUPERVISOR = "baton"
 
 _COLOURS = (36, 33, 32, 35, 34, 96, 93, 92, 95, 94)
@@ -20,7 +22,8 @@ _CURSOR_UP = "\x1b[A"
 
 
 class Console:
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], as_json: bool = False) -> None:
+        self._as_json = as_json
         names = [SUPERVISOR, *names]
         width = max(map(len, names))
         coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
@@ -30,9 +33,12 @@ class Console:
         }
 
     def log(self, text: str, name: str = SUPERVISOR) -> None:
-        self.show(f"{self._prefixes[name]} {text}")
+        self._write(as_json_line(text, name) if self._as_json else f"{self._prefixes[name]} {text}")
 
     def show(self, text: str) -> None:
+        self._write(as_json_line(text.strip(), SUPERVISOR) if self._as_json else text)
+
+    def _write(self, text: str) -> None:
         # A terminal or pipe that has closed is no reason to stop serving.
         with contextlib.suppress(OSError):
             data = f"{text}\n".encode(errors="replace")

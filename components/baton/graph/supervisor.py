@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import time
+from pathlib import Path
 
 from baton.errors import BatonError
 from baton.graph import roster
@@ -14,6 +15,7 @@ from baton.graph.console import Console
 from baton.graph.plan import Plan
 from baton.graph.readiness import example_request, routing_problem
 from baton.graph.service import Service
+from baton.graph.targets import TargetFile
 from baton.runtime.addresses import check_free, http_url, reachable
 from baton.runtime.hub import model_folder
 from baton.runtime.lifecycle import first_of, stop_event
@@ -26,21 +28,25 @@ _PROGRESS_SECONDS = 10
 _ROUTING_SECONDS = 30
 
 
-def run_graph(plan: Plan, state_dir: StateDir) -> None:
+def run_graph(plan: Plan, state_dir: StateDir, targets_path: Path | None = None) -> None:
     """Return once a signal has stopped the graph. Raise `BatonError` if it cannot serve."""
     check_free(plan.frontend.host, plan.frontend.port)
     roster.claim(state_dir)
-    console = Console([launch.name for launch in plan.launches])
+    targets = TargetFile(plan.name, state_dir, targets_path)
+    console = Console([launch.name for launch in plan.launches], plan.frontend.log_json)
     console.log(f"Starting the graph {plan.name}, with its state in {state_dir.path}")
     check_compatible(plan)
     # Once, here, so that the workers do not race for the same files behind one another's bars.
     for settings in (worker.settings for worker in plan.workers):
         model_folder(settings.model, settings.revision, weights=settings.load_format != "dummy")
-    asyncio.run(_Supervisor(plan, state_dir, console).run())
+    asyncio.run(_Supervisor(plan, state_dir, console, targets).run())
 
 
 class _Supervisor:
-    def __init__(self, plan: Plan, state_dir: StateDir, console: Console) -> None:
+    def __init__(
+        self, plan: Plan, state_dir: StateDir, console: Console, targets: TargetFile
+    ) -> None:
+        self._targets = targets
         self._plan = plan
         self._state_dir = state_dir
         self._console = console
@@ -59,7 +65,7 @@ class _Supervisor:
             for launch in self._plan.launches
         ]
         try:
-            await first_of(stop.wait(), self._serve())
+            await first_of(stop.wait(), self._serve(), self._targets.keep_current())
             stop.clear()
             self._console.log("Stopping once open requests finish. Press Ctrl-C to stop at once.")
             await first_of(stop.wait(), self._drain())
@@ -70,6 +76,7 @@ class _Supervisor:
         await first_of(self._await_ready(), *map(_fail_at_start, self._services))
         for service in self._services:
             service.may_restart = True
+        self._targets.refresh()
         self._announce()
         frontend = next(each for each in self._services if each.launch.role == "frontend")
         raise BatonError(f"the graph cannot serve any longer: {await frontend.ended()}")

@@ -26,6 +26,7 @@ class Member(msgspec.Struct, frozen=True):
     state: State
     worker_id: int | None = None
     metrics_url: str | None = None
+    control_url: str | None = None
 
 
 class Membership:
@@ -97,7 +98,8 @@ def _records(state_dir: StateDir) -> Iterator[tuple[Path, Member]]:
 
 def _deregister(discovery: Path, worker_id: int) -> None:
     # Not every entry has its worker's id in its name, but each has it in its JSON.
-    for entry in sorted(discovery.glob("v1/*/*")):
+    # The model card goes first: with a card and no instance, the frontend fails every request.
+    for entry in sorted(discovery.glob("v1/*/*"), key=lambda path: path.parent.name != "mdc"):
         with contextlib.suppress(FileNotFoundError):
             if str(worker_id).encode() in entry.read_bytes():
                 entry.unlink()

@@ -65,6 +65,21 @@ class RuntimeSettings:
         env=("BATON_STATE_DIR",),
     )
 
+    log_json: bool = setting(
+        False,
+        "Write each log line as a JSON object.",
+        group="Logs",
+        env=("DYN_LOGGING_JSONL",),
+        exported=True,
+    )
+    log_requests: bool = setting(
+        False,
+        "Log each request's id, sizes and times. On by default when `DYN_LOG` is set.",
+        group="Logs",
+        env=("BATON_LOG_REQUESTS",),
+        default_from=lambda environ: bool(environ.get("DYN_LOG", "").strip()),
+    )
+
     tcp_tls_cert_path: Path | None = _tls("The TCP server's certificate.", "DYN_TCP_TLS_CERT_PATH")
     tcp_tls_key_path: Path | None = _tls("Its private key.", "DYN_TCP_TLS_KEY_PATH")
     tcp_tls_ca_cert_path: Path | None = _tls(

@@ -314,6 +314,35 @@ class WorkerSettings(RuntimeSettings):
         env=("BATON_MAX_QUEUED_REQUESTS",),
         minimum=0,
     )
+    health_check_seconds: float = _operation(
+        10.0,
+        "How often an idle worker answers that request. 0: only at its start.",
+        env=("BATON_HEALTH_CHECK_SECONDS", "DYN_CANARY_WAIT_TIME"),
+        minimum=0,
+    )
+    engine_freeze_seconds: float = _operation(
+        5.0,
+        "End the worker when its engine's process has not run at all for this long. 0: never.",
+        env=("BATON_ENGINE_FREEZE_SECONDS",),
+        minimum=0,
+        read=worker_values.to_patience,
+    )
+    engine_step_seconds: float = _operation(
+        60.0,
+        "End the worker when one step of its engine has taken this long. 0: never.",
+        env=("BATON_ENGINE_STEP_SECONDS",),
+        minimum=0,
+        read=worker_values.to_patience,
+    )
+    control_host: str = _operation(
+        "127.0.0.1",
+        "The address for `/live`, `/ready` and control calls.",
+        env=("BATON_CONTROL_HOST", "DYN_SYSTEM_HOST"),
+        metavar="ADDRESS",
+    )
+    control_port: int = _operation(
+        0, "Their port. 0 is any free one.", env=("BATON_CONTROL_PORT",), minimum=0, maximum=65535
+    )
     engine_request_limit: int | None = _operation(
         None,
         "Admit this many requests at once, queue 16 more, and refuse the rest.",

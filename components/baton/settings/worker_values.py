@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from baton.settings.runtime import to_name
-from baton.settings.values import to_bool, to_object, to_path
+from baton.settings.values import to_bool, to_float, to_object, to_path
 
 
 class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
@@ -59,3 +59,10 @@ def to_structural_tag(text: str) -> dict[str, Any] | None:
     if text.lstrip().startswith(("{", "@")):
         return msgspec.structs.asdict(msgspec.convert(to_object(text), _StructuralTag))
     return msgspec.structs.asdict(_StructuralTag()) if to_bool(text) else None
+
+
+def to_patience(text: str) -> float:
+    """A shorter limit could pass between two heartbeats of a sound engine."""
+    if 0 < (seconds := to_float(text)) < 1:
+        raise ValueError(f"must be at least 1, or 0 for no limit, got {text}")
+    return seconds

@@ -1,11 +1,18 @@
-"""The request with which Dynamo checks a worker's health."""
+"""The request with which a worker checks its own health, and what it has found."""
 
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from baton.contract import EngineInfo, Sampling
+from dynamo.runtime import Context
+
+from baton.contract import EngineClient, EngineInfo, LoadSnapshot, Sampling
 from baton.contract.limits import refusal
 from baton.errors import BatonError
 from baton.worker.requests import HEALTH_CHECK, Body, RefusedError, to_request
+
+Generate = Callable[[Body, Context], AsyncIterator[object]]
 
 _ONE_TOKEN = {"token_ids": [0], "stop_conditions": {"max_tokens": 1}, "sampling_options": {}}
 
@@ -20,3 +27,43 @@ def canary(payload: Body | None, info: EngineInfo) -> dict[str, Any]:
     if problem is not None:
         raise BatonError(f"--health-check-payload is not a request that can be served: {problem}")
     return body
+
+
+class HealthCheck:
+    """Not Dynamo's, whose one timeout takes a long queue for a fault, and which only reports."""
+
+    def __init__(self, client: EngineClient, generate: Generate, body: Body, limit: float) -> None:
+        self.passed = 0
+        self._client = client
+        self._generate = generate
+        self._body = body
+        self._limit = limit or None
+
+    async def repeat(self, seconds: float) -> None:
+        """Raise at the first failure. A busy engine shows its health by its steps instead."""
+        while True:
+            await asyncio.sleep(seconds)
+            if not any(self._client.load.requests.values()):
+                await self.run()
+
+    async def run(self) -> None:
+        answering = asyncio.create_task(self._ask())
+        try:
+            while not (await asyncio.wait([answering], timeout=self._limit))[0]:
+                if _is_empty(self._client.load):  # else it may be waiting its turn
+                    raise TimeoutError(f"no answer in {self._limit:g} s (--engine-step-seconds)")
+            answering.result()
+        except Exception as error:  # a handler raises Dynamo's types, which share no base
+            raise BatonError(f"the health check failed: {error}") from None
+        finally:
+            answering.cancel()
+        self.passed += 1
+
+    async def _ask(self) -> None:
+        async for _ in self._generate(self._body, Context(str(uuid.uuid4()))):
+            pass
+
+
+def _is_empty(load: LoadSnapshot) -> bool:
+    held = load.blocks.get("active", 0) + load.blocks.get("leased", 0)
+    return bool(load.blocks) and not held and not any(load.requests.values())

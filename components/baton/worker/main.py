@@ -22,8 +22,8 @@ def main() -> int:
 
 
 def _run() -> None:
-    configure_logging()
     worker = resolve(sys.argv[1:], os.environ)
+    configure_logging(worker.settings.log_json)
     for notice in worker.notices:
         logger.warning("%s", notice)
     write_dump(worker, os.environ)
@@ -34,6 +34,7 @@ def _run() -> None:
     state_dir = StateDir.of_process(worker.settings.state_dir)
     # Port 0 is any free one. It serves metrics, health, and the tokenizer for the frontend.
     prepare_dynamo(worker.settings, state_dir, {"DYN_SYSTEM_PORT": "0"})
+    os.environ.pop("DYN_HEALTH_CHECK_ENABLED", None)  # the worker runs that check itself
 
     from baton.worker.server import Worker  # imports dynamo
 

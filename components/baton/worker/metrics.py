@@ -3,19 +3,30 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from baton.contract import EngineClient, OutputBatch, TransferOutcome, TransferReport
+from baton.contract import EngineClient, OutputBatch, Request, TransferOutcome, TransferReport
+from baton.worker.histogram import Histogram
+from baton.worker.request_timer import RequestTimer
 
-_TRANSFER_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+# 1 ms to 70 s. Fine enough that a percentile can be held against a limit.
+_SECONDS = tuple(round(n * 10.0**power, 4) for power in range(-3, 2) for n in (1, 1.5, 2, 3, 5, 7))
+_SIZES = tuple(2**power for power in range(12))
+_TOTALS = {
+    "preemptions": ("baton_preemptions", "Sequences that lost their blocks to make room."),
+    "evictions": ("baton_kv_evicted_blocks", "Cached blocks evicted to make room."),
+    "expired_leases": ("baton_kv_expired_leases", "Leases that nobody renewed or released."),
+}
 
 
 class WorkerMetrics:
-    def __init__(self, client: EngineClient, model: str) -> None:
+    def __init__(self, client: EngineClient, model: str, log_requests: bool = False) -> None:
         self._model = model
+        self._log_requests = log_requests
         self._native = ""
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         registry.register(_LoadCollector(client, model))
         self._transfers = Counter(
@@ -32,14 +43,15 @@ class WorkerMetrics:
             ["model"],
             registry=registry,
         ).labels(model)
-        self._transfer_seconds = Histogram(
-            "baton_kv_transfer_seconds",
-            "How long a pull of KV cache took.",
-            ["model"],
-            buckets=_TRANSFER_SECONDS,
-            registry=registry,
-        ).labels(model)
+        histogram = self._histogram
+        self._transfer_seconds = histogram("kv_transfer_seconds", "One pull of KV cache.")
+        self._first_token = histogram("time_to_first_token_seconds", "From arrival to a token.")
+        self._between_tokens = histogram("inter_token_latency_seconds", "From token to token.")
+        self._queue_seconds = histogram("queue_time_seconds", "From arrival to holding blocks.")
+        self._step_seconds = histogram("step_time_seconds", "One pass of the model.")
+        self._batch_size = histogram("batch_size", "Sequences in one pass of the model.", _SIZES)
         client.add_listener(self._observe)
+        client.watch_requests(self._timer_for)
 
     def count_transfer(self, report: TransferReport) -> None:
         self._transfers.labels(self._model, report.outcome).inc()
@@ -52,7 +64,22 @@ class WorkerMetrics:
         """Dynamo calls this from a thread of its own at each scrape."""
         return generate_latest(self._registry).decode() + self._native
 
+    def _histogram(self, name: str, text: str, bounds: tuple[float, ...] = _SECONDS) -> Histogram:
+        histogram = Histogram(f"baton_{name}", text, self._model, bounds)
+        self._registry.register(histogram)
+        return histogram
+
+    def _timer_for(self, request: Request) -> RequestTimer | None:
+        if request.probe:
+            return None
+        return RequestTimer(request, self._first_token, self._between_tokens, self._log_requests)
+
     def _observe(self, batch: OutputBatch) -> None:
+        for step in batch.steps:
+            self._step_seconds.observe(step.seconds)
+            self._batch_size.observe(step.batch_size)
+        for seconds in batch.queue_seconds:
+            self._queue_seconds.observe(seconds)
         for report in batch.transfers:
             self.count_transfer(report)
         if batch.native_metrics is not None:
@@ -81,9 +108,14 @@ class _LoadCollector(Collector):
             "reason",
             {"duplicate": dropped["duplicate"], "late": dropped["late"]},
         )
-        generated = counter("baton_generated_tokens", "Tokens generated.", labels=["model"])
-        generated.add_metric([self._model], load.generated_tokens)
-        yield generated
+        yield self._total("baton_generated_tokens", "Tokens generated.", load.generated_tokens)
+        for key, value in load.totals.items():
+            yield self._total(*_TOTALS[key], value)
+
+    def _total(self, name: str, description: str, value: int) -> Metric:
+        family = CounterMetricFamily(name, description, labels=["model"])
+        family.add_metric([self._model], value)
+        return family
 
     def _split(
         self,

@@ -1,0 +1,44 @@
+"""Empty the prefix cache of a running graph's workers."""
+
+import argparse
+
+from baton.errors import BatonError
+from baton.graph.roster import processes, running_state_dir
+from baton.runtime.control import call_worker, control_token
+from baton.runtime.members import Member
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    text = "a worker, a group or a role (default: every worker that serves)"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=text)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    state_dir = running_state_dir(arguments.state_dir)
+    workers = [member for member in processes(state_dir) if member.role != "frontend"]
+    token, refusals = control_token(state_dir), []
+    for worker in _chosen(workers, arguments.names):
+        try:
+            answer = call_worker(worker, token, "clear-cache")
+        except BatonError as error:
+            refusals.append(str(error))
+            continue
+        held = f"; {answer['held_blocks']} in use stay" if answer["held_blocks"] else ""
+        print(f"{worker.name}: cleared {answer['evicted_blocks']} blocks{held}")
+    if refusals:
+        raise BatonError("\n".join(refusals))
+
+
+def _chosen(workers: list[Member], names: list[str]) -> list[Member]:
+    def names_of(worker: Member) -> set[str]:
+        return {worker.name, worker.name.rpartition("-")[0], worker.role}
+
+    if not names:
+        if serving := [worker for worker in workers if worker.state == "ready"]:
+            return serving
+        raise BatonError("no worker is serving; see `baton ps`")
+    for name in names:
+        if not any(name in names_of(worker) for worker in workers):
+            known = ", ".join(worker.name for worker in workers)
+            raise BatonError(f"there is no worker {name!r}; there are: {known}")
+    return [worker for worker in workers if names_of(worker).intersection(names)]

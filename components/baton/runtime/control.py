@@ -1,0 +1,60 @@
+"""The token that guards a deployment's control calls, and the caller's side of such a call."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from baton.errors import BatonError
+from baton.runtime.fetch import fetch
+from baton.runtime.members import Member
+from baton.runtime.state import StateDir
+
+TOKEN_VARIABLE = "BATON_CONTROL_TOKEN"
+
+_TOKEN = re.compile(r"[!-~]{16,1024}")  # fit for a header, and too long to guess
+_CALL_SECONDS = 90  # an engine takes a call between two steps
+
+
+def control_token(state_dir: StateDir) -> str:
+    """The one in the environment, or else the state directory's, which its first user makes."""
+    place, token = TOKEN_VARIABLE, os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not token:
+        path = state_dir.graph / "control-token"
+        if not path.exists():
+            draft = path.with_name(f"token-{secrets.token_hex(8)}")
+            draft.touch(0o600)
+            draft.write_text(secrets.token_urlsafe(32))
+            with contextlib.suppress(FileExistsError):  # of several that race, the first wins
+                os.link(draft, path)
+            draft.unlink()
+        place, token = str(path), path.read_text(errors="replace").strip()
+    if not _TOKEN.fullmatch(token):
+        raise BatonError(f"{place}: a token has 16 to 1,024 ASCII characters and no space")
+    return token
+
+
+def call_worker(
+    worker: Member, token: str, name: str, arguments: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Return once the call has taken effect. Raise `BatonError` with the reason if it has not."""
+    if worker.control_url is None:
+        raise BatonError(f"{worker.name} is {worker.state}, and takes no calls")
+    try:
+        status, text = fetch(
+            f"{worker.control_url}/control/{name}",
+            _CALL_SECONDS,
+            json.dumps(arguments or {}),
+            {"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+        )
+        answer = dict(json.loads(text))
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise BatonError(f"{worker.name} did not answer: {error}") from None
+    if status != 200:
+        advice = f"; {TOKEN_VARIABLE} must be as it was for the worker" if status == 401 else ""
+        raise BatonError(f"{worker.name} refused: {answer.get('error')}{advice}")
+    return answer

@@ -1,0 +1,85 @@
+"""One reading of a process's metrics, and the arithmetic on it."""
+
+import http.client
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Self
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton.runtime.fetch import fetch
+
+Labels = frozenset[tuple[str, str]]
+
+_PREFIXES = ("baton_", "dynamo_frontend_")
+_ANSWER_SECONDS = 1.5
+
+
+@dataclass(frozen=True)
+class Scrape:
+    """Or the growth between two, in which case `seconds` is the time between them."""
+
+    seconds: float = 0.0
+    series: dict[str, dict[Labels, float]] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, text: str, seconds: float) -> Self:
+        wanted = "\n".join(line for line in text.split("\n") if line.startswith(_PREFIXES))
+        series: defaultdict[str, dict[Labels, float]] = defaultdict(dict)
+        for family in text_string_to_metric_families(wanted):
+            for sample in family.samples:
+                series[sample.name][frozenset(sample.labels.items())] = sample.value
+        return cls(seconds, dict(series))
+
+    def __sub__(self, earlier: "Scrape") -> "Scrape":
+        return Scrape(
+            self.seconds - earlier.seconds,
+            {
+                name: {key: n - earlier.series.get(name, {}).get(key, 0) for key, n in each.items()}
+                for name, each in self.series.items()
+            },
+        )
+
+    def __add__(self, other: "Scrape") -> "Scrape":
+        series = {name: dict(each) for name, each in self.series.items()}
+        for name, each in other.series.items():
+            for key, value in each.items():
+                series.setdefault(name, {})[key] = series.get(name, {}).get(key, 0) + value
+        return Scrape(max(self.seconds, other.seconds), series)
+
+    def value(self, name: str, **labels: str) -> float:
+        """The sum of the series with these labels."""
+        return sum(n for key, n in self.series.get(name, {}).items() if key >= set(labels.items()))
+
+    def rate(self, name: str, **labels: str) -> float:
+        return self.value(name, **labels) / self.seconds if self.seconds else 0.0
+
+    def mean(self, histogram: str) -> float | None:
+        count = self.value(f"{histogram}_count")
+        return self.value(f"{histogram}_sum") / count if count else None
+
+    def quantile(self, histogram: str, share: float) -> float | None:
+        """Linear within its bucket, as Prometheus has it."""
+        counts: defaultdict[float, float] = defaultdict(float)
+        for key, count in self.series.get(f"{histogram}_bucket", {}).items():
+            counts[float(dict(key)["le"])] += count
+        rank, low, below = share * counts[math.inf], 0.0, 0.0
+        for high, count in sorted(counts.items()):
+            if count >= rank > 0:
+                part = (rank - below) / (count - below)
+                return low if high == math.inf else low + (high - low) * part
+            low, below = high, count
+        return None
+
+
+def scrape(url: str | None) -> Scrape | None:
+    """None for a process that does not answer."""
+    if url is None:
+        return None
+    try:
+        status, text = fetch(url, _ANSWER_SECONDS)
+        return Scrape.parse(text, time.monotonic()) if status == 200 else None
+    except (OSError, ValueError, http.client.HTTPException):
+        return None

@@ -1,0 +1,153 @@
+"""One frame of `baton top`. Pure. It reads the same without colour."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from baton.top.findings import findings
+from baton.top.history import RATE_SECONDS, WINDOW_SECONDS, Reading
+from baton.top.scrape import Scrape
+from baton.top.units import ABSENT, amount, duration, share, speed
+
+# For each state of a block: its cell, its cell in ASCII, and its colour.
+_CELLS = {
+    "active": ("█", "#", "green"),
+    "leased": ("▓", "+", "yellow"),
+    "cached": ("░", "=", "cyan"),
+    "free": ("·", ".", "bright_black"),
+}
+_STATE_COLOURS = {"ready": "green", "failed": "red"}
+_LATENCIES = {
+    "First token": "dynamo_frontend_time_to_first_token_seconds",
+    "Between tokens": "dynamo_frontend_inter_token_latency_seconds",
+    "Whole request": "dynamo_frontend_request_duration_seconds",
+}
+_TEXT_COLUMNS = ("WORKER", "ROLE", "STATE", "KV POOL")
+_WIDE_COLUMNS = ("USED", "QUEUE", "STEP", "PULL")
+_WIDE = 110
+_MAX_BAR = 30
+_MIN_BAR = 7
+
+
+def frame(readings: Sequence[Reading], width: int, ascii_only: bool = False) -> RenderableType:
+    frontends = [each for each in readings if each.member.role == "frontend"]
+    workers = [each for each in readings if each.member.role != "frontend"]
+    # Above the workers, of which a terminal may show only the first.
+    warnings = "".join(f"\n! {finding}" for finding in findings(readings))
+    span = "since the start"
+    if any(each.is_windowed for each in readings):
+        span = f"over {WINDOW_SECONDS} s"
+    return Group(
+        _traffic(frontends),
+        Text(warnings + "\n" * bool(warnings), "bold yellow"),
+        _workers(workers, width, ascii_only),
+        "",
+        _legend(ascii_only),
+        Text(f"Rates are over {RATE_SECONDS} s at most; times, hits and warnings {span}.", "dim"),
+    )
+
+
+def bar_cells(blocks: Mapping[str, float], width: int) -> dict[str, int]:
+    """Each state's cells. They fill the width, and a state with any block gets at least one."""
+    total = sum(blocks.values())
+    cells = {state: max(1, round(n / total * width)) for state, n in blocks.items() if n}
+    if cells:
+        cells[max(cells, key=lambda state: cells[state])] += width - sum(cells.values())
+    return cells
+
+
+def _traffic(frontends: Sequence[Reading]) -> RenderableType:
+    if not any(each.now.series for each in frontends):
+        return Text("No frontend answers.", "bold red")
+    now, recent, window = (
+        functools.reduce(operator.add, scrapes)
+        for scrapes in zip(*((e.now, e.recent, e.window) for e in frontends), strict=True)
+    )
+    requests = "dynamo_frontend_requests_total"
+    summary = Text.assemble(
+        ("Frontend  ", "bold"),
+        f"{amount(recent.rate(requests))} requests/s   ",
+        f"{amount(recent.rate('dynamo_frontend_output_tokens_total'))} tokens/s   ",
+        f"{now.value('dynamo_frontend_inflight_requests'):.0f} open   ",
+        f"{window.value(requests, status='success'):.0f} answered   ",
+        f"{window.value(requests, status='error'):.0f} failed",
+    )
+    table = Table("", box=None, pad_edge=False)
+    for name in ("p50", "p90", "p99"):
+        table.add_column(name, justify="right", min_width=7)
+    for title, histogram in _LATENCIES.items():
+        table.add_row(title, *(duration(window.quantile(histogram, q)) for q in (0.5, 0.9, 0.99)))
+    return Group(summary, table)
+
+
+def _workers(workers: Sequence[Reading], width: int, ascii_only: bool) -> RenderableType:
+    if not workers:
+        return Text("No worker is running.", "bold red")
+    rows = [_row(worker) for worker in workers]
+    names = [name for name in rows[0] if width >= _WIDE or name not in _WIDE_COLUMNS]
+    gap = 2 if width >= _WIDE else 1
+    taken = sum(max(len(name), *(len(row[name]) for row in rows)) + gap for name in names)
+    bar_width = min(max(width - taken + len("KV POOL") + gap, _MIN_BAR), _MAX_BAR)
+    table = Table(box=None, pad_edge=False, padding=(0, gap, 0, 0))
+    for name in names:
+        table.add_column(
+            name,
+            justify="left" if name in _TEXT_COLUMNS else "right",
+            no_wrap=True,
+            overflow="crop",
+        )
+    for worker, row in zip(workers, rows, strict=True):
+        cells = {name: Text(text) for name, text in row.items()}
+        cells["STATE"].stylize(_STATE_COLOURS.get(worker.member.state, "yellow"))
+        cells["KV POOL"] = _bar(worker.now, bar_width, ascii_only)
+        table.add_row(*(cells[name] for name in names))
+    return table
+
+
+def _row(worker: Reading) -> dict[str, str]:
+    member, now, recent, window = worker.member, worker.now, worker.recent, worker.window
+    blocks, prompt = _blocks(now), "baton_prompt_tokens_total"
+    states = ("waiting", "transferring", "running")
+    measured = {
+        "REQUESTS": "/".join(f"{now.value('baton_requests', state=each):.0f}" for each in states),
+        "KV POOL": "",
+        "USED": share(blocks["active"] + blocks["leased"], sum(blocks.values())),
+        "HITS": share(window.value(prompt, source="cached"), window.value(prompt)),
+        "IN/S": amount(recent.rate(prompt, source="computed")),
+        "OUT/S": amount(recent.rate("baton_generated_tokens_total")),
+        "TRANSFER": speed(recent.rate("baton_kv_transfer_bytes_total")),
+        "QUEUE": duration(window.mean("baton_queue_time_seconds")),
+        "STEP": duration(window.mean("baton_step_time_seconds")),
+        "PULL": duration(window.mean("baton_kv_transfer_seconds")),
+    }
+    if "baton_requests" not in now.series:
+        measured = dict.fromkeys(measured, ABSENT)
+    return {"WORKER": member.name, "ROLE": member.role, "STATE": member.state} | measured
+
+
+def _blocks(now: Scrape) -> dict[str, float]:
+    return {state: now.value("baton_kv_blocks", state=state) for state in _CELLS}
+
+
+def _bar(now: Scrape, width: int, ascii_only: bool) -> Text:
+    cells = bar_cells(_blocks(now), width).items()
+    return Text.assemble(*(_cell(state, ascii_only, count) for state, count in cells))
+
+
+def _cell(state: str, ascii_only: bool, count: int = 1) -> Text:
+    cell, plain_cell, colour = _CELLS[state]
+    return Text((plain_cell if ascii_only else cell) * count, colour)
+
+
+def _legend(ascii_only: bool) -> RenderableType:
+    pool = Text("  ").join(Text.assemble(_cell(each, ascii_only), f" {each}") for each in _CELLS)
+    return Group(
+        Text.assemble(pool, ("   REQUESTS: waiting/transferring/running", "dim")),
+        Text(
+            "IN/S: prompt tokens/s computed   OUT/S: tokens/s generated   HITS: cache hits", "dim"
+        ),
+    )

@@ -1,0 +1,53 @@
+"""Draws frames on the terminal, or prints one."""
+
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+
+from baton.errors import BatonError
+from baton.graph.roster import processes
+from baton.runtime.lifecycle import STOP_SIGNALS
+from baton.runtime.state import StateDir
+from baton.top.history import History
+from baton.top.screen import frame
+
+_PIPE_WIDTH = 130
+
+
+def print_once(state_dir: StateDir, interval: float, svg: Path | None) -> None:
+    console = Console(record=True)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    frames = _frames(state_dir, interval, console)
+    next(frames)  # a rate needs two readings
+    console.print(next(frames))
+    if svg is not None:
+        try:
+            console.save_svg(str(svg), title="baton top")
+        except OSError as error:
+            raise BatonError(f"cannot write {svg}: {error.strerror}") from None
+
+
+def watch(state_dir: StateDir, interval: float) -> None:
+    """Until Ctrl-C, or the end of the graph."""
+    for number in STOP_SIGNALS:  # by an exception, so that the terminal is put back
+        signal.signal(number, signal.default_int_handler)
+    console = Console()
+    try:
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            for each in _frames(state_dir, interval, console):
+                live.update(each, refresh=True)
+    except KeyboardInterrupt:
+        pass
+
+
+def _frames(state_dir: StateDir, interval: float, console: Console) -> Iterator[RenderableType]:
+    history = History()
+    while members := processes(state_dir):
+        yield frame(history.read(members), console.width, console.options.ascii_only)
+        time.sleep(interval)
+    raise BatonError("the graph has stopped")

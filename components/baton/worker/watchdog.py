@@ -1,0 +1,59 @@
+"""Tells an engine that is frozen or hangs from one that is merely busy."""
+
+import asyncio
+import contextlib
+from typing import NamedTuple
+
+import psutil
+
+from baton.contract import ChildProcessClient, EngineClient
+
+LOOK_SECONDS = 0.25
+
+
+class Signs(NamedTuple):
+    heartbeats: int
+    cpu_seconds: float  # a call that keeps the interpreter to itself stops heartbeats, but not this
+    progress: int | None
+
+
+class Watchdog:
+    """It counts looks instead of time, so a pause of the whole worker is held against nobody."""
+
+    def __init__(self, freeze_seconds: float, step_seconds: float) -> None:
+        self._freeze_seconds = freeze_seconds
+        self._step_seconds = step_seconds
+        self._last: Signs | None = None
+        self._frozen_for = self._stuck_for = 0.0
+
+    def look(self, signs: Signs) -> str | None:
+        """Call it every `LOOK_SECONDS`. Return what is wrong with the engine, if anything."""
+        last, self._last = self._last, signs
+        if last is None:
+            return None
+        silent = signs.heartbeats == last.heartbeats
+        frozen = silent and signs.cpu_seconds == last.cpu_seconds
+        stuck = signs.progress == last.progress and (silent or signs.progress is not None)
+        self._frozen_for = self._frozen_for + LOOK_SECONDS if frozen else 0
+        self._stuck_for = self._stuck_for + LOOK_SECONDS if stuck else 0
+        if 0 < self._freeze_seconds <= self._frozen_for:
+            return f"it has been frozen for {self._freeze_seconds:g} s (--engine-freeze-seconds)"
+        if 0 < self._step_seconds <= self._stuck_for:
+            return f"a step has not ended in {self._step_seconds:g} s (--engine-step-seconds)"
+        return None
+
+
+async def watch_engine(client: EngineClient, watchdog: Watchdog) -> None:
+    """Give the engine up when the watchdog says so."""
+    while not (problem := watchdog.look(_signs(client))):
+        await asyncio.sleep(LOOK_SECONDS)
+    client.give_up(problem)
+
+
+def _signs(client: EngineClient) -> Signs:
+    cpu_seconds = 0.0
+    if isinstance(client, ChildProcessClient):
+        with contextlib.suppress(psutil.Error):  # its client reports a death
+            times = psutil.Process(client.pid).cpu_times()
+            cpu_seconds = times.user + times.system
+    return Signs(client.heartbeats, cpu_seconds, client.progress)
