@@ -1,6 +1,5 @@
 """How a graph stops, and what it does when one of its processes does."""
 
-import contextlib
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,14 +12,9 @@ from tests.support.processes import wait_until, wait_until_gone
 from tests.support.slow_tokens import SLOW
 
 
-def is_split(graph):
-    used = graph.routing("hello")["worker_id"]
-    return used.get("prefill_worker_id") not in (None, used["decode_worker_id"])
-
-
 def test_sigterm_finishes_open_streams_and_leaves_nothing(tmp_path, tiny_model):
     with running_graph(tmp_path, tiny_model, split(SLOW)) as graph:
-        assert is_split(graph), "the ready line came too early"
+        assert graph.is_split(), "the ready line came too early"
         family = graph.family()
         options = ENDLESS | {"max_tokens": 150, "stream_options": {"include_usage": True}}
         stream = graph.complete("hi", **options)
@@ -42,7 +36,7 @@ def test_sigkill_leaves_nothing_and_the_state_directory_serves_again(tmp_path, t
         assert graph.members() == {}
     # Dynamo would reject workers with another block size if the dead ones were still listed.
     with running_graph(tmp_path, tiny_model, split({"kv-block-size": 16})) as graph:
-        assert all(is_split(graph) for _ in range(4))
+        assert all(graph.is_split() for _ in range(4))
         assert "Rejected" not in graph.output
 
 
@@ -53,7 +47,7 @@ def test_a_killed_process_comes_back_and_is_not_waited_for(tmp_path, tiny_model)
         prefill.kill()
         graph.wait_for_output("Restarting in 0.5 s: prefill-0 was killed by signal 9")
         wait_until(lambda: graph.members()["prefill-0"].pid not in (None, prefill.pid), "a restart")
-        assert not is_split(graph), "decode answers alone"
+        assert not graph.is_split(), "decode answers alone"
         wait_until_gone(family)
 
         frontend = graph.process_of("frontend")
@@ -61,12 +55,7 @@ def test_a_killed_process_comes_back_and_is_not_waited_for(tmp_path, tiny_model)
         graph.wait_for_output("frontend was killed")
         for name in ("frontend", "prefill-0"):
             graph.wait_for_state(name, "ready")
-
-        def splits_again():
-            with contextlib.suppress(openai.APIStatusError):  # it has yet to hear of its workers
-                return is_split(graph)
-
-        wait_until(splits_again, "a split request")
+        wait_until(graph.splits_again, "a split request")
 
 
 def test_a_dead_engine_is_an_error_for_its_client_and_ends_only_its_worker(tmp_path, tiny_model):

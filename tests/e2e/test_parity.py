@@ -104,29 +104,45 @@ CASES = {
     "top_k-40": sampled(top_k=40),
     "min_p": story(lambda r: not differs(r), temperature=2.0, seed=5, min_p=0.99),
     "presence_penalty": story(differs, presence_penalty=2),
-    "frequency_penalty": story(lambda r: r.text != GREEDY_STORY * 2, frequency_penalty=2, max_tokens=16),
+    "frequency_penalty": story(
+        lambda r: r.text != GREEDY_STORY * 2, frequency_penalty=2, max_tokens=16
+    ),
     "repetition_penalty": story(differs, repetition_penalty=2),
     "n": story(all_differ(3), n=3, temperature=2.0, seed=5),
-    "n-streamed-logprobs": story(has_logprobs(1), n=2, temperature=1.5, seed=5, logprobs=1, stream=True),
-    "n-stop": story(lambda r: [c.text for c in r.choices] == [" two, "] * 2, n=2, stop="one", temperature=0.01, seed=5),
+    "n-streamed-logprobs": story(
+        has_logprobs(1), n=2, temperature=1.5, seed=5, logprobs=1, stream=True
+    ),
+    "n-stop": story(
+        lambda r: [c.text for c in r.choices] == [" two, "] * 2,
+        n=2,
+        stop="one",
+        temperature=0.01,
+        seed=5,
+    ),
     "stop-string": story(ends(" two, ", "stop", 3), stop="one"),
     "stop-string-from-first-token": story(ends(" t", "stop", 2), stop="wo,", stream=True),
     "stop-token": story(ends(" two,", "stop", 3), stop_token_ids=[ONE]),
     "stop-token-first": story(ends("", "stop", 1), stop_token_ids=[TWO]),
     "banned-first-token": story(lambda r: " two" not in r.text, bad_words_token_ids=[[TWO]]),
     "banned-phrase": story(
-        lambda r: r.text.startswith(" two") and " two," not in r.text, bad_words_token_ids=[[TWO, COMMA]]
+        lambda r: r.text.startswith(" two") and " two," not in r.text,
+        bad_words_token_ids=[[TWO, COMMA]],
     ),
     "allowed-tokens": story(ends(" one" * 8, "length", 8), allowed_token_ids=[ONE]),
     "logprobs": story(has_logprobs(5), logprobs=5),
     "logprobs-alone": story(has_logprobs(0), logprobs=0, max_tokens=1),
     "chat-logprobs": question(has_logprobs(3), logprobs=True, top_logprobs=3),
     "chat-logprobs-streamed": question(has_logprobs(3), logprobs=True, top_logprobs=3, stream=True),
-    "json_object": question(lambda r: r.text.startswith("{"), response_format={"type": "json_object"}),
+    "json_object": question(
+        lambda r: r.text.startswith("{"), response_format={"type": "json_object"}
+    ),
     "json_schema": question(lambda r: is_city(r.text), response_format=SCHEMA_FORMAT),
     "json_schema-n": question(
         lambda r: all(is_city(c.text) for c in r.choices),
-        response_format=SCHEMA_FORMAT, n=2, temperature=1.5, seed=5,
+        response_format=SCHEMA_FORMAT,
+        n=2,
+        temperature=1.5,
+        seed=5,
     ),
     "regex": question(lambda r: re.fullmatch(r"\d{3}-[xy]", r.text), guided_regex=r"[0-9]{3}-[xy]"),
     "choice": question(lambda r: r.text in ("Köln", "Nice"), guided_choice=["Köln", "Nice"]),
@@ -138,7 +154,9 @@ CASES = {
     "ignore_eos": recited("hi", ends("hi", "length", 9), ignore_eos=True, max_tokens=9),
     "logits-processor": recited("Ahoy!", ends("Ahoy!", "stop", 6)),
     "template": recited(
-        "a", lambda r: r.prompt_tokens == len(f"tool locate\nuser> {ORDER}{say('a')}\nassistant>"), tools=TOOLS
+        "a",
+        lambda r: r.prompt_tokens == len(f"tool locate\nuser> {ORDER}{say('a')}\nassistant>"),
+        tools=TOOLS,
     ),
     "tool-call": recited(CALL, calls_locate, tools=TOOLS),
     "tool-call-streamed": recited(CALL, calls_locate, tools=TOOLS, stream=True),
@@ -147,9 +165,11 @@ CASES = {
     "reasoning": recited("<think>Let me see.</think>Rome.", reasons),
     "reasoning-streamed": recited("<think>Let me see.</think>Rome.", reasons, stream=True),
     "reasoning-then-call": recited(
-        f"<think>Hm.</think>{CALL}", lambda r: r.choices[0].reasoning == "Hm." and calls_locate(r), tools=TOOLS
+        f"<think>Hm.</think>{CALL}",
+        lambda r: r.choices[0].reasoning == "Hm." and calls_locate(r),
+        tools=TOOLS,
     ),
-}  # fmt: skip
+}
 
 
 @pytest.fixture(scope="module")

@@ -36,7 +36,7 @@ def test_a_group_keeps_its_values_as_written(tmp_path):
         (HEAD + "  d: {role: decode, replica: 2}", ":3: unknown key 'replica'.*replicas"),
         (HEAD + "  d: {role: decode, replicas: -1}", ":3: replicas: expected 0 to 256"),
         (HEAD + "  d: {role: decode, replicas: many}", ":3: replicas: expected a whole"),
-        (HEAD + "  d: {role: decode, restart: always}", ":3: restart: expected one of"),
+        (HEAD + "  d: {role: decode, restart: sometimes}", ":3: restart: expected one of"),
         (HEAD + "  d: {role: decode, args: {max-batch: 1}}", ":3: unknown key.*max-batch-size"),
         (HEAD + "  d: {role: decode, args: {model: x}}", ":3: model: this cannot be set here"),
         (HEAD + "  d: {role: decode, env: {A=B: 1}}", ":3: A=B: this is not the name"),

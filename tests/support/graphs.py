@@ -22,6 +22,8 @@ from tests.support.processes import Running, free_port, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READY = "Baton is ready at"
+# For the tiny model: other bytes make no text, and so hide a wrong token.
+LETTERS = {"allowed_token_ids": list(range(67, 93))}
 ENDLESS = {"max_tokens": 1500, "stream": True, "extra_body": {"ignore_eos": True}}
 
 # Equality holds in float32 on the CPU, whatever else the machine has.
@@ -44,8 +46,8 @@ def unsplit(args=None, **keys):
 
 
 @contextlib.contextmanager
-def running_graph(folder, model, workers, frontend=None, env=None):
-    with Graph(folder, model, workers, frontend, env) as graph:
+def running_graph(folder, model, workers, frontend=None, env=None, top=None):
+    with Graph(folder, model, workers, frontend, env, top) as graph:
         graph.wait_for_output(READY, seconds=240)
         yield graph
 
@@ -92,14 +94,14 @@ class Metrics:
 class Graph(Running):
     """Started, but not waited for: most tests want `running_graph`."""
 
-    def __init__(self, folder, model, workers, frontend=None, env=None):
+    def __init__(self, folder, model, workers, frontend=None, env=None, top=None):
         self.model = str(model)
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai_client(self.url)
         self.state_dir = Path(folder, "state")
         self.path = Path(folder, "graph.yaml")
-        content = {"model": self.model, "frontend": frontend, "workers": workers}
+        content = {"model": self.model, "frontend": frontend, "workers": workers} | (top or {})
         self.path.write_text(yaml.safe_dump(json.loads(json.dumps(content)), sort_keys=False))
         flags = ("--port", self.port, "--state-dir", self.state_dir)
         super().__init__("baton", "up", self.path, *flags, env=env)
@@ -128,6 +130,15 @@ class Graph(Running):
         """What the router says of a short request: its `worker_id` and `timing`."""
         fields = {"nvext": {"extra_fields": ["worker_id", "timing"]}}
         return self.complete(prompt, max_tokens=2, extra_body=fields).nvext
+
+    def is_split(self):
+        used = self.routing("hello")["worker_id"]
+        return used.get("prefill_worker_id") not in (None, used["decode_worker_id"])
+
+    def splits_again(self):
+        """For `wait_until`: a frontend answers 503 for a moment as it learns of new workers."""
+        with contextlib.suppress(openai.APIStatusError):
+            return self.is_split()
 
     def wait_for_state(self, name, state, seconds=60):
         wait_until(

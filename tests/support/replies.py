@@ -34,13 +34,16 @@ class Reply:
         return [value for choice in self.choices for token in choice.logprobs for value in token]
 
 
-def ask(graph, *, prompt=None, chat=None, stream=False, **fields):
+def ask(graph, *, prompt=None, chat=None, stream=False, on_chunk=lambda: None, **fields):
     """Greedy unless `fields` say otherwise. They go into the request's body as they are."""
     options = {"extra_body": fields}
     if stream:
         options |= {"stream": True, "stream_options": {"include_usage": True}}
     answer = graph.complete(prompt, **options) if chat is None else graph.chat(chat, **options)
-    parts = [part.model_dump(warnings=False) for part in (answer if stream else [answer])]
+    parts = []
+    for part in answer if stream else [answer]:
+        on_chunk()
+        parts.append(part.model_dump(warnings=False))
     choices = defaultdict(Said)
     for choice in (choice for part in parts for choice in part["choices"]):
         _add(choices[choice["index"]], choice)

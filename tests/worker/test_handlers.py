@@ -185,3 +185,37 @@ async def test_a_route_check_never_reaches_the_engine(role):
     (chunk,) = await bench.chunks(BODY | {"annotations": [ROUTE_CHECK]})
     assert chunk["token_ids"] == []
     assert bench.client.commands.empty()
+
+
+async def test_decode_learns_from_prefill_where_a_migrated_prompt_ended():
+    bench = Bench("decode")
+    body = after_prefill({"ticket": ticket_to_text(TICKET), "origin": [2, 1]})
+    request, chunks = await bench.begin(body)
+    name = request.request_id
+    bench.client.emit(
+        Tokens(name, 0, (9,), finish="length", cached_tokens=3), End(name, 1, "length")
+    )
+    (chunk,) = await chunks
+    assert request.resumed_tokens == 1
+    assert chunk["completion_usage"] == {
+        "prompt_tokens": 2,
+        "completion_tokens": 2,
+        "total_tokens": 4,
+        "prompt_tokens_details": {"cached_tokens": 1},
+    }
+
+
+async def test_a_full_worker_refuses_only_new_requests_and_releases_their_tickets():
+    bench, handoff = Bench("decode", max_queued=0), {"ticket": ticket_to_text(TICKET)}
+    begun = [await bench.begin() for _ in range(INFO.max_batch_size)]
+    with pytest.raises(HttpError, match="503"):
+        await bench.chunks(after_prefill(handoff))
+    assert await bench.client.next_command() == Release(TICKET)
+    begun.append(await bench.begin(after_prefill(handoff | {"origin": [2, 0]})))
+    begun.append(await bench.begin(canary(None, INFO)))
+    for request, chunks in begun:
+        bench.client.emit(End(request.request_id, 0, "length"))
+        await chunks
+    request, chunks = await bench.begin()
+    bench.client.emit(End(request.request_id, 0, "length"))
+    assert await chunks == []

@@ -28,7 +28,7 @@ def check_compatible(plan: Plan) -> None:
         if field := next((name for name in ours if ours[name] != theirs[name]), None):
             raise BatonError(
                 f"{launch.name} and {other_launch.name} cannot serve one model together: {field} "
-                f"is {ours[field]} for the first and {theirs[field]} for the second; make them equal"
+                f"is {ours[field]} for the first and {theirs[field]} for the second"
             )
 
 

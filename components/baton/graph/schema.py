@@ -15,7 +15,7 @@ from baton.settings.worker import WorkerSettings
 from baton.settings.yaml_file import Section, check_keys, place_of, read_yaml, spelling_of
 
 ROLES = ("prefill", "decode", "aggregated", "encode")
-RESTART_POLICIES = ("on-failure", "never")
+RESTART_POLICIES = ("on-failure", "always", "never")
 MAX_REPLICAS = 256
 DEFAULT_HEARTBEAT_SECONDS = 5
 

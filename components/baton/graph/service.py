@@ -70,7 +70,7 @@ class Service:
             status, cause = await self._run_once()
             if self._stopping.is_set() or not self.may_restart:
                 return self._end("stopped", cause)
-            if status == 0 or self.launch.restart == "never":
+            if self.launch.restart == "never" or (status == 0 and self.launch.restart != "always"):
                 self._console.log(cause)
                 return self._end("failed" if status else "stopped", cause)
             delay = backoff.after_failure(time.monotonic() - self._ready_at)

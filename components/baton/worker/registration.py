@@ -1,12 +1,20 @@
 """What a worker tells Dynamo about itself: its role, its model and its limits."""
 
+import asyncio
 import functools
 import json
 import operator
 from pathlib import Path
 
 from dynamo._core import get_reasoning_parser_names, get_tool_parser_names
-from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
+from dynamo.llm import (
+    ModelInput,
+    ModelRuntimeConfig,
+    ModelType,
+    WorkerType,
+    register_model,
+    unregister_model,
+)
 from dynamo.runtime import Endpoint
 
 from baton.contract import EngineInfo
@@ -19,6 +27,7 @@ _WORKER_TYPES = {
     "prefill": WorkerType.Prefill,
     "decode": WorkerType.Decode,
 }
+_CARD_SECONDS = 0.2  # for frontends to see that a model card is gone
 _SURFACES = {"chat": ModelType.Chat, "completions": ModelType.Completions, "none": ModelType.Empty}
 
 
@@ -52,6 +61,14 @@ async def register(
         )
     except Exception as error:  # Dynamo raises no narrower type
         raise BatonError(f"Dynamo cannot register the model in {model_files}: {error}") from None
+
+
+async def deregister(endpoint: Endpoint, role: Role) -> None:
+    if role == "prefill":
+        # While the last prefill worker has a model card but no instance, every request fails.
+        await unregister_model(endpoint)
+        await asyncio.sleep(_CARD_SECONDS)
+    await endpoint.unregister_endpoint_instance()
 
 
 def peers_needed(role: Role, info: EngineInfo) -> list[list[WorkerType]]:

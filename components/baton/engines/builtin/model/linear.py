@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 
 import torch
 from torch.nn import functional
@@ -28,6 +29,9 @@ class Linear:
 @functools.cache
 def packing_works(dtype: torch.dtype) -> bool:
     """The operators are private to PyTorch and depend on the processor, so try them once."""
+    # Both caches keep code for each number of rows, up to 3 MB an entry, 1,024 by default.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "48")
     weight = torch.linspace(-1, 1, 64 * 48).view(64, 48).to(dtype)
     rows = torch.linspace(0, 1, 3 * 48).view(3, 48).to(dtype)
     try:

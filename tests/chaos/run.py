@@ -1,0 +1,207 @@
+"""Kills, freezes and restarts workers under load, and compares every answer with a reference.
+
+    python -m tests.chaos.run --requests 1000 --faults 30
+
+The graph has two prefill and two decode workers, and one of each is always left serving. The
+references come from one unsplit worker, in float32. For the second half of the faults, prefill-0
+and decode-0 are spared, so that their memory and descriptors can be compared across that half.
+"""
+
+import argparse
+import contextlib
+import itertools
+import random
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from tests.support.graphs import SMOL, running_graph, split, unsplit
+from tests.support.processes import wait_until
+from tests.support.replies import ask
+
+SIGNALS = {"kill": "kill", "freeze": "suspend", "restart": "terminate"}
+ROLES = ("prefill", "decode")
+LEASE_SECONDS = 5
+WORDS = ["the", "a", "ship", "keeper", "night", "storm", "lamp", "counted", "saw", "and", "then", "over", "sea", "rocks", "old", "wrote"]
+SETTINGS = [
+    {},
+    {"temperature": 1.0, "top_p": 0.9},
+    {"temperature": 0.8, "frequency_penalty": 1.0, "presence_penalty": 0.5},
+    {"repetition_penalty": 1.3, "min_tokens": 8},
+]
+# What allocators and connection pools move by without any leak.
+MEMORY_SLACK, DESCRIPTOR_SLACK = 0.05, 8
+
+
+@dataclass
+class Report:
+    counts: Counter = field(default_factory=Counter)
+    faults: list = field(default_factory=list)  # (kind, role, when)
+    waits: list = field(default_factory=list)  # (from, to): each request's longest silence
+    footprints: dict = field(default_factory=dict)  # name: [(bytes, descriptors), the same later]
+    problems: list = field(default_factory=list)
+
+
+def make_cases(count, pick, extra):
+    stems = [" ".join(pick.choices(WORDS, k=40)) for _ in range(4)]
+    return [
+        {
+            "prompt": pick.choice([*stems, ""])
+            + " ".join(pick.choices(WORDS, k=pick.randint(1, 30))),
+            "max_tokens": pick.randint(8, 40),
+            "seed": index,
+            "stream": pick.random() < 0.8,
+            **pick.choice(SETTINGS),
+            **extra,
+        }
+        for index in range(count)
+    ]
+
+
+class Storm:
+    def __init__(self, graph, cases, references, requests, seed):
+        self._graph, self._cases, self._references = graph, cases, references
+        self._requests, self._seed = requests, seed
+        self._faults_done = threading.Event()
+        self._numbers = itertools.count()
+        self.report = Report()
+
+    def run(self, faults, clients):
+        pick = random.Random(self._seed)
+        kinds = list(itertools.product(SIGNALS, ROLES))
+        plan = [each for _ in range(faults) for each in pick.sample(kinds, len(kinds))][:faults]
+        for spared, half in enumerate((plan[: faults // 2], plan[faults // 2 :])):
+            self._faults_done.clear()
+            with ThreadPoolExecutor(clients) as threads:
+                load = [threads.submit(self._client, (1 + spared) / 2) for _ in range(clients)]
+                try:
+                    for kind, role in half:
+                        time.sleep(pick.uniform(1, 2))
+                        self._strike(kind, role, 1 if spared else pick.randrange(2))
+                    time.sleep(2)
+                finally:
+                    self._faults_done.set()
+                for each in load:
+                    each.result()
+            self._graph.wait_until_idle(LEASE_SECONDS + 10)
+            self._measure()
+        return self.report
+
+    def _strike(self, kind, role, replica):
+        graph, name = self._graph, f"{role}-{replica}"
+        victim = graph.process_of(name)
+        self.report.faults.append((kind, role, time.monotonic()))
+        getattr(victim, SIGNALS[kind])()
+
+        def replaced():
+            member = graph.members()[name]
+            return member.pid != victim.pid and member.state == "ready"
+
+        wait_until(replaced, lambda: f"{name} to be replaced after a {kind}", seconds=180)
+
+    def _client(self, share):
+        counts = self.report.counts
+        while not self._faults_done.is_set() or counts["answered"] < share * self._requests:
+            pick = random.Random(f"{self._seed} {next(self._numbers)}")
+            index = pick.randrange(len(self._cases))
+            if pick.random() < 0.1:
+                self._leave_early(self._cases[index], pick)
+            else:
+                self._check(self._cases[index], self._references[index])
+
+    def _check(self, case, reference):
+        times = [time.monotonic()]
+        try:
+            reply = ask(self._graph, **case, on_chunk=lambda: times.append(time.monotonic()))
+        except Exception as error:  # a timeout, that is a hung request, among them
+            self.report.problems.append(f"failed: {error!r} for {case}")
+        else:
+            if reply != reference:
+                self.report.problems.append(f"differs: {reply} from {reference} for {case}")
+            if case["stream"]:
+                self.report.waits.append(max(itertools.pairwise(times), key=lambda w: w[1] - w[0]))
+        self.report.counts["answered"] += 1
+
+    def _leave_early(self, case, pick):
+        self.report.counts["dropped"] += 1
+        options = {"max_tokens": 200, "stream": True, "timeout": pick.uniform(0.005, 0.5)}
+        with (
+            contextlib.suppress(Exception),
+            self._graph.complete(case["prompt"], **options) as stream,
+        ):
+            list(itertools.islice(stream, pick.randrange(4)))
+
+    def _measure(self):
+        graph = self._graph
+        processes = {"supervisor": psutil.Process(graph.process.pid)}
+        for name in ("frontend", "prefill-0", "decode-0"):
+            processes[name] = graph.process_of(name)
+            processes |= {f"{name} engine": each for each in processes[name].children()}
+        for name, process in processes.items():
+            footprint = process.memory_info().rss, process.num_fds()
+            self.report.footprints.setdefault(name, []).append(footprint)
+
+
+def run_chaos(folder, model, requests, faults, clients=8, seed=0, args=None, extra=None):
+    """`args` are for the workers under test, and `extra` goes into every request."""
+    cases = make_cases(min(100, requests), random.Random(seed), extra or {})
+    for name in ("reference", "storm"):
+        Path(folder, name).mkdir()
+    with (
+        running_graph(Path(folder, "reference"), model, unsplit()) as graph,
+        ThreadPoolExecutor(16) as threads,
+    ):
+        references = list(threads.map(lambda case: ask(graph, **case), cases))
+    settings = {"num-kv-blocks": 64, "kv-lease-seconds": LEASE_SECONDS} | (args or {})
+    workers = split(settings, replicas=2, restart="always")
+    with running_graph(Path(folder, "storm"), model, workers) as graph:
+        report = Storm(graph, cases, references, requests, seed).run(faults, clients)
+        Path(folder, "graph.log").write_text(graph.output)
+    return report
+
+
+def growth(report):
+    for name, ((bytes_then, then), (bytes_now, now)) in report.footprints.items():
+        if bytes_now > bytes_then * (1 + MEMORY_SLACK) or now > then + DESCRIPTOR_SLACK:
+            yield f"{name} grew"
+
+
+def describe(report):
+    yield f"{dict(report.counts)}, {len(report.faults)} faults"
+    stalls = defaultdict(list)
+    ends = [when for _, _, when in report.faults[1:]] + [time.monotonic()]
+    for (kind, role, when), end in zip(report.faults, ends, strict=True):
+        during = [to - since for since, to in report.waits if when <= to < end]
+        stalls[f"{kind} {role}"].append(max(during, default=0))
+    for name, seconds in sorted(stalls.items()):
+        yield f"{name}: longest silence {statistics.median(seconds):.2f} s (median), {max(seconds):.2f} s (worst)"
+    for name, footprints in report.footprints.items():
+        yield f"{name}: " + " -> ".join(
+            f"{size / 2**20:.0f} MiB, {fds} descriptors" for size, fds in footprints
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", default=SMOL)
+    for name, default in (("requests", 1000), ("faults", 30), ("clients", 8), ("seed", 0)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    folder = tempfile.mkdtemp(prefix="baton-chaos-")
+    report = run_chaos(folder, **vars(parser.parse_args()))
+    problems = [*report.problems, *growth(report)]
+    print(
+        *describe(report), *problems, f"{len(problems)} problems; the log is in {folder}", sep="\n"
+    )
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

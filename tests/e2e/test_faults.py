@@ -1,0 +1,206 @@
+"""Single faults at a chosen moment. tests/chaos mixes them at random."""
+
+import contextlib
+import itertools
+import json
+import socket
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.graphs import LETTERS, group, running_graph, split, unsplit
+from tests.support.processes import wait_until
+from tests.support.replies import ask
+from tests.support.slow_tokens import SLOW
+
+STORY = {"prompt": "x" * 70, "max_tokens": 60, "stream": True, **LETTERS}
+PENALIZED = STORY | {"temperature": 1, "seed": 1, "frequency_penalty": 2, "presence_penalty": 2}
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory, tiny_model):
+    workers = split(SLOW, restart="always") | {"decode": group("decode", SLOW, replicas=2)}
+    with running_graph(tmp_path_factory.mktemp("faults"), tiny_model, workers) as graph:
+        yield graph
+
+
+@pytest.fixture
+def graph(started):
+    """Whole again, whatever the last test killed."""
+    for name in ("prefill-0", "decode-0", "decode-1"):
+        started.wait_for_state(name, "ready")
+    wait_until(started.splits_again, "a split request")
+    return started
+
+
+def kill(graph, name):
+    victim = graph.process_of(name)
+    victim.kill()
+    wait_until(lambda: graph.members()[name].pid != victim.pid, f"the death of {name} to be seen")
+
+
+def busy_worker(graph, *names):
+    return next(name for name in names if "running" in graph.metrics(name).busy())
+
+
+def at_chunk(number, action):
+    chunks = itertools.count()
+    return lambda: next(chunks) == number and action()
+
+
+def test_a_stream_survives_its_decode_worker_with_its_penalties_and_usage(graph):
+    salts = [uuid.uuid4().hex for _ in "12"]
+    expected = ask(graph, **PENALIZED, cache_salt=salts[0])
+    strike = at_chunk(20, lambda: kill(graph, busy_worker(graph, "decode-0", "decode-1")))
+    reply = ask(graph, **PENALIZED, cache_salt=salts[1], on_chunk=strike)
+    assert reply == expected
+    assert (reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens) == (70, 60, 0)
+
+
+def test_what_cannot_migrate_ends_in_an_error(graph):
+    pinned = {"nvext": {"decode_worker_id": graph.members()["decode-0"].worker_id}}
+    options = {"max_tokens": 500, "stream": True, "temperature": 1}
+    streams = [
+        graph.complete("hi", **options, extra_body=pinned | {"guided_regex": "[a-z]{400}"}),
+        graph.complete("hi", **options, n=2, extra_body=pinned | {"ignore_eos": True}),
+    ]
+    for stream in streams:
+        next(stream)
+    kill(graph, "decode-0")
+    for stream in streams:
+        with pytest.raises(openai.APIError, match="unavailable"):
+            list(stream)
+
+
+def test_decode_goes_on_without_its_prefill_worker(graph):
+    expected = ask(graph, **PENALIZED)
+    assert (
+        ask(graph, **PENALIZED, on_chunk=at_chunk(0, lambda: kill(graph, "prefill-0"))) == expected
+    )
+    assert ask(graph, **PENALIZED) == expected
+    assert not graph.is_split()
+
+
+def test_a_request_inside_the_only_prefill_worker_is_answered_or_gets_a_503(graph):
+    expected = ask(graph, **STORY)
+    (engine,) = graph.process_of("prefill-0").children()
+    engine.suspend()
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(ask, graph, **STORY)
+        in_flight = "dynamo_component_inflight_requests"
+        wait_until(lambda: graph.metrics("prefill-0").value(in_flight), "the request to arrive")
+        kill(graph, "prefill-0")
+        try:
+            assert reply.result(timeout=10) == expected
+        except openai.APIStatusError as error:
+            assert error.status_code == 503
+
+
+def test_the_only_prefill_worker_drains_without_failing_a_request(graph):
+    prefill, expected = graph.process_of("prefill-0"), ask(graph, **STORY | {"max_tokens": 2})
+
+    def keep_asking():
+        while graph.members()["prefill-0"].pid == prefill.pid:
+            assert ask(graph, **STORY | {"max_tokens": 2}) == expected
+
+    with ThreadPoolExecutor() as threads:
+        clients = [threads.submit(keep_asking) for _ in range(3)]
+        prefill.terminate()
+    assert [each.exception() for each in clients] == [None] * 3
+
+
+def test_a_reused_request_id_is_no_migration(graph):
+    headers = {"x-dynamo-request-id": str(uuid.uuid4())}
+    for length in (10, 20):
+        answer = graph.complete("x" * length, max_tokens=2, extra_headers=headers)
+        assert answer.usage.prompt_tokens == length
+
+
+def test_without_a_heartbeat_the_frontend_moves_on_and_the_sleeper_does_no_harm(
+    tmp_path, tiny_model
+):
+    workers, frontend = unsplit(SLOW, replicas=2), {"worker-silence-seconds": 2}
+    top = {"heartbeat-seconds": 0}
+    with running_graph(tmp_path, tiny_model, workers, frontend, top=top) as graph:
+        expected, sleepers, chunks = ask(graph, **PENALIZED), [], itertools.count()
+
+        def freeze_then_wake():
+            number = next(chunks)
+            if number == 10:
+                sleepers.append(graph.process_of(busy_worker(graph, "worker-0", "worker-1")))
+                sleepers[0].suspend()
+            elif number == 40:
+                sleepers[0].resume()
+
+        assert ask(graph, **PENALIZED, on_chunk=freeze_then_wake) == expected
+        graph.wait_until_idle()
+        assert sleepers[0].pid in [member.pid for member in graph.members().values()]
+        assert [ask(graph, **PENALIZED) for _ in range(3)] == [expected] * 3
+
+
+class TestOverload:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def graph(cls, tmp_path_factory, tiny_model):
+        limits = {"num-kv-blocks": 6, "max-batch-size": 8, "max-queued-requests": 32}
+        with running_graph(
+            tmp_path_factory.mktemp("small"), tiny_model, split(SLOW | limits)
+        ) as graph:
+            yield graph
+
+    def test_a_pool_far_too_small_finishes_every_request(self, graph):
+        cases = [
+            {"prompt": f"{index} " * (1 + index), "max_tokens": 1 + index % 3 * 4, **LETTERS}
+            for index in range(40)
+        ]
+        with ThreadPoolExecutor(40) as threads:
+            replies = list(threads.map(lambda case: ask(graph, **case), cases))
+        graph.wait_until_idle()
+        assert replies[::4] == [ask(graph, **case) for case in cases[::4]]
+        assert (
+            graph.metrics("decode-0").value("baton_kv_transfers_total", outcome="recomputed") == 0
+        )
+        assert ask(graph, prompt="y" * 188, max_tokens=5, **LETTERS).completion_tokens == 5
+
+    def test_past_the_bound_comes_a_503_while_the_others_still_wait(self, graph):
+        def status(index):
+            try:
+                return ask(
+                    graph, prompt=str(index).ljust(100), max_tokens=2, **LETTERS
+                ).completion_tokens
+            except openai.APIStatusError as error:
+                return error.status_code
+
+        (engine,) = graph.process_of("prefill-0").children()
+        with ThreadPoolExecutor(60) as threads:
+            engine.suspend()
+            try:
+                futures = [threads.submit(status, index) for index in range(60)]
+                wait_until(lambda: sum(each.done() for each in futures) == 20, "20 refusals")
+            finally:
+                engine.resume()
+        assert sorted(each.result() for each in futures) == [2] * 40 + [503] * 20
+        graph.wait_until_idle()
+
+
+def test_a_client_that_stops_reading_holds_up_nobody_and_no_block(tiny_graph):
+    fields = {"prompt": "hi", "max_tokens": 400, "n": 32, "logprobs": 5, "ignore_eos": True}
+    body = json.dumps(fields | {"model": tiny_graph.model, "stream": True, "temperature": 1})
+    head = (
+        "POST /v1/completions HTTP/1.1\r\nHost: baton\r\nContent-Type: application/json\r\n"
+        f"Content-Length: {len(body)}"
+    )
+
+    def generated():
+        return tiny_graph.metrics("decode-0").value("baton_generated_tokens_total")
+
+    before = generated()
+    with contextlib.closing(socket.socket()) as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        stalled.connect(("127.0.0.1", tiny_graph.port))
+        stalled.sendall(f"{head}\r\n\r\n{body}".encode())
+        wait_until(lambda: generated() - before == 400 * 32, "the whole answer", seconds=90)
+        tiny_graph.wait_until_idle()
+        assert ask(tiny_graph, prompt="hi", max_tokens=3, **LETTERS).completion_tokens == 3

@@ -1,0 +1,140 @@
+"""Penalties, bans, guides and processors, against a plain loop over `transformers`."""
+
+import asyncio
+import re
+import threading
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from msgspec.structs import replace
+from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
+
+from baton.contract import Guide, Sampling, assemble
+from baton.engines.builtin.sampling.grammar import GrammarCompiler
+from tests.support.engines import GREEDY, BuiltinKit, answer, outcome, request, running, until_idle
+
+PROMPT = tuple(range(40, 60))
+FEW = tuple(range(50, 66))  # so that tokens repeat, in the prompt too
+SETTINGS = [
+    replace(GREEDY, allowed_token_ids=FEW, **options)
+    for options in (
+        {},
+        {"repetition_penalty": 1.7},
+        {"repetition_penalty": 0.6},
+        {"presence_penalty": 0.8},
+        {"frequency_penalty": 0.5},
+        {"frequency_penalty": 1.0, "presence_penalty": -1.0, "repetition_penalty": 1.2},
+        {"banned_sequences": ((50,), *((token, token) for token in FEW))},
+    )
+]
+
+
+def reference_answer(model, sampling, length):
+    output = []
+    while len(output) < length:
+        context = torch.tensor([[*PROMPT, *output]])
+        with torch.no_grad():
+            logits = model(context).logits[:, -1]
+        scores = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(context, logits)[0]
+        for token, count in Counter(output).items():
+            scores[token] -= sampling.presence_penalty + count * sampling.frequency_penalty
+        for *start, last in sampling.banned_sequences:
+            if output[len(output) - len(start) :] == start:
+                scores[last] = -torch.inf
+        output.append(max(sampling.allowed_token_ids, key=lambda token: scores[token]))
+    return tuple(output)
+
+
+def failing(info):
+    """A logits processor whose seed says where it raises."""
+    if info.sampling.seed == 1:
+        raise KeyError("in the factory")
+    return (lambda *_: 1 / 0) if info.sampling.seed == 2 else None
+
+
+@pytest.fixture
+async def engine(tiny_model):
+    async with running(BuiltinKit(tiny_model).spec(overlap=True)) as client:
+        yield client
+        await until_idle(client)
+
+
+async def tokens(engine, asked):
+    [(token_ids, _)] = outcome(await answer(engine, asked))
+    return token_ids
+
+
+async def test_each_row_of_a_batch_has_its_own_penalties_and_bans(engine, tiny_model):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    actual = await asyncio.gather(*(tokens(engine, request(PROMPT, 30, each)) for each in SETTINGS))
+    assert actual == [reference_answer(model, each, 30) for each in SETTINGS]
+    assert len(set(actual)) == len(SETTINGS)
+
+
+@pytest.mark.parametrize("sampling", SETTINGS[3:])
+async def test_a_resumed_answer_goes_on_as_if_it_had_never_stopped(engine, sampling):
+    whole = await tokens(engine, request(PROMPT, 30, sampling))
+    rest = await tokens(engine, request(PROMPT + whole[:9], 21, sampling, resumed_tokens=9))
+    assert rest == whole[9:]
+
+
+async def test_min_tokens_holds_back_exactly_that_many(engine):
+    either = Sampling(seed=1, temperature=100, allowed_token_ids=(5, 6, 7, 8))
+    lengths = [
+        len(
+            await tokens(
+                engine,
+                request(PROMPT, 30, replace(either, seed=seed), stop=[6, 7, 8], min_tokens=4),
+            )
+        )
+        for seed in range(10)
+    ]
+    assert min(lengths) == 5
+
+
+async def test_compiling_a_guide_stalls_no_other_request(engine, monkeypatch):
+    may_finish, compile_now = threading.Event(), GrammarCompiler.compile
+    monkeypatch.setattr(
+        GrammarCompiler, "compile", lambda *args: may_finish.wait(20) and compile_now(*args)
+    )
+    guided = replace(GREEDY, guide=Guide("regex", "a{3}"))
+    kept, left = (engine.submit(request(PROMPT, 9, guided, stop=[2])) for _ in "12")
+    left.abort()
+    assert len(await tokens(engine, request(PROMPT, 9))) == 9
+    assert (await assemble(left)).reason == "cancelled"
+    assert engine.load.requests["waiting"] == 1
+    may_finish.set()
+    assert outcome(await assemble(kept)) == [((67, 67, 67, 2), "stop")]
+
+
+async def test_a_processor_that_raises_fails_its_own_request(tiny_model):
+    async with running(
+        BuiltinKit(tiny_model).spec(logits_processors=[f"{__name__}:failing"])
+    ) as engine:
+        requests = [request(PROMPT, 9, Sampling(seed=seed)) for seed in range(3)]
+        sound, *failed = await asyncio.gather(*(answer(engine, each) for each in requests))
+        await until_idle(engine)
+    assert sound.reason == "length"
+    assert [each.failure.kind for each in failed] == ["internal"] * 2
+    assert "in the factory" in failed[0].failure.message
+    assert "ZeroDivisionError" in failed[1].failure.message
+
+
+async def test_the_processor_in_the_docs_works(engine, tiny_model, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs/api.md").read_text()
+    (tmp_path / "no_repeats.py").write_text(
+        re.search(r"```python\n(# no_repeats.*?)```", page, re.S)[1]
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    asked = request(PROMPT, 40, replace(GREEDY, allowed_token_ids=FEW[:8]))
+
+    def repeats(token_ids):
+        triples = list(zip(token_ids, token_ids[1:], token_ids[2:], strict=False))
+        return len(triples) - len(set(triples))
+
+    async with running(
+        BuiltinKit(tiny_model).spec(logits_processors=["no_repeats:factory"])
+    ) as steered:
+        assert repeats(await tokens(steered, asked)) == 0 < repeats(await tokens(engine, asked))
