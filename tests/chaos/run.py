@@ -30,7 +30,7 @@ from tests.support.replies import ask
 SIGNALS = {"kill": "kill", "freeze": "suspend", "restart": "terminate"}
 ROLES = ("prefill", "decode")
 LEASE_SECONDS = 5
-WORDS = ["the", "a", "ship", "keeper", "night", "storm", "lamp", "counted", "saw", "and", "then", "over", "sea", "rocks", "old", "wrote"]
+WORDS = ("the", "a", "ship", "keeper", "night", "storm", "lamp", "saw", "and", "then", "sea", "old")
 SETTINGS = [
     {},
     {"temperature": 1.0, "top_p": 0.9},
@@ -182,7 +182,8 @@ def describe(report):
         during = [to - since for since, to in report.waits if when <= to < end]
         stalls[f"{kind} {role}"].append(max(during, default=0))
     for name, seconds in sorted(stalls.items()):
-        yield f"{name}: longest silence {statistics.median(seconds):.2f} s (median), {max(seconds):.2f} s (worst)"
+        median, worst = statistics.median(seconds), max(seconds)
+        yield f"{name}: longest silence {median:.2f} s (median), {worst:.2f} s (worst)"
     for name, footprints in report.footprints.items():
         yield f"{name}: " + " -> ".join(
             f"{size / 2**20:.0f} MiB, {fds} descriptors" for size, fds in footprints
