@@ -46,7 +46,7 @@ class Preparer:
                 grammar = self._compiler.compile(sampling.guide)
                 for sequence in job.sequences:
                     sequence.grammar = grammar.copy()
-            for sequence in job.sequences:
+            for sequence in () if job.request.probe else job.sequences:
                 info = ProcessorInfo(self._model, sampling, sequence.choice)
                 sequence.processors = build_processors(self._factories, info)
         except GuideError as error:
