@@ -71,6 +71,8 @@ def test_a_repeated_flag_collects_its_values_and_replaces_the_variable():
         (["--extra", '{"a": NaN}'], {}, "NaN is not a number"),
         (["--extra", "[]"], {}, "expected a JSON object"),
         (["--http_port=1"], {}, "unknown flag --http_port; did you mean '--http-port'"),
+        (["--ve"], {}, "unknown flag --ve; did you mean '--verbose'"),
+        (["--store-kv", "file"], {}, "unknown flag --store-kv; see --help"),
         (["--port"], {}, "expected one argument"),
         (["stray"], {}, "unexpected argument 'stray'"),
     ],

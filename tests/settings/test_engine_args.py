@@ -94,6 +94,36 @@ def test_sections_merge_and_keep_their_siblings(worker):
     assert args["speculative_config"] == {"decoding_type": "MTP", "max_draft_len": 3}
 
 
+def test_a_flag_at_its_default_is_not_overruled_in_silence(worker):
+    file = "trust_remote_code: true"
+    assert worker(file=file).notices == ()
+    assert worker("--no-trust-remote-code", file=file).notices == (
+        "engine.yaml:1: trust_remote_code is true, and overrules --trust-remote-code False",
+    )
+
+
+def test_a_null_override_takes_back_the_files_section(worker):
+    override = ("--override-engine-args", '{"cache_transceiver_config": null}')
+    file = "cache_transceiver_config: {backend: UCX}\nmax_seq_len: 9"
+    assert not worker(*override, file=file).engine_args["cache_transceiver_config"]
+    args = worker(*DECODE, *override, file=file).engine_args
+    assert (args["cache_transceiver_config"]["backend"], args["max_seq_len"]) == ("NIXL", 9)
+
+
+def test_a_dry_run_shows_what_the_adapter_changes(worker):
+    file = "kv_cache_config: {kv_events_config: {endpoint: x}}"
+    resolved = worker("--logits-processor", "my.module:make", file=file)
+    assert resolved.engine_args["disable_overlap_scheduler"] is True
+    assert "kv_events_config" not in resolved.engine_args["kv_cache_config"]
+    assert len(resolved.notices) == 2
+
+
+def test_a_dry_run_refuses_what_the_adapter_would(refusal):
+    file = "{skip_tokenizer_init: true, speculative_config: {decoding_type: MTP}}"
+    assert "needs the tokenizer" in refusal("--guided-decoding-backend", "xgrammar", file=file)
+    assert "drafted tokens" in refusal("--logits-processor", "my.module:make", file=file)
+
+
 def test_a_shared_gpu_scales_the_files_fraction(worker):
     file = "kv_cache_config: {free_gpu_memory_fraction: 0.7}"
     args = worker("--gpu-memory-share", "0.5", file=file).engine_args
@@ -146,6 +176,7 @@ def test_an_undescribed_section_passes_through_to_the_engines_process(worker):
         ("tokens_per_block: 16", "1: .* it belongs under kv_cache_config"),
         ("kv_cache_config:\n  max_seq_len: 16", "2: .* it belongs at the top level"),
         ("pytorch_backend_config:\n  print_iter_logs: true", "2: .* 'print_iter_log'"),
+        ("build_config:\n  max_batch_sise: 4", "2: .* did you mean 'max_batch_size'"),
         ("max_seq_len: 8k", "1: max_seq_len: expected a whole number or null, got '8k'"),
         ("max_seq_len: {a: 1}", "1: max_seq_len: expected a single value"),
         ("tensor_parallel_size:", "1: tensor_parallel_size: expected a whole number, got null"),

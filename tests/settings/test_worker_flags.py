@@ -104,7 +104,6 @@ def test_the_trtllm_variables_reach_the_engine(worker):
     cases = {
         "TRTLLM_MODEL": ("model", "from/env"),
         "TRTLLM_TOKENIZER": ("tokenizer", "other"),
-        "TRTLLM_MAX_BEAM_WIDTH": ("max_beam_width", 2),
         "TRTLLM_MAX_BATCH_SIZE": ("max_batch_size", 3),
         "TRTLLM_MAX_NUM_TOKENS": ("max_num_tokens", 400),
         "TRTLLM_MAX_SEQ_LEN": ("max_seq_len", 500),
@@ -117,6 +116,11 @@ def test_the_trtllm_variables_reach_the_engine(worker):
     args = worker(model="", env=env).engine_args
     assert {key: args[key] for key, _ in cases.values()} == dict(cases.values())
     assert args["kv_cache_config"]["free_gpu_memory_fraction"] == 0.4
+
+
+def test_a_beam_width_is_read_but_the_engine_gets_one(worker):
+    resolved = worker(env={"TRTLLM_MAX_BEAM_WIDTH": "2"})
+    assert (resolved.settings.max_beam_width, resolved.engine_args["max_beam_width"]) == (2, 1)
 
 
 def test_the_combined_publishing_flag_sets_both_and_beats_the_environment():
@@ -138,6 +142,7 @@ def test_flags_that_the_runtime_reads_become_its_variables(worker):
         "DYN_ENGINE_REQUEST_LIMIT": "9",
         "DYN_TCP_TLS_INSECURE": "true",
         "DYN_RESPONSE_PLANE": "tcp",
+        "DYN_LOGGING_JSONL": "false",
     }
 
 
@@ -154,6 +159,9 @@ def test_flags_that_the_runtime_reads_become_its_variables(worker):
         ("--kv-transfer-timeout-seconds 5", {}, "An aggregated worker moves no KV cache"),
         ("--disaggregation-mode prefill --kv-lease-seconds 5", {}, "no effect on TensorRT-LLM"),
         ("--max-beam-width 2", {}, "lets no request ask for beam search"),
+        ("--dyn-structural-tag", {}, "needs --guided-decoding-backend xgrammar"),
+        ("--namespace a", {"DYN_ENDPOINT": "dyn://b.c.d"}, "overrules the namespace 'a'"),
+        ("--namespace dynamo --endpoint dyn://b.c.d", {}, "overrules the namespace 'dynamo'"),
         ("", {"DYN_TRTLLM_MAX_BATCH": "1"}, "did you mean 'DYN_TRTLLM_MAX_BATCH_SIZE'"),
         ("", {"TRTLLM_MAX_SEQLEN": "1", "TRTLLM_ENABLE_PDL": "1"}, "'TRTLLM_MAX_SEQ_LEN'"),
         ("", {"DYN_ROUTER_MODE": "kv"}, "routing is set on the frontend"),

@@ -39,7 +39,9 @@ def split(cls: type, argv: Sequence[str], prog: str | None = None) -> list[tuple
     if unknown and unknown[0].startswith("-"):
         flag = unknown[0].partition("=")[0]
         valid = [flag for each in settings_of(cls) for flag in each.flags + each.negations]
-        raise BatonError(f"unknown flag {flag}{suggestion(flag, valid)}")
+        longer = [each for each in valid if each.startswith(flag)]  # it may be an abbreviation
+        near = suggestion(flag, longer) or suggestion(flag, valid, cutoff=0.75)
+        raise BatonError(f"unknown flag {flag}{near or '; see --help'}")
     if unknown:
         raise BatonError(f"unexpected argument {unknown[0]!r}; each value follows its own flag")
     return given

@@ -20,7 +20,7 @@ from baton.settings.spelling import suggestion
 from baton.settings.values import shown, to_path
 from baton.settings.yaml_file import place_of, spelling_of
 
-__all__ = ["Refusal", "Setting", "exported", "parse", "setting", "settings_of", "to_argv"]
+__all__ = ["Refusal", "Setting", "exported", "parse", "setting", "settings_of", "stated", "to_argv"]
 
 S = TypeVar("S")
 
@@ -34,6 +34,12 @@ def parse(
         for variable in filter(None, refusal.flags.values()):
             refusal.check(environ.get(variable, ""), variable)
     return cls(**{each.name: _value(each, given, environ) for each in settings_of(cls)})
+
+
+def stated(cls: type, argv: Sequence[str], environ: Mapping[str, str]) -> frozenset[str]:
+    """The fields that a flag or a variable sets, even if to their default."""
+    given = command_line.split(cls, argv)
+    return frozenset(each.name for each in settings_of(cls) if _found(each, given, environ))
 
 
 def to_argv(
@@ -69,12 +75,16 @@ def exported(settings: object) -> dict[str, str]:
 
 
 def _value(each: Setting, given: list[tuple[str, str]], environ: Mapping[str, str]) -> Any:
-    found = list(_from_flags(each, given)) or _from_environment(each, environ)
+    found = _found(each, given, environ)
     if each.dotted:
         return tuple(tuple(text.partition("=")[::2]) for text in found)
     if found:
         return tuple(found) if each.repeatable else found[-1]
     return each.default_from(environ) if each.default_from else each.default
+
+
+def _found(each: Setting, given: list[tuple[str, str]], environ: Mapping[str, str]) -> list[Any]:
+    return list(_from_flags(each, given)) or _from_environment(each, environ)
 
 
 def _from_flags(each: Setting, given: list[tuple[str, str]]) -> Iterator[Any]:

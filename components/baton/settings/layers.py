@@ -1,7 +1,7 @@
 """Merges a worker's flags, its engine file and its overrides, under TensorRT-LLM's names."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,20 +43,23 @@ class Merged:
         return _BY_ENGINE_KEY[key].flag if key in _BY_ENGINE_KEY else key
 
 
-def merge(settings: WorkerSettings, valid: keywords.Keywords) -> Merged:
+def merge(settings: WorkerSettings, stated: Set[str], valid: keywords.Keywords) -> Merged:
+    """`stated` names the settings that the user gave."""
     written: list[Entry] = []
     notices: list[str] = []
     for layer in _layers(settings):
         settings = _with_older_model(settings, layer, notices)
         layer = [entry for entry in layer if entry.key not in _OLDER_MODEL_KEYS]
         layer, renamed = older_names.translate(layer, valid)
+        written = _without_nulled(written, layer)
         written += [_in_range(keywords.check(entry, valid)) for entry in layer]
         notices += renamed
     args = _from_flags(settings)
     entries.apply(args, written)
     merged = Merged(settings, args, tuple(written), ())
     final = dataclasses.replace(settings, **_final_flags(merged) | _final_pool_and_timeout(merged))
-    return Merged(final, args, merged.written, (*notices, *_overruled_flags(merged, final)))
+    notices += _overruled_flags(merged, stated, final)
+    return Merged(final, args, merged.written, tuple(notices))
 
 
 def _layers(settings: WorkerSettings) -> Iterator[list[Entry]]:
@@ -95,6 +98,12 @@ def _with_older_model(
     notices.append(f"{model.where} is an older name, now --model")
     name = settings.served_model_name or found.get("model_name", model).spelling
     return dataclasses.replace(settings, model=model.spelling, served_model_name=name)
+
+
+def _without_nulled(written: list[Entry], layer: list[Entry]) -> list[Entry]:
+    """A null section takes back what the layers below wrote in it."""
+    nulled = tuple(f"{entry.key}." for entry in layer if entry.value is None)
+    return [entry for entry in written if not entry.key.startswith(nulled)]
 
 
 def _in_range(entry: Entry) -> Entry:
@@ -138,10 +147,10 @@ def _at_least(merged: Merged, key: str, minimum: int) -> int | None:
     return value
 
 
-def _overruled_flags(merged: Merged, final: WorkerSettings) -> Iterator[str]:
+def _overruled_flags(merged: Merged, stated: Set[str], final: WorkerSettings) -> Iterator[str]:
     for each in settings_of(WorkerSettings):
         key = each.engine_key or _OTHER_UNITS.get(each.name)
         given = getattr(merged.settings, each.name)
-        if key and given not in (each.default, getattr(final, each.name)):
+        if key and each.name in stated and given != getattr(final, each.name):
             value = shown(merged.get(key))
             yield f"{merged.where(key)} is {value}, and overrules {each.flag} {given}"

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from baton.errors import BatonError
-from baton.settings.entries import Entry, KeyPath
+from baton.settings.entries import Entry, KeyPath, dotted
 from baton.settings.keywords import Keywords, accepts
+from baton.settings.spelling import suggestion
 from baton.settings.values import shown, to_bool
 
 RENAMED = {
@@ -95,6 +96,7 @@ def _translate(entry: Entry, keywords: Keywords) -> Entry | None:
             return _translate(entry.moved((*new.split("."), *rest)), keywords)
     if entry.key in SWITCHES:
         return _switched(entry)
+    _refuse_misspelt(entry)
     return None if any(_below(entry, old) is not None for old in RETIRED) else entry
 
 
@@ -109,6 +111,16 @@ def _refuse_other_backends(entry: Entry) -> None:
             f"{entry.places[0]}: {entry.path[0]} is for the TensorRT backend, and {_PYTORCH_ONLY}, "
             "which takes its quantization from the checkpoint; remove the key"
         )
+
+
+def _refuse_misspelt(entry: Entry) -> None:
+    """Most of `build_config` is left out, and a misspelt limit must not go with it."""
+    section = dotted(entry.path[:-1])
+    kept = (old.rpartition(".")[2] for old in RENAMED if old.rpartition(".")[0] == section)
+    if section.startswith("build_config") and (
+        near := suggestion(entry.path[-1], kept, cutoff=0.9)
+    ):
+        raise BatonError(f"{entry.places[-1]}: unknown key {entry.path[-1]!r} in {section}{near}")
 
 
 def _switched(entry: Entry) -> Entry:

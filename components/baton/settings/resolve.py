@@ -8,7 +8,7 @@ from typing import Any
 from baton.contract import EngineSpec
 from baton.errors import BatonError
 from baton.settings.builtin_options import builtin_options
-from baton.settings.declare import parse, settings_of
+from baton.settings.declare import parse, settings_of, stated
 from baton.settings.engine_choice import EngineName, choose_engine
 from baton.settings.keywords import load_keywords
 from baton.settings.layers import Merged, merge
@@ -42,14 +42,17 @@ def resolve(argv: Sequence[str], environ: Mapping[str, str]) -> ResolvedWorker:
     """Raises BatonError for whatever can be found wrong without loading the model."""
     given = parse(WorkerSettings, argv, environ, prog="python -m worker")
     engine = choose_engine(given, environ)
-    merged = merge(given, load_keywords(engine.keywords))
+    names = stated(WorkerSettings, argv, environ)
+    merged = merge(given, names, load_keywords(engine.keywords))
     if problem := next(_problems(merged.settings), None):
         raise BatonError(problem)
     role = _SPLIT_ROLES.get(given.disaggregation_mode, "aggregated")
     endpoint = given.endpoint or _default_endpoint(given.namespace, role, environ)
     settings = dataclasses.replace(merged.settings, namespace=endpoint.partition(".")[0])
     spec, engine_notices = _spec(engine.name, merged, role)
-    notices = (*worker_notices(settings, role, environ), *merged.notices, *engine_notices)
+    notices = [*worker_notices(settings, role, environ), *merged.notices, *engine_notices]
+    if given.endpoint and "namespace" in names and given.namespace != settings.namespace:
+        notices.append(f"The endpoint dyn://{endpoint} overrules the namespace {given.namespace!r}")
     return ResolvedWorker(
         settings=settings,
         role=role,

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from baton.engines.trtllm import rules
+from baton.engines.trtllm.options import TrtllmOptions
 from baton.errors import BatonError
 from baton.settings import entries
 from baton.settings.layers import Merged
@@ -25,6 +27,7 @@ def trtllm_args(merged: Merged, role: Role) -> tuple[dict[str, Any], list[str]]:
         raise BatonError(problem)
     notices = list(_notices(merged, args, role))
     args.pop("num_postprocess_workers", None)
+    notices += rules.adjust(args, has_processors=bool(settings.logits_processor))
     return args, notices
 
 
@@ -74,6 +77,7 @@ def _problems(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]
             f"{merged.where('moe_expert_parallel_size')}: {experts} expert groups cannot be "
             f"divided among {ranks} tensor-parallel GPU(s); set --tensor-parallel-size"
         )
+    yield from rules.problems(TrtllmOptions(role, args, settings.logits_processor))
 
 
 def _notices(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]:
@@ -85,10 +89,10 @@ def _notices(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]:
             "--kv-lease-seconds has no effect on TensorRT-LLM, "
             "which holds a prompt's blocks for --kv-transfer-timeout-seconds"
         )
-    if settings.max_beam_width > 1:
+    if settings.dyn_structural_tag and settings.guided_decoding_backend != "xgrammar":
         yield (
-            f"{merged.where('max_beam_width')} is lowered to 1 at the start: "
-            "Dynamo's frontend lets no request ask for beam search"
+            "--dyn-structural-tag needs --guided-decoding-backend xgrammar; "
+            "without it, a request that Dynamo gives a structural tag is refused"
         )
     for key in ("kv_cache_config.event_buffer_max_size", "kv_cache_config.enable_block_reuse"):
         if settings.publish_kv_events and merged.get(key) == 0:

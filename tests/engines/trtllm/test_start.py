@@ -61,6 +61,13 @@ async def test_arguments_that_a_release_lacks_are_named_and_left_out(tiny_model,
 async def test_a_beam_width_does_not_lock_out_every_request(start, caplog):
     adapter = await start("aggregated", "--max-beam-width=2")
     assert len(await adapter.tokens()) == 12
+    assert caplog.messages == []  # the adapter changed nothing that a dry run shows
+
+
+async def test_options_that_bypass_the_flags_are_adjusted_too(tiny_model, release, caplog):
+    spec = worker_spec(release, tiny_model, "aggregated")
+    spec.options["options"]["engine_args"]["max_beam_width"] = 2
+    await (await InProcessClient.start(spec)).close()
     assert "max_beam_width is set to 1" in caplog.text
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from baton.contract import StartError
+from baton.engines.trtllm import rules
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.options import TrtllmOptions
 
@@ -14,8 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_arguments(options: TrtllmOptions) -> None:
-    """Refuse what would load for minutes and then fail every request."""
-    if problem := next(_problems(options), None):
+    if problem := next(rules.problems(options), None):
         raise StartError(problem)
 
 
@@ -33,28 +33,9 @@ def adapt_arguments(options: TrtllmOptions, library: Library) -> dict[str, Any]:
             library.version,
             ", ".join(dropped),
         )
-    if (args.get("max_beam_width") or 1) > 1:
-        logger.warning("max_beam_width is set to 1: a larger one would admit beam searches only")
-        args["max_beam_width"] = 1
-    if (args.get("kv_cache_config") or {}).pop("kv_events_config", None):
-        logger.warning("kv_cache_config.kv_events_config is left out: the worker publishes events")
-    if options.logits_processors and not args.get("disable_overlap_scheduler"):
-        logger.warning(
-            "The overlap scheduler is off: it hides the last token from logits processors"
-        )
-        args["disable_overlap_scheduler"] = True
+    for notice in rules.adjust(args, has_processors=bool(options.logits_processors)):
+        logger.warning("%s", notice)
     return args
-
-
-def _problems(options: TrtllmOptions) -> Iterator[str]:
-    args = options.engine_args
-    transceiver = args.get("cache_transceiver_config") or {}
-    if options.role != "aggregated" and not transceiver.get("backend"):
-        yield f"a {options.role} worker needs cache_transceiver_config.backend; set it to NIXL"
-    if args.get("guided_decoding_backend") and args.get("skip_tokenizer_init"):
-        yield "guided_decoding_backend needs the tokenizer; remove skip_tokenizer_init"
-    if options.logits_processors and args.get("speculative_config"):
-        yield "a logits processor cannot steer drafted tokens; remove it or speculative_config"
 
 
 def _drop_unknown(section: dict[str, Any], model: Any, prefix: str = "") -> Iterator[str]:
