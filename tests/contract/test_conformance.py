@@ -13,6 +13,7 @@ from baton.contract import (
     ChildProcessClient,
     End,
     EngineClient,
+    Guide,
     InProcessClient,
     Sampling,
     Tokens,
@@ -170,8 +171,20 @@ async def test_abort_ends_in_cancelled(engines):
         (request([5], 0), "max_tokens is 0"),
         (request([5], 4, Sampling(top_p=1.5)), "top_p is 1.5"),
         (request([5], phase="decode"), "ticket"),
+        (request([5], 4, Sampling(banned_sequences=((5, 6),) * 3000)), "6000 tokens; the limit"),
+        (request([5], 4, Sampling(guide=Guide("regex", "a?" * 5000))), "10000 characters"),
     ],
-    ids=["empty", "full", "too-long", "vocabulary", "no-tokens", "range", "no-ticket"],
+    ids=[
+        "empty",
+        "full",
+        "too-long",
+        "vocabulary",
+        "no-tokens",
+        "range",
+        "no-ticket",
+        "bans",
+        "guide",
+    ],
 )
 async def test_a_bad_request_fails_alone(engines, asked, words):
     neighbour = engines.whole.submit(request(new_prompt(20)))

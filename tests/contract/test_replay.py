@@ -7,7 +7,7 @@ import pytest
 
 from baton.contract import Abort, End, Response, Tokens, assemble
 from baton.contract.codec import StreamDecoder
-from baton.contract.routing import FrameRouter
+from baton.contract.routing import MAX_UNREAD_FRAMES, FrameRouter
 
 RECORDING = Path(__file__).with_name("recordings") / "version-1"
 
@@ -69,3 +69,12 @@ async def test_a_stream_has_one_terminal_frame(frames):
     for frame in frames + frames:
         router.route(frame)
     assert [isinstance(frame, End) async for frame in stream] == [False] * 6 + [True]
+
+
+async def test_a_stream_that_nobody_reads_is_given_up():
+    sent = []
+    router = FrameRouter(sent.append)
+    router.open("unread")
+    for number in range(MAX_UNREAD_FRAMES + 5):
+        assert sent == ([Abort("unread")] if number > MAX_UNREAD_FRAMES else [])
+        router.route(Tokens("unread", number, (7,)))

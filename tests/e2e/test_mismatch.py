@@ -9,7 +9,8 @@ from tests.support.replies import ask
 
 @pytest.fixture(scope="module")
 def graph(tmp_path_factory, tiny_model):
-    workers = {"decode": group("decode")}
+    blanks = dict.fromkeys(("DYN_TCP_TLS_CERT_PATH", "DYN_TCP_TLS_KEY_PATH", "ETCD_ENDPOINTS"), "")
+    workers = {"decode": group("decode", env=blanks)}  # an empty variable is an unset one
     with running_graph(tmp_path_factory.mktemp("mismatch"), tiny_model, workers) as graph:
         yield graph
 

@@ -15,6 +15,7 @@ from tests.support.engines import (
     request,
     running,
     split_answer,
+    until,
     until_idle,
 )
 from tests.support.paged import decoder_for, paged_logits, random_prompts, relative_error
@@ -104,6 +105,22 @@ def test_kv_cache_moves_between_two_processes(model):
     asyncio.run(check())
 
 
+def test_nothing_compiles_after_the_start(model, monkeypatch):
+    import triton
+
+    async def check():
+        compiled = []
+        spec = BuiltinKit(model, device="cuda", dtype="bfloat16").spec(max_batch_size=12)
+        async with running(spec) as engine:
+            hook = lambda **details: compiled.append(details["repr"])  # noqa: E731
+            monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+            for settings in (SETTINGS, STEERED_SETTINGS):
+                await outcomes(lambda asked: answer(engine, asked), mixed_requests(settings))
+        assert compiled == []
+
+    asyncio.run(check())
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 3e-2), ("float16", 4e-3)])
 def test_logits_in_16_bits(tmp_path, dtype, tolerance):
     shape = {"hidden_size": 1024, "num_attention_heads": 8, "initializer_range": 0.03}
@@ -115,3 +132,17 @@ def test_logits_in_16_bits(tmp_path, dtype, tolerance):
     error = relative_error(torch.cat(actual), torch.cat(expected))
     print(f"relative error of the logits in {dtype}: {error:.1e}")
     assert error < tolerance
+
+
+def test_a_dead_prefill_workers_pool_is_given_back(model):
+    async def check():
+        kit, asked = BuiltinKit(model, device="cuda", max_batch_size=2), request([5] * 100)
+        async with running(kit.spec("decode"), ChildProcessClient) as decode:
+            free, _ = torch.cuda.mem_get_info()
+            large = kit.spec("prefill", num_blocks=2**18)  # 4 GiB
+            async with running(large, ChildProcessClient) as prefill:
+                await split_answer(prefill, decode, asked)
+                assert decode.load.prompt_tokens["transferred"] == 100
+            await until(lambda: torch.cuda.mem_get_info()[0] > free - 2**30)
+
+    asyncio.run(check())

@@ -7,9 +7,8 @@ from itertools import pairwise
 import pytest
 import torch
 
-from baton.bench.shapes import SHAPES, write_shape
+from baton.bench.shapes import write_shape
 from tests.support.graphs import running_graph, split
-from tests.support.tiny_models import save_byte_tokenizer
 
 SHAPE = "llama-3.1-8b"
 TOKEN_BYTES = 32 * 2 * 8 * 128 * 2
@@ -22,7 +21,6 @@ def model(tmp_path):
     folder = tmp_path / "model"
     folder.mkdir()
     write_shape(SHAPE, folder)
-    save_byte_tokenizer(folder, SHAPES[SHAPE]["vocab_size"])
     return folder
 
 

@@ -133,6 +133,7 @@ async def test_a_waiting_request_keeps_its_lease(kit, held_decode):
         await ticket_for(prefill, request(OTHER_PROMPT))
         assert prefill.load.blocks["leased"] == 8
         await until(lambda: prefill.load.blocks["leased"] == 4)  # the later, unclaimed one expired
+        assert prefill.load.totals["expired_leases"] == 1
         step_may_end.set()
         assert (await assemble(stream)).reason == "length"
         assert transfer_outcomes(batches) == ["ok"]
@@ -202,3 +203,20 @@ async def test_a_ticket_that_points_outside_the_peers_pool_is_recomputed(whole, 
     await split_answer(prefill, decode, request(OTHER_PROMPT))
     assert transfer_outcomes(batches) == ["recomputed", "ok"]
     await until_idle(prefill, decode)
+
+
+async def test_a_stuck_read_that_leaves_no_room_holds_up_nobody_else(kit):
+    async with (
+        running(kit.spec("prefill"), ChildProcessClient) as prefill,
+        running(kit.spec("decode", num_blocks=6, transfer_timeout_seconds=0.2)) as decode,
+    ):
+        asked = request(PROMPT)
+        ticket = await ticket_for(prefill, asked)
+        os.kill(prefill.pid, signal.SIGSTOP)
+        try:
+            stuck = await asyncio.wait_for(answer(decode, continued(asked, ticket)), 10)
+            assert stuck.failure.kind == "overloaded"
+            assert (await asyncio.wait_for(answer(decode, request([5])), 10)).reason == "length"
+        finally:
+            os.kill(prefill.pid, signal.SIGCONT)
+        await until_idle(decode)

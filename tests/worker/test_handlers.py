@@ -78,7 +78,7 @@ async def test_frames_become_chunks_with_usage_on_the_first_and_the_last():
     [
         (None, Disconnected),
         ("invalid_request", InvalidArgument),
-        ("overloaded", HttpError),
+        ("overloaded", Disconnected),
         ("internal", HttpError),
         ("protocol", Disconnected),
         ("engine_dead", EngineShutdown),

@@ -8,6 +8,10 @@ from baton.contract.messages import EngineInfo, Request, Sampling
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+# An engine walks these at every step, or compiles them, while other requests share it.
+MAX_LISTED_TOKENS = 4096
+MAX_GUIDE_CHARACTERS = 2**17
+MAX_REGEX_CHARACTERS = 2**13
 
 _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 100),
@@ -29,6 +33,7 @@ def refusal(request: Request, info: EngineInfo) -> str | None:
         _phase_problems(request),
         _length_problems(request, info),
         _sampling_problems(request.sampling),
+        _size_problems(request, info.vocab_size),
         _token_problems(request, info.vocab_size),
     )
     return next(problems, None)
@@ -82,6 +87,22 @@ def _sampling_problems(sampling: Sampling) -> Iterator[str]:
         yield "allowed_token_ids is empty; it needs at least 1 token"
     if () in sampling.banned_sequences:
         yield "a banned word has 0 tokens; each needs at least 1"
+
+
+def _size_problems(request: Request, vocab_size: int) -> Iterator[str]:
+    sampling = request.sampling
+    sizes = [
+        ("the banned words have", sum(map(len, sampling.banned_sequences)), MAX_LISTED_TOKENS),
+        ("stop_token_ids has", len(request.stopping.stop_token_ids), MAX_LISTED_TOKENS),
+        ("allowed_token_ids has", len(sampling.allowed_token_ids or ()), vocab_size),
+    ]
+    for subject, size, limit in sizes:
+        if size > limit:
+            yield f"{subject} {size} tokens; the limit is {limit}"
+    if (guide := sampling.guide) is not None:
+        limit = MAX_REGEX_CHARACTERS if guide.kind == "regex" else MAX_GUIDE_CHARACTERS
+        if len(guide.source) > limit:
+            yield f"the {guide.kind} guide has {len(guide.source)} characters; the limit is {limit}"
 
 
 def _token_problems(request: Request, vocab_size: int) -> Iterator[str]:

@@ -64,6 +64,7 @@ class Peer(Record, frozen=True):
     memory: Literal["DRAM", "VRAM"]
     device_index: int
     pool_address: int
+    ipc_handle: bytes = b""  # of a GPU pool, for peers on the same host
 
 
 class Lease(Record, frozen=True):

@@ -7,6 +7,8 @@ from typing import Literal, Self
 
 from baton.contract.messages import Abort, Command, End, Failure, Frame, Release
 
+MAX_UNREAD_FRAMES = 2**16
+
 Watcher = Callable[[Frame], None]
 
 
@@ -51,6 +53,8 @@ class Stream:
         self.next_number += 1
         self._ended = isinstance(frame, End)
         self._arrived.set()
+        if len(self._frames) > MAX_UNREAD_FRAMES and not self._ended:  # nobody reads any more
+            self.abort()
         if self._watcher is not None:
             self._watcher(self._frames[-1])
 

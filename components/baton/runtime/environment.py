@@ -39,7 +39,9 @@ def dynamo_defaults(settings: RuntimeSettings, state_dir: StateDir) -> dict[str,
 
 def prepare_dynamo(settings: RuntimeSettings, state_dir: StateDir, more: Mapping[str, str]) -> None:
     """Call this before importing `dynamo`, which sets up its logging as it loads."""
+    for name in [name for name in os.environ if name.startswith(("DYN_", "NATS_", "ETCD_"))]:
+        if not os.environ[name].strip():  # it means unset, but Dynamo would read it as a value
+            del os.environ[name]
     os.environ.update(exported(settings))
     for name, value in (dynamo_defaults(settings, state_dir) | dict(more)).items():
-        if not os.environ.get(name, "").strip():
-            os.environ[name] = value
+        os.environ.setdefault(name, value)

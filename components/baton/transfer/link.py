@@ -11,9 +11,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from baton.contract import Peer
+from baton.transfer import cuda_ipc
 from baton.transfer.words import WORD_BYTES, WordTable
 
 _IDLE_PEER_SECONDS = 300
+_KNOCK, _KNOCK_SECONDS = b"?", 1
 
 
 class LinkError(Exception):
@@ -52,6 +54,7 @@ class Link:
         if pool.memory == "VRAM":
             # Without it a read between two processes' GPU memory silently takes a slow path.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+            os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")  # see `cuda_ipc`
         import nixl  # it reads the variables above as it loads
 
         self.pool = pool
@@ -64,12 +67,14 @@ class Link:
             tables = [(table.address, table.num_bytes, 0, "") for table in word_tables]
             self._agent.register_memory(tables, "DRAM")
             metadata = self._agent.get_agent_metadata()
-        self.peer = Peer(name, metadata, pool.memory, pool.device_index, pool.address)
+        handle = cuda_ipc.export(pool.address) if pool.memory == "VRAM" else b""
+        self.peer = Peer(name, metadata, pool.memory, pool.device_index, pool.address, handle)
+        self._mapped_pools: dict[str, int] = {}
         self._used_peers: set[str] = set()  # since the last sweep
         self._known_peers: set[str] = set()
         self._broken_peers: set[str] = set()
         self._open_reads: Counter[str] = Counter()
-        self._next_sweep = 0.0
+        self._next_sweep = self._next_knock = 0.0
 
     def read_blocks(self, peer: Peer, sources: Sequence[int], targets: Sequence[int]) -> Read:
         pool = self.pool
@@ -112,10 +117,16 @@ class Link:
     def take_notices(self) -> list[bytes]:
         """Also drives NIXL forward: a peer's read of this side can wait on it."""
         with _as_link_error():
-            return [notice for each in self._agent.get_new_notifs().values() for notice in each]
+            by_peer = self._agent.get_new_notifs()
+        return [notice for each in by_peer.values() for notice in each if notice != _KNOCK]
 
     def drop_stale_peers(self, now: float) -> None:
         """Forget peers that failed, so that they are met afresh, and those long unused."""
+        if now >= self._next_knock:  # a mapping keeps a dead peer's GPU memory, so look for those
+            self._next_knock = now + _KNOCK_SECONDS
+            for name in self._mapped_pools:
+                with contextlib.suppress(LinkError), self._talking_to(name):
+                    self._agent.send_notif(name, _KNOCK)
         if now >= self._next_sweep:
             self._broken_peers |= self._known_peers - self._used_peers
             self._used_peers.clear()
@@ -126,6 +137,8 @@ class Link:
                 self._known_peers.remove(name)
                 with contextlib.suppress(Exception):  # NIXL drops a disconnected peer by itself
                     self._agent.remove_remote_agent(name)
+            if address := self._mapped_pools.pop(name, None):
+                cuda_ipc.unmap_pool(address)
 
     def _read(self, peer: Peer, local: Any, remote: Any) -> Read:
         with self._talking_to(peer.name):
@@ -149,6 +162,8 @@ class Link:
         if peer.name not in self._known_peers and peer.name != self.peer.name:
             self._agent.add_remote_agent(peer.metadata)
             self._known_peers.add(peer.name)
+            if self.pool.memory == "VRAM" and (address := cuda_ipc.map_pool(peer.ipc_handle)):
+                self._mapped_pools[peer.name] = address
 
     @contextlib.contextmanager
     def _talking_to(self, peer_name: str) -> Iterator[None]:

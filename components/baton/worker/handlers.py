@@ -68,7 +68,10 @@ class Handler(ABC):
         try:
             async for chunk in self._answer(body, context):
                 yield chunk
-        except (DynamoException, HttpError):
+        except (InvalidArgument, HttpError):  # these are not migrated
+            self._origins.forget(context.id())
+            raise
+        except DynamoException:
             raise
         except Exception as error:  # Dynamo would blame the client for a ValueError or TypeError
             logger.exception("Request %s failed", context.id())
@@ -88,12 +91,12 @@ class Handler(ABC):
             request = to_request(body, f"{context.id()}.{next(_serial_numbers)}", self._defaults)
         except RefusedError as error:
             raise InvalidArgument(str(error)) from None
-        if origin is None or origin.prompt_tokens == len(request.prompt):
+        can_migrate = request.sampling.n == 1 and request.sampling.guide is None
+        if can_migrate and (origin is None or origin.prompt_tokens == len(request.prompt)):
             origin = self._origins.recall(context.id(), request.prompt) or origin
         resumed = 0 if origin is None else len(request.prompt) - origin.prompt_tokens
         # An answer that has begun is never turned away, and a full worker is not a sick one.
         if len(self._open) >= self._max_open and not resumed and not request.probe:
-            self._origins.forget(context.id())
             raise HttpError(503, f"the worker has {len(self._open)} open requests; try again later")
         return replace(request, resumed_tokens=resumed), origin
 
@@ -236,7 +239,7 @@ def _dynamo_error(request: Request, failure: Failure | None) -> Exception:
         case "invalid_request":
             return InvalidArgument(failure.message)
         case "overloaded":
-            return HttpError(503, failure.message)
+            return Disconnected(failure.message)
         case "engine_dead":
             return EngineShutdown(failure.message)
         case "protocol" | "internal":

@@ -60,7 +60,10 @@ async def meet_peers(runtime: DistributedRuntime, own: Profile, membership: Memb
 
     # Served first: of two workers that start together, at least one then sees the other.
     asyncio.ensure_future(endpoint.serve_endpoint(describe))  # noqa: RUF006
-    client = await endpoint.client()
+    try:
+        client = await endpoint.client()
+    except Exception as error:  # Dynamo raises no narrower type
+        raise BatonError(f"cannot open Dynamo's request plane: {error}") from None
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_ANSWER_SECONDS):
             while own_id not in client.instance_ids():

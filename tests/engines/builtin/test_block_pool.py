@@ -1,6 +1,6 @@
 import pytest
 
-from baton.contract import BlocksRemoved, BlocksStored
+from baton.contract import BlocksRemoved, BlocksStored, CacheCleared
 from baton.engines.builtin.block_pool import BlockPool, block_digest, event_hash, root_digest
 
 
@@ -62,6 +62,17 @@ def test_a_leased_block_is_shared_but_never_evicted():
     assert pool.available == 1
     pool.release(blocks, leased=True)
     assert pool.counts() == {"free": 1, "cached": 2, "active": 0, "leased": 0}
+
+
+def test_clearing_spares_what_is_held_and_is_no_eviction():
+    pool = BlockPool(6, 2)
+    pool.release(fill(pool, [1, 2, 3, 4, 5, 6]))
+    held = pool.hold(pool.find_prefix(chain([1, 2])))
+    pool.take_events()
+    assert pool.clear() == CacheCleared(evicted_blocks=2, held_blocks=1)
+    _, second, third = map(event_hash, digests := chain([1, 2, 3, 4, 5, 6]))
+    assert pool.take_events() == (BlocksRemoved((third, second)),)
+    assert (pool.find_prefix(digests), pool.counts()["free"], pool.evictions) == (held, 5, 0)
 
 
 def test_releasing_twice_is_caught():

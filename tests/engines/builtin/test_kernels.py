@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from baton.engines.builtin.kernels import gumbel
+from baton.engines.builtin.kernels import gumbel, threshold
+from baton.engines.builtin.kernels.matrix_vector import matrix_vector
 from baton.engines.builtin.model import fused_ops, plain_ops
 from baton.engines.builtin.model.batch import Batch, Span, pack
 from baton.engines.builtin.model.decoder import Decoder
 from baton.engines.builtin.sampling.noise import add_gumbel_noise, noise_key
+from baton.engines.builtin.sampling.sampler import least_kept_logit
 from tests.support.paged import (
     decoder_for,
     paged_logits,
@@ -123,6 +125,29 @@ def test_padding_rows_of_a_graph_store_nothing(dtype):
     case = attention_case(DECODE_ROWS, 4, 2, 16, 32, dtype)
     packed = torch.from_numpy(pack(case.spans, 32, padding=3)).to(DEVICE)
     assert_attention_matches(case, Batch.view(packed, [1] * (len(DECODE_ROWS) + 3)), dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(("outputs", "inputs", "biased"), [(37, 96, True), (8, 2500, False)])
+def test_matrix_vector(dtype, outputs, inputs, biased):
+    row, weight = rounded(1, inputs, dtype=dtype), rounded(outputs, inputs, dtype=dtype)
+    bias = rounded(outputs, dtype=dtype) if biased else None
+    actual = matrix_vector(*(on_device(each, dtype) for each in (row, weight, bias)))
+    assert relative_error(actual, torch.nn.functional.linear(row, weight, bias)) < TOLERANCES[dtype]
+
+
+@each_dtype
+def test_bisection_keeps_the_tokens_that_a_sort_keeps(dtype):
+    width = 9000
+    limits = torch.tensor(
+        [[1, width, 0.9, 0], [0.5, 40, 1, 0], [2, 300, 0.5, 0], [1, width, 1, 0], [1, 50, 0.01, 0]]
+        * 2
+    )
+    logits = rounded(len(limits), width, dtype=dtype) * 4
+    logits[5:] = -logits[5:].abs()
+    logits[5:, 20:] = -torch.inf  # fewer are left than top_k asks for
+    floors = threshold.least_kept_logit(on_device(logits, dtype), limits.to(DEVICE)).cpu()
+    assert torch.equal(logits >= floors, logits >= least_kept_logit(logits, limits))
 
 
 def test_gumbel_noise_is_the_cpu_noise():

@@ -70,3 +70,15 @@ def test_with_overlap_a_step_is_launched_before_its_input_is_known():
     send(engine, "a", 4, 3)
     assert steps_until_idle(engine) == [[("a", 0, 4)], [("a", 4, 5)], [("a", 5, 6)]]
     assert [step.chunks[0].fed_from for step in engine.steps] == [None, 0, 0]
+
+
+def test_many_choices_need_one_free_seat_and_then_take_turns():
+    engine = node(max_batch_size=2)
+    send(engine, "a", 2, 3)
+    send(engine, "b", 2, 2, n=3)
+    assert [[name for name, _, _ in step] for step in steps_until_idle(engine)] == [
+        ["a", "b"],
+        ["a", "b"],
+        ["a", "b"],
+        ["b"],
+    ]

@@ -94,14 +94,15 @@ class Traffic:
         if end.ticket is not None:
             self._send("decode", replace(request, phase="decode", ticket=end.ticket))
             return
-        assert end.reason != "error"
+        if end.reason == "error":  # stalled reads took the pool, so the frontend would migrate it
+            assert self.world.fault_rate and end.failure.kind == "overloaded"
         for choice in range(request.sampling.n):
             got, expected = (
                 self.tokens[request.request_id][choice],
                 expected_tokens(request, choice),
             )
-            if end.reason == "cancelled":
-                assert request.request_id in self.aborted
+            if end.reason in ("cancelled", "error"):
+                assert end.reason == "error" or request.request_id in self.aborted
                 expected = expected[: len(got)]
             assert got == expected
 

@@ -1,7 +1,9 @@
 """Penalties, bans, guides and processors, against a plain loop over `transformers`."""
 
 import asyncio
+import json
 import re
+import shutil
 import threading
 from collections import Counter
 from pathlib import Path
@@ -9,9 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
-from baton.contract import Guide, Sampling, assemble
+from baton.contract import ChildProcessClient, Guide, Sampling, assemble
+from baton.contract.limits import MAX_GUIDE_CHARACTERS
 from baton.engines.builtin.sampling.grammar import GrammarCompiler
 from tests.support.engines import GREEDY, BuiltinKit, answer, outcome, request, running, until_idle
 
@@ -138,3 +142,34 @@ async def test_the_processor_in_the_docs_works(engine, tiny_model, tmp_path, mon
         BuiltinKit(tiny_model).spec(logits_processors=["no_repeats:factory"])
     ) as steered:
         assert repeats(await tokens(steered, asked)) == 0 < repeats(await tokens(engine, asked))
+
+
+async def test_the_deepest_guides_that_pass_the_limit_do_not_crash_the_engine(tiny_model):
+    count = 8000
+    rules = "".join(f"T{index}: T{index + 1}\n" for index in range(count))
+    nested = {f"{i}": {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(2000)}
+    guides = [
+        Guide("grammar", f'start: T0\n{rules}T{count}: "a"'),
+        Guide("grammar", f'start: t0\n{rules.lower()}t{count}: "a"'),
+        Guide("json", json.dumps({"$defs": nested | {"2000": {}}, "$ref": "#/$defs/0"})),
+    ]
+    assert all(
+        MAX_GUIDE_CHARACTERS * 0.7 < len(each.source) <= MAX_GUIDE_CHARACTERS for each in guides
+    )
+    async with running(BuiltinKit(tiny_model).spec(), ChildProcessClient) as engine:
+        for guide in guides:
+            response = await answer(engine, request(PROMPT, 3, replace(GREEDY, guide=guide)))
+            assert response.failure is None or response.failure.kind == "invalid_request"
+        assert len(await tokens(engine, request(PROMPT, 3))) == 3
+
+
+async def test_nan_fails_its_own_request_and_no_later_one(tiny_model, tmp_path):
+    weights = Path(shutil.copytree(tiny_model, tmp_path / "model"), "model.safetensors")
+    tensors = {name: each.clone() for name, each in load_file(weights).items()}
+    tensors["model.embed_tokens.weight"][9] = torch.nan
+    save_file(tensors, weights)
+    async with running(BuiltinKit(weights.parent).spec(num_blocks=1)) as engine:
+        before = await tokens(engine, request([5, 6], 4))
+        for sampling in (GREEDY, Sampling(top_p=0.5)):
+            assert "NaN" in (await answer(engine, request([9] * 20, 4, sampling))).failure.message
+        assert await tokens(engine, request([5, 6], 4)) == before

@@ -32,6 +32,8 @@ from baton.engines.builtin.step import Chunk, Drawn, Launched, Runner, Step
 from baton.engines.builtin.tally import Tally
 from baton.transfer.events import LeaseEnded, TransferCrashed, TransferEvent
 
+_NO_ROOM = Failure("overloaded", "reads from a silent prefill worker hold the blocks that it needs")
+
 
 class Arrival(NamedTuple):
     job: Job
@@ -108,6 +110,8 @@ class BuiltinEngine:
         for job in self._scheduler.admitted:
             self._tally.note_admitted(job)
         self._handoff.start_pulls()
+        if hopeless := self._scheduler.hopeless(self._handoff.stuck_blocks):
+            self._end(hopeless, "error", _NO_ROOM)  # or it would hold up all that wait behind it
         if step is not None and not self._overlap:
             self._report()  # the step may take long
         landing = None if step is None else (step, time.monotonic(), self._runner.launch(step))
@@ -116,7 +120,7 @@ class BuiltinEngine:
         if landing is not None:
             self._land(*landing)
         self._report()
-        return step is not None or landing is not None
+        return any(each is not None for each in (step, landing, hopeless))
 
     def _await_item(self) -> InboxItem:
         self._asleep = True

@@ -58,8 +58,14 @@ class Handoff:
         self._pool = scheduler.pool
         self._transport = transport
         self._pulls: dict[Pull, Sequence] = {}
+        self._unsettled: dict[Pull, bool] = {}  # whether it has timed out
         self._reports: list[TransferReport] = []
         self._logged_causes: set[str] = set()
+
+    @property
+    def stuck_blocks(self) -> int:
+        """Those that a read which timed out may still write to."""
+        return sum(len(pull.targets) for pull, timed_out in self._unsettled.items() if timed_out)
 
     def issue_ticket(self, leader: Sequence, drawn: Items[Drawn]) -> Ticket:
         lease = None
@@ -83,17 +89,20 @@ class Handoff:
             # The pull is a holder of its own, since a read can outlive its request.
             targets = self._pool.hold(sequence.blocks[found : len(lease.blocks)])
             pull = Pull(lease, lease.blocks[found:], tuple(targets))
-            self._pulls[pull] = sequence
+            self._pulls[pull], self._unsettled[pull] = sequence, False
             self._transport.pull(pull)
 
     def handle(self, event: TransferEvent) -> Job | None:
         """Return the job whose prompt has now arrived, if any."""
+        if isinstance(event, PullEnded) and event.pull in self._unsettled:
+            self._unsettled[event.pull] = True
         match event:
             case LeaseEnded():
                 self._pool.release(event.blocks, leased=True)
                 if event.expired:
                     logger.info("A lease expired: no decode worker renewed or released it")
             case PullSettled():
+                del self._unsettled[event.pull]
                 self._pool.release(event.pull.targets)
             case PullEnded() if sequence := self._pulls.pop(event.pull, None):
                 if event.failure is None:

@@ -4,6 +4,9 @@ import functools
 import secrets
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+import numpy.typing as npt
+
 from baton.contract import (
     ChoiceFinish,
     End,
@@ -54,8 +57,12 @@ class Job:
         return self.request.prompt[: self.answer_start]
 
     @functools.cached_property
-    def prompt_token_set(self) -> frozenset[int]:
-        return frozenset(self.client_prompt)
+    def prompt_vocabulary(self) -> npt.NDArray[np.int64]:
+        return np.unique(np.array(self.client_prompt, np.int64))
+
+    @functools.cached_property
+    def allowed_token_ids(self) -> npt.NDArray[np.int64]:
+        return np.array(self.request.sampling.allowed_token_ids, np.int64)
 
     @property
     def unfinished(self) -> list["Sequence"]:

@@ -15,6 +15,11 @@ from baton.engines.builtin.sampling.steering import Draw, steer
 from baton.engines.builtin.staging import Download, upload
 from baton.engines.builtin.step import Chunk, Drawn, Step
 
+_NO_TOKEN = Failure(
+    "internal",
+    "the logits are NaN or all -inf: the model overflows its dtype, or a processor bans all",
+)
+
 
 @dataclass(frozen=True)
 class LaunchedStep:
@@ -23,10 +28,14 @@ class LaunchedStep:
     failures: dict[int, Failure]
 
     def wait(self) -> list[Drawn]:
-        token_ids, *tables = self.download.wait()
+        token_ids, usable, *tables = self.download.wait()
         logprobs = read_logprobs(self.logprob_rows, *tables) if tables else {}
         return [
-            Drawn(token_id, logprobs.get(row), self.failures.get(row))
+            Drawn(
+                token_id,
+                logprobs.get(row),
+                self.failures.get(row, None if usable[row] else _NO_TOKEN),
+            )
             for row, token_id in enumerate(token_ids)
         ]
 
@@ -45,6 +54,8 @@ class ModelRunner:
     def launch(self, step: Step) -> LaunchedStep:
         for source, target in step.copies:
             self._cache[target].copy_(self._cache[source])
+        if not self._cache.is_cuda:
+            self._wipe_new_blocks(step.chunks)
         hidden = self._forward(step.chunks)
         draws, rows, row = [], [], -1
         for chunk in step.chunks:
@@ -53,9 +64,18 @@ class ModelRunner:
                 draws.append(Draw(sequence, chunk.end))
                 rows.append(row)
         if not draws:
-            return LaunchedStep(Download(self._device, self._last_drawn[:0]), {}, {})
+            nothing = self._last_drawn[:0]
+            return LaunchedStep(Download(self._device, nothing, nothing), {}, {})
         logits = self._decoder.weights.head(hidden[upload(rows, np.int64, self._device)])
         return self._draw(logits, draws)
+
+    def _wipe_new_blocks(self, chunks: list[Chunk]) -> None:
+        """Plain attention multiplies the rest of a block by zero, which an old NaN survives."""
+        size = self._cache.shape[4]
+        for chunk in chunks:
+            index, filled = divmod(chunk.end, size)
+            if filled and chunk.start <= index * size:
+                self._cache[chunk.sequence.blocks[index]].zero_()
 
     def _forward(self, chunks: list[Chunk]) -> torch.Tensor:
         spans = [
@@ -90,5 +110,6 @@ class ModelRunner:
         logits, failures = steer(logits, draws)
         self._last_drawn = sample(logits, settings, keys)
         tables = () if logprobs is None else logprobs.lookup(self._last_drawn)
-        download = Download(self._device, self._last_drawn, *tables)
+        usable = logits.gather(1, self._last_drawn[:, None])[:, 0] > -torch.inf  # NaN is not
+        download = Download(self._device, self._last_drawn, usable, *tables)
         return LaunchedStep(download, {} if logprobs is None else logprobs.rows, failures)

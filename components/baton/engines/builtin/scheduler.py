@@ -76,6 +76,14 @@ class Scheduler:
             self._move(sequence, "retired")
             self._release_blocks(sequence)
 
+    def hopeless(self, lost_blocks: int) -> Job | None:
+        """The first waiting job, if it cannot fit while that many blocks stay out of reach."""
+        if self.waiting and lost_blocks:
+            sequence = self.waiting[0]
+            if self.pool.blocks_for(len(sequence.token_ids)) + lost_blocks > self.pool.num_blocks:
+                return sequence.job
+        return None
+
     def _make_room(self) -> list[Sequence] | None:
         """The running sequences that the next step takes, after preempting until they fit."""
         while True:
@@ -122,7 +130,7 @@ class Scheduler:
         """Give the first waiting sequence blocks for all its tokens, if everything fits."""
         sequence, pool = self.waiting[0], self.pool
         job, length = sequence.job, len(sequence.token_ids)
-        if seats and seats + sequence.seats > self._max_batch_size:
+        if seats >= self._max_batch_size:
             return None
         if job.lease is None and not budget:
             return None

@@ -20,10 +20,7 @@ class Decoder:
         self._rope = rope_table(config).to(self.device)
 
     def new_cache(self, num_blocks: int, block_size: int) -> torch.Tensor:
-        """Block-major, so that one block of every layer moves as one piece of memory.
-
-        Zeroed, because plain attention multiplies the unused part of a block by zero.
-        """
+        """Block-major, so that one block of every layer moves as one piece of memory."""
         config = self.config
         shape = (num_blocks, config.layers, 2, config.kv_heads, block_size, config.head_dim)
         return torch.zeros(shape, dtype=self.dtype, device=self.device)

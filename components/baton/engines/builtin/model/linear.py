@@ -23,6 +23,10 @@ class Linear:
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         if self.packed:
             return _packed_product(rows, self._weight, self._bias)
+        if rows.is_cuda and len(rows) == 1:
+            from baton.engines.builtin.kernels.matrix_vector import matrix_vector  # imports Triton
+
+            return matrix_vector(rows, self._weight, self._bias)
         return functional.linear(rows, self._weight, self._bias)
 
 

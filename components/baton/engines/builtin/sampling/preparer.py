@@ -1,6 +1,7 @@
 """Builds a request's grammar and logits processors, off the engine's thread."""
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from baton.engines.logits_processors import ProcessorFactory, ProcessorInfo, bui
 logger = logging.getLogger(__name__)
 
 _COMPILER_THREADS = 4
+# llguidance recurses along a guide's references, and the usual 8 MiB end in a segmentation fault.
+_COMPILER_STACK_BYTES = 2**29
 
 
 class Prepared(NamedTuple):
@@ -23,26 +26,42 @@ class Prepared(NamedTuple):
 
 class Preparer:
     def __init__(
-        self, model: str, compiler: GrammarCompiler, factories: Sequence[ProcessorFactory] = ()
+        self,
+        model: str,
+        compiler: GrammarCompiler | None,
+        factories: Sequence[ProcessorFactory] = (),
     ) -> None:
         self._model = model
         self._compiler = compiler
         self._factories = factories
-        self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
+        self._guide_threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
+        self._factory_thread = ThreadPoolExecutor(1, "processors")  # never behind a slow guide
 
     def prepare(self, job: Job, post: Callable[[Prepared], None]) -> None:
-        if job.request.sampling.guide is None and not self._factories:
+        def build() -> None:
             post(Prepared(job, self._build(job)))
+
+        if job.request.sampling.guide is not None:
+            usual = threading.stack_size(_COMPILER_STACK_BYTES)
+            try:
+                self._guide_threads.submit(build)  # may start a thread
+            finally:
+                threading.stack_size(usual)
+        elif self._factories and not job.request.probe:
+            self._factory_thread.submit(build)
         else:
-            self._threads.submit(lambda: post(Prepared(job, self._build(job))))
+            build()
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._guide_threads, self._factory_thread):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _build(self, job: Job) -> Failure | None:
         sampling = job.request.sampling
         try:
             if sampling.guide is not None and not job.ended:
+                if self._compiler is None:
+                    raise GuideError("this engine has no tokenizer, and so follows no guide")
                 grammar = self._compiler.compile(sampling.guide)
                 for sequence in job.sequences:
                     sequence.grammar = grammar.copy()

@@ -41,30 +41,32 @@ def filtered_scores(logits: torch.Tensor, settings: Sequence[Sampling]) -> torch
         (each.temperature, min(each.top_k or vocab_size, vocab_size), each.top_p, each.min_p)
         for each in settings
     ]
-    temperature, top_k, top_p, min_p = upload(table, np.float32, logits.device).chunk(4, dim=1)
+    limits = upload(table, np.float32, logits.device)
+    temperature, _, _, min_p = limits.chunk(4, dim=1)
     scores: torch.Tensor = logits / temperature
     if any(each.top_k or each.top_p < 1 for each in settings):
-        # Sorting before the division keeps a 16-bit sort where the logits are 16-bit.
-        floor = _least_kept(_descending(logits) / temperature, top_k, top_p)
-        scores.masked_fill_(scores < floor, -torch.inf)
+        scores.masked_fill_(logits < least_kept_logit(logits, limits), -torch.inf)
     if any(each.min_p for each in settings):
         scores.masked_fill_(scores < scores.amax(dim=1, keepdim=True) + min_p.log(), -torch.inf)
     return scores
 
 
-def _least_kept(ranked: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
+def least_kept_logit(logits: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
+    """Each row's floor under its `limits`: (temperature, top_k, top_p, min_p)."""
+    if logits.is_cuda:
+        from baton.engines.builtin.kernels import threshold  # imports Triton
+
+        return threshold.least_kept_logit(logits, limits)
+    temperature, top_k, top_p, _ = limits.chunk(4, dim=1)
+    # NumPy's vectorized sort is many times faster than PyTorch's.
+    ranked = torch.from_numpy(np.sort(logits.float().numpy(), axis=1)).flip(1)
     kth = ranked.gather(1, top_k.long() - 1)
-    mass = ranked.masked_fill(ranked < kth, -torch.inf).softmax(dim=1).cumsum(dim=1)
+    mass = (
+        (ranked / temperature).masked_fill_(ranked < kth, -torch.inf).softmax(dim=1).cumsum(dim=1)
+    )
     last = torch.searchsorted(mass, top_p.contiguous()).clamp_(max=ranked.shape[1] - 1)
     # At top_p = 1 a sum that rounds up early would cut the tail.
     return torch.where(top_p < 1, torch.maximum(kth, ranked.gather(1, last)), kth)
-
-
-def _descending(logits: torch.Tensor) -> torch.Tensor:
-    if logits.is_cuda:
-        return logits.sort(dim=1, descending=True).values
-    # NumPy's vectorized sort is many times faster than PyTorch's on a CPU.
-    return torch.from_numpy(np.sort(logits.float().numpy(), axis=1)).flip(1)
 
 
 class LogprobTable(NamedTuple):

@@ -4,7 +4,6 @@ Each edit follows from the request and its tokens alone, so none has state to ha
 """
 
 import logging
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -63,29 +62,25 @@ def _is_steered(draw: Draw) -> bool:
 
 def _penalize(logits: torch.Tensor, draws: dict[int, Draw]) -> None:
     """Repetition counts the prompt too; presence and frequency count the answer alone."""
-    places: list[int] = []
-    amounts: list[tuple[float, float]] = []
+    repeated, factors, answered, costs = [], [], [], []
     for row, (sequence, _) in draws.items():
-        sampling = sequence.job.request.sampling
+        sampling, first = sequence.job.request.sampling, row * logits.shape[1]
         if not _has_penalty(sampling):
             continue
-        factor, first = sampling.repetition_penalty, row * logits.shape[1]
-        counts = Counter(sequence.output_ids)
-        places += [first + token_id for token_id in counts]
-        amounts += [
-            (factor, sampling.presence_penalty + sampling.frequency_penalty * count)
-            for count in counts.values()
-        ]
-        if factor != 1:
-            only_in_prompt = sequence.job.prompt_token_set.difference(counts)
-            places += [first + token_id for token_id in only_in_prompt]
-            amounts += [(factor, 0.0)] * len(only_in_prompt)
-    if places:
-        index = upload(places, np.int64, logits.device)
-        factors, costs = upload(amounts, np.float32, logits.device).unbind(1)
-        values = logits.view(-1)[index]
-        scaled = torch.where(values > 0, values / factors, values * factors)
-        logits.view(-1).index_copy_(0, index, scaled - costs)
+        token_ids, counts = np.unique(np.array(sequence.output_ids, np.int64), return_counts=True)
+        answered.append(first + token_ids)
+        costs.append(sampling.presence_penalty + sampling.frequency_penalty * counts)
+        if sampling.repetition_penalty != 1:
+            repeated.append(first + np.concatenate((sequence.job.prompt_vocabulary, token_ids)))
+            factors.append(np.full(len(repeated[-1]), sampling.repetition_penalty, np.float32))
+    flat, device = logits.view(-1), logits.device
+    if repeated:  # a token in both prompt and answer is written twice, with the same value
+        index = upload(np.concatenate(repeated), np.int64, device)
+        values, factor = flat[index], upload(np.concatenate(factors), np.float32, device)
+        flat.index_copy_(0, index, torch.where(values > 0, values / factor, values * factor))
+    if any(map(len, answered)):
+        index = upload(np.concatenate(answered), np.int64, device)
+        flat.index_add_(0, index, upload(-np.concatenate(costs), np.float32, device))
 
 
 def _run_processors(logits: torch.Tensor, draws: dict[int, Draw]) -> dict[int, Failure]:
@@ -128,9 +123,9 @@ def _forbid(logits: torch.Tensor, draws: dict[int, Draw]) -> dict[int, Failure]:
 def _allowed(draw: Draw, vocab_size: int) -> npt.NDArray[np.bool_]:
     sequence = draw.sequence
     allowed = np.ones(vocab_size, np.bool_)
-    if (listed := sequence.job.request.sampling.allowed_token_ids) is not None:
+    if sequence.job.request.sampling.allowed_token_ids is not None:
         allowed[:] = False
-        allowed[list(listed)] = True
+        allowed[sequence.job.allowed_token_ids] = True
     if sequence.grammar is not None:
         allowed &= sequence.grammar.allowed_after(sequence.output_ids)
     allowed[_banned_now(sequence)] = False

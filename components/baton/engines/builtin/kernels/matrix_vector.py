@@ -1,0 +1,61 @@
+"""A matrix times one row, which only has to stream the matrix from memory."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+
+class Tiling(NamedTuple):
+    outputs: int
+    inputs: int
+    warps: int
+
+
+TILING = Tiling(outputs=1, inputs=2048, warps=8)
+
+
+def matrix_vector(
+    row: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    outputs, inputs = weight.shape
+    result = row.new_empty(1, outputs)
+    _matrix_vector[(triton.cdiv(outputs, TILING.outputs),)](
+        row,
+        weight,
+        bias,
+        result,
+        outputs,
+        inputs,
+        TILING.outputs,
+        TILING.inputs,
+        num_warps=TILING.warps,
+    )
+    return result
+
+
+@triton.jit
+def _matrix_vector(
+    row: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    result: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+) -> None:
+    outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
+    wanted = outputs < OUTPUTS
+    sums = tl.zeros((OUTPUT_TILE, INPUT_TILE), tl.float32)
+    for start in range(0, INPUTS, INPUT_TILE):
+        inputs = start + tl.arange(0, INPUT_TILE)[None, :]
+        inside = inputs < INPUTS
+        homes = weight + outputs[:, None] * INPUTS + inputs
+        weights = tl.load(homes, inside & wanted[:, None], 0.0, eviction_policy="evict_first")
+        sums += weights.to(tl.float32) * tl.load(row + inputs, inside, 0.0).to(tl.float32)
+    totals = tl.sum(sums, 1)
+    if bias is not None:
+        totals += tl.load(bias + outputs, wanted, 0.0).to(tl.float32)
+    tl.store(result + outputs, totals, wanted)
