@@ -121,10 +121,11 @@ def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, block_size
 
 
 @each_dtype
-def test_padding_rows_of_a_graph_store_nothing(dtype):
+@pytest.mark.parametrize("padding", [2, 7], ids=["small-batch", "large-batch"])
+def test_padding_rows_of_a_graph_store_nothing(dtype, padding):
     case = attention_case(DECODE_ROWS, 4, 2, 16, 32, dtype)
-    packed = torch.from_numpy(pack(case.spans, 32, padding=3)).to(DEVICE)
-    assert_attention_matches(case, Batch.view(packed, [1] * (len(DECODE_ROWS) + 3)), dtype)
+    packed = torch.from_numpy(pack(case.spans, 32, padding)).to(DEVICE)
+    assert_attention_matches(case, Batch.view(packed, [1] * (len(DECODE_ROWS) + padding)), dtype)
 
 
 @each_dtype

@@ -19,9 +19,8 @@ class Tiling(NamedTuple):
 
 TILING = Tiling(keys=64, warps=4, stages=3, split_keys_per_head=2)
 WIDE_TILING = Tiling(keys=32, warps=4, stages=2, split_keys_per_head=2)
-MAX_SPLITS = 32
-_MAX_SPLITS_IN_LARGE_BATCH = 4
-_MAX_PROGRAMS = 2048
+# Only two grids, so that warming up compiles both. Unused splits still cost a launch and a merge.
+SMALL_BATCH_ROWS, SMALL_BATCH_SPLITS, LARGE_BATCH_SPLITS = 8, 32, 4
 
 
 def decode_attention(
@@ -32,7 +31,7 @@ def decode_attention(
     constants = page_constants(qkv, pages)
     kv_heads, head_dim = pages.shape[2], pages.shape[4]
     heads = output.shape[1] // head_dim
-    splits = max(_MAX_SPLITS_IN_LARGE_BATCH, min(MAX_SPLITS, _MAX_PROGRAMS // (rows * kv_heads)))
+    splits = SMALL_BATCH_SPLITS if rows <= SMALL_BATCH_ROWS else LARGE_BATCH_SPLITS
     least_keys = max(tiling.keys, rows * kv_heads * tiling.split_keys_per_head)
     means = qkv.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
     log_totals = qkv.new_empty((rows, heads, splits), dtype=torch.float32)
@@ -52,7 +51,13 @@ def decode_attention(
         num_stages=tiling.stages,
     )
     _merge_splits[(rows * heads,)](
-        means, log_totals, output, splits, MAX_SPLITS, head_dim, constants["DIM_TILE"]
+        means,
+        log_totals,
+        output,
+        splits,
+        head_dim,
+        constants["DIM_TILE"],
+        num_warps=max(1, splits // 8),
     )
 
 
@@ -106,20 +111,19 @@ def _attend_splits(
     tl.store(log_totals + parts, peak + tl.log2(total), members < GROUP)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def _merge_splits(
     means: tl.tensor,
     log_totals: tl.tensor,
     output: tl.tensor,
-    splits: tl.tensor,
-    SPLIT_TILE: tl.constexpr,
+    SPLITS: tl.constexpr,
     DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
 ) -> None:
     """One program for each head of each row. A padding row has no used split, and gives zeros."""
-    members, columns = tl.arange(0, SPLIT_TILE), tl.arange(0, DIM_TILE)
-    parts = tl.program_id(0) * splits + members
-    logs = tl.load(log_totals + parts, members < splits, -float("inf"))
+    members, columns = tl.arange(0, SPLITS), tl.arange(0, DIM_TILE)
+    parts = tl.program_id(0) * SPLITS + members
+    logs = tl.load(log_totals + parts)
     shares = tl.exp2(logs - tl.maximum(tl.max(logs), -1e30))
     used = (logs != -float("inf"))[:, None] & (columns < DIM)[None, :]
     values = tl.load(means + parts[:, None] * DIM + columns[None, :], used, 0.0)
