@@ -37,3 +37,9 @@ def test_a_second_frontend_takes_over_the_broker(tmp_path):
                 second.wait_for_output("Listening at")
                 first.kill()
                 wait_until(lambda: relays(b"second"), "the second broker")
+
+
+@pytest.mark.parametrize("flag", ["--router-mode=random", "--no-router-kv-events"])
+def test_conditional_disaggregation_is_refused_where_it_could_never_apply(flag):
+    with pytest.raises(BatonError, match="--conditional-disagg needs"):
+        parse(FrontendSettings, ["--conditional-disagg", flag], {})

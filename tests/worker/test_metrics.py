@@ -1,6 +1,6 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.contract import End, LoadSnapshot, TransferReport
+from baton.contract import End, LoadSnapshot, Request, Sampling, StepReport, Tokens, TransferReport
 from baton.worker.metrics import WorkerMetrics
 from tests.support.scripted_client import ScriptedClient
 
@@ -44,3 +44,31 @@ def test_a_scrape_shows_the_latest_state_and_the_totals():
     found = scrape(metrics)
     assert {key: found[key] for key in expected} == expected
     assert ("baton_kv_blocks", "cached") not in found, "the engine did not report it"
+
+
+async def test_latencies_count_each_gap_of_each_choice_and_no_probe():
+    client = ScriptedClient()
+    metrics = WorkerMetrics(client, MODEL)
+    client.submit(Request("a", (1,), Sampling(n=2)))
+    client.submit(Request("probe", (1,), probe=True))
+    client.emit(Tokens("a", 0, (5,)), Tokens("a", 1, (5,), 1), Tokens("probe", 0, (5,)))
+    client.emit(
+        Tokens("a", 2, (5, 6, 7)),
+        steps=(StepReport(0.004, 2), StepReport(100, 1)),
+        queue_seconds=(0.5,),
+        load=LoadSnapshot(totals={"preemptions": 4, "expired_leases": 2}),
+    )
+    expected = {
+        ("baton_time_to_first_token_seconds_count",): 1,
+        ("baton_inter_token_latency_seconds_count",): 3,
+        ("baton_queue_time_seconds_bucket", "0.3"): 0,
+        ("baton_queue_time_seconds_bucket", "0.5"): 1,
+        ("baton_step_time_seconds_bucket", "70.0"): 1,
+        ("baton_step_time_seconds_count",): 2,
+        ("baton_batch_size_sum",): 3,
+        ("baton_preemptions_total",): 4,
+        ("baton_kv_expired_leases_total",): 2,
+    }
+    found = scrape(metrics)
+    assert {key: found[key] for key in expected} == expected
+    assert ("baton_kv_evicted_blocks_total",) not in found, "the engine did not report it"

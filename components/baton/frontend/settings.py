@@ -96,7 +96,7 @@ class FrontendSettings(RuntimeSettings):
     )
 
     router_kv_overlap_score_credit: float = _kv(
-        1.0,
+        3.0,
         "What a cached block is worth, in blocks of other work. More keeps a prefix on its "
         "worker, and 0 routes by load alone.",
         env=("DYN_ROUTER_KV_OVERLAP_SCORE_CREDIT",),
@@ -110,7 +110,7 @@ class FrontendSettings(RuntimeSettings):
         minimum=0,
     )
     router_decode_active_request_weight: float = _kv(
-        0.0,
+        4.0,
         "What each open request adds to a worker's load, in blocks.",
         env=("DYN_ROUTER_DECODE_ACTIVE_REQUEST_WEIGHT",),
         minimum=0,

@@ -1,5 +1,6 @@
 """Draws frames on the terminal, or prints one."""
 
+import re
 import signal
 import time
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from baton.top.history import History
 from baton.top.screen import frame
 
 _PIPE_WIDTH = 130
+_WEB_FONTS = re.compile(r"\s*@font-face \{.*?\}", re.DOTALL)  # a viewer would download them
 
 
 def print_once(state_dir: StateDir, interval: float, svg: Path | None) -> None:
@@ -27,7 +29,8 @@ def print_once(state_dir: StateDir, interval: float, svg: Path | None) -> None:
     console.print(next(frames))
     if svg is not None:
         try:
-            console.save_svg(str(svg), title="baton top")
+            picture = _WEB_FONTS.sub("", console.export_svg(title="baton top"))
+            svg.write_text(picture, encoding="utf-8")
         except OSError as error:
             raise BatonError(f"cannot write {svg}: {error.strerror}") from None
 

@@ -1,0 +1,25 @@
+import json
+import subprocess
+import sys
+
+SCRIPT = """
+import logging, sys
+from baton.runtime.logs import configure_logging, tracebacks_only_in_the_log
+configure_logging(as_json=True)
+with tracebacks_only_in_the_log():
+    try:
+        {}["key"]
+    except KeyError as error:
+        logging.getLogger("baton").exception("Request %s.7 failed", sys.argv[1])
+        sys.excepthook(KeyError, error, None)
+"""
+
+
+def test_json_logs_keep_a_traceback_on_one_line_and_catch_what_dynamo_prints():
+    request_id = "1d963511-1766-49dc-aa4f-98e5db583cf6"
+    command = [sys.executable, "-c", SCRIPT, request_id]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+    logged, printed = map(json.loads, output.splitlines())
+    assert (logged["level"], logged["request_id"]) == ("ERROR", request_id)
+    assert "line 7" in logged["exception"]
+    assert printed["message"] == "KeyError: 'key'"

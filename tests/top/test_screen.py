@@ -1,0 +1,99 @@
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rich.console import Console
+
+from baton.runtime.members import Member
+from baton.top.history import History
+from baton.top.scrape import Scrape
+from baton.top.screen import bar_cells, frame
+
+DECODE = Member("decode-0", "decode", 7, "ready", 1, "http://127.0.0.1:1/metrics")
+IDLE = 'baton_requests{state="running"} 0\nbaton_kv_blocks{state="free"} 10\n'
+
+
+def shown(*texts, members=(DECODE,), width=120, apart=1, ascii_only=False):
+    """The frame after one scrape of each text."""
+    history = History()
+    for number, text in enumerate(texts):
+        scrape = None if text is None else Scrape.parse(text, number * apart)
+        readings = history.add(members, [scrape] * len(members))
+    console = Console(file=io.StringIO(), width=width)
+    console.print(frame(readings, width, ascii_only))
+    return console.file.getvalue()
+
+
+def pulls(count, seconds, num_bytes):
+    return IDLE + (
+        f"baton_kv_transfer_seconds_count {count}\nbaton_kv_transfer_seconds_sum {seconds}\n"
+        f"baton_kv_transfer_bytes_total {num_bytes}\n"
+    )
+
+
+def test_rates_come_from_the_growth_between_scrapes():
+    first = pulls(1, 0.01, 1e6) + "baton_generated_tokens_total 1000\n"
+    second = pulls(2, 0.02, 85e6) + "baton_generated_tokens_total 1246\n"
+    row = next(line for line in shown(first, second, apart=2).split("\n") if "decode-0" in line)
+    assert row.split()[7:11] == ["0", "123", "42", "MB/s"]
+
+
+def test_a_restarted_worker_starts_afresh():
+    history = History()
+    history.add([DECODE], [Scrape.parse("baton_generated_tokens_total 900\n", 0)])
+    restarted = Member("decode-0", "decode", 8, "ready")
+    (reading,) = history.add([restarted], [Scrape.parse("baton_generated_tokens_total 5\n", 1)])
+    assert reading.recent.rate("baton_generated_tokens_total") == 0
+
+
+def test_recomputed_handoffs_are_flagged_for_a_minute():
+    text = IDLE + "".join(
+        f'baton_kv_transfers_total{{outcome="{outcome}"}} {count}\n'
+        for outcome, count in (("ok", 7), ("recomputed", 3))
+    )
+    assert "decode-0: 3 of 10 handoffs were recomputed" in shown(text)
+    assert "recomputed" in shown(IDLE, IDLE, IDLE, text, text, apart=40)
+    assert "recomputed" not in shown(IDLE, text, text, text, apart=40)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "num_bytes", "slow"),
+    [(0.5, 50e6, True), (0.002, 50e3, False), (0.5, 5e9, False), (0.5, 0, False)],
+    ids=["slow", "small", "large", "size-unknown"],
+)
+def test_a_slow_transport_is_flagged(seconds, num_bytes, slow):
+    text = shown(pulls(1, seconds, num_bytes))
+    assert ("slow transport: a pull takes 500 ms, at 100 MB/s" in text) == slow
+    assert ("slow" in text) == slow
+
+
+def test_processes_that_are_missing_or_silent_are_named():
+    text = shown(None, members=(Member("[red]p", "prefill", None, "restarting"), DECODE))
+    for words in ("No frontend", "No prefill worker is ready", "decode-0: its metrics", "[red]p"):
+        assert words in text
+
+
+def test_a_narrow_ascii_terminal_loses_nothing():
+    text = shown(IDLE, pulls(1, 0.01, 999e6), width=80, ascii_only=True)
+    assert text.isascii()
+    assert "999 MB/s" in text
+
+
+@pytest.mark.parametrize(("share", "expected"), [(0.25, 0.5), (0.7, 2), (0.99, 3)])
+def test_percentiles(share, expected):
+    buckets = {"0": 0, "1": 50, "3": 90, "+Inf": 100}
+    text = "".join(f'baton_x_bucket{{le="{le}"}} {count}\n' for le, count in buckets.items())
+    assert Scrape.parse(text, 0).quantile("baton_x", share) == pytest.approx(expected)
+    assert Scrape().quantile("baton_x", share) is None
+
+
+@settings(derandomize=True)
+@given(st.lists(st.integers(0, 10**6), min_size=4, max_size=4).filter(any), st.integers(7, 30))
+def test_a_bar_fills_its_width_and_hides_no_state(counts, width):
+    blocks = dict(zip("abcd", counts, strict=True))
+    cells = bar_cells(blocks, width)
+    assert sum(cells.values()) == width
+    assert {state for state, count in cells.items() if count > 0} == {
+        s for s in blocks if blocks[s]
+    }

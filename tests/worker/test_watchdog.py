@@ -1,0 +1,46 @@
+import pytest
+
+from baton.worker.watchdog import LOOK_SECONDS, Signs, Watchdog
+
+
+def verdict(signs_at, freeze_seconds=5, step_seconds=60):
+    """When the watchdog speaks within five minutes, and its first words."""
+    watchdog = Watchdog(freeze_seconds, step_seconds)
+    for look in range(int(300 / LOOK_SECONDS)):
+        if problem := watchdog.look(Signs(*signs_at(look))):
+            return look * LOOK_SECONDS, " ".join(problem.split()[:4])
+    return None
+
+
+@pytest.mark.parametrize(
+    ("signs_at", "expected"),
+    [
+        (lambda n: (n, 0, None), None),
+        (lambda n: (n, n, n), None),
+        (lambda n: (n, 0, n // 200), None),
+        (lambda n: (n // 200, n, n // 200), None),
+        (lambda n: (n // 16, 0, None), None),
+        (lambda n: (0, 0, None), (5, "it has been frozen")),
+        (lambda n: (0, 0, 7), (5, "it has been frozen")),
+        (lambda n: (n, 0, 7), (60, "a step has not")),
+        (lambda n: (0, n, None), (60, "a step has not")),
+    ],
+    ids=[
+        "idle",
+        "busy",
+        "steps-of-50-s",
+        "those-keeping-the-interpreter",
+        "pauses-of-4-s",
+        "frozen-idle",
+        "frozen-in-a-step",
+        "endless-step",
+        "endless-call-keeping-the-interpreter",
+    ],
+)
+def test_verdicts(signs_at, expected):
+    assert verdict(signs_at) == expected
+
+
+def test_zero_is_no_limit():
+    assert verdict(lambda n: (0, 0, 7), freeze_seconds=0) == (60, "a step has not")
+    assert verdict(lambda n: (0, 0, 7), freeze_seconds=0, step_seconds=0) is None
