@@ -26,7 +26,7 @@ from baton.worker.model_files import frontend_files, sampling_defaults
 from baton.worker.origins import Origins
 from baton.worker.peers import meet_peers, profile_of
 from baton.worker.publishers import publish_kv_events, publish_load
-from baton.worker.registration import check_parsers, register
+from baton.worker.registration import check_parsers, deregister, register
 from baton.worker.watchdog import Watchdog, watch_engine
 
 logger = logging.getLogger(__name__)
@@ -153,7 +153,7 @@ class Worker:
             # Dynamo raises no narrower type. If discovery is what failed, the exit must go on.
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(_LEAVING_SECONDS):
-                    await self._endpoint.unregister_endpoint_instance()
+                    await deregister(self._endpoint, self._resolved.role)
 
     async def _drain(self) -> None:
         if self._client is None or self._serving is None:
