@@ -11,7 +11,7 @@ PYTHON = """#!/bin/sh
 case "$2" in
   venv) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; touch "$4/bin/pip"
     echo venv >>"$LOG" ;;
-  pip) echo "pip $7" >>"$LOG"; exit "$PIP_STATUS" ;;
+  pip) echo "pip ${7:-$5}" >>"$LOG"; exit "$PIP_STATUS" ;;
 esac
 """
 
@@ -40,9 +40,9 @@ def set_up(checkout, *args, pip_status=0):
 def test_it_installs_only_what_is_missing_or_changed(checkout):
     assert set_up(checkout) == ["venv", "pip ."]
     assert set_up(checkout) == []
-    assert set_up(checkout, "dev") == ["pip .[dev]"]
+    assert set_up(checkout, "dev") == ["pip .[dev]", "pip ai-dynamo==1.6.1"]
     (checkout / "pyproject.toml").write_text("changed")
-    assert set_up(checkout, "dev") == ["pip .[dev]"]
+    assert set_up(checkout, "dev") == ["pip .[dev]", "pip ai-dynamo==1.6.1"]
     assert set_up(checkout) == []
 
 

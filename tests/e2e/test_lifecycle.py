@@ -33,7 +33,8 @@ def test_sigkill_leaves_nothing_and_the_state_directory_serves_again(tmp_path, t
         family = graph.family()
         graph.stop(signal.SIGKILL)
         wait_until_gone(family)
-        assert graph.members() == {}
+        # A process whose main thread is gone can hold its lock until its last thread is.
+        wait_until(lambda: graph.members() == {}, "no process to be listed")
     # Dynamo would reject workers with another block size if the dead ones were still listed.
     with running_graph(tmp_path, tiny_model, split({"kv-block-size": 16})) as graph:
         assert all(graph.is_split() for _ in range(4))

@@ -56,5 +56,7 @@ def _pack(weight: torch.Tensor) -> torch.Tensor:
 def _packed_product(
     rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
+    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(
+        rows, packed, bias, "none", [], ""
+    )
     return product

@@ -22,7 +22,7 @@ def add_norm(
 
 def silu_gate(gate_up: torch.Tensor) -> torch.Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate).mul_(up)
+    return torch.mul(functional.silu(gate, inplace=True), up)
 
 
 def attention(
@@ -32,49 +32,55 @@ def attention(
     block_size = cache.shape[4]
     cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
     cos, sin = torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
-    blocks, offsets = (batch.slots // block_size).long(), (batch.slots % block_size).long()
-    pages = cache.view(-1, block_size * head_dim)
+    # Every operation here costs more to dispatch than to do, so indices are made once a step.
+    pages, rows = cache.view(-1, block_size * head_dim), cache.view(-1, head_dim)
+    first_pages = (batch.slots // block_size).long()[:, None] * cache.shape[1:4].numel()
+    own_pages = first_pages + torch.arange(2 * kv_heads, device=cache.device)
+    homes = (own_pages * block_size + batch.slots[:, None] % block_size).flatten()
     groups = list(_groups(batch, cache))
 
     def attend(layer: int, qkv: torch.Tensor, qk_norm: torch.Tensor | None) -> torch.Tensor:
-        qkv = qkv.view(len(qkv), -1, head_dim)
-        qk = qkv[:, : heads + kv_heads]
+        qkv = qkv.view(qkv.shape[0], -1, head_dim)
+        qk, queries = qkv.narrow(1, 0, heads + kv_heads), qkv.narrow(1, 0, heads)
         if qk_norm is not None:
-            qk[:, :heads] = _rms_norm(qk[:, :heads], qk_norm[0], config.norm_epsilon)
+            qk[:, :heads] = _rms_norm(queries, qk_norm[0], config.norm_epsilon)
             qk[:, heads:] = _rms_norm(qk[:, heads:], qk_norm[1], config.norm_epsilon)
-        qk.copy_(torch.addcmul(qk * cos, qk.roll(head_dim // 2, dims=-1), sin))
-        cache[blocks, layer, :, :, offsets] = qkv[:, heads:].view(-1, 2, kv_heads, head_dim)
-        output = qkv.new_empty(len(qkv), heads, head_dim)
+        swapped = qk.roll(head_dim // 2, dims=-1)
+        qk.mul_(cos).addcmul_(swapped, sin)
+        first_page = layer * 2 * kv_heads
+        new_rows = qkv.narrow(1, heads, 2 * kv_heads).reshape(-1, head_dim)
+        rows[first_page * block_size :].index_copy_(0, homes, new_rows)
+        if len(groups) == 1:
+            return _attend(queries, pages[first_page:], groups[0]).flatten(1)
+        output = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for group in groups:
-            gathered = pages[layer * 2 * kv_heads :].index_select(0, group.pages)
-            keys, values = gathered.view(2, group.size, kv_heads, -1, head_dim)
-            output[group.rows] = _attend(qkv[group.rows, :heads], keys, values, group)
+            output[group.rows] = _attend(queries[group.rows], pages[first_page:], group)
         return output.flatten(1)
 
     return attend
 
 
 def _rms_norm(rows: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return functional.rms_norm(rows, weight.shape, weight, eps)
+    return torch.rms_norm(rows, weight.shape, weight, eps)
 
 
 class _Group(NamedTuple):
     """Spans that attend in one call: decode rows of like length, or one longer span."""
 
     size: int
+    kv_heads: int
     rows: torch.Tensor | slice
     pages: torch.Tensor  # [2, size, kv_heads, blocks] indices of layer 0's pages, flattened
     mask: torch.Tensor | None  # None is causal from the start of the sequence
 
 
-def _attend(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, group: _Group
-) -> torch.Tensor:
-    sdpa = functional.scaled_dot_product_attention
-    if len(queries) == group.size:
+def _attend(queries: torch.Tensor, pages: torch.Tensor, group: _Group) -> torch.Tensor:
+    sdpa, (tokens, heads, head_dim) = functional.scaled_dot_product_attention, queries.shape
+    shape = (group.size, group.kv_heads, -1, head_dim)
+    keys, values = pages.index_select(0, group.pages).view(2, *shape).unbind()
+    if tokens == group.size:
         # The heads that share a KV head stand in for positions, so keys are read once.
-        grouped = queries.view(group.size, keys.shape[1], -1, keys.shape[3])
-        return sdpa(grouped, keys, values, group.mask).flatten(1, 2)
+        return sdpa(queries.view(shape), keys, values, group.mask).reshape(tokens, heads, head_dim)
     by_head = queries.transpose(0, 1)[None]
     causal = group.mask is None
     output = sdpa(by_head, keys, values, group.mask, is_causal=causal, enable_gqa=True)
@@ -93,11 +99,11 @@ def _groups(batch: Batch, cache: torch.Tensor) -> Iterator[_Group]:
         within_block = torch.arange(2 * cache.shape[3], device=device).view(2, 1, -1, 1)
         pages = blocks[:, None] * cache.shape[1:4].numel() + within_block
         if causal:
-            return _Group(len(spans), rows, pages.flatten(), None)
+            return _Group(len(spans), cache.shape[3], rows, pages.flatten(), None)
         key_positions = torch.arange(blocks.shape[1] * block_size, device=device)
         hidden = key_positions > batch.positions[rows].view(len(spans), 1, -1, 1)
         mask = cache.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return _Group(len(spans), rows, pages.flatten(), mask)
+        return _Group(len(spans), cache.shape[3], rows, pages.flatten(), mask)
 
     like_lengths: defaultdict[int, list[int]] = defaultdict(list)
     decode_rows = batch.decode_rows

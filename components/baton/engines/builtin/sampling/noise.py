@@ -44,5 +44,4 @@ def add_gumbel_noise(scores: torch.Tensor, keys: Sequence[NoiseKey]) -> None:
 def _scrambled(bits: npt.NDArray[Any]) -> npt.NDArray[Any]:
     bits = (bits ^ (bits >> 16)) * np.uint32(0x21F0AAAD)
     bits = (bits ^ (bits >> 15)) * np.uint32(0x735A2D97)
-    bits ^= bits >> 15
-    return bits
+    return np.asarray(bits ^ (bits >> 15))
