@@ -1,12 +1,18 @@
 """The `baton` command."""
 
 import argparse
+import importlib
+import importlib.util
+import sys
 from pathlib import Path
 
-from baton.cli import bench, clear_cache, ps, top, up
 from baton.runtime.lifecycle import exit_status
 
-_COMMANDS = {"up": up, "ps": ps, "top": top, "clear-cache": clear_cache, "bench": bench}
+# Each is a module of this package.
+_COMMANDS = (
+    *("up", "down", "ps", "top", "scale", "restart", "role", "clear-cache"),
+    *("check", "doctor", "render", "bench", "plan"),
+)
 
 
 def main() -> int:
@@ -15,7 +21,11 @@ def main() -> int:
         description="Serve language models with prefill and decode on separate workers.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in _COMMANDS.items():
+    # Only `--help` and a misspelt command need to load them all.
+    for name in [each for each in sys.argv[1:2] if each in _COMMANDS] or _COMMANDS:
+        if not importlib.util.find_spec(f"baton.cli.{name.replace('-', '_')}"):
+            continue
+        command = importlib.import_module(f"baton.cli.{name.replace('-', '_')}")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.add_argument(
