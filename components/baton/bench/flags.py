@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from baton.bench.shapes import SHAPES
 from baton.bench.synthetic import Lengths
 from baton.bench.workload import MAX_REQUESTS, MAX_TOKENS
+from baton.settings.durations import to_milliseconds
 from baton.settings.values import to_float, to_int, to_object
 from baton.settings.worker_values import to_device
 
@@ -50,6 +51,7 @@ def whole(low: int, high: int) -> Callable[[str], int]:
 count = whole(1, MAX_REQUESTS)
 tokens = whole(1, MAX_TOKENS)
 json_object = _flag(to_object)
+milliseconds = _flag(to_milliseconds)
 
 
 @_flag
@@ -64,13 +66,6 @@ def lengths(text: str) -> Lengths:
     if not (match := re.fullmatch(r"(\d+)(?:(?:-|:|\.\.)(\d+))?", text)):
         raise ValueError(f"expected a length such as 128, or a range such as 16-200, got {text!r}")
     return Lengths(*sorted((tokens(match[1]), tokens(match[2] or match[1]))))
-
-
-@_flag
-def milliseconds(text: str) -> float:
-    if not (match := re.fullmatch(r"([\d.]+) ?(ms|s)?", text)):
-        raise ValueError(f"expected a time such as 500ms or 2s, got {text!r}")
-    return positive(match[1]) * (1000 if match[2] == "s" else 1)
 
 
 @_flag
