@@ -12,7 +12,14 @@ import msgspec
 
 from baton.bench.children import run_job
 from baton.bench.engine_flags import add_engine_flags, engine_settings, fill_defaults, largest_batch
-from baton.bench.engine_report import DecodeStep, EngineReport, Generation, Prefill, floor_lines
+from baton.bench.engine_report import (
+    DecodeStep,
+    EngineReport,
+    Generation,
+    Prefill,
+    PromptStep,
+    floor_lines,
+)
 from baton.bench.engine_timer import GREEDY, TOP_P, EngineTimer
 from baton.bench.files import check_writable, cpu_threads, write_json
 from baton.bench.jobs import (
@@ -29,7 +36,7 @@ from baton.bench.shapes import write_shape
 from baton.bench.stopping import INTERRUPTED_STATUS, run_to_end
 from baton.bench.synthetic import Fixed
 from baton.bench.workload import Workload, closed_loop
-from baton.contract import ChildProcessClient, EngineSpec, StartError
+from baton.contract import ChildProcessClient, EngineInfo, EngineSpec, StartError
 from baton.errors import BatonError
 from baton.runtime.lifecycle import ERROR_PREFIX
 
@@ -64,6 +71,7 @@ class _EngineBench:
             _show(f"{arguments.shape or arguments.model}, {info.layout.dtype}, {info.device}")
             timer = EngineTimer(client)
             await self._measure_decode(timer)
+            await self._measure_prompt_steps(timer, info)
             await self._measure_prefill(timer)
             await self._measure_generation(timer)
         finally:
@@ -71,12 +79,23 @@ class _EngineBench:
 
     async def _measure_decode(self, timer: EngineTimer) -> None:
         arguments = self._arguments
+        samplings = [("greedy", GREEDY), ("top-p", TOP_P)][: 1 if arguments.greedy_only else 2]
         for context in arguments.context:
             for batch in arguments.batch:
-                for name, sampling in (("greedy", GREEDY), ("top-p", TOP_P)):
+                for name, sampling in samplings:
                     ms = await timer.decode_step_ms(batch, context, arguments.steps, sampling)
                     self.report.decode.append(DecodeStep(context, batch, name, ms))
                     _show(self.report.decode[-1].line())
+
+    async def _measure_prompt_steps(self, timer: EngineTimer, info: EngineInfo) -> None:
+        context = min(self._arguments.context)
+        for streams in sorted({0, info.max_batch_size // 4}):
+            room = min(info.max_num_tokens - streams, info.max_seq_len - 1)
+            lengths = sorted({min(tokens, room) for tokens in self._arguments.chunk})
+            for tokens in lengths:
+                ms = await timer.prompt_step_ms(tokens, streams, context)
+                self.report.prompt_steps.append(PromptStep(tokens, streams, context, ms))
+                _show(self.report.prompt_steps[-1].line())
 
     async def _measure_prefill(self, timer: EngineTimer) -> None:
         low, high = sorted(self._arguments.prompt_tokens)

@@ -9,17 +9,19 @@ from baton.bench.synthetic import Lengths
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "cuda": {
         "batch": [1, 16, 64],
-        "context": [1024],
+        "context": [128, 1024],
         "steps": 64,
         "prompts": 48,
         "prompt_tokens": [500, 4000],
+        "chunk": [64, 256, 512, 1024, 2048, 4096, 8000],
     },
     "cpu": {
         "batch": [1, 16],
-        "context": [256],
+        "context": [32, 256],
         "steps": 32,
         "prompts": 8,
         "prompt_tokens": [100, 800],
+        "chunk": [16, 64, 256, 496],
     },
 }
 _PEER_CASES = {
@@ -40,6 +42,10 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("steps", "decode steps to average", type=flags.count)
     add("prompts", "prompts to prefill", type=flags.count)
     add("prompt-tokens", "their lengths", type=flags.tokens, nargs=2, metavar=("LOW", "HIGH"))
+    add("chunk", "prompt tokens in a step, alone and beside streams", type=flags.tokens, nargs="+")
+    parser.add_argument(
+        "--greedy-only", action="store_true", default=False, help="leave out top-p decode steps"
+    )
     parser.add_argument(
         "--generate",
         type=flags.lengths,

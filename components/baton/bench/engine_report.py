@@ -20,6 +20,19 @@ class DecodeStep(msgspec.Struct, frozen=True):
         return f"decode step, {case}: {self.ms:.2f} ms"
 
 
+class PromptStep(msgspec.Struct, frozen=True):
+    """A step that computes one whole prompt, and a token for each of `streams`."""
+
+    tokens: int
+    streams: int
+    context: int  # of the streams
+    ms: float
+
+    def line(self) -> str:
+        beside = f"beside {self.streams} streams" if self.streams else "alone"
+        return f"prompt step, {self.tokens} tokens, {beside}: {self.ms:.2f} ms"
+
+
 class Prefill(msgspec.Struct, frozen=True):
     prompts: int
     shortest: int
@@ -58,6 +71,7 @@ class EngineReport(msgspec.Struct):
     threads: int
     engine: EngineInfo | None = None
     decode: list[DecodeStep] = []
+    prompt_steps: list[PromptStep] = []
     prefill: list[Prefill] = []
     generation: list[Generation] = []
     floors: Floors | None = None
@@ -71,7 +85,8 @@ def floor_lines(floors: Floors, report: EngineReport) -> Iterator[str]:
     )
     products = f"floor, matrix products ({floors.method})"
     for batch, ms in floors.products_ms.items():
-        step = next(each for each in report.decode if each.batch == batch)
+        steps = [each for each in report.decode if each.batch == batch]
+        step = max(steps, key=lambda each: each.context)
         yield f"{products}, batch {batch}: {ms:.2f} ms (engine: {step.ms / ms:.2f} times that)"
     rate = floors.prefill_tokens_per_second
     yield (
