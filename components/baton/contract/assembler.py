@@ -29,23 +29,30 @@ class Response(Record, frozen=True):
     cached_tokens: int
     failure: Failure | None
     ticket: Ticket | None
+    added_tokens: int = 0  # as in `Tokens`; a ticket has the whole length instead
 
 
 async def assemble(stream: Stream) -> Response:
     """Read a stream to its end. Cancelling the caller aborts the request."""
     by_choice: defaultdict[int, list[Tokens]] = defaultdict(list)
-    cached_tokens = 0
+    cached_tokens = added_tokens = 0
     try:
         while not isinstance(frame := await anext(stream), End):
             by_choice[frame.choice].append(frame)
-            cached_tokens = frame.cached_tokens
+            cached_tokens, added_tokens = frame.cached_tokens, frame.added_tokens
     finally:
         stream.abort()
     if frame.ticket is not None:
         cached_tokens = frame.ticket.cached_tokens
     choices = tuple(_join(index, by_choice[index]) for index in sorted(by_choice))
     return Response(
-        frame.request_id, choices, frame.reason, cached_tokens, frame.failure, frame.ticket
+        frame.request_id,
+        choices,
+        frame.reason,
+        cached_tokens,
+        frame.failure,
+        frame.ticket,
+        added_tokens,
     )
 
 

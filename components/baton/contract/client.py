@@ -69,8 +69,8 @@ class EngineClient(ABC):
         stream = self._router.open(request.request_id, self._watch(request))
         if failure := self._try_to_send(request):
             self._router.fail(request.request_id, failure)
-            if request.ticket is not None:
-                self.release(request.ticket)
+            for ticket in filter(None, (request.ticket, request.image_ticket)):
+                self.release(ticket)
         return stream
 
     def release(self, ticket: Ticket) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import chain
 
-from baton.contract.messages import EngineInfo, Request, Sampling
+from baton.contract.messages import EngineInfo, EngineRole, Request, Sampling
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -12,6 +12,7 @@ MAX_LOGPROBS = 20
 MAX_LISTED_TOKENS = 4096
 MAX_GUIDE_CHARACTERS = 2**17
 MAX_REGEX_CHARACTERS = 2**13
+MAX_IMAGE_BYTES = 60 * 2**20  # of a request's files together, which must fit into one frame
 
 _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 100),
@@ -29,14 +30,23 @@ _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
 
 def refusal(request: Request, info: EngineInfo) -> str | None:
     """Why this engine cannot take the request, in words for the client; None if it can."""
+    if problem := next(chain(_phase_problems(request, info), _image_problems(request, info)), None):
+        return problem
+    if request.phase == "encode":  # it reads nothing but the images
+        return None
     problems = chain(
-        _phase_problems(request),
         _length_problems(request, info),
         _sampling_problems(request.sampling),
         _size_problems(request, info.vocab_size),
         _token_problems(request, info.vocab_size),
     )
     return next(problems, None)
+
+
+def expansion_refusal(expanded: Request, added_tokens: int, info: EngineInfo) -> str | None:
+    """The same for a request whose prompt has grown by its images, which only an engine can see."""
+    problem = next(_length_problems(expanded, info), None)
+    return problem and f"{problem}; the images added {added_tokens} tokens to the prompt"
 
 
 def output_limit(request: Request, info: EngineInfo) -> int:
@@ -54,9 +64,20 @@ def _capacities(info: EngineInfo) -> Iterator[tuple[int, str]]:
         yield size + 1, f"the worker's whole KV cache holds {size} tokens"
 
 
-def _phase_problems(request: Request) -> Iterator[str]:
+def _phase_problems(request: Request, info: EngineInfo) -> Iterator[str]:
     if (request.phase == "decode") != (request.ticket is not None):
         yield "a request has a ticket exactly when its phase is 'decode'"
+    # An encoder refuses every other role, and every other engine refuses that one.
+    role: EngineRole = "encode" if request.phase == "encode" else "aggregated"
+    if reason := info.role_refusals.get(role):
+        yield reason
+
+
+def _image_problems(request: Request, info: EngineInfo) -> Iterator[str]:
+    if request.images and not info.takes_images:
+        yield "the request has images, but this worker serves text only"
+    if (size := sum(len(image.data) for image in request.images)) > MAX_IMAGE_BYTES:
+        yield f"the images have {size:,} bytes together; the limit is {MAX_IMAGE_BYTES:,}"
 
 
 def _length_problems(request: Request, info: EngineInfo) -> Iterator[str]:

@@ -6,11 +6,14 @@ import msgspec
 
 PROTOCOL_VERSION = 1
 
-Phase = Literal["full", "prefill", "decode"]
+Phase = Literal["full", "encode", "prefill", "decode"]
+EngineRole = Literal["aggregated", "encode", "prefill", "decode"]
 ChoiceFinish = Literal["stop", "length"]
 EndReason = Literal["stop", "length", "cancelled", "error"]
 ErrorKind = Literal["invalid_request", "overloaded", "internal", "engine_dead", "protocol"]
 TransferOutcome = Literal["ok", "recomputed", "cancelled"]
+ImageSource = Literal["encoded", "cached", "transferred"]
+Total = Literal["preemptions", "evictions", "expired_leases", "image_fallbacks"]
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -77,15 +80,24 @@ class Lease(Record, frozen=True):
     blocks: tuple[int, ...]
 
 
+class EncodedImage(Record, frozen=True):
+    """What stands for one image in a prompt."""
+
+    key: bytes  # of the image, the vision tower and the processor's options together
+    token_ids: tuple[int, ...]  # they replace its placeholder
+    lease: Lease | None = None  # of its embeddings, in an encoder's ticket
+
+
 class Ticket(Tagged, frozen=True):
-    """All that decode needs to continue a request that prefill began."""
+    """All that the next engine needs to continue a request that prefill, or an encoder, began."""
 
     layout: Layout
-    prompt_tokens: int
+    prompt_tokens: int  # with its images expanded
     cached_tokens: int
     first_tokens: tuple[FirstToken, ...]  # one for each choice
     lease: Lease | None = None
     engine_state: bytes = b""  # for an engine that moves its KV cache by itself
+    images: tuple[EncodedImage, ...] = ()
 
 
 # Worker to engine
@@ -125,12 +137,21 @@ class Stopping(Record, frozen=True):
     stop_token_ids: tuple[int, ...] = ()
 
 
+class Image(Record, frozen=True):
+    data: bytes  # a file that the worker has checked
+    digest: bytes  # its SHA-256
+
+
 class Request(Tagged, frozen=True):
     """A prompt to continue.
 
     A `prefill` request ends with a ticket and no tokens, or, if its answer is already whole, with
     tokens and no ticket. A `decode` request brings that ticket and the same prompt, and its output
     starts with the ticket's first tokens.
+
+    The prompt has one placeholder token for each of `images`, which the engine expands. An `encode`
+    request ends with no tokens, and with a ticket if it has images; its prompt is not read. Every
+    later phase gets the images too, so that it can do without any ticket.
     """
 
     request_id: str
@@ -145,6 +166,8 @@ class Request(Tagged, frozen=True):
     # After a migration, the prompt ends in this many tokens of the answer. Penalties, banned words
     # and processors take them as output; `stopping` counts only new tokens.
     resumed_tokens: int = 0
+    images: tuple[Image, ...] = ()
+    image_ticket: Ticket | None = None  # from an `encode` request with the same images
 
 
 class Abort(Tagged, frozen=True):
@@ -187,6 +210,7 @@ class Tokens(Tagged, frozen=True):
     logprobs: tuple[Logprobs, ...] | None = None
     finish: ChoiceFinish | None = None  # set on the choice's last frame
     cached_tokens: int = 0  # prompt tokens found in a prefix cache, never those merely transferred
+    added_tokens: int = 0  # by how many the prompt grew when its images were expanded
 
 
 class Failure(Record, frozen=True):
@@ -254,7 +278,9 @@ class LoadSnapshot(Record, frozen=True):
     prompt_tokens: dict[Literal["computed", "cached", "transferred"], int] = {}  # since the start
     generated_tokens: int = 0  # since the start
     used_blocks_by_rank: tuple[int, ...] = ()  # what the router weighs
-    totals: dict[Literal["preemptions", "evictions", "expired_leases"], int] = {}  # since the start
+    totals: dict[Total, int] = {}  # since the start
+    images: dict[ImageSource, int] = {}  # since the start
+    image_leases: int = 0  # embeddings that other engines have yet to pull
 
 
 Frame = Tokens | End
@@ -286,6 +312,9 @@ class EngineInfo(Tagged, frozen=True):
     num_blocks: int | None = None  # for each data-parallel rank
     data_parallel_size: int = 1
     prefills_whole_context: bool = True
+    takes_images: bool = False
+    # An engine has no role of its own: at any time it takes the requests of every role but these.
+    role_refusals: dict[EngineRole, str] = {}  # each with its reason
 
 
 class Heartbeat(Tagged, frozen=True):

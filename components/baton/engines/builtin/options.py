@@ -1,6 +1,6 @@
 """The built-in engine's options. Importing this does not import torch."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -28,3 +28,7 @@ class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     lease_seconds: float = 30.0
     transfer_timeout_seconds: float = 10.0
     logits_processors: tuple[str, ...] = ()
+    multimodal: bool = False  # False leaves a vision model's tower out, and serves text only
+    encode_only: bool = False  # the tower alone: no language model and no KV cache
+    mm_processor_kwargs: dict[str, Any] = {}
+    embedding_cache_bytes: int = 2**28

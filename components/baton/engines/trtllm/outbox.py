@@ -15,6 +15,7 @@ from baton.contract import (
     LoadSnapshot,
     OutputBatch,
     StepReport,
+    Total,
     TransferReport,
 )
 
@@ -34,7 +35,7 @@ class Outbox:
         self.generated_tokens = 0
         # Statistics do not say whose an iteration was, but a health check comes only in a rest.
         self.counts_iterations = False
-        self._totals: Counter[Literal["preemptions", "evictions", "expired_leases"]] = Counter()
+        self._totals: Counter[Total] = Counter()
         self._emit = emit
         self._num_blocks = info.num_blocks
         self._used_blocks = [0] * info.data_parallel_size
