@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     state_dir = running_state_dir(arguments.state_dir)
-    workers = [member for member in processes(state_dir) if member.role != "frontend"]
+    workers = [member for member in processes(state_dir) if member.is_worker]
     token, refusals = control_token(state_dir), []
     for worker in _chosen(workers, arguments.names):
         try:

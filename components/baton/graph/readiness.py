@@ -13,13 +13,17 @@ from baton.runtime.addresses import reachable
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.resolve import ResolvedWorker
 
+ANSWERING_ROLES = ("decode", "aggregated")
+
 _REQUEST_SECONDS = 5
 
 
 def routing_problem(plan: Plan, environ: Mapping[str, str]) -> str | None:
     """What still keeps a request from taking the graph's path; None if nothing does."""
     served = [worker for worker in plan.workers if worker.settings.endpoint_types != "none"]
-    answering = {worker.served_model_name: worker for worker in served if worker.role != "prefill"}
+    answering = {
+        worker.served_model_name: worker for worker in served if worker.role in ANSWERING_ROLES
+    }
     try:
         for model, worker in answering.items():
             roles = Counter(each.role for each in served if each.served_model_name == model)

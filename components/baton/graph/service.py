@@ -6,16 +6,27 @@ import functools
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 
 from baton.graph.console import Console
 from baton.graph.heartbeat import until_silent
 from baton.graph.plan import Launch
 from baton.graph.process import Process
 from baton.graph.restarts import MAX_RESTARTS, Backoff
-from baton.runtime.members import Member, State, forget_dead, record_of
+from baton.runtime.members import (
+    RECORD_VARIABLE,
+    Member,
+    State,
+    forget_dead,
+    new_record,
+    read_record,
+    record_path,
+)
 from baton.runtime.state import StateDir
 
 _POLL_SECONDS = 0.05
+_ROLE_FLAG = "--disaggregation-mode="
 _EXIT_SECONDS = 5  # beyond a process's own drain time
 
 
@@ -36,14 +47,22 @@ class Service:
         self._console = console
         self._on_change = on_change
         self._process: Process | None = None
+        self._record: Path | None = None
+        self._role = launch.role
         self._ready_at = math.inf
         self._stopping = asyncio.Event()
         self._running = asyncio.create_task(self._run())
 
     @property
+    def role(self) -> str:
+        """A worker can change it as it runs, and keeps the new one through a restart."""
+        self._own_report()
+        return self._role
+
+    @property
     def member(self) -> Member:
         pid = None if self._process is None else self._process.pid
-        return Member(self.launch.name, self.launch.role, pid, self.state)
+        return Member(self.launch.name, self.role, pid, self.state)
 
     async def ended(self) -> str:
         """Wait until no process will fill this place again, and return why."""
@@ -86,19 +105,33 @@ class Service:
     async def _run_once(self) -> tuple[int, str]:
         log = functools.partial(self._console.log, name=self.launch.name)
         self._ready_at = math.inf
-        self._process = process = await Process.start(self.launch, self._environ, log)
+        name = new_record()
+        self._record = record = record_path(self._state_dir, name)
+        environ = {**self._environ, RECORD_VARIABLE: name}
+        self._process = process = await Process.start(self._current_launch(), environ, log)
         if self._stopping.is_set():  # asked to stop while there was no process to tell
             process.kill()
         self._set("starting")
-        watching = asyncio.create_task(self._watch(process))
+        watching = asyncio.create_task(self._watch(process, record))
         status = await process.wait()
         watching.cancel()
-        self._process = None
+        self._own_report()
+        self._process = self._record = None
         forget_dead(self._state_dir)
         return status, f"{self.launch.name} {await process.cause()}"
 
-    async def _watch(self, process: Process) -> None:
-        while (record := record_of(self._state_dir, process.pid, "ready")) is None:
+    def _current_launch(self) -> Launch:
+        flag = _ROLE_FLAG + self._role
+        argv = tuple(flag if each.startswith(_ROLE_FLAG) else each for each in self.launch.argv)
+        return replace(self.launch, argv=argv)
+
+    def _own_report(self) -> Member | None:
+        if report := self._record and read_record(self._record):
+            self._role = report.role
+        return report
+
+    async def _watch(self, process: Process, record: Path) -> None:
+        while (report := self._own_report()) is None or report.state != "ready":
             await asyncio.sleep(_POLL_SECONDS)
         self._ready_at = time.monotonic()
         self._set("ready")

@@ -13,7 +13,7 @@ from baton.graph import roster
 from baton.graph.compatibility import check_compatible
 from baton.graph.console import Console
 from baton.graph.plan import Plan
-from baton.graph.readiness import example_request, routing_problem
+from baton.graph.readiness import ANSWERING_ROLES, example_request, routing_problem
 from baton.graph.service import Service
 from baton.graph.targets import TargetFile
 from baton.runtime.addresses import check_free, http_url, reachable
@@ -22,7 +22,13 @@ from baton.runtime.lifecycle import first_of, stop_event
 from baton.runtime.state import STATE_DIR_VARIABLE, StateDir
 
 # A request that has begun needs those that come later in this list, and none before.
-_STOP_ORDER = (("encode",), ("prefill",), ("decode", "aggregated"), ("frontend",))
+_STOP_ORDER = (
+    ("balancer", "gateway"),
+    ("encode",),
+    ("prefill",),
+    ("decode", "aggregated"),
+    ("frontend",),
+)
 _POLL_SECONDS = 0.05
 _PROGRESS_SECONDS = 10
 _ROUTING_SECONDS = 30
@@ -73,7 +79,10 @@ class _Supervisor:
             await asyncio.gather(*(service.kill() for service in self._services))
 
     async def _serve(self) -> None:
-        await first_of(self._await_ready(), *map(_fail_at_start, self._services))
+        needed = [each for each in self._services if each.role != "balancer"]
+        for service in self._services:
+            service.may_restart = service not in needed
+        await first_of(self._await_ready(), *map(_fail_at_start, needed))
         for service in self._services:
             service.may_restart = True
         self._targets.refresh()
@@ -83,7 +92,7 @@ class _Supervisor:
 
     async def _await_ready(self) -> None:
         started = reported = time.monotonic()
-        while late := [each.launch.name for each in self._services if each.state != "ready"]:
+        while late := [each.launch.name for each in self._services if _is_awaited(each)]:
             if time.monotonic() - reported >= _PROGRESS_SECONDS:
                 reported = time.monotonic()
                 self._console.log(f"Waiting for {', '.join(late)} ({reported - started:.0f} s)")
@@ -96,7 +105,9 @@ class _Supervisor:
 
     def _announce(self) -> None:
         host, port = self._plan.frontend.host, self._plan.frontend.port
-        path, body = example_request(next(w for w in self._plan.workers if w.role != "prefill"))
+        path, body = example_request(
+            next(w for w in self._plan.workers if w.role in ANSWERING_ROLES)
+        )
         self._console.show(
             f"\nBaton is ready at {http_url(host, port)}\n\n"
             f"  curl {shlex.quote(http_url(reachable(host), port) + path)}"
@@ -108,10 +119,14 @@ class _Supervisor:
         for service in self._services:
             service.may_restart = False
         for roles in _STOP_ORDER:
-            await asyncio.gather(*(s.stop() for s in self._services if s.launch.role in roles))
+            await asyncio.gather(*(s.stop() for s in self._services if s.role in roles))
 
     def _write_roster(self) -> None:
         roster.write_roster(self._state_dir, [service.member for service in self._services])
+
+
+def _is_awaited(service: Service) -> bool:
+    return service.state == "starting" if service.role == "balancer" else service.state != "ready"
 
 
 async def _fail_at_start(service: Service) -> None:

@@ -1,4 +1,4 @@
-"""Each worker and frontend keeps a record of itself in the state directory."""
+"""Each of a deployment's processes keeps a record of itself in the state directory."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,11 @@ import msgspec
 from baton.runtime import locks
 from baton.runtime.state import StateDir
 
-State = Literal["starting", "ready", "draining", "restarting", "stopped", "failed"]
+State = Literal["starting", "ready", "draining", "restarting", "stopped", "failed", "unreachable"]
+WORKER_ROLES = ("prefill", "decode", "aggregated", "encode")
 HEARTBEAT_SECONDS = 0.5
+# By this a supervisor finds the record of what it started, even through an MPI launcher.
+RECORD_VARIABLE = "BATON_RECORD"
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -27,6 +30,12 @@ class Member(msgspec.Struct, frozen=True):
     worker_id: int | None = None
     metrics_url: str | None = None
     control_url: str | None = None
+    group: str | None = None  # None for all but a graph's workers
+    node: str | None = None
+
+    @property
+    def is_worker(self) -> bool:
+        return self.role in WORKER_ROLES
 
 
 class Membership:
@@ -35,7 +44,7 @@ class Membership:
     def __init__(self, state_dir: StateDir, role: str) -> None:
         forget_dead(state_dir)
         self.state_dir = state_dir
-        self._path = state_dir.members / f"{secrets.token_hex(8)}.json"
+        self._path = record_path(state_dir, os.environ.pop(RECORD_VARIABLE, "") or new_record())
         self._member = Member(f"{role}-{os.getpid()}", role, os.getpid(), "starting")
         locks.hold(self._path.with_suffix(".lock"))
         self.update()
@@ -68,11 +77,18 @@ def live_members(state_dir: StateDir) -> list[Member]:
     return [member for path, member in _records(state_dir) if _is_alive(path)]
 
 
-def record_of(state_dir: StateDir, pid: int, state: State) -> Path | None:
-    """The record of a live process in that state. Its time of change is the last heartbeat."""
-    for path, member in _records(state_dir):
-        if (member.pid, member.state) == (pid, state) and _is_alive(path):
-            return path
+def new_record() -> str:
+    return secrets.token_hex(8)
+
+
+def record_path(state_dir: StateDir, record: str) -> Path:
+    """The file's time of change is the last heartbeat."""
+    return state_dir.members / f"{record}.json"
+
+
+def read_record(path: Path) -> Member | None:
+    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=Member)
     return None
 
 
@@ -92,8 +108,8 @@ def _is_alive(record: Path) -> bool:
 
 def _records(state_dir: StateDir) -> Iterator[tuple[Path, Member]]:
     for path in sorted(state_dir.members.glob("*.json")):
-        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
-            yield path, msgspec.json.decode(path.read_bytes(), type=Member)
+        if member := read_record(path):
+            yield path, member
 
 
 def _deregister(discovery: Path, worker_id: int) -> None:

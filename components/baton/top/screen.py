@@ -35,7 +35,7 @@ _MIN_BAR = 7
 
 def frame(readings: Sequence[Reading], width: int, ascii_only: bool = False) -> RenderableType:
     frontends = [each for each in readings if each.member.role == "frontend"]
-    workers = [each for each in readings if each.member.role != "frontend"]
+    workers = [each for each in readings if each.member.is_worker]
     # Above the workers, of which a terminal may show only the first.
     warnings = "".join(f"\n! {finding}" for finding in findings(readings))
     span = "since the start"
