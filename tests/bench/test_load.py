@@ -91,3 +91,24 @@ async def test_silence_is_an_error():
         await asyncio.sleep(20)
 
     assert await error_from(say_nothing, timeout=0.05) == "nothing came for 0.05 s (--timeout)"
+
+
+async def test_a_kept_connection_that_the_server_drops_is_no_error_but_a_new_one_is():
+    served, refusing = set(), False
+
+    async def answer_once_per_connection(request):
+        if refusing or request.transport in served:
+            request.transport.close()
+        served.add(request.transport)
+        chunk = b'data: {"choices": [{"text": "a", "finish_reason": "length"}]}\n\n'
+        return web.Response(body=chunk + b"data: [DONE]\n\n", content_type="text/event-stream")
+
+    app = web.Application()
+    app.router.add_post("/v1/completions", answer_once_per_connection)
+    style, errors = RequestStyle("ids", {}, 20), []
+    async with TestServer(app) as server, connect(str(server.make_url("/v1")), style) as client:
+        for refusing in (False, False, True):  # noqa: B007
+            outcome = Outcome(index=0, due=0, sent=0)
+            await client.send(b"{}", outcome, time.perf_counter)
+            errors.append(outcome.error)
+    assert errors == [None, None, "Server disconnected"]

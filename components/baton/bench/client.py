@@ -4,6 +4,7 @@ import contextlib
 import resource
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
@@ -80,7 +81,7 @@ class Server:
         """Fill in `outcome`. A failure becomes its `error`."""
         reader = StreamReader(outcome)
         try:
-            async with self._session.post(self._route, data=body, allow_redirects=False) as reply:
+            async with await self._post(body) as reply:
                 await _check_status(reply)
                 if reply.content_type in ("application/json", "text/html"):
                     raise StreamError(f"not a stream: {error_message(await _read(reply))}")
@@ -89,6 +90,18 @@ class Server:
             reader.close(clock())
         except (aiohttp.ClientError, TimeoutError, StreamError) as error:
             outcome.error = self._explain(error)
+
+    async def _post(self, body: bytes) -> aiohttp.ClientResponse:
+        """llama.cpp closes a connection after a stream without saying so, which is no failure."""
+        while True:
+            attempt = {"reused": False}
+            try:
+                return await self._session.post(
+                    self._route, data=body, allow_redirects=False, trace_request_ctx=attempt
+                )
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                if not attempt["reused"]:
+                    raise
 
     def _explain(self, error: Exception) -> str:
         text = str(error) or type(error).__name__
@@ -108,12 +121,20 @@ async def connect(url: str, style: RequestStyle) -> AsyncIterator[Server]:
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
     if style.api_key:
         headers["Authorization"] = f"Bearer {style.api_key}"
+    tracing = aiohttp.TraceConfig()
+    tracing.on_connection_reuseconn.append(_note_reuse)
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=style.timeout),
         headers=headers,
+        trace_configs=[tracing],
     ) as session:
         yield Server(session, url, style)
+
+
+async def _note_reuse(_session: object, context: SimpleNamespace, _params: object) -> None:
+    if context.trace_request_ctx is not None:
+        context.trace_request_ctx["reused"] = True
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:
