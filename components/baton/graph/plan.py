@@ -5,133 +5,109 @@ from dataclasses import dataclass, replace
 
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
-from baton.graph.hardware import Hardware, listed_gpus
-from baton.graph.placement import Demand, Placement, place
-from baton.graph.schema import Graph, Group
-from baton.settings.declare import parse
-from baton.settings.resolve import ResolvedWorker, resolve
+from baton.graph import front_launches
+from baton.graph.clashes import check_clashes
+from baton.graph.hardware import Hardware
+from baton.graph.launch import Launch
+from baton.graph.problems import Problems
+from baton.graph.schema import MAX_REPLICAS, Graph, Node
+from baton.graph.site import Site
+from baton.graph.worker_launches import worker_launches
+from baton.settings.resolve import ResolvedWorker
+from baton.settings.spelling import suggestion
 
-
-@dataclass(frozen=True)
-class Launch:
-    """One process: `python -m module *argv`, with `env` added to the supervisor's own."""
-
-    name: str
-    role: str
-    module: str
-    argv: tuple[str, ...]
-    env: dict[str, str]
-    restart: str
-    drain_seconds: float
-    heartbeat_seconds: float = 0  # 0 watches no heartbeat
+__all__ = ["Launch", "Plan", "make_plan", "rescale"]
 
 
 @dataclass(frozen=True)
 class Plan:
-    name: str
-    frontend: FrontendSettings
-    workers: tuple[ResolvedWorker, ...]  # one for each replica
-    launches: tuple[Launch, ...]
+    site: Site
+    everywhere: tuple[Launch, ...]  # on all nodes
+    frontends: dict[str, FrontendSettings]  # by the name of the launch, on all nodes
 
+    @property
+    def graph(self) -> Graph:
+        return self.site.graph
 
-@dataclass(frozen=True)
-class _Replica:
-    name: str
-    group: Group
-    argv: tuple[str, ...]
-    worker: ResolvedWorker
+    @property
+    def name(self) -> str:
+        return self.graph.name
+
+    @property
+    def node(self) -> Node | None:
+        return self.site.node
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        """Those of `node`. Without one, all."""
+        node = self.node
+        return tuple(each for each in self.everywhere if node is None or each.node == node.name)
+
+    @property
+    def frontend(self) -> FrontendSettings:
+        """This node's first, or else the graph's."""
+        launches = (*self.launches, *self.everywhere)
+        return next(self.frontends[each.name] for each in launches if each.role == "frontend")
+
+    @property
+    def workers(self) -> tuple[ResolvedWorker, ...]:
+        """One for each replica, on all nodes."""
+        return tuple(each.worker for each in self.everywhere if each.worker)
 
 
 def make_plan(
     graph: Graph,
-    hardware: Hardware,
+    hardware: Hardware | None,
     environ: Mapping[str, str],
     *,
     model: str | None = None,
     port: int | None = None,
+    node: str | None = None,
+    dry: bool = False,
 ) -> Plan:
-    """`model` and `port` overrule the graph's. Raises for a setting that a worker would refuse."""
-    model_argv = _model_argv(graph, model)
-    replicas = [each for group in graph.groups for each in _replicas(group, model_argv, environ)]
-    workers = tuple(replica.worker for replica in replicas)
-    argv = graph.frontend_argv + (() if port is None else (f"--port={port}",))
-    argv = _migration_argv(graph, workers) + argv
-    frontend = parse(FrontendSettings, argv, environ)
-    launches = [
-        Launch(
-            "frontend", "frontend", "baton.frontend", argv, {}, "on-failure", frontend.drain_seconds
-        )
-    ]
-    threads = environ.get("OMP_NUM_THREADS") or str(max(1, hardware.cores // len(replicas)))
-    placements = place([_demand(replica, hardware) for replica in replicas], hardware.gpus)
-    for replica, placement in zip(replicas, placements, strict=True):
-        launches.append(_launch(replica, placement, threads))
-    watched = (replace(each, heartbeat_seconds=graph.heartbeat_seconds) for each in launches)
-    return Plan(graph.name, frontend, workers, tuple(watched))
+    """Raises for whatever a process would refuse. `model` and `port` overrule the graph's.
+
+    `hardware` is that of `node` or, if the graph has no nodes, of its one machine. Every other
+    machine is planned from the graph alone. A `dry` plan probes no engine and needs no secret.
+    """
+    if node is not None and node not in graph.nodes:
+        hint = suggestion(node, graph.nodes) or "; it names none"
+        raise BatonError(f"{graph.place('nodes')}: the graph has no node {node!r}{hint}")
+    site = Site(graph, hardware, dict(environ), graph.nodes[node] if node else None, model, dry)
+    site.model_argv()
+    problems = Problems()
+    site.check_gpus(problems)
+    replicas = {group.name: range(group.replicas) for group in graph.groups}
+    workers = worker_launches(site, replicas, (), problems)
+    argv = front_launches.migration_argv(site, workers, problems) + graph.frontend_argv
+    argv += () if port is None else (f"--port={port}",)
+    frontends = front_launches.frontend_launches(site, argv, problems)
+    fronts = [launch for launch, _ in frontends]
+    gateways = front_launches.gateway_launches(site, fronts, problems)
+    launches = (*fronts, *workers, *gateways, *front_launches.balancer_launches(site, problems))
+    _check(site, launches, problems)
+    return Plan(site, launches, {launch.name: settings for launch, settings in frontends})
 
 
-def _model_argv(graph: Graph, model: str | None) -> tuple[str, ...]:
-    if model:
-        return (f"--model={model}",)
-    if not graph.model:
-        raise BatonError(f"{graph.path} names no model; add `model: NAME`, or pass --model")
-    beside = graph.path.parent / graph.model
-    if beside.is_dir() and str(beside) != graph.model:
-        return f"--model={beside.absolute()}", f"--served-model-name={graph.model}"
-    return (f"--model={graph.model}",)
+def rescale(plan: Plan, group: str, replicas: int) -> Plan:
+    """The same plan with more or fewer workers in `group`. The launches that stay do not change."""
+    names = [each.name for each in plan.graph.groups]
+    if group not in names:
+        raise BatonError(f"the graph has no group {group!r}{suggestion(group, names)}")
+    if not 0 <= replicas <= MAX_REPLICAS:
+        raise BatonError(f"a group has 0 to {MAX_REPLICAS} workers, not {replicas}")
+    own = [each.name for each in plan.everywhere if each.worker and each.group == group]
+    kept = [each for each in plan.everywhere if each.name not in own[replicas:]]
+    problems, added = Problems(), list[Launch]()
+    if replicas > len(own):
+        running = [each for each in kept if each.worker]
+        added = worker_launches(plan.site, {group: range(len(own), replicas)}, running, problems)
+    _check(plan.site, (*kept, *added), problems)
+    return replace(plan, everywhere=(*kept, *added))
 
 
-def _replicas(
-    group: Group, model_argv: Sequence[str], environ: Mapping[str, str]
-) -> list[_Replica]:
-    argv = (*model_argv, f"--disaggregation-mode={group.role}", *group.argv)
-    try:
-        worker = resolve(argv, {**environ, **group.env})
-    except BatonError as error:
-        raise BatonError(f"{group.place}: {group.name}: {error}") from None
-    return [_Replica(f"{group.name}-{n}", group, argv, worker) for n in range(group.replicas)]
-
-
-def _migration_argv(graph: Graph, workers: Sequence[ResolvedWorker]) -> tuple[str, ...]:
-    """Older launch scripts give the limit to workers, but the frontend is what migrates."""
-    limits = {worker.settings.migration_limit for worker in workers}
-    flags = {f"--migration-limit={limit}" for limit in limits if limit is not None}
-    every = flags | {flag for flag in graph.frontend_argv if flag.startswith("--migration-limit=")}
-    if len(every) > 1:
-        raise BatonError(
-            f"{graph.path}: migration-limit has more than one value; set it once, under `frontend`"
-        )
-    return tuple(flags)
-
-
-def _demand(replica: _Replica, hardware: Hardware) -> Demand:
-    settings, env = replica.worker.settings, replica.group.env
-    if settings.device == "cpu":
-        return Demand(replica.name, 0)
-    count = settings.tensor_parallel_size * settings.pipeline_parallel_size
-    count = min(count, settings.gpus_per_node or count)
-    share = settings.gpu_memory_share if settings.gpu_memory_share < 1 else None
-    if "CUDA_VISIBLE_DEVICES" not in env and ":" not in settings.device:
-        return Demand(replica.name, count, share=share)
-    visible = listed_gpus(env.get("CUDA_VISIBLE_DEVICES", ",".join(hardware.gpus)))
-    first = int(settings.device.partition(":")[2] or 0)
-    return Demand(replica.name, count, visible[first : first + count], share)
-
-
-def _launch(replica: _Replica, placement: Placement, threads: str) -> Launch:
-    group, settings = replica.group, replica.worker.settings
-    argv = tuple(flag for flag in replica.argv if not flag.startswith("--migration-limit="))
-    env = {"OMP_NUM_THREADS": threads}
-    if placement.gpus and ":" not in settings.device:  # `cuda:N` counts within the outer list
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
-    if placement.share < 1:
-        argv += (f"--gpu-memory-share={placement.share:.4g}",)
-    return Launch(
-        replica.name,
-        group.role,
-        "worker",
-        argv,
-        env | group.env,
-        group.restart,
-        settings.drain_seconds,
-    )
+def _check(site: Site, launches: Sequence[Launch], problems: Problems) -> None:
+    check_clashes(site, launches, problems)
+    for launch in (each for each in launches if site.runs_here(each.node)):
+        problems += [secret.problem for secret in launch.secrets.values() if secret.problem]
+    problems.raise_any()

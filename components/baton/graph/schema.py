@@ -1,55 +1,34 @@
-"""What a graph file may hold. Every error names its file and line."""
+"""Reads a graph file. Every error names its file and line."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from baton.errors import BatonError
-from baton.frontend.settings import FrontendSettings
-from baton.settings.declare import to_argv
-from baton.settings.spelling import suggestion
-from baton.settings.values import shown, to_float, to_int
-from baton.settings.worker import WorkerSettings
-from baton.settings.yaml_file import Section, check_keys, place_of, read_yaml, spelling_of
+from baton.graph import keys, topology
+from baton.graph.document import load, portable_text
+from baton.graph.keys import MAX_REPLICAS, RESTART_POLICIES, ROLES
+from baton.graph.parts import Discovery, Graph, Group, Node, Secret, Server
+from baton.graph.problems import Problems
+from baton.settings.yaml_file import Section, read_text
 
-ROLES = ("prefill", "decode", "aggregated", "encode")
-RESTART_POLICIES = ("on-failure", "always", "never")
-MAX_REPLICAS = 256
+__all__ = [
+    "MAX_REPLICAS",
+    "RESTART_POLICIES",
+    "ROLES",
+    "Discovery",
+    "Graph",
+    "Group",
+    "Node",
+    "Secret",
+    "Server",
+    "find_graph",
+    "parse_graph",
+    "read_graph",
+    "shipped_graphs",
+]
+
 DEFAULT_HEARTBEAT_SECONDS = 5
-
-_GROUP_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
-_SET_ELSEWHERE = {
-    "model": "the graph's own `model`",
-    "model-path": "the graph's own `model`",
-    "disaggregation-mode": "the group's `role`",
-    "state-dir": "`baton up --state-dir`",
-    "dry-run": "`python -m worker --dry-run`",
-}
-
-
-@dataclass(frozen=True)
-class Group:
-    """Workers that are alike."""
-
-    name: str
-    place: str  # file:line
-    role: str
-    replicas: int
-    argv: tuple[str, ...]
-    env: dict[str, str]
-    restart: str
-
-
-@dataclass(frozen=True)
-class Graph:
-    name: str
-    path: Path
-    model: str | None
-    frontend_argv: tuple[str, ...]
-    groups: tuple[Group, ...]
-    heartbeat_seconds: float
 
 
 def shipped_graphs() -> dict[str, Path]:
@@ -70,104 +49,122 @@ def find_graph(name: str) -> Path:
     return shipped[name]
 
 
-def read_graph(path: Path) -> Graph:
-    top = read_yaml(path)
-    check_keys(top, ("name", "model", "frontend", "workers", "heartbeat-seconds"))
-    workers = _section(top, "workers")
+def read_graph(
+    path: Path, environ: Mapping[str, str] | None = None, sets: Sequence[str] = ()
+) -> Graph:
+    """`environ` fills in `${NAME}`, and `sets` are the values of `--set`."""
+    return parse_graph(read_text(path), path, environ, sets)
+
+
+def parse_graph(
+    text: str, path: Path, environ: Mapping[str, str] | None = None, sets: Sequence[str] = ()
+) -> Graph:
+    """Like `read_graph`. `path` need not exist: it names the text, and its folder holds files."""
+    problems = Problems()
+    environ = os.environ if environ is None else environ
+    document, secrets = load(text, str(path), environ, sets, problems)
+    top = keys.GRAPH.read_keys(document, problems)
+    frontend, gateway, balance = _section(top, "frontend"), top.get("gateway"), top.get("balance")
+    nodes = {name: _node(name, _section(top["nodes"], name)) for name in top.get("nodes", ())}
+    frontend_nodes = topology.frontend_nodes(frontend, nodes, problems)
+    discovery = _section(top, "discovery")
     graph = Graph(
-        name=_text(top, "name") or path.stem,
+        name=top.get("name", path.stem),
         path=path,
-        model=_text(top, "model"),
-        frontend_argv=_flags(FrontendSettings, _section(top, "frontend"), path.parent),
-        groups=tuple(_group(workers, name, path.parent) for name in workers),
-        heartbeat_seconds=_heartbeat_seconds(top),
+        model=top.get("model"),
+        frontend_argv=keys.FRONTEND.argv(frontend, path.parent),
+        groups=_groups(top, nodes, path.parent, problems),
+        heartbeat_seconds=_heartbeat_seconds(top, problems),
+        nodes=nodes,
+        frontend_nodes=frontend_nodes,
+        frontend_env=_public(frontend),
+        frontend_secrets=_secret(frontend),
+        discovery=topology.read_discovery(discovery, nodes, frontend_nodes[0], problems),
+        gateway_argv=None if gateway is None else keys.GATEWAY.argv(gateway, path.parent),
+        api_key=_section(top, "gateway").get("api-key"),
+        balance_argv=None if balance is None else keys.BALANCE.argv(balance, path.parent),
+        env=_public(top),
+        secrets=secrets.inherited() | _secret(top),
+        image=top.get("image"),
+        text=portable_text(document, path.stem),
+        secret_values=secrets.values,
+        document=document,
     )
+    problems.raise_any()
     if not any(group.replicas and group.role in ("decode", "aggregated") for group in graph.groups):
-        raise _error(top, "workers", "no worker could answer; add a decode or aggregated one")
+        problems.add(document, "workers", "no worker could answer; add a decode or aggregated one")
+    problems.raise_any()
     return graph
 
 
-def _group(workers: Section, name: Any, folder: Path) -> Group:
-    if not _GROUP_NAME.fullmatch(str(name)):
-        raise _error(workers, name, "a group's name has up to 63 letters, digits, '-' and '_'")
-    group = _section(workers, name)
-    check_keys(group, ("role", "replicas", "args", "env", "restart"))
-    role = _choice(group, "role", ROLES)
-    if role is None:
-        raise _error(workers, name, f"the group needs a role, one of {', '.join(ROLES)}")
-    return Group(
-        name=str(name),
-        place=place_of(workers, name, ""),
-        role=role,
-        replicas=_replicas(group),
-        argv=_flags(WorkerSettings, _section(group, "args"), folder),
-        env=_variables(_section(group, "env")),
-        restart=_choice(group, "restart", RESTART_POLICIES) or "on-failure",
+def _node(name: str, node: Section) -> Node:
+    return Node(
+        name=name,
+        place=node.place,
+        address=node.get("address", name),
+        gpus=node.get("gpus"),
+        ssh=node.get("ssh"),
+        ssh_options=node.get("ssh-options", ()),
+        python=node.get("python"),
+        workdir=node.get("workdir"),
+        env=_public(node),
+        secrets=_secret(node),
     )
 
 
-def _flags(settings: type, args: Section, folder: Path) -> tuple[str, ...]:
-    for key in args:
-        if key in _SET_ELSEWHERE:
-            raise _error(args, key, f"this cannot be set here; use {_SET_ELSEWHERE[key]}")
-        if "\0" in spelling_of(args, key):
-            raise _error(args, key, "a value cannot hold a NUL character")
-    return tuple(to_argv(settings, args, folder=folder))
+def _groups(
+    top: Section, nodes: Mapping[str, Node], folder: Path, problems: Problems
+) -> tuple[Group, ...]:
+    groups: list[Group] = []
+    taken = 0
+    for name in top.get("workers", ()):
+        group = _section(top["workers"], name)
+        span, known = group.get("nodes-per-worker", 1), len(problems)
+        named = topology.named_nodes(group, nodes, problems)
+        replicas = group.get("replicas", max(1, len(named) // span))
+        placed = named or topology.default_nodes(nodes, group.get("gpus") == 0, taken)
+        taken += 0 if named else replicas
+        enough = len(set(named)) == len(named) >= span * max(replicas, 1)
+        if span > 1 and len(problems) == known and (not enough or len(named) % span):
+            problem = f"list {span} different nodes for each replica under the group's `nodes`"
+            problems.add(group, "nodes-per-worker", problem)
+        groups.append(
+            Group(
+                name=name,
+                place=group.place,
+                role=group.get("role", ""),
+                replicas=replicas,
+                argv=keys.ARGS.argv(_section(group, "args"), folder),
+                env=_public(group),
+                restart=group.get("restart", "on-failure"),
+                nodes=placed,
+                gpus=group.get("gpus"),
+                nodes_per_worker=span,
+                image=group.get("image"),
+                secrets=_secret(group),
+            )
+        )
+    return tuple(groups)
 
 
-def _replicas(group: Section) -> int:
-    try:
-        count = 1 if group.get("replicas") is None else to_int(group["replicas"])
-    except ValueError as error:
-        raise _error(group, "replicas", str(error)) from None
-    if not 0 <= count <= MAX_REPLICAS:
-        raise _error(group, "replicas", f"expected 0 to {MAX_REPLICAS}, got {count}")
-    return count
-
-
-def _heartbeat_seconds(top: Section) -> float:
-    key = "heartbeat-seconds"
-    try:
-        seconds = DEFAULT_HEARTBEAT_SECONDS if top.get(key) is None else to_float(top[key])
-    except ValueError as error:
-        raise _error(top, key, str(error)) from None
-    if seconds != 0 and not 1 <= seconds <= 3600:
-        raise _error(top, key, f"expected 1 to 3600, or 0 for no limit, got {seconds:g}")
+def _heartbeat_seconds(top: Section, problems: Problems) -> float:
+    seconds: float = top.get("heartbeat-seconds", DEFAULT_HEARTBEAT_SECONDS)
+    if 0 < seconds < 1:
+        problem = f"expected 1 to 3600, or 0 for no limit, got {seconds:g}"
+        problems.add(top, "heartbeat-seconds", problem)
     return seconds
 
 
-def _variables(env: Section) -> dict[str, str]:
-    for name in env:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
-            raise _error(env, name, "this is not the name of an environment variable")
-    return {str(name): _text(env, name) or "" for name in env}
+def _public(owner: Section) -> dict[str, str]:
+    env = owner.get("env", {})
+    return {name: value or "" for name, value in env.items() if not isinstance(value, Secret)}
 
 
-def _section(parent: Section, key: Any) -> Section:
-    value = parent.get(key)
-    if value is None:
-        return Section(place_of(parent, key, ""))
-    if not isinstance(value, Section):
-        raise _error(parent, key, f"expected 'key: value' lines, got {shown(value)}")
-    return value
+def _secret(owner: Section) -> dict[str, Secret]:
+    env = owner.get("env", {})
+    return {name: value for name, value in env.items() if isinstance(value, Secret)}
 
 
-def _text(parent: Section, key: Any) -> str | None:
-    value = parent.get(key)
-    if isinstance(value, dict | list):
-        raise _error(parent, key, f"expected a single value, got {shown(value)}")
-    if isinstance(value, str) and "\0" in value:
-        raise _error(parent, key, "a value cannot hold a NUL character")
-    return None if value is None else spelling_of(parent, key)
-
-
-def _choice(parent: Section, key: str, choices: Sequence[str]) -> str | None:
-    text = _text(parent, key)
-    if text is not None and text not in choices:
-        problem = f"expected one of {', '.join(choices)}, got {text!r}{suggestion(text, choices)}"
-        raise _error(parent, key, problem)
-    return text
-
-
-def _error(parent: Section, key: Any, problem: str) -> BatonError:
-    return BatonError(f"{place_of(parent, key, '')}: {key}: {problem}")
+def _section(parent: Section, key: str) -> Section:
+    value: Section | None = parent.get(key)
+    return Section(parent.place) if value is None else value

@@ -20,7 +20,18 @@ from baton.settings.spelling import suggestion
 from baton.settings.values import shown, to_path
 from baton.settings.yaml_file import place_of, spelling_of
 
-__all__ = ["Refusal", "Setting", "exported", "parse", "setting", "settings_of", "stated", "to_argv"]
+__all__ = [
+    "Refusal",
+    "Setting",
+    "exported",
+    "graph_keys",
+    "is_known",
+    "parse",
+    "setting",
+    "settings_of",
+    "stated",
+    "to_argv",
+]
 
 S = TypeVar("S")
 
@@ -63,6 +74,17 @@ def to_argv(
                 text = str((folder / to_path(text)).absolute())
             argv.append(f"{flag}={text}")
     return argv
+
+
+def graph_keys(cls: type) -> list[str]:
+    """The flags as a graph writes them."""
+    return [flag[2:] for each in settings_of(cls) if not each.dotted for flag in each.flags]
+
+
+def is_known(cls: type, key: object) -> bool:
+    """Whether `to_argv` takes this key, or has a reason of its own to refuse it."""
+    flag = f"--{key}"
+    return bool(_setting_for(cls, flag)) or any(flag in each.flags for each in refusals_of(cls))
 
 
 def exported(settings: object) -> dict[str, str]:
@@ -114,8 +136,7 @@ def _check_refused(cls: type, args: Mapping[Any, Any], key: object, place: str) 
     for refusal in refusals_of(cls):
         if f"--{key}" in refusal.flags:
             return refusal.check(spelling_of(args, key), f"{place}: {key}")
-    valid = [flag[2:] for each in settings_of(cls) if not each.dotted for flag in each.flags]
-    raise BatonError(f"{place}: unknown key {key!r}{suggestion(key, valid)}")
+    raise BatonError(f"{place}: unknown key {key!r}{suggestion(key, graph_keys(cls))}")
 
 
 def _texts(each: Setting, args: Mapping[Any, Any], key: object, where: str) -> list[str]:

@@ -1,6 +1,7 @@
 """One setting: the names that it goes by and the values that it takes."""
 
 import dataclasses
+import functools
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -117,6 +118,7 @@ def setting(default: Any, help: str, **details: Any) -> Any:
     return dataclasses.field(default=default, metadata={"setting": declared})
 
 
+@functools.cache
 def settings_of(cls: type) -> tuple[Setting, ...]:
     annotations = typing.get_type_hints(cls)
     return tuple(

@@ -44,6 +44,13 @@ class Section(dict[Any, Any]):
         self.places: dict[Any, str] = {}
         self.spellings: dict[Any, str] = {}  # scalars as written: `1.10`, not 1.1
 
+    def only(self, keys: Collection[Any]) -> "Section":
+        """A copy with fewer keys, which knows the places and spellings of all."""
+        part = Section(self.place)
+        part.update({key: value for key, value in self.items() if key in keys})
+        part.places, part.spellings = self.places, self.spellings
+        return part
+
 
 def read_yaml(path: Path) -> Section:
     """The mapping that a YAML or JSON file holds. An empty file is an empty mapping."""

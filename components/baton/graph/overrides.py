@@ -1,0 +1,45 @@
+"""`--set path=value`."""
+
+from typing import Any
+
+from baton.errors import BatonError
+from baton.graph.variables import escape
+from baton.settings.spelling import suggestion
+from baton.settings.yaml_file import Section
+
+
+def apply_override(top: Section, assignment: str) -> None:
+    """The value is plain text. An empty one removes the key, unless that is in an `env`."""
+    path, equals, value = assignment.partition("=")
+    keys = path.split(".")
+    if not equals or not all(keys):
+        raise BatonError(f"--set {path}: expected PATH=VALUE, as in workers.decode.replicas=2")
+    place, section, name = f"--set {path}", top, ""
+    removes = not value and keys[-2:-1] != ["env"]
+    for depth in range(len(keys)):
+        key = _key(section, keys[depth])
+        if depth == 1 and name in ("nodes", "workers") and section and key not in section:
+            hint = suggestion(key, map(str, section))
+            raise BatonError(f"{place}: the graph has no {key!r} under `{name}`{hint}")
+        if depth == 3 and name == "args" and key == "trtllm":  # these flags have dots of their own
+            key = ".".join(keys[depth:])
+            break
+        if depth == len(keys) - 1:
+            break
+        if section.get(key) is None:
+            if removes:
+                return
+            section[key], section.places[key] = Section(place), place
+        if not isinstance(section[key], Section):
+            raise BatonError(f"{place}: {key} has no keys below it; set it as a whole")
+        section, name = section[key], keys[depth]
+    for each in ("node", "nodes") if key in ("node", "nodes") and section is not top else (key,):
+        section.pop(each, None)
+        section.spellings.pop(each, None)
+    if not removes:
+        section[key], section.places[key] = escape(value), place
+
+
+def _key(section: Section, name: str) -> Any:
+    """The file's own key, which is a number in `nodes: {1: ...}`."""
+    return next((key for key in section if str(key) == name), name)

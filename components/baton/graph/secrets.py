@@ -1,0 +1,83 @@
+"""Which of a graph's values are secret, and the variable that stands for each."""
+
+from collections.abc import Iterable, Mapping
+from itertools import count
+
+from baton.gateways.settings import API_KEY_VARIABLE
+from baton.graph.parts import Secret
+from baton.graph.variables import REFERENCE, UnsetError, expand, names_in
+from baton.settings.redaction import HIDDEN, redact
+
+DEFAULT_KUBERNETES_SECRET = "baton-secrets"
+
+_SWITCHES = ("", "0", "1", "true", "false")  # as in HF_HUB_DISABLE_IMPLICIT_TOKEN: 1
+
+
+class Secrets:
+    def __init__(
+        self,
+        declared: Mapping[str, Mapping[str, str]],
+        referred_to: Iterable[str],
+        environ: Mapping[str, str],
+    ) -> None:
+        """`declared` is the graph's `secrets`, and `referred_to` names every `${VARIABLE}`."""
+        self._declared = declared
+        self._environ = environ
+        self._taken = {*declared, *referred_to}
+        self._own_variables: dict[tuple[str, str], str] = {}
+        self.values: dict[str, str] = {}
+
+    def inherited(self) -> dict[str, Secret]:
+        """The declared ones, which every process gets if they are set."""
+        return {
+            name: self._secret(name, True, self._environ.get(name))
+            for name in self._declared
+            if name != API_KEY_VARIABLE
+        }
+
+    def is_secret_name(self, name: str) -> bool:
+        return name in self._declared or bool(redact({name: ""}, {})[name] == HIDDEN)
+
+    def is_secret(self, name: str, written: str) -> bool:
+        """Whether `name: written` in an `env` must stay out of files."""
+        if any(map(self.is_secret_name, names_in(written))):
+            return True
+        if self.is_secret_name(name):
+            return written.lower() not in _SWITCHES
+        return has_credentials(expand(written, self._environ))
+
+    def take(self, name: str, written: str, where: str) -> Secret:
+        """An unset variable is no error yet: rendering and checking do without its value."""
+        whole = REFERENCE.fullmatch(written)
+        variable = whole["name"] if whole else self._own_variable(name, written)
+        optional = whole is not None and whole["default"] == ""
+        try:
+            value = expand(written, self._environ)
+        except UnsetError as error:
+            return self._secret(variable, optional, None, f"{where}: {error}")
+        if not value and not optional:
+            problem = f"the variable {variable} is empty; write ${{{variable}:-}} to allow that"
+            return self._secret(variable, optional, None, f"{where}: {problem}")
+        return self._secret(variable, optional, value)
+
+    def _own_variable(self, name: str, written: str) -> str:
+        if (name, written) not in self._own_variables:
+            candidates = (name if n == 1 else f"{name}_{n}" for n in count(1))
+            variable = next(each for each in candidates if each not in self._taken)
+            self._taken.add(variable)
+            self._own_variables[name, written] = variable
+        return self._own_variables[name, written]
+
+    def _secret(
+        self, variable: str, optional: bool, value: str | None, problem: str | None = None
+    ) -> Secret:
+        if value:
+            self.values[variable] = value
+        stored = self._declared.get(variable, {})
+        name, key = stored.get("name", DEFAULT_KUBERNETES_SECRET), stored.get("key", variable)
+        return Secret(variable, name, key, optional, value, problem)
+
+
+def has_credentials(text: str) -> bool:
+    """Whether it holds a URL with a password or a token."""
+    return bool(redact(text, {}) != text)
