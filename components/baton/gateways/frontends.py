@@ -1,9 +1,11 @@
 """A client of one or more frontends, which every door shares."""
 
+import asyncio
 import contextlib
+import io
 import logging
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,12 +13,17 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from baton.gateways.events import json_chunks, whole_events
 from baton.gateways.refusal import RefusalError
 
 logger = logging.getLogger(__name__)
 
+Headers = Sequence[tuple[str, str]]
+
 _CONNECT_SECONDS = 3
-_SHUNNED_SECONDS = 2  # for this long after a failure, a frontend is tried last
+_LARGE_BODY = 2**20  # aiohttp wants a larger one as a file, to send it in pieces
+_PROBE_SECONDS = 0.5
+_NOT_SERVING = (404, 503)  # what a frontend says while it starts or drains, among other times
 _JSON = (("Content-Type", "application/json"),)
 
 
@@ -25,11 +32,10 @@ class _Frontend:
     url: str
     open_requests: int = 0
     last_used: float = 0
-    failed_at: float | None = None
+    watcher: asyncio.Task[None] | None = None  # while it is down, and so is tried last
 
-    def cost(self, now: float) -> tuple[bool, int, float]:
-        is_shunned = self.failed_at is not None and now - self.failed_at < _SHUNNED_SECONDS
-        return is_shunned, self.open_requests, self.last_used
+    def cost(self) -> tuple[bool, int, float]:
+        return self.watcher is not None, self.open_requests, self.last_used
 
 
 class Frontends:
@@ -53,21 +59,30 @@ class Frontends:
         await self.close()
 
     async def close(self) -> None:
+        watchers = [each.watcher for each in self._frontends if each.watcher]
+        for watcher in watchers:
+            watcher.cancel()
+        await asyncio.gather(*watchers, return_exceptions=True)
         await self._session.close()
 
     @contextlib.asynccontextmanager
     async def request(
-        self, method: str, target: str, body: bytes = b"", headers: Iterable[tuple[str, str]] = ()
+        self, method: str, target: str, body: bytes = b"", headers: Headers = ()
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """The reply of the least busy frontend that answers. `target` is sent as it is written."""
-        now = time.monotonic()
-        for frontend in sorted(self._frontends, key=lambda each: each.cost(now)):
+        candidates = sorted(self._frontends, key=_Frontend.cost)
+        for frontend in candidates:
             frontend.open_requests += 1
-            frontend.last_used = now
+            frontend.last_used = time.monotonic()
             try:
-                if reply := await self._send(frontend, method, target, body, list(headers)):
-                    async with reply:  # closes the connection unless the body was read to its end
-                        yield reply
+                if not (reply := await self._send(frontend, method, target, body, headers)):
+                    continue
+                async with reply:  # closes the connection unless the body was read to its end
+                    is_suspect = reply.status in _NOT_SERVING and frontend is not candidates[-1]
+                    if is_suspect and not await self._serves(frontend):
+                        self._shun(frontend, "it lists no model")
+                        continue
+                    yield reply
                     return
             except (aiohttp.ClientPayloadError, aiohttp.ClientOSError) as error:
                 raise RefusalError(502, "the frontend broke off its answer") from error
@@ -84,7 +99,7 @@ class Frontends:
     async def events(self, path: str, body: object) -> AsyncIterator[AsyncIterator[list[Any]]]:
         """A stream's JSON chunks, as many at a time as have arrived. `body` must ask for one."""
         async with self.raw_events(path, body) as batches:
-            yield _chunks(batches)
+            yield json_chunks(batches)
 
     @contextlib.asynccontextmanager
     async def raw_events(
@@ -92,11 +107,12 @@ class Frontends:
     ) -> AsyncIterator[AsyncIterator[list[bytes]]]:
         """The same as whole SSE events, each without the empty line that ends it."""
         async with self._accepted(path, body) as reply:
-            yield _whole_events(reply.content)
+            yield whole_events(reply.content)
 
     async def models(self) -> list[str]:
         """The names of the models that can serve now."""
-        return [each["id"] for each in (await self.call("/v1/models"))["data"]]
+        async with self._accepted("/v1/models", None) as reply:
+            return _model_names(await reply.read())
 
     @contextlib.asynccontextmanager
     async def _accepted(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -107,49 +123,47 @@ class Frontends:
             yield reply
 
     async def _send(
-        self,
-        frontend: _Frontend,
-        method: str,
-        target: str,
-        body: bytes,
-        headers: list[tuple[str, str]],
+        self, frontend: _Frontend, method: str, target: str, body: bytes, headers: Headers
     ) -> aiohttp.ClientResponse | None:
         """Until its headers come, a request has had no effect but load, so it may go elsewhere."""
         url = URL(frontend.url + target, encoded=True)
+        data = io.BytesIO(body) if len(body) > _LARGE_BODY else body or None
         try:
-            reply = await self._session.request(
-                method, url, data=body or None, headers=headers, allow_redirects=False
+            return await self._session.request(
+                method, url, data=data, headers=headers, allow_redirects=False
             )
-        except (TimeoutError, aiohttp.ClientError) as error:
-            if frontend.failed_at is None:
-                logger.warning("The frontend at %s does not answer: %s", frontend.url, error)
-            frontend.failed_at = time.monotonic()
+        except aiohttp.ClientError as error:
+            self._shun(frontend, str(error))
             return None
-        if frontend.failed_at is not None:
-            logger.info("The frontend at %s answers again", frontend.url)
-            frontend.failed_at = None
-        return reply
+
+    def _shun(self, frontend: _Frontend, reason: str) -> None:
+        if frontend.watcher is None:
+            logger.warning("The frontend at %s does not serve: %s", frontend.url, reason)
+            frontend.watcher = asyncio.create_task(self._await_return(frontend))
+
+    async def _await_return(self, frontend: _Frontend) -> None:
+        while not await self._serves(frontend):
+            await asyncio.sleep(_PROBE_SECONDS)
+        frontend.watcher = None
+        logger.info("The frontend at %s serves", frontend.url)
+
+    async def _serves(self, frontend: _Frontend) -> bool:
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            async with (
+                asyncio.timeout(_CONNECT_SECONDS),
+                self._session.get(f"{frontend.url}/v1/models", allow_redirects=False) as reply,
+            ):
+                return reply.status == 200 and bool(_model_names(await reply.read()))
+        return False
 
 
-async def _whole_events(content: aiohttp.StreamReader) -> AsyncIterator[list[bytes]]:
-    rest = b""
-    async for data in content.iter_any():
-        *events, rest = (rest + data).split(b"\n\n")
-        if events:
-            yield events
+class _Model(msgspec.Struct):
+    id: str
 
 
-async def _chunks(batches: AsyncIterator[list[bytes]]) -> AsyncIterator[list[Any]]:
-    async for events in batches:
-        chunks: list[Any] = []
-        for event in events:
-            data = next((line[5:] for line in event.split(b"\n") if line[:5] == b"data:"), b"")
-            chunk = msgspec.json.decode(data) if data.lstrip().startswith(b"{") else {}
-            if "error" in chunk or event.startswith(b"event: error"):
-                if chunks:
-                    yield chunks
-                raise RefusalError.from_reply(500, data or event)
-            if chunk:
-                chunks.append(chunk)
-        if chunks:
-            yield chunks
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+def _model_names(body: bytes) -> list[str]:
+    return [model.id for model in msgspec.json.decode(body, type=_Models).data]

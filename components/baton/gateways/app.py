@@ -1,0 +1,103 @@
+"""The gateway's routes, its key, and the shape of its errors."""
+
+import hashlib
+import hmac
+import logging
+from http import HTTPStatus
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from baton.gateways.bodies import json_reply
+from baton.gateways.frontends import Frontends
+from baton.gateways.proxy import Proxy
+from baton.gateways.refusal import RefusalError
+from baton.gateways.settings import GatewaySettings
+from baton.gateways.v2.models import Models
+from baton.gateways.v2.routes import V2Routes
+
+logger = logging.getLogger(__name__)
+
+
+def make_app(settings: GatewaySettings, frontends: Frontends) -> web.Application:
+    models = Models(frontends)
+    health = {
+        "/live": _live,
+        "/health": _readiness(models, 503),
+        "/v2/health/live": _live,
+        "/v2/health/ready": _readiness(models, 400),  # Triton's way to say no
+    }
+    app = web.Application(middlewares=[_errors])
+    if settings.api_key:
+        app.middlewares.append(_key_check(settings.api_key, frozenset(health)))
+    app.add_routes(web.get(path, handler) for path, handler in health.items())
+    app.router.add_route("*", "/v1/{rest:.*}", Proxy(settings, frontends).forward)
+    app.add_routes(V2Routes(settings, frontends, models).routes())
+    return app
+
+
+async def _live(request: web.Request) -> web.Response:
+    return web.Response()
+
+
+def _readiness(models: Models, status_if_not: int) -> Handler:
+    async def ready(request: web.Request) -> web.Response:
+        try:
+            await models.served()
+        except RefusalError as refusal:
+            raise RefusalError(status_if_not, refusal.message) from None
+        return web.Response()
+
+    return ready
+
+
+def _key_check(key: str, open_paths: frozenset[str]) -> Middleware:
+    expected = _digest(key)
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.rel_url.raw_path not in open_paths:
+            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+            is_right = hmac.compare_digest(_digest(given.strip()), expected)
+            if not is_right or scheme.lower() != "bearer":
+                raise RefusalError(401, "send the API key as `Authorization: Bearer KEY`")
+        return await handler(request)
+
+    return check
+
+
+def _digest(key: str) -> bytes:
+    """Digests have one length, so the comparison's time hides the key's length too."""
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RefusalError as refusal:
+        reply = _error_reply(request, refusal.status, refusal.message)
+    except web.HTTPMethodNotAllowed as error:
+        allowed = error.headers["Allow"]
+        reply = _error_reply(request, 405, f"this route takes {allowed}, not {request.method}")
+        reply.headers["Allow"] = allowed
+    except web.HTTPNotFound:
+        reply = _error_reply(request, 404, f"there is no route {request.rel_url.raw_path!a}")
+    except ConnectionError:  # the client left, so nobody reads this
+        reply = _error_reply(request, 400, "the connection was lost")
+    except Exception:
+        if request.writer.output_size:
+            raise
+        logger.exception("A request for %a failed", request.rel_url.raw_path)
+        reply = _error_reply(request, 500, "a fault in the gateway; its log has the cause")
+    if reply.status == 401:
+        reply.headers["WWW-Authenticate"] = "Bearer"
+    return reply
+
+
+def _error_reply(request: web.Request, status: int, message: str) -> web.Response:
+    """In Triton's shape under /v2, and otherwise in OpenAI's."""
+    if request.path == "/v2" or request.path.startswith("/v2/"):
+        return json_reply({"error": message}, status)
+    kind = next((each.phrase for each in HTTPStatus if each == status), "Error")
+    return json_reply({"error": {"message": message, "type": kind, "code": status}}, status)

@@ -1,0 +1,71 @@
+"""Passes /v1/* to a frontend, and each piece of its answer back as it comes."""
+
+from aiohttp import ClientResponse, web
+from multidict import CIMultiDictProxy
+
+from baton.gateways.bodies import read_body
+from baton.gateways.frontends import Frontends, Headers
+from baton.gateways.paths import is_under_v1
+from baton.gateways.pinning import PINNING_HEADERS, unpinned
+from baton.gateways.refusal import RefusalError
+from baton.gateways.settings import GatewaySettings
+
+_OF_ONE_HOP = frozenset(
+    {
+        "connection",
+        "keep-alive",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    }
+)
+_NEVER_SENT_ON = _OF_ONE_HOP | {
+    *("host", "expect", "content-length", "content-encoding"),
+    *("authorization", "proxy-authorization", "x-api-key"),
+    "x-dynamo-request-id",  # with an id of its choice, a request could pass for a migrated one
+}
+
+
+class Proxy:
+    def __init__(self, settings: GatewaySettings, frontends: Frontends) -> None:
+        self._frontends = frontends
+        self._limit = settings.max_body_bytes
+        self._may_pin = settings.allow_worker_pinning
+        self._dropped = _NEVER_SENT_ON if self._may_pin else _NEVER_SENT_ON | PINNING_HEADERS
+
+    async def forward(self, request: web.Request) -> web.StreamResponse:
+        target = request.rel_url.raw_path_qs
+        if not is_under_v1(target):
+            raise web.HTTPNotFound
+        body = await read_body(request, self._limit)
+        body = body if self._may_pin else unpinned(body)
+        headers = _without(request.headers, self._dropped)
+        response = web.StreamResponse()
+        try:
+            async with self._frontends.request(request.method, target, body, headers) as reply:
+                await _relay(reply, request, response)
+        except RefusalError:
+            if not response.prepared:
+                raise
+            if request.transport:  # a proper end would make half an answer look whole
+                request.transport.close()
+        return response
+
+
+async def _relay(reply: ClientResponse, request: web.Request, response: web.StreamResponse) -> None:
+    response.set_status(reply.status)
+    response.headers.extend(_without(reply.headers, _OF_ONE_HOP))
+    await response.prepare(request)
+    while piece := await reply.content.readany():
+        await response.write(piece)
+
+
+def _without(headers: CIMultiDictProxy[str], dropped: frozenset[str]) -> Headers:
+    # Text that is not UTF-8 arrives with surrogates, which could not be sent on.
+    return [
+        (name, value)
+        for name, value in headers.items()
+        if name.lower() not in dropped and value.replace("\t", "").isprintable()
+    ]

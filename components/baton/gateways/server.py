@@ -1,0 +1,91 @@
+"""Listens until a signal comes, and then lets open requests finish."""
+
+import asyncio
+import logging
+import ssl
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from baton.errors import BatonError
+from baton.gateways.app import make_app
+from baton.gateways.frontends import Frontends
+from baton.gateways.refusal import RefusalError
+from baton.gateways.settings import GatewaySettings
+from baton.runtime.lifecycle import stop_event
+from baton.runtime.members import Membership
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+
+
+class _Drain:
+    """aiohttp's own drain stops reading uploads, and may take twice its time."""
+
+    def __init__(self) -> None:
+        self._open: set[asyncio.Task[Any]] = set()
+        self._has_begun = False
+
+    @web.middleware
+    async def track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._has_begun:
+            raise RefusalError(503, "the gateway is stopping")
+        if task := asyncio.current_task():
+            self._open.add(task)
+            task.add_done_callback(self._open.discard)
+        return await handler(request)
+
+    async def run(self, seconds: float) -> None:
+        self._has_begun = True
+        if self._open:
+            await asyncio.wait(self._open, timeout=seconds)
+        if unfinished := [task for task in self._open if task.cancel()]:
+            logger.warning("Ended %d open requests after %s s", len(unfinished), seconds)
+
+
+async def serve(
+    settings: GatewaySettings, tls: ssl.SSLContext | None, membership: Membership
+) -> None:
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    stop, drain = stop_event(), _Drain()
+    async with Frontends(settings.frontend_url) as frontends:
+        app = make_app(settings, frontends)
+        app.middlewares.append(drain.track)
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            handler_cancellation=True,  # which closes the connection to the frontend in turn
+            auto_decompress=False,  # `read_body` does it, after the key and within the limit
+            shutdown_timeout=1,
+        )
+        await runner.setup()
+        try:
+            site = await _listen(runner, settings, tls)
+            membership.update(state="ready")
+            membership.beat()
+            logger.info("Listening at %s", settings.url())
+            await stop.wait()
+            membership.update(state="draining")
+            await site.stop()
+            await drain.run(settings.drain_seconds)
+        finally:
+            await runner.cleanup()
+
+
+async def _listen(
+    runner: web.AppRunner, settings: GatewaySettings, tls: ssl.SSLContext | None
+) -> web.TCPSite:
+    site = web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=_BACKLOG)
+    try:
+        await site.start()
+    except OSError as error:
+        raise BatonError(f"cannot listen at {settings.url()}: {error.strerror}") from None
+    return site
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Malformed HTTP would log a traceback, with the offending line, which may hold the key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

@@ -1,0 +1,62 @@
+"""Triton's /generate and /generate_stream."""
+
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from baton.gateways.bodies import json_reply
+from baton.gateways.frontends import Frontends
+from baton.gateways.refusal import RefusalError
+from baton.gateways.v2.bad_words import BadWords
+from baton.gateways.v2.generate_inputs import Inputs, completion_request, parse_inputs
+from baton.gateways.v2.generate_outputs import Replies
+
+_COMPLETIONS = "/v1/completions"
+_STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+
+
+class Generator:
+    """`name` is what the client called the model, and `model` is what the frontend does."""
+
+    def __init__(self, frontends: Frontends) -> None:
+        self._frontends = frontends
+        self._bad_words = BadWords(frontends)
+
+    async def generate(self, body: bytes, name: str, model: str) -> web.Response:
+        inputs = parse_inputs(body)
+        if inputs.stream:
+            raise RefusalError(400, "/generate gives one reply; for a stream use /generate_stream")
+        answer = await self._frontends.call(_COMPLETIONS, await self._request(inputs, model))
+        return json_reply(Replies(inputs, name).reply(answer))
+
+    async def generate_stream(
+        self, request: web.Request, body: bytes, name: str, model: str
+    ) -> web.StreamResponse:
+        inputs = parse_inputs(body)
+        fields, replies = await self._request(inputs, model), Replies(inputs, name)
+        if not inputs.stream:
+            answer = await self._frontends.call(_COMPLETIONS, fields)
+            return web.Response(body=_event(replies.reply(answer)), headers=_STREAM_HEADERS)
+        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        try:
+            async with self._frontends.events(_COMPLETIONS, fields) as batches:
+                async for chunks in batches:
+                    events = [_event(replies.reply(each)) for each in chunks if each["choices"]]
+                    await response.prepare(request)  # late, so that a refusal has its status
+                    await response.write(b"".join(events))
+        except RefusalError as refusal:
+            if not response.prepared:
+                raise
+            await response.write(_event({"error": refusal.message}))
+        return response
+
+    async def _request(self, inputs: Inputs, model: str) -> dict[str, Any]:
+        fields = completion_request(inputs, model)
+        if inputs.bad_words:
+            fields["bad_words_token_ids"] = await self._bad_words.tokens(model, inputs.bad_words)
+        return fields
+
+
+def _event(value: object) -> bytes:
+    return b"data: " + msgspec.json.encode(value) + b"\n\n"
