@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from baton.balance.settings import BalanceSettings
 from baton.frontend.settings import FrontendSettings
+from baton.gateways.settings import GatewaySettings
 from baton.settings.declare import settings_of
 from baton.settings.older_names import RENAMED, RETIRED, SWITCHES, TENSORRT_ONLY
 from baton.settings.reference import refusals_table, settings_tables
@@ -19,7 +21,9 @@ def flags_page():
     sections = {
         "Worker": settings_tables(settings_of(WorkerSettings)[len(shared) :]),
         "Frontend": settings_tables(settings_of(FrontendSettings)[len(shared) :]),
-        "Worker and frontend": settings_tables(shared),
+        "Balancer": settings_tables(e for e in settings_of(BalanceSettings) if e not in shared),
+        "Worker, frontend and balancer": settings_tables(shared),
+        "Gateway": settings_tables(settings_of(GatewaySettings)),
         "Refused worker flags": refusals_table(WorkerSettings.refusals),
     }
     return prose + MARKER + "".join(f"\n## {name}\n\n{text}" for name, text in sections.items())

@@ -35,9 +35,10 @@ def test_values_that_ask_for_nothing_pass(worker):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--disaggregation-mode encode", "'encode' is not supported: this version"),
-        ("--modality multimodal", "text only"),
-        ("--enable-multimodal", "text only"),
+        ("--frontend-decoding", "decode images themselves"),
+        ("--encode-endpoint dyn://a.b.c", "add --modality multimodal"),
+        ("--mm-processor-kwargs [1]", "expected a JSON object"),
+        ("--max-file-size-mb 0", "above 0"),
         ("--modality video_diffusion", "not diffusion models"),
         ("--output-modalities text image", "--output-modalities is not supported"),
         ("--load-format gms", "GPU memory service"),
@@ -61,6 +62,11 @@ def test_refusals_give_their_reason(worker, flags, message):
         worker(*flags.split())
 
 
+def test_multimodal_has_two_spellings_and_the_encode_role_implies_it(worker):
+    assert worker("--enable-multimodal") == worker("--modality", "multimodal") != worker()
+    assert worker("--disaggregation-mode", "encode").settings.modality == "multimodal"
+
+
 def test_the_model_is_required(refusal):
     assert "pass --model-path" in refusal(model="", env={"TRTLLM_MODEL": ""})
 
@@ -70,6 +76,7 @@ def test_the_model_is_required(refusal):
     [
         ("prefill", "prefill", "dynamo.prefill.generate"),
         ("decode", "decode", "dynamo.backend.generate"),
+        ("encode", "encode", "dynamo.encode.generate"),
         ("prefill_and_decode", "aggregated", "dynamo.backend.generate"),
         ("agg", "aggregated", "dynamo.backend.generate"),
         ("pd", "aggregated", "dynamo.backend.generate"),

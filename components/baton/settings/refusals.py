@@ -2,7 +2,6 @@
 
 from baton.settings.declare import Refusal
 
-TEXT_ONLY = "this version of Baton serves text only"
 NO_DIFFUSION = "Baton serves language models, not diffusion models"
 NO_GMS = "Baton does not load weights through the GPU memory service"
 
@@ -23,10 +22,6 @@ _DIFFUSION = """
     default-num-inference-steps default-guidance-scale default-num-frames
     default-num-images-per-prompt
 """
-_MEDIA = """
-    enable-multimodal frontend-decoding encode-endpoint allowed-local-media-path max-file-size-mb
-"""
-_MEDIA_CACHE = "multimodal-embedding-cache-capacity-gb multimodal-embedding-cache-publisher"
 _ROUTER = """
     router-mode router-session-affinity-ttl-secs router-session-affinity-mode
     active-decode-blocks-threshold active-prefill-tokens-threshold
@@ -45,8 +40,13 @@ _ROUTER = """
 
 REFUSALS = (
     Refusal(
-        TEXT_ONLY,
-        _flags("DYN_TRTLLM_", _MEDIA) | _flags("DYN_", _MEDIA_CACHE),
+        "Baton's workers fetch, check and decode images themselves",
+        _flags("DYN_TRTLLM_", "frontend-decoding"),
+        harmless=_OFF,
+    ),
+    Refusal(
+        "a Baton worker picks an image's encoder by its content, so no router needs these events",
+        _flags("DYN_", "multimodal-embedding-cache-publisher"),
         harmless=_OFF,
     ),
     Refusal(

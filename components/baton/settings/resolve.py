@@ -9,7 +9,7 @@ from baton.contract import EngineSpec
 from baton.errors import BatonError
 from baton.settings.builtin_options import builtin_options
 from baton.settings.declare import parse, settings_of, stated
-from baton.settings.engine_choice import EngineName, choose_engine
+from baton.settings.engine_choice import EngineChoice, EngineName, choose_engine
 from baton.settings.keywords import load_keywords
 from baton.settings.layers import Merged, merge
 from baton.settings.notices import worker_notices
@@ -18,7 +18,7 @@ from baton.settings.runtime import to_name
 from baton.settings.trtllm_args import trtllm_args
 from baton.settings.worker import Role, WorkerSettings
 
-_SPLIT_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
+_SPLIT_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode", "encode": "encode"}
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,22 @@ class ResolvedWorker:
         return options["engine_args"] if self.engine == "trtllm" else options
 
 
-def resolve(argv: Sequence[str], environ: Mapping[str, str]) -> ResolvedWorker:
-    """Raises BatonError for whatever can be found wrong without loading the model."""
+def resolve(
+    argv: Sequence[str], environ: Mapping[str, str], engine: EngineChoice | None = None
+) -> ResolvedWorker:
+    """Raises BatonError for whatever can be found wrong without loading the model.
+
+    `engine` spares the look at this machine, when the worker is to run on another.
+    """
     given = parse(WorkerSettings, argv, environ, prog="python -m worker")
-    engine = choose_engine(given, environ)
+    role = _SPLIT_ROLES.get(given.disaggregation_mode, "aggregated")
+    if given.enable_multimodal or given.modality == "multimodal" or role == "encode":
+        given = dataclasses.replace(given, modality="multimodal", enable_multimodal=True)
+    engine = engine or choose_engine(given, environ)
     names = stated(WorkerSettings, argv, environ)
     merged = merge(given, names, load_keywords(engine.keywords))
     if problem := next(_problems(merged.settings), None):
         raise BatonError(problem)
-    role = _SPLIT_ROLES.get(given.disaggregation_mode, "aggregated")
     endpoint = given.endpoint or _default_endpoint(given.namespace, role, environ)
     settings = dataclasses.replace(merged.settings, namespace=endpoint.partition(".")[0])
     spec, engine_notices = _spec(engine.name, merged, role)
@@ -72,6 +79,8 @@ def _problems(settings: WorkerSettings) -> Iterator[str]:
         path = getattr(settings, each.name)
         if each.must_exist and path and not path.is_file():
             yield f"{each.flag}: there is no file at {path}"
+    if settings.encode_endpoint and settings.modality == "text":
+        yield "--encode-endpoint is for a model that takes images; add --modality multimodal"
 
 
 def _default_endpoint(namespace: str, role: Role, environ: Mapping[str, str]) -> str:
@@ -81,7 +90,7 @@ def _default_endpoint(namespace: str, role: Role, environ: Mapping[str, str]) ->
             namespace = f"{namespace}-{to_name(suffix)}"
         except ValueError as error:
             raise BatonError(f"DYN_NAMESPACE_WORKER_SUFFIX: {error}") from None
-    return f"{namespace}.{'prefill' if role == 'prefill' else 'backend'}.generate"
+    return f"{namespace}.{role if role in ('prefill', 'encode') else 'backend'}.generate"
 
 
 def _spec(engine: EngineName, merged: Merged, role: Role) -> tuple[EngineSpec, list[str]]:

@@ -9,16 +9,18 @@ from typing import Any, ClassVar, Literal
 
 from baton.settings import worker_values
 from baton.settings.declare import Refusal, setting
-from baton.settings.refusals import NO_DIFFUSION, NO_GMS, REFUSALS, TEXT_ONLY
+from baton.settings.refusals import NO_DIFFUSION, NO_GMS, REFUSALS
 from baton.settings.runtime import RuntimeSettings
 
-Role = Literal["prefill", "decode", "aggregated"]
+Role = Literal["prefill", "decode", "aggregated", "encode"]
+CHANGEABLE_ROLES: tuple[Role, ...] = ("prefill", "decode", "aggregated")
 
 _model = partial(setting, group="Model")
 _role = partial(setting, group="Role")
 _engine = partial(setting, group="Engine")
 _memory = partial(setting, group="Batches and memory")
 _parallel = partial(setting, group="Parallelism (TensorRT-LLM only)")
+_images = partial(setting, group="Images")
 _api = partial(setting, group="API")
 _operation = partial(setting, group="Operation")
 _older = partial(setting, group="Older launch scripts")
@@ -26,7 +28,7 @@ _older = partial(setting, group="Older launch scripts")
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(RuntimeSettings):
-    """Serve a model as a prefill, decode or aggregated worker."""
+    """Serve a model as a prefill, decode, aggregated or encode worker."""
 
     refusals: ClassVar[tuple[Refusal, ...]] = REFUSALS
 
@@ -76,28 +78,17 @@ class WorkerSettings(RuntimeSettings):
         env=("DYN_TRTLLM_LOAD_FORMAT",),
         engine_key="load_format",
     )
-    modality: Literal["text"] = _model(
-        "text",
-        "What the model takes and gives.",
-        refused={
-            "multimodal": TEXT_ONLY,
-            "image_diffusion": NO_DIFFUSION,
-            "video_diffusion": NO_DIFFUSION,
-        },
-        env=("DYN_TRTLLM_MODALITY",),
-    )
 
     disaggregation_mode: str = _role(
         "prefill_and_decode",
-        "Which half of a request this worker computes. The last four all mean both halves.",
-        choices=("prefill", "decode", "prefill_and_decode", "aggregated", "agg", "pd"),
-        refused={"encode": TEXT_ONLY},
+        "Which part of a request this worker computes. The last four all mean prefill and decode.",
+        choices=("encode", "prefill", "decode", "prefill_and_decode", "aggregated", "agg", "pd"),
         env=("DYN_TRTLLM_DISAGGREGATION_MODE",),
     )
     endpoint: str | None = _role(
         None,
         "Where the worker registers. By default `dyn://NAMESPACE.backend.generate`, "
-        "with `prefill` in place of `backend` for that role.",
+        "with `prefill` or `encode` in place of `backend` for those roles.",
         env=("DYN_ENDPOINT",),
         metavar="ENDPOINT",
         read=worker_values.to_endpoint,
@@ -252,6 +243,71 @@ class WorkerSettings(RuntimeSettings):
         env=("DYN_TRTLLM_GPUS_PER_NODE",),
         minimum=1,
         engine_key="gpus_per_node",
+    )
+
+    modality: Literal["text", "multimodal"] = _images(
+        "text",
+        "`multimodal` lets prompts hold images. Every worker of the model needs it, "
+        "and the encode role implies it.",
+        refused={"image_diffusion": NO_DIFFUSION, "video_diffusion": NO_DIFFUSION},
+        env=("DYN_TRTLLM_MODALITY",),
+    )
+    enable_multimodal: bool = _images(
+        False, "The same as `--modality multimodal`.", env=("DYN_TRTLLM_ENABLE_MULTIMODAL",)
+    )
+    encode_endpoint: str | None = _images(
+        None,
+        "Where this worker's images are encoded, as in `dyn://dynamo.encode.generate`. "
+        "A graph sets it. Without it the worker encodes them itself.",
+        env=("DYN_TRTLLM_ENCODE_ENDPOINT",),
+        metavar="ENDPOINT",
+        read=worker_values.to_endpoint,
+    )
+    mm_processor_kwargs: dict[str, Any] | None = _images(
+        None,
+        "Options for the model's `transformers` processor. All its workers must agree.",
+        env=("BATON_MM_PROCESSOR_KWARGS",),
+    )
+    multimodal_embedding_cache_capacity_gb: float = _images(
+        0.25,
+        "The built-in engine's room for the embeddings of images, in GiB.",
+        env=("DYN_MULTIMODAL_EMBEDDING_CACHE_CAPACITY_GB",),
+        minimum=0,
+    )
+    allowed_local_media_path: Path | None = _images(
+        None,
+        "A folder whose files a request may name by `file:` URL.",
+        env=("DYN_TRTLLM_ALLOWED_LOCAL_MEDIA_PATH",),
+    )
+    allow_private_media_urls: bool = _images(
+        False,
+        "Fetch images from loopback, private and link-local addresses too. "
+        "A frontend that no graph starts needs the variable as well.",
+        env=("DYN_MM_ALLOW_INTERNAL",),
+    )
+    media_timeout_seconds: float = _images(
+        10.0,
+        "The time allowed for fetching all the images of a request.",
+        env=("BATON_MEDIA_TIMEOUT_SECONDS",),
+        above=0,
+        maximum=3600,
+    )
+    max_file_size_mb: float = _images(
+        50,
+        "The largest image file, in MiB.",
+        env=("DYN_TRTLLM_MAX_FILE_SIZE_MB",),
+        above=0,
+        maximum=1024,
+    )
+    max_image_pixels: int = _images(
+        50_000_000,
+        "The most pixels in an image.",
+        env=("BATON_MAX_IMAGE_PIXELS",),
+        minimum=1,
+        maximum=89_000_000,  # Pillow takes more for an attack
+    )
+    max_images: int = _images(
+        8, "The most images in a request.", env=("BATON_MAX_IMAGES",), minimum=1
     )
 
     endpoint_types: str = _api(
