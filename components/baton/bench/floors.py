@@ -37,6 +37,7 @@ class _Matrices:
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
         self._random = functools.partial(torch.randn, device=device, dtype=dtype)
+        self._is_16_bit = config.checkpoint_dtype in ("bfloat16", "float16")
         shapes = matrix_shapes(config)
         self.num_bytes = sum(outputs * inputs for outputs, inputs in shapes) * dtype.itemsize
         self._products = [(self._product(shape), shape[1]) for shape in shapes]
@@ -54,7 +55,7 @@ class _Matrices:
     def _product(self, shape: tuple[int, int]) -> _Product:
         weight = self._random(shape).mul_(shape[1] ** -0.5)
         if self._device.type == "cpu":
-            return Linear(weight)
+            return Linear(weight.bfloat16().to(weight.dtype) if self._is_16_bit else weight)
         return functools.partial(functional.linear, weight=weight)
 
 

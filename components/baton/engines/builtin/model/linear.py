@@ -7,6 +7,8 @@ import os
 import torch
 from torch.nn import functional
 
+from baton.engines.builtin.model import narrow
+
 logger = logging.getLogger(__name__)
 
 _TYPICAL_ROWS = 16  # oneDNN picks the packed layout for this many; any number works with it
@@ -19,8 +21,11 @@ class Linear:
         self.packed = weight.device.type == "cpu" and packing_works(weight.dtype)
         self._weight = _pack(weight) if self.packed else weight
         self._bias = bias
+        self.narrow = narrow.NarrowWeight.of(weight, bias)
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        if self.narrow is not None and len(rows) <= narrow.MAX_ROWS:
+            return self.narrow.product(rows)
         if self.packed:
             return _packed_product(rows, self._weight, self._bias)
         if rows.is_cuda and len(rows) == 1:
