@@ -1,7 +1,5 @@
 """Every flag of `python -m baton.balance`, which are the keys of a graph's `balance`."""
 
-
-
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,11 +31,18 @@ class Rules:
     )
     min_prefill: int = _limits(1, "The fewest prefill workers to leave.", minimum=1)
     min_decode: int = _limits(1, "The fewest decode workers to leave.", minimum=1)
-    headroom: float = _limits(
-        0.1,
-        "The share of its capacity that a side must still have to spare after it gives a worker.",
-        minimum=0,
-        maximum=0.9,
+    high_water: float = _limits(
+        0.8,
+        "A side misses once its mean latency passes this share of the limit, since its slower "
+        "requests are late by then.",
+        above=0,
+        maximum=1,
+    )
+    low_water: float = _limits(
+        0.7,
+        "A side gives a worker only if it should stay under this share of its limit without it.",
+        above=0,
+        maximum=1,
     )
     interval_seconds: float = _pace(1.0, "How often the workers are read.", minimum=0.1)
     window_seconds: float = _pace(
@@ -56,6 +61,10 @@ class Rules:
     def __post_init__(self) -> None:
         if self.ttft is None or self.itl is None:
             raise BatonError("the balancer needs both limits, such as `ttft: 2s` and `itl: 50ms`")
+        if self.low_water >= self.high_water:
+            raise BatonError(
+                "low-water must be below high-water, or workers would swing to and fro"
+            )
         if self.window_seconds < self.interval_seconds:
             raise BatonError("window-seconds must be at least interval-seconds")
 
