@@ -1,5 +1,7 @@
-"""Finds processes of one graph that would take the same port or the same name."""
+"""Finds processes that would take the same port or name, or could not reach one another."""
 
+import contextlib
+import ipaddress
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -36,6 +38,27 @@ def check_clashes(site: Site, launches: Sequence[Launch], problems: Problems) ->
         if old := next((each for each in earlier if _overlap(each.host, new.host)), None):
             problems.append(_message(site, old, new))
         earlier.append(new)
+
+
+def check_addresses(site: Site, problems: Problems) -> None:
+    """A host name is left alone: only its own machine can tell what it stands for."""
+    if site.hardware is None:
+        return
+    addresses = {}
+    for node in site.graph.nodes.values():
+        with contextlib.suppress(ValueError):
+            literal = "127.0.0.1" if node.address == "localhost" else node.address
+            addresses[node.name] = ipaddress.ip_address(literal)
+    far = [
+        name for name, each in addresses.items() if not (each.is_loopback or each.is_unspecified)
+    ]
+    for name, address in addresses.items():
+        if address.is_unspecified or (address.is_loopback and far):
+            problems.append(
+                f"{site.graph.place('nodes', name, 'address')}: address: "
+                f"{far[0] if far else 'a peer'} could not reach {name} at {address}; "
+                f"give the address that {name} has on the nodes' network"
+            )
 
 
 def _overlap(host: str | None, other: str | None) -> bool:

@@ -14,17 +14,31 @@ from baton.graph.problems import Problems
 from baton.graph.site import Environment, Site
 from baton.runtime.addresses import http_url, reachable
 from baton.settings.declare import parse, stated
+from baton.settings.media import media_variables
+from baton.settings.worker import WorkerSettings
 
 S = TypeVar("S")
 
 Frontends = list[tuple[Launch, FrontendSettings]]
 
 
-def frontend_launches(site: Site, argv: tuple[str, ...], problems: Problems) -> Frontends:
+def frontend_launches(
+    site: Site, workers: Sequence[Launch], port: int | None, problems: Problems
+) -> Frontends:
     """Those on one node take ports that follow one another."""
     graph, frontends = site.graph, Frontends()
+    served = [each.worker.settings for each in workers if each.worker]
+    argv = _migration_argv(site, served, problems) + graph.frontend_argv
+    argv += () if port is None else (f"--port={port}",)
+    defaults = {
+        name: value
+        for settings in served
+        for name, value in media_variables(settings).items()
+        if not site.environ.get(name)
+    }
     for n, node in enumerate(graph.frontend_nodes):
         environment = site.environment(node).under(graph.frontend_env, graph.frontend_secrets)
+        environment = replace(environment, values=defaults | environment.values)
         with problems.noted(f"{graph.place('frontend')}: frontend: "):
             own = argv + _sync_argv(site, argv, environment)
             if earlier := graph.frontend_nodes[:n].count(node):
@@ -78,9 +92,11 @@ def balancer_launches(site: Site, problems: Problems) -> list[Launch]:
     return []
 
 
-def migration_argv(site: Site, workers: Sequence[Launch], problems: Problems) -> tuple[str, ...]:
+def _migration_argv(
+    site: Site, workers: Sequence[WorkerSettings], problems: Problems
+) -> tuple[str, ...]:
     """Older launch scripts give the limit to workers, but the frontend is what migrates."""
-    limits = {each.worker.settings.migration_limit for each in workers if each.worker}
+    limits = {each.migration_limit for each in workers}
     flags = {f"--migration-limit={limit}" for limit in limits if limit is not None}
     own = {flag for flag in site.graph.frontend_argv if flag.startswith("--migration-limit=")}
     if len(flags | own) > 1:

@@ -32,14 +32,16 @@ def plan_group(site: Site, group: Group, node: str | None) -> GroupPlan:
         argv += ("--device=cpu",)
     argv += _encoder_argv(site, group, argv, environ)
     given = parse(WorkerSettings, argv, environ)
-    *earlier, last = _engines(site, node, given, environ)
+    names = stated(WorkerSettings, argv, environ)
+    *earlier, last = _engines(site, group, node, given, environ)
     unseen = () if site.is_here(node) else _unseen_files(given)
 
     def with_engine(engine: EngineChoice) -> GroupPlan:
         full = argv + _span_argv(group, engine)
         worker = _resolve(full, environ, engine, unseen)
         knows_ranks = "extra_engine_args" not in unseen
-        if group.gpus and group.gpus > 1 and _ranks(worker) == 1 and knows_ranks:
+        is_open = _ranks(worker) == 1 and "tensor_parallel_size" not in names
+        if group.gpus and group.gpus > 1 and is_open and knows_ranks:
             full += _parallel_argv(group.gpus, engine)
             worker = _resolve(full, environ, engine, unseen)
         gpus = _gpus(group, worker) if knows_ranks or not group.gpus else group.gpus
@@ -56,14 +58,16 @@ def plan_group(site: Site, group: Group, node: str | None) -> GroupPlan:
 
 
 def _engines(
-    site: Site, node: str | None, given: WorkerSettings, environ: Mapping[str, str]
+    site: Site, group: Group, node: str | None, given: WorkerSettings, environ: Mapping[str, str]
 ) -> list[EngineChoice]:
     """The engines that the workers may turn out to run."""
     if site.runs_here(node):
         return [choose_engine(given, environ)]
     if given.engine == "trtllm":
         return [_TRTLLM]
-    if given.engine == "builtin" or given.device == "cpu":
+    # One that asks for GPUs where there are none is told that, and not what its engine lacks.
+    asks = group.gpus or given.tensor_parallel_size * given.pipeline_parallel_size > 1
+    if given.engine == "builtin" or given.device == "cpu" or (site.gpus(node) == () and not asks):
         return [_BUILTIN]
     return [_BUILTIN, _TRTLLM]
 

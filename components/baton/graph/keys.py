@@ -161,6 +161,7 @@ GRAPH = Record(
             "A process that stands still for this long is killed. 0 watches none.", 0, 3600, False
         ),
     },
+    also=", and any that starts with x-, to hold anchors",
 )
 
 

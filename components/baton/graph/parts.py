@@ -116,7 +116,8 @@ class Graph:
         """`file:line` of a key, or of the nearest one above it that the file has."""
         place, section = str(self.path), self.document
         for key in keys:
-            if not isinstance(section, Section) or key not in section:
+            written = {str(each): each for each in section} if isinstance(section, Section) else {}
+            if key not in written:
                 break
-            place, section = section.places[key], section[key]
+            place, section = section.places[written[key]], section[written[key]]
         return place

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.graph import front_launches
-from baton.graph.clashes import check_clashes
+from baton.graph.clashes import check_addresses, check_clashes
 from baton.graph.hardware import Hardware
 from baton.graph.launch import Launch
 from baton.graph.problems import Problems
@@ -77,11 +77,10 @@ def make_plan(
     site.model_argv()
     problems = Problems()
     site.check_gpus(problems)
+    check_addresses(site, problems)
     replicas = {group.name: range(group.replicas) for group in graph.groups}
     workers = worker_launches(site, replicas, (), problems)
-    argv = front_launches.migration_argv(site, workers, problems) + graph.frontend_argv
-    argv += () if port is None else (f"--port={port}",)
-    frontends = front_launches.frontend_launches(site, argv, problems)
+    frontends = front_launches.frontend_launches(site, workers, port, problems)
     fronts = [launch for launch, _ in frontends]
     gateways = front_launches.gateway_launches(site, fronts, problems)
     launches = (*fronts, *workers, *gateways, *front_launches.balancer_launches(site, problems))

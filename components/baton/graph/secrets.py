@@ -1,7 +1,7 @@
 """Which of a graph's values are secret, and the variable that stands for each."""
 
 from collections.abc import Iterable, Mapping
-from itertools import count
+from itertools import chain, count
 
 from baton.gateways.settings import API_KEY_VARIABLE
 from baton.graph.parts import Secret
@@ -62,8 +62,9 @@ class Secrets:
 
     def _own_variable(self, name: str, written: str) -> str:
         if (name, written) not in self._own_variables:
-            candidates = (name if n == 1 else f"{name}_{n}" for n in count(1))
-            variable = next(each for each in candidates if each not in self._taken)
+            # Named like a secret, so that it is one for whoever reads the reference.
+            names = chain((name, f"{name}_SECRET"), (f"{name}_{n}_SECRET" for n in count(2)))
+            variable = next(n for n in names if n not in self._taken and self.is_secret_name(n))
             self._taken.add(variable)
             self._own_variables[name, written] = variable
         return self._own_variables[name, written]

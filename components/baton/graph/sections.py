@@ -25,6 +25,7 @@ class Record(Kind):
     elsewhere: Mapping[str, str] = field(default_factory=dict)  # flag: what sets it instead
     required: Mapping[str, str] = field(default_factory=dict)  # key: the error without it
     short: str | None = None  # the key that a value in place of the whole record sets
+    also: str = ""  # ends the list of keys in an error
 
     def read(self, parent: Section, key: Any, problems: Problems) -> Section | None:
         if key in parent and parent[key] in (None, ""):  # a heading with nothing below it
@@ -66,13 +67,22 @@ class Record(Kind):
             raise BatonError(
                 f"{place}: {name}: this cannot be set here; use {self.elsewhere[name]}"
             )
-        flags = graph_keys(self.flags) if self.flags else []
         if not self.flags or not is_known(self.flags, name):
-            hint = suggestion(name, [*self.keys, *flags])
-            raise BatonError(f"{place}: unknown key {name!r}{hint}")
+            raise BatonError(f"{place}: unknown key {name!r}{self._hint(name)}")
         if "\0" in "".join(to_argv(self.flags, section.only([name]))):
             raise BatonError(f"{place}: {name}: a value cannot hold a NUL character")
         return section[name]
+
+    def _hint(self, name: object) -> str:
+        if self.flags:
+            return suggestion(name, [*self.keys, *graph_keys(self.flags)])
+        if near := suggestion(name, self.keys, cutoff=0.75):
+            return near
+        for key, kind in self.keys.items():
+            if isinstance(kind, Record) and kind.flags and name in graph_keys(kind.flags):
+                return f"; it belongs under `{key}`"
+        listed = f"; the keys here are {', '.join(self.keys)}{self.also}"
+        return suggestion(name, self.keys, cutoff=0.6) or listed
 
     def _schema(self) -> Schema:
         record = flags_schema(self.flags) if self.flags else {"properties": {}}

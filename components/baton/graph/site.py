@@ -40,6 +40,24 @@ class Site:
     def runs_here(self, node: str | None) -> bool:
         return self.is_here(node) and not self.dry
 
+    def shares_machine(self, node: str | None) -> bool:
+        """Whether it is this node, or another at the same address, as when a graph is tried out."""
+        if self.node is None or node is None:
+            return self.is_here(node)
+        return self.hardware is not None and self.graph.nodes[node].address == self.node.address
+
+    def gpu_sharers(self, node: str | None) -> list[str | None]:
+        """The nodes whose workers draw on the same GPUs as those of `node`."""
+        if node is None or not self.is_here(node):
+            return [node]
+
+        def choice(name: str) -> object:
+            visible = self.environment(name).values.get("CUDA_VISIBLE_DEVICES")
+            return self.graph.nodes[name].gpus, visible
+
+        others = filter(self.shares_machine, self.graph.nodes)
+        return [each for each in others if choice(each) == choice(node)]
+
     def describe(self, node: str | None) -> str:
         return f"the node {node}" if node else "this machine"
 

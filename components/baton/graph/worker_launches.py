@@ -22,10 +22,10 @@ def worker_launches(
         with problems.noted(f"{group.place}: {group.name}: "):
             launches += _unplaced(site, group, replicas[group.name])
     placements: dict[str, Placement] = {}
-    for node in site.graph.nodes or (None,):
+    for node in sorted(site.graph.nodes or (None,), key=site.is_here):  # this one knows best
         with problems.noted():
             placements |= _place(site, node, running, launches)
-    workers_here = sum(site.is_here(each.node) for each in (*running, *launches))
+    workers_here = sum(site.shares_machine(each.node) for each in (*running, *launches))
     return [_placed(site, each, placements.get(each.name), workers_here) for each in launches]
 
 
@@ -76,11 +76,12 @@ def _mpi_wrapper(
 def _place(
     site: Site, node: str | None, running: Sequence[Launch], new: Sequence[Launch]
 ) -> dict[str, Placement]:
-    """The placements of the new workers that start on `node`."""
+    """The placements of the workers that start on `node`."""
     gpus = site.gpus(node)
     if gpus is None:
         return {}
-    there = {each.name: each for each in (*running, *new) if node is None or node in each.nodes}
+    sharers = set(site.gpu_sharers(node))
+    there = {each.name: each for each in (*running, *new) if sharers & set(each.nodes or (None,))}
     demands = [_demand(site, each, node, gpus) for each in there.values()]
     try:
         placements = place(demands, gpus)
@@ -88,7 +89,7 @@ def _place(
         where = site.graph.place("workers", there[error.name].group, "gpus")
         raise BatonError(f"{where}: too few GPUs on {site.describe(node)}: {error}") from None
     pairs = zip(there.values(), placements, strict=True)
-    return {launch.name: placement for launch, placement in pairs if launch.node == node}
+    return {launch.name: placement for launch, placement in pairs if launch.node in sharers}
 
 
 def _demand(site: Site, launch: Launch, node: str | None, gpus: tuple[str, ...]) -> Demand:
