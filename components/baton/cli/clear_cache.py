@@ -7,6 +7,8 @@ from baton.graph.roster import processes, running_state_dir
 from baton.runtime.control import call_worker, control_token
 from baton.runtime.members import Member
 
+_SERVING = ("ready", "unreachable")  # a cache that cannot be reached must be reported
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "a worker, a group or a role (default: every worker that serves)"
@@ -34,7 +36,9 @@ def _chosen(workers: list[Member], names: list[str]) -> list[Member]:
         return {worker.name, worker.name.rpartition("-")[0], worker.role}
 
     if not names:
-        if serving := [worker for worker in workers if worker.state == "ready"]:
+        if serving := [
+            worker for worker in workers if worker.state in _SERVING and worker.role != "encode"
+        ]:
             return serving
         raise BatonError("no worker is serving; see `baton ps`")
     for name in names:

@@ -8,7 +8,7 @@ import msgspec
 from baton.graph.roster import processes, running_state_dir
 from baton.runtime.members import Member
 
-_COLUMNS = ("name", "role", "pid", "state", "worker_id", "metrics_url")
+_COLUMNS = ("name", "role", "node", "pid", "state", "worker_id", "metrics_url")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _table(members: list[Member]) -> str:
-    rows = [[name.upper().replace("_", " ") for name in _COLUMNS]]
-    rows += [[str(getattr(member, name) or "-") for name in _COLUMNS] for member in members]
+    columns = [name for name in _COLUMNS if name != "node" or any(each.node for each in members)]
+    rows = [[name.upper().replace("_", " ") for name in columns]]
+    rows += [[str(getattr(member, name) or "-") for name in columns] for member in members]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,4 +1,4 @@
-"""The event broker of one host: workers publish KV events and load, routers subscribe.
+"""The event broker: workers publish KV events and load, routers subscribe.
 
 Without one, every publisher of Dynamo's would listen on a port of every interface.
 """
@@ -16,12 +16,21 @@ def start_broker(sockets: Path) -> None:
     threading.Thread(target=_relay, args=(sockets,), name="broker", daemon=True).start()
 
 
+def start_cluster_broker(addresses: tuple[str, str]) -> None:
+    threading.Thread(target=zmq.proxy, args=_bind(addresses), name="broker", daemon=True).start()
+
+
 def _relay(sockets: Path) -> None:
     # Binding would take the sockets from another frontend, so this one is its stand-by.
     locks.hold(sockets / "broker.lock", wait=True)
+    zmq.proxy(*_bind(broker_addresses(sockets)))
+
+
+def _bind(addresses: tuple[str, str]) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
     context = zmq.Context()
     inbound, outbound = context.socket(zmq.XSUB), context.socket(zmq.XPUB)
-    for socket, address in zip((inbound, outbound), broker_addresses(sockets), strict=True):
+    for socket, address in zip((inbound, outbound), addresses, strict=True):
+        socket.ipv6 = "[" in address
         socket.hwm = 100_000  # ZeroMQ's 1,000 would drop events in a burst of evictions
         socket.bind(address)
-    zmq.proxy(inbound, outbound)
+    return inbound, outbound

@@ -10,7 +10,7 @@ from dynamo.runtime import DistributedRuntime
 from baton.errors import BatonError
 from baton.frontend.router import router_config
 from baton.frontend.settings import FrontendSettings
-from baton.runtime.addresses import http_url, reachable
+from baton.runtime.addresses import accepts, http_url, reachable
 from baton.runtime.connection import connect
 from baton.runtime.lifecycle import first_of, stop_event
 from baton.runtime.members import Membership
@@ -53,17 +53,8 @@ async def _run_http(runtime: DistributedRuntime, settings: FrontendSettings) -> 
 
 async def _announce(settings: FrontendSettings, membership: Membership) -> None:
     host = reachable(settings.host)
-    while not await _is_listening(host, settings.port):
+    while not await accepts(host, settings.port):
         await asyncio.sleep(0.02)
     membership.update(state="ready", metrics_url=f"{http_url(host, settings.port)}/metrics")
     membership.beat()
     logger.info("Listening at %s", http_url(settings.host, settings.port))
-
-
-async def _is_listening(host: str, port: int) -> bool:
-    try:
-        _, writer = await asyncio.open_connection(host, port)
-    except OSError:
-        return False
-    writer.close()
-    return True

@@ -25,18 +25,20 @@ class Console:
     def __init__(self, names: Sequence[str], as_json: bool = False) -> None:
         self._as_json = as_json
         names = [SUPERVISOR, *names]
-        width = max(map(len, names))
-        coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        self._prefixes = {
-            name: f"\x1b[{colour}m{name:<{width}} |\x1b[0m" if coloured else f"{name:<{width}} |"
-            for name, colour in zip(names, itertools.cycle(_COLOURS))
-        }
+        self._width = max(map(len, names))
+        self._is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        self._colours = dict(zip(names, itertools.cycle(_COLOURS)))
 
     def log(self, text: str, name: str = SUPERVISOR) -> None:
-        self._write(as_json_line(text, name) if self._as_json else f"{self._prefixes[name]} {text}")
+        self._write(as_json_line(text, name) if self._as_json else f"{self._prefix(name)} {text}")
 
     def show(self, text: str) -> None:
         self._write(as_json_line(text.strip(), SUPERVISOR) if self._as_json else text)
+
+    def _prefix(self, name: str) -> str:
+        colour = self._colours.setdefault(name, _COLOURS[len(self._colours) % len(_COLOURS)])
+        prefix = f"{name:<{self._width}} |"
+        return f"\x1b[{colour}m{prefix}\x1b[0m" if self._is_coloured else prefix
 
     def _write(self, text: str) -> None:
         # A terminal or pipe that has closed is no reason to stop serving.

@@ -7,9 +7,10 @@ import functools
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
+from baton.errors import BatonError
 from baton.graph.console import LineSplitter
 from baton.graph.plan import Launch
 from baton.runtime.lifecycle import ERROR_PREFIX
@@ -32,16 +33,22 @@ class Process:
 
     @classmethod
     async def start(
-        cls, launch: Launch, environ: Mapping[str, str], log: Callable[[str], None]
+        cls,
+        launch: Launch,
+        environ: Mapping[str, str],
+        log: Callable[[str], None],
+        program: Sequence[str] = (),
     ) -> Self:
+        """`program` is a command to run in place of the launch's module."""
+        # -P keeps a `worker.py` in the current directory from being run in our place.
+        command = program or (*launch.wrapper, sys.executable, "-P", "-m", launch.module)
         environ = {**environ, **launch.env}
         self = cls(log, verbose=bool(environ.get("DYN_LOG")))
         # Not asyncio's own pipe, with which `wait` would also wait for the process's children.
         ours, theirs = os.pipe()
         try:
             self._process = await asyncio.create_subprocess_exec(
-                # -P keeps a `worker.py` in the current directory from being run in our place.
-                *(sys.executable, "-P", "-m", launch.module, *launch.argv),
+                *(*command, *launch.argv),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=theirs,
                 stderr=theirs,
@@ -49,6 +56,9 @@ class Process:
                 start_new_session=True,  # Ctrl-C is for the supervisor, which stops them in order
                 preexec_fn=functools.partial(_die_with, os.getpid()),
             )
+        except OSError as error:
+            os.close(ours)
+            raise BatonError(f"cannot run {command[0]}: {error.strerror}") from None
         finally:
             os.close(theirs)
         asyncio.get_running_loop().add_reader(ours, self._read, ours)

@@ -1,37 +1,90 @@
-"""Asks a frontend whether it routes to all of a graph's workers."""
+"""Asks a graph's frontends whether they route to all of its workers."""
 
+import asyncio
 import http.client
 import json
+import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
+from baton.graph.peers import Peer, ask, current_peers
 from baton.graph.plan import Plan
 from baton.runtime.addresses import reachable
+from baton.runtime.control import NoAnswerError
+from baton.runtime.lifecycle import in_thread
 from baton.runtime.route_check import ROUTE_CHECK
+from baton.runtime.state import StateDir
 from baton.settings.resolve import ResolvedWorker
 
 ANSWERING_ROLES = ("decode", "aggregated")
+COMING = ("starting", "restarting")
 
+_POLL_SECONDS = 0.05
 _REQUEST_SECONDS = 5
+_ROUTING_SECONDS = 30
 
 
-def routing_problem(plan: Plan, environ: Mapping[str, str]) -> str | None:
-    """What still keeps a request from taking the graph's path; None if nothing does."""
-    served = [worker for worker in plan.workers if worker.settings.endpoint_types != "none"]
-    answering = {
-        worker.served_model_name: worker for worker in served if worker.role in ANSWERING_ROLES
-    }
+async def until_routable(state_dir: StateDir) -> None:
+    """Until each frontend, on whichever node, routes to every worker that is ready."""
+    deadline = time.monotonic() + _ROUTING_SECONDS
+    while True:
+        peers = await in_thread(current_peers, state_dir)
+        if not (problem := await in_thread(_problem_of, peers, state_dir)):
+            return
+        if any(each.group and each.state in COMING for peer in peers for each in peer.members):
+            deadline = time.monotonic() + _ROUTING_SECONDS
+        elif time.monotonic() > deadline:
+            raise BatonError(f"every worker has started, but {problem}")
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _problem_of(peers: Sequence[Peer], state_dir: StateDir) -> str | None:
+    ready = [member for peer in peers for member in peer.members if member.state == "ready"]
+    roles = {member.name: member.role for member in ready if member.is_worker}
+    nodes = {member.node or "" for member in ready if member.role == "frontend"}
+    if not nodes:
+        return "no frontend is ready"
+    for peer in (peer for peer in peers if peer.node in nodes):
+        try:
+            answer = ask(state_dir, peer, "routing", {"roles": roles}, None)
+        except NoAnswerError as error:
+            return str(error)
+        if answer["problem"]:
+            return str(answer["problem"])
+    return None
+
+
+def routing_problem(
+    plan: Plan,
+    environ: Mapping[str, str],
+    roles: Mapping[str, str] | None = None,
+    frontend: FrontendSettings | None = None,
+) -> str | None:
+    """What still keeps a request from taking the graph's path; None if nothing does.
+
+    `roles` names the workers to expect, each with the role that it has now.
+    """
+    frontend = frontend or plan.frontend
+    roles = {each.name: each.role for each in plan.everywhere} if roles is None else roles
+    served = [
+        (each.worker, roles[each.name])
+        for each in plan.everywhere
+        if each.worker and each.worker.settings.endpoint_types != "none"
+        if roles.get(each.name) not in (None, "encode")  # an encoder is called by other workers
+    ]
+    answering = {w.served_model_name: w for w, role in served if role in ANSWERING_ROLES}
+    # The router turns to a prefill worker a moment after it has listed one.
+    can_ask = environ.get("DYN_DISABLE_FRONTEND_NVEXT", "0").lower() in ("", "0", "false")
     try:
         for model, worker in answering.items():
-            roles = Counter(each.role for each in served if each.served_model_name == model)
-            if problem := _missing_workers(plan.frontend, model, roles):
+            counts = Counter(role for each, role in served if each.served_model_name == model)
+            if problem := _missing_workers(frontend, model, counts):
                 return problem
-            # The router turns to a prefill worker a moment after it has listed one.
-            can_ask = environ.get("DYN_DISABLE_FRONTEND_NVEXT", "0").lower() in ("", "0", "false")
-            if roles["prefill"] and roles["decode"] and can_ask and not _splits(plan, worker):
+            if counts["prefill"] and counts["decode"] and can_ask and not _splits(frontend, worker):
                 return "the frontend does not send requests through a prefill worker"
     except (OSError, ValueError, http.client.HTTPException) as error:
         return f"the frontend does not answer: {error}"
@@ -67,12 +120,12 @@ def _missing_workers(
     return None if report.get("ready") else f"the frontend cannot serve {model}: {report}"
 
 
-def _splits(plan: Plan, worker: ResolvedWorker) -> bool:
+def _splits(frontend: FrontendSettings, worker: ResolvedWorker) -> bool:
     path, body = "/v1/completions", {"model": worker.served_model_name, "prompt": [0]}
     if "completions" not in worker.settings.endpoint_types:
         path, body = example_request(worker)
     extensions = {"annotations": [ROUTE_CHECK], "extra_fields": ["worker_id"]}
-    answer = _ask(plan.frontend, path, body | {"max_tokens": 1, "nvext": extensions})
+    answer = _ask(frontend, path, body | {"max_tokens": 1, "nvext": extensions})
     used = answer.get("nvext", {}).get("worker_id", {})
     return used.get("prefill_worker_id") not in (None, used.get("decode_worker_id"))
 

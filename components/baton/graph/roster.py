@@ -1,48 +1,75 @@
-"""Which processes a state directory has: the supervisor writes the list, `baton ps` reads it."""
+"""A graph's processes: each supervisor writes its node's list, and `baton ps` reads them all."""
 
 import contextlib
-from collections.abc import Sequence
+import os
+import signal
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from baton.errors import BatonError
+from baton.graph.peers import LOCK, PeerList, is_supervised, read_peers, refreshed, write_peers
 from baton.runtime import locks
 from baton.runtime.members import Member, live_members, write_json
 from baton.runtime.state import StateDir
 
-_LOCK, _ROSTER = "supervisor.lock", "roster.json"
+DOWN_SIGNAL = signal.SIGUSR1  # stops every node, and unlike SIGTERM means no more when sent twice
+
+_ROSTER = "roster.json"
 
 
 def claim(state_dir: StateDir) -> None:
     """Make the directory this supervisor's own, for as long as it lives."""
-    if not locks.hold(state_dir.graph / _LOCK):
+    signal.signal(DOWN_SIGNAL, lambda *_: os._exit(0))  # until there is something to drain
+    if not locks.hold(state_dir.graph / LOCK):
         raise BatonError(
             f"another graph is running from the state directory {state_dir.path}; "
             "stop it, or give this one its own --port and --state-dir"
         )
+    write_peers(state_dir, PeerList(os.getpid()))
     write_roster(state_dir, [])
+    _ = state_dir.members  # by which commands know a state directory
 
 
 def write_roster(state_dir: StateDir, members: Sequence[Member]) -> None:
     write_json(state_dir.graph / _ROSTER, members)
 
 
-def processes(state_dir: StateDir) -> list[Member]:
-    """The graph's processes, as each reports itself, and then any that were started by hand."""
+def processes(state_dir: StateDir, *, ask: bool = True) -> list[Member]:
+    """Those of every node. Without `ask`, other nodes' are as they were up to a second ago."""
+    listed = read_peers(state_dir)
+    others = listed.others if listed else []
+    if ask and others:
+        others = refreshed(state_dir, others)
+    return local_processes(state_dir) + [member for peer in others for member in peer.members]
+
+
+def local_processes(state_dir: StateDir) -> list[Member]:
+    """The node's processes, as each reports itself, and then any that were started by hand."""
     if not (state_dir.path / "members").is_dir():
         return []
     live = {member.pid: member for member in live_members(state_dir)}
     rows = [
-        msgspec.structs.replace(live.pop(row.pid, row), name=row.name) for row in _roster(state_dir)
+        msgspec.structs.replace(
+            live.pop(row.pid, row), name=row.name, group=row.group, node=row.node
+        )
+        for row in _roster(state_dir)
     ]
     return rows + sorted(live.values(), key=lambda member: member.name)
 
 
-def running_state_dir(given: Path | None) -> StateDir:
+def running_state_dir(
+    given: Path | None, is_in_use: Callable[[StateDir], object] | None = None
+) -> StateDir:
     """The directory that the user named, or else the only default one that is in use."""
     chosen = StateDir.chosen(given)
-    in_use = [each for each in ([chosen] if chosen else StateDir.defaults()) if processes(each)]
+    graphs: dict[object, StateDir] = {}
+    for each in [chosen] if chosen else StateDir.defaults():
+        if is_in_use(each) if is_in_use else processes(each, ask=False):
+            listed = read_peers(each)  # a launcher and its nodes may share a machine
+            graphs.setdefault((listed and listed.cluster) or each, each)
+    in_use = list(graphs.values())
     if len(in_use) > 1:
         choices = " or ".join(str(each.path) for each in in_use)
         raise BatonError(f"several graphs are running; pass --state-dir with {choices}")
@@ -54,6 +81,6 @@ def running_state_dir(given: Path | None) -> StateDir:
 
 def _roster(state_dir: StateDir) -> list[Member]:
     with contextlib.suppress(FileNotFoundError):
-        if locks.is_held(state_dir.graph / _LOCK):
+        if is_supervised(state_dir):
             return msgspec.json.decode((state_dir.graph / _ROSTER).read_bytes(), type=list[Member])
     return []

@@ -1,132 +1,186 @@
-"""Runs a graph on this machine: starts its processes, keeps them up, and stops them in order."""
+"""Runs one node's part of a graph: starts its processes, keeps them up, and stops them in order."""
 
 import asyncio
-import json
 import os
-import shlex
-import signal
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from baton.errors import BatonError
-from baton.graph import roster
+from baton.graph import roster, servers
+from baton.graph.announcement import announcement
 from baton.graph.compatibility import check_compatible
 from baton.graph.console import Console
+from baton.graph.crew import Crew
+from baton.graph.directory import Directory
+from baton.graph.peers import Peer, current_peers, read_peers
 from baton.graph.plan import Plan
-from baton.graph.readiness import ANSWERING_ROLES, example_request, routing_problem
+from baton.graph.readiness import COMING, until_routable
 from baton.graph.service import Service
+from baton.graph.station import Station
+from baton.graph.stopping import StopSignals, drain
 from baton.graph.targets import TargetFile
-from baton.runtime.addresses import check_free, http_url, reachable
+from baton.runtime.addresses import check_free
 from baton.runtime.hub import model_folder
-from baton.runtime.lifecycle import first_of, stop_event
+from baton.runtime.lifecycle import first_of, in_thread
 from baton.runtime.state import STATE_DIR_VARIABLE, StateDir
 
-# A request that has begun needs those that come later in this list, and none before.
-_STOP_ORDER = (
-    ("balancer", "gateway"),
-    ("encode",),
-    ("prefill",),
-    ("decode", "aggregated"),
-    ("frontend",),
-)
 _POLL_SECONDS = 0.05
+_PEER_POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 10
-_ROUTING_SECONDS = 30
+_VITAL_ROLES = ("frontend", "gateway", "etcd", "nats")
 
 
-def run_graph(plan: Plan, state_dir: StateDir, targets_path: Path | None = None) -> None:
+def run_graph(
+    plan: Plan,
+    state_dir: StateDir,
+    targets_path: Path | None = None,
+    console: Console | None = None,
+) -> None:
     """Return once a signal has stopped the graph. Raise `BatonError` if it cannot serve."""
-    check_free(plan.frontend.host, plan.frontend.port)
+    ours = {STATE_DIR_VARIABLE: str(state_dir.path), "PYTHONUNBUFFERED": "1"}
+    environ = servers.cluster_variables(plan, os.environ) | ours
+    for launch in plan.launches:
+        if launch.host and launch.port:
+            check_free(
+                launch.host, launch.port, "--port" if launch.role == "frontend" else "gateway.port"
+            )
     roster.claim(state_dir)
+    programs = list(servers.programs(plan, state_dir))
+    servers.start_events(plan, environ)
     targets = TargetFile(plan.name, state_dir, targets_path)
-    console = Console([launch.name for launch in plan.launches], plan.frontend.log_json)
-    console.log(f"Starting the graph {plan.name}, with its state in {state_dir.path}")
+    console = console or Console([launch.name for launch in plan.launches], plan.frontend.log_json)
+    part = f"the node {plan.node.name} of " if plan.node else ""
+    console.log(f"Starting {part}the graph {plan.name}, with its state in {state_dir.path}")
     check_compatible(plan)
     # Once, here, so that the workers do not race for the same files behind one another's bars.
-    for settings in (worker.settings for worker in plan.workers):
+    for settings in (launch.worker.settings for launch in plan.launches if launch.worker):
         model_folder(settings.model, settings.revision, weights=settings.load_format != "dummy")
-    asyncio.run(_Supervisor(plan, state_dir, console, targets).run())
+    asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(programs))
 
 
 class _Supervisor:
     def __init__(
-        self, plan: Plan, state_dir: StateDir, console: Console, targets: TargetFile
+        self,
+        plan: Plan,
+        environ: Mapping[str, str],
+        state_dir: StateDir,
+        console: Console,
+        targets: TargetFile,
     ) -> None:
-        self._targets = targets
-        self._plan = plan
         self._state_dir = state_dir
         self._console = console
-        self._services: list[Service] = []
+        self._targets = targets
+        self._crew = Crew(plan, environ, state_dir, console, self._until_discovery_is_up)
+        self._station = Station(self._crew, state_dir)
+        self._directory = Directory(plan, environ, state_dir, console)
+        self._listing: asyncio.Task[None] | None = None
 
-    async def run(self) -> None:
-        stop = stop_event()
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop.set)
-        environ = os.environ | {
-            STATE_DIR_VARIABLE: str(self._state_dir.path),
-            "PYTHONUNBUFFERED": "1",
-        }
-        self._services = [
-            Service(launch, environ, self._state_dir, self._console, self._write_roster)
-            for launch in self._plan.launches
-        ]
+    async def run(self, programs: list[servers.Program]) -> None:
+        signals, crew = StopSignals(), self._crew
+        told = self._station.told_to_stop
         try:
-            await first_of(stop.wait(), self._serve(), self._targets.keep_current())
-            stop.clear()
+            crew.start_servers(programs)
+            stops = (signals.first.wait(), signals.down.wait(), told.wait())
+            await first_of(*stops, self._serve(), self._targets.keep_current())
+            crew.is_stopping = True
             self._console.log("Stopping once open requests finish. Press Ctrl-C to stop at once.")
-            await first_of(stop.wait(), self._drain())
+            # The other nodes could not serve without this one's etcd or NATS.
+            everywhere = not told.is_set() and (signals.down.is_set() or bool(programs))
+            listed = read_peers(self._state_dir)
+            others = listed.others if listed else []
+            await first_of(signals.second.wait(), drain(crew, self._state_dir, others, everywhere))
         finally:
-            await asyncio.gather(*(service.kill() for service in self._services))
+            crew.is_stopping = True
+            await asyncio.gather(*(service.kill() for service in crew.services.values()))
+            if self._listing is not None:
+                self._listing.cancel()
+            await self._directory.leave()
+            await self._station.close()
 
     async def _serve(self) -> None:
-        needed = [each for each in self._services if each.role != "balancer"]
-        for service in self._services:
-            service.may_restart = service not in needed
-        await first_of(self._await_ready(), *map(_fail_at_start, needed))
-        for service in self._services:
+        crew = self._crew
+        await first_of(self._join(), *map(_fail_at_start, crew.services.values()))
+        for service in crew.start():
+            service.may_restart = service.role == "balancer"
+        needed = [service for service in crew.services.values() if not service.may_restart]
+        await first_of(self._wait_for(self._late_here), *map(_fail_at_start, needed))
+        for service in needed:
             service.may_restart = True
-        self._targets.refresh()
-        self._announce()
-        frontend = next(each for each in self._services if each.launch.role == "frontend")
-        raise BatonError(f"the graph cannot serve any longer: {await frontend.ended()}")
+        vital = [[each for each in needed if each.role == role] for role in _VITAL_ROLES]
+        await first_of(self._announce(), *map(self._fail_without, filter(None, vital)))
 
-    async def _await_ready(self) -> None:
+    async def _join(self) -> None:
+        if self._crew.plan.node is None:
+            await self._station.open()
+            return
+        if running := await self._directory.join():
+            latest = max(running, key=lambda peer: peer.resizes)
+            self._crew.set_sizes(latest.sizes, latest.resizes)
+        await self._station.open()
+        self._listing = asyncio.create_task(self._directory.keep_current(self._station.status))
+
+    async def _until_discovery_is_up(self) -> None:
+        await self._directory.until_reachable()
+        await servers.until_nats_listens(self._crew.plan, self._console)
+
+    async def _announce(self) -> None:
+        """Never returns."""
+        await self._wait_for(self._unknown_nodes)
+        self._station.has_started = True
+        if self._crew.plan.node:
+            await self._wait_for(self._late_elsewhere, _PEER_POLL_SECONDS)
+        await until_routable(self._state_dir)
+        self._targets.refresh()
+        self._console.show(announcement(self._crew.plan))
+        await asyncio.Event().wait()
+
+    async def _wait_for(self, late: Callable[[], list[str]], poll: float = _POLL_SECONDS) -> None:
         started = reported = time.monotonic()
-        while late := [each.launch.name for each in self._services if _is_awaited(each)]:
+        while names := await in_thread(late):
             if time.monotonic() - reported >= _PROGRESS_SECONDS:
                 reported = time.monotonic()
-                self._console.log(f"Waiting for {', '.join(late)} ({reported - started:.0f} s)")
-            await asyncio.sleep(_POLL_SECONDS)
-        deadline = time.monotonic() + _ROUTING_SECONDS
-        while problem := await asyncio.to_thread(routing_problem, self._plan, os.environ):
-            if time.monotonic() > deadline:
-                raise BatonError(f"every worker has started, but {problem}")
-            await asyncio.sleep(_POLL_SECONDS)
+                self._console.log(f"Waiting for {', '.join(names)} ({reported - started:.0f} s)")
+            await asyncio.sleep(poll)
 
-    def _announce(self) -> None:
-        host, port = self._plan.frontend.host, self._plan.frontend.port
-        path, body = example_request(
-            next(w for w in self._plan.workers if w.role in ANSWERING_ROLES)
-        )
-        self._console.show(
-            f"\nBaton is ready at {http_url(host, port)}\n\n"
-            f"  curl {shlex.quote(http_url(reachable(host), port) + path)}"
-            " -H 'Content-Type: application/json'"
-            f" -d {shlex.quote(json.dumps(body | {'max_tokens': 64}))}\n"
-        )
+    def _late_here(self) -> list[str]:
+        return [
+            name
+            for name, each in list(self._crew.services.items())
+            if (
+                each.state == "starting"
+                if each.launch.role == "balancer"
+                else each.state != "ready"
+            )
+        ]
 
-    async def _drain(self) -> None:
-        for service in self._services:
-            service.may_restart = False
-        for roles in _STOP_ORDER:
-            await asyncio.gather(*(s.stop() for s in self._services if s.role in roles))
+    def _unknown_nodes(self) -> list[str]:
+        plan = self._crew.plan
+        needed = {each.node for each in plan.everywhere} | {plan.graph.discovery.events_node}
+        missing = needed - {peer.node for peer in self._directory.peers}
+        return [f"the node {name}" for name in plan.graph.nodes if name in missing]
 
-    def _write_roster(self) -> None:
-        roster.write_roster(self._state_dir, [service.member for service in self._services])
+    def _late_elsewhere(self) -> list[str]:
+        needed = {launch.node for launch in self._crew.plan.everywhere}
+        peers = current_peers(self._state_dir)
+        late = [peer.title for peer in peers if peer.node in needed and not _has_started(peer)]
+        return self._unknown_nodes() + late
+
+    async def _fail_without(self, services: list[Service]) -> None:
+        """Another node's process of the same role keeps the graph going."""
+        causes = [await service.ended() for service in services]
+        members = await in_thread(roster.processes, self._state_dir)
+        alive = {each.role for each in members if each.group and each.state in ("ready", *COMING)}
+        if services[0].role in alive:
+            await asyncio.Event().wait()
+        raise BatonError(f"the graph cannot serve any longer: {causes[-1]}")
 
 
-def _is_awaited(service: Service) -> bool:
-    return service.state == "starting" if service.role == "balancer" else service.state != "ready"
+def _has_started(peer: Peer) -> bool:
+    is_loading = any(
+        each.is_worker and each.group and each.state in COMING for each in peer.members
+    )
+    return peer.answers and peer.has_started and not peer.is_stopping and not is_loading
 
 
 async def _fail_at_start(service: Service) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from baton.errors import BatonError
 from baton.graph.roster import processes
@@ -20,7 +20,7 @@ class TargetFile:
         self._graph = graph
         self._state_dir = state_dir
         self._path = path or state_dir.path / "prometheus-targets.json"
-        self._addresses: dict[str, str] = {}
+        self._addresses: dict[str, SplitResult] = {}
         self._written = ""
         try:
             self.update([])
@@ -41,22 +41,17 @@ class TargetFile:
 
     def refresh(self) -> None:
         with contextlib.suppress(OSError, BatonError):  # serving matters more, and it is retried
-            self.update(processes(self._state_dir))
+            self.update(processes(self._state_dir, ask=False))
 
     def update(self, members: Iterable[Member]) -> None:
         """A process that has failed keeps its last address, so that Prometheus sees it down."""
         expected = [member for member in members if member.state != "stopped"]
         known = self._addresses | {
-            member.name: urlsplit(member.metrics_url).netloc
-            for member in expected
-            if member.metrics_url
+            member.name: urlsplit(member.metrics_url) for member in expected if member.metrics_url
         }
         self._addresses = {each.name: known[each.name] for each in expected if each.name in known}
         groups = [
-            {
-                "targets": [self._addresses[member.name]],
-                "labels": {"graph": self._graph, "worker": member.name, "role": member.role},
-            }
+            {"targets": [self._addresses[member.name].netloc], "labels": self._labels(member)}
             for member in expected
             if member.name in self._addresses
         ]
@@ -65,3 +60,11 @@ class TargetFile:
             draft.write_text(text)
             draft.replace(self._path)
             self._written = text
+
+    def _labels(self, member: Member) -> dict[str, str]:
+        labels = {"graph": self._graph, "worker": member.name, "role": member.role}
+        if member.node:
+            labels["node"] = member.node
+        if (path := self._addresses[member.name].path) != "/metrics":
+            labels["__metrics_path__"] = path
+        return labels

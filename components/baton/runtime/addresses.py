@@ -1,15 +1,21 @@
 """Listening addresses, and the URLs by which this host reaches them."""
 
+import asyncio
 import errno
 import socket
 
 from baton.errors import BatonError
 
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_CONNECT_SECONDS = 2
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def http_url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{host_and_port(host, port)}"
 
 
 def reachable(host: str) -> str:
@@ -17,7 +23,16 @@ def reachable(host: str) -> str:
     return _WILDCARDS.get(host, host)
 
 
-def check_free(host: str, port: int) -> None:
+async def accepts(host: str, port: int) -> bool:
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), _CONNECT_SECONDS)
+    except OSError:
+        return False
+    writer.close()
+    return True
+
+
+def check_free(host: str, port: int, setting: str = "--port") -> None:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         with socket.socket(family) as probe:
@@ -27,6 +42,6 @@ def check_free(host: str, port: int) -> None:
         if error.errno == errno.EADDRINUSE:
             raise BatonError(
                 f"port {port} on {host} is already in use; "
-                "stop what listens there, or choose another with --port"
+                f"stop what listens there, or choose another with {setting}"
             ) from None
         raise BatonError(f"cannot listen on {host}, port {port}: {error.strerror}") from None

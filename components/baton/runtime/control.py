@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from baton.errors import BatonError
@@ -17,18 +18,21 @@ from baton.runtime.state import StateDir
 TOKEN_VARIABLE = "BATON_CONTROL_TOKEN"
 
 _TOKEN = re.compile(r"[!-~]{16,1024}")  # fit for a header, and too long to guess
+_TOKEN_FILE = "control-token"
 _CALL_SECONDS = 90  # an engine takes a call between two steps
+
+
+class NoAnswerError(BatonError):
+    """The process could not be reached, so it has refused nothing."""
 
 
 def control_token(state_dir: StateDir) -> str:
     """The one in the environment, or else the state directory's, which its first user makes."""
     place, token = TOKEN_VARIABLE, os.environ.get(TOKEN_VARIABLE, "").strip()
     if not token:
-        path = state_dir.graph / "control-token"
+        path = state_dir.graph / _TOKEN_FILE
         if not path.exists():
-            draft = path.with_name(f"token-{secrets.token_hex(8)}")
-            draft.touch(0o600)
-            draft.write_text(secrets.token_urlsafe(32))
+            draft = _draft(state_dir, secrets.token_urlsafe(32))
             with contextlib.suppress(FileExistsError):  # of several that race, the first wins
                 os.link(draft, path)
             draft.unlink()
@@ -38,23 +42,42 @@ def control_token(state_dir: StateDir) -> str:
     return token
 
 
+def keep_token(state_dir: StateDir, token: str) -> None:
+    """Make a cluster's token this directory's, for the commands that are run on this node."""
+    _draft(state_dir, token).replace(state_dir.graph / _TOKEN_FILE)
+
+
+def _draft(state_dir: StateDir, token: str) -> Path:
+    draft = state_dir.graph / f"token-{secrets.token_hex(8)}"
+    draft.touch(0o600)
+    draft.write_text(token)
+    return draft
+
+
 def call_worker(
     worker: Member, token: str, name: str, arguments: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """Return once the call has taken effect. Raise `BatonError` with the reason if it has not."""
     if worker.control_url is None:
         raise BatonError(f"{worker.name} is {worker.state}, and takes no calls")
+    url = f"{worker.control_url}/control/{name}"
+    return call(worker.name, url, token, arguments, _CALL_SECONDS)
+
+
+def call(
+    who: str, url: str, token: str, arguments: Mapping[str, Any] | None, seconds: float | None
+) -> dict[str, Any]:
     try:
         status, text = fetch(
-            f"{worker.control_url}/control/{name}",
-            _CALL_SECONDS,
+            url,
+            seconds,
             json.dumps(arguments or {}),
             {"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
         )
         answer = dict(json.loads(text))
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise BatonError(f"{worker.name} did not answer: {error}") from None
+        raise NoAnswerError(f"{who} did not answer: {error}") from None
     if status != 200:
         advice = f"; {TOKEN_VARIABLE} must be as it was for the worker" if status == 401 else ""
-        raise BatonError(f"{worker.name} refused: {answer.get('error')}{advice}")
+        raise BatonError(f"{who} refused: {answer.get('error')}{advice}")
     return answer

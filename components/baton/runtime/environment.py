@@ -5,12 +5,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from baton.runtime.binding import LISTENERS
 from baton.runtime.logs import QUIET_DYNAMO
 from baton.runtime.state import StateDir
 from baton.settings.declare import exported
 from baton.settings.runtime import RuntimeSettings
-
-_LISTENERS = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_SYSTEM_HOST")
 
 
 def broker_addresses(sockets: Path) -> tuple[str, str]:
@@ -28,7 +27,7 @@ def dynamo_defaults(settings: RuntimeSettings, state_dir: StateDir) -> dict[str,
         defaults["DYN_SDK_DISABLE_ANSI_LOGGING"] = "1"
     # Whoever picks etcd or Kubernetes has peers on other hosts, and gets Dynamo's own defaults.
     if settings.discovery_backend in ("file", "mem"):
-        defaults |= dict.fromkeys(_LISTENERS, "127.0.0.1")
+        defaults |= dict.fromkeys(LISTENERS, "127.0.0.1")
         defaults["DYN_FILE_KV"] = str(state_dir.discovery)
         if settings.event_plane == "zmq":
             defaults["DYN_ZMQ_BROKER_URL"] = broker_url(state_dir.sockets)

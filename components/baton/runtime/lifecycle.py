@@ -4,13 +4,18 @@ import asyncio
 import os
 import signal
 import sys
+import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from baton.contract import StartError
 from baton.errors import BatonError
 
 ERROR_PREFIX = "error: "
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+_T = TypeVar("_T")
 
 
 def exit_status(command: Callable[[], None]) -> int:
@@ -32,6 +37,21 @@ def stop_event() -> asyncio.Event:
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     return stop
+
+
+async def in_thread(function: Callable[..., _T], *arguments: object) -> _T:
+    """Unlike `asyncio.to_thread`, a call that hangs holds up neither other calls nor the exit."""
+    future: Future[_T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
 
 
 async def first_of(*awaitables: Awaitable[object]) -> None:

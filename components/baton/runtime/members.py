@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from baton.errors import BatonError
 from baton.runtime import locks
+from baton.runtime.etcd import ENDPOINTS_VARIABLE, Etcd
 from baton.runtime.state import StateDir
 
 State = Literal["starting", "ready", "draining", "restarting", "stopped", "failed", "unreachable"]
@@ -30,7 +32,7 @@ class Member(msgspec.Struct, frozen=True):
     worker_id: int | None = None
     metrics_url: str | None = None
     control_url: str | None = None
-    group: str | None = None  # None for all but a graph's workers
+    group: str | None = None  # None for a process that was started by hand
     node: str | None = None
 
     @property
@@ -92,12 +94,15 @@ def read_record(path: Path) -> Member | None:
     return None
 
 
-def forget_dead(state_dir: StateDir) -> None:
-    """Take dead workers out of file discovery, where they would draw requests for 10 s more."""
+def forget_dead(state_dir: StateDir, environ: Mapping[str, str] = os.environ) -> None:
+    """Take dead workers out of discovery, where they would draw requests for 10 s more."""
     for path, member in _records(state_dir):
         if not _is_alive(path):
             if member.worker_id is not None:
                 _deregister(state_dir.discovery, member.worker_id)
+                if environ.get(ENDPOINTS_VARIABLE, "").strip():
+                    with contextlib.suppress(BatonError):  # its lease has ended, or soon will
+                        Etcd(environ).evict(member.worker_id)
             path.unlink(missing_ok=True)
             path.with_suffix(".lock").unlink(missing_ok=True)
 

@@ -35,8 +35,8 @@ class StateDir:
         return cls.chosen(given) or cls(user_folder() / "by-hand")
 
     @classmethod
-    def of_port(cls, port: int) -> Self:
-        return cls(user_folder() / f"port-{port}")
+    def of_port(cls, port: int, node: str | None = None) -> Self:
+        return cls(user_folder() / (f"port-{port}-{node}" if node else f"port-{port}"))
 
     @classmethod
     def defaults(cls) -> list[Self]:

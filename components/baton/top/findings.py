@@ -14,6 +14,8 @@ def findings(readings: Sequence[Reading]) -> Iterator[str]:
     prefills = [each.member for each in readings if each.member.role == "prefill"]
     if prefills and not any(member.state == "ready" for member in prefills):
         yield "No prefill worker is ready, so no request is split."
+    for node in sorted({e.member.node or "" for e in readings if e.member.state == "unreachable"}):
+        yield f"The node {node} does not answer."
     for reading in readings:
         for finding in _of_process(reading):
             yield f"{reading.member.name}: {finding}"

@@ -20,14 +20,14 @@ _CELLS = {
     "cached": ("░", "=", "cyan"),
     "free": ("·", ".", "bright_black"),
 }
-_STATE_COLOURS = {"ready": "green", "failed": "red"}
+_STATE_COLOURS = {"ready": "green", "failed": "red", "unreachable": "red"}
 _LATENCIES = {
     "First token": "dynamo_frontend_time_to_first_token_seconds",
     "Between tokens": "dynamo_frontend_inter_token_latency_seconds",
     "Whole request": "dynamo_frontend_request_duration_seconds",
 }
-_TEXT_COLUMNS = ("WORKER", "ROLE", "STATE", "KV POOL")
-_WIDE_COLUMNS = ("USED", "QUEUE", "STEP", "PULL")
+_TEXT_COLUMNS = ("WORKER", "NODE", "ROLE", "STATE", "KV POOL")
+_WIDE_COLUMNS = ("NODE", "USED", "QUEUE", "STEP", "PULL")
 _WIDE = 110
 _MAX_BAR = 30
 _MIN_BAR = 7
@@ -88,7 +88,9 @@ def _workers(workers: Sequence[Reading], width: int, ascii_only: bool) -> Render
     if not workers:
         return Text("No worker is running.", "bold red")
     rows = [_row(worker) for worker in workers]
+    has_nodes = any(worker.member.node for worker in workers)
     names = [name for name in rows[0] if width >= _WIDE or name not in _WIDE_COLUMNS]
+    names = [name for name in names if has_nodes or name != "NODE"]
     gap = 2 if width >= _WIDE else 1
     taken = sum(max(len(name), *(len(row[name]) for row in rows)) + gap for name in names)
     bar_width = min(max(width - taken + len("KV POOL") + gap, _MIN_BAR), _MAX_BAR)
@@ -126,7 +128,8 @@ def _row(worker: Reading) -> dict[str, str]:
     }
     if "baton_requests" not in now.series:
         measured = dict.fromkeys(measured, ABSENT)
-    return {"WORKER": member.name, "ROLE": member.role, "STATE": member.state} | measured
+    place = {"WORKER": member.name, "NODE": member.node or ABSENT}
+    return place | {"ROLE": member.role, "STATE": member.state} | measured
 
 
 def _blocks(now: Scrape) -> dict[str, float]:

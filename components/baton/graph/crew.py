@@ -1,0 +1,99 @@
+"""The processes of one node, which come and go as groups are scaled and restarted."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
+
+from baton.errors import BatonError
+from baton.graph import roster
+from baton.graph.console import Console
+from baton.graph.plan import Launch, Plan, rescale
+from baton.graph.servers import Program, ServerService
+from baton.graph.service import Service
+from baton.runtime.members import Member
+from baton.runtime.state import StateDir
+
+
+class Crew:
+    def __init__(
+        self,
+        plan: Plan,
+        environ: Mapping[str, str],
+        state_dir: StateDir,
+        console: Console,
+        before_start: Callable[[], Awaitable[None]],
+    ) -> None:
+        self.plan = plan
+        self.services: dict[str, Service] = {}
+        self.sizes: dict[str, int] = {}
+        self.resizes = 0
+        self.is_stopping = False
+        self._shared = (environ, state_dir, console, self._write_roster)
+        self._state_dir = state_dir
+        self._console = console
+        self._before_start = before_start
+
+    def start_servers(self, programs: Iterable[Program]) -> None:
+        for program in programs:
+            self.services[program.launch.name] = ServerService(program, *self._shared)
+        self._write_roster()
+
+    def start(self, role: str | None = None) -> list[Service]:
+        """Start what the plan has gained, in `role` if one is given."""
+        missing = [each for each in self.plan.launches if each.name not in self.services]
+        return [self._start(replace(launch, role=role or launch.role)) for launch in missing]
+
+    def set_sizes(self, sizes: Mapping[str, int], resizes: int) -> None:
+        plan = self.plan
+        for group, replicas in sizes.items():
+            plan = rescale(plan, group, replicas)
+        self.plan, self.sizes, self.resizes = plan, dict(sizes), resizes
+
+    async def resize(self, sizes: Mapping[str, int], resizes: int, role: str | None) -> None:
+        self._refuse_if_stopping()
+        before = [launch.name for launch in self.plan.launches]
+        self.set_sizes(sizes, resizes)
+        kept = {launch.name for launch in self.plan.launches}
+        await asyncio.gather(
+            *(self._remove(name) for name in before if name not in kept),
+            *map(_until_serving, self.start(role)),
+        )
+
+    async def restart(self, name: str) -> None:
+        self._refuse_if_stopping()
+        if (old := self.services.get(name)) is None:
+            raise BatonError(f"there is no worker {name!r} here")
+        self._console.log(f"Restarting {name}")
+        await old.stop()
+        self._refuse_if_stopping()
+        await _until_serving(self._start(replace(old.launch, role=old.role)))
+
+    def _start(self, launch: Launch) -> Service:
+        service = self.services[launch.name] = Service(launch, *self._shared, self._before_start)
+        self._write_roster()
+        return service
+
+    async def _remove(self, name: str) -> None:
+        self._console.log(f"Removing {name}")
+        await self.services[name].stop()
+        del self.services[name]
+        self._write_roster()
+
+    def _refuse_if_stopping(self) -> None:
+        if self.is_stopping:
+            raise BatonError("it is stopping")
+
+    def _write_roster(self) -> None:
+        rows = {
+            each.name: Member(
+                each.name, each.role, None, "starting", group=each.group, node=each.node
+            )
+            for each in self.plan.launches
+        }
+        rows |= {name: service.member for name, service in self.services.items()}
+        roster.write_roster(self._state_dir, list(rows.values()))
+
+
+async def _until_serving(service: Service) -> None:
+    await service.until_ready()
+    service.may_restart = True

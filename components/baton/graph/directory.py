@@ -1,0 +1,108 @@
+"""How a graph's nodes find each other: each keeps a record in etcd, and reads the others'."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from baton.errors import BatonError
+from baton.graph.console import Console
+from baton.graph.peers import Peer, PeerList, refreshed, write_peers
+from baton.graph.plan import Plan
+from baton.runtime.control import TOKEN_VARIABLE, control_token, keep_token
+from baton.runtime.etcd import Etcd
+from baton.runtime.lifecycle import in_thread
+from baton.runtime.state import StateDir
+
+_LOOK_SECONDS = 0.5
+_RETRY_SECONDS = 0.1
+_PATIENCE_SECONDS = 2
+_PROGRESS_SECONDS = 10
+
+
+class Directory:
+    """A record has no lease: that of a node which died stays, and shows it as unreachable."""
+
+    def __init__(
+        self, plan: Plan, environ: Mapping[str, str], state_dir: StateDir, console: Console
+    ) -> None:
+        self.peers: list[Peer] = []
+        self._own = plan.node.name if plan.node else ""
+        self._nodes = list(plan.graph.nodes)
+        self._environ = environ
+        self._uses_etcd = plan.graph.discovery.etcd is not None
+        self._prefix = f"baton/{plan.frontend.namespace}/"
+        self._state_dir = state_dir
+        self._console = console
+        self._has_joined = False
+
+    @property
+    def _etcd(self) -> Etcd:
+        return Etcd(self._environ)
+
+    async def until_reachable(self) -> None:
+        due = time.monotonic() + _PATIENCE_SECONDS
+        while self._uses_etcd:
+            try:
+                await in_thread(self._read)
+            except BatonError as error:
+                if time.monotonic() >= due:
+                    due = time.monotonic() + _PROGRESS_SECONDS
+                    self._console.log(f"Waiting for {error}")
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                return
+
+    async def join(self) -> list[Peer]:
+        """Take on the graph's token. Return the nodes that run already."""
+        await self.until_reachable()
+        token = control_token(self._state_dir)
+        if not os.environ.get(TOKEN_VARIABLE, "").strip():
+            token = await in_thread(self._agree_on, token)
+        keep_token(self._state_dir, token)
+        peers = await in_thread(refreshed, self._state_dir, await in_thread(self._read))
+        running = [peer for peer in peers if peer.answers]
+        for peer in running:
+            if peer.node == self._own:
+                raise BatonError(
+                    f"the node {self._own} runs already, at {peer.url}; stop it, or give this "
+                    "graph another etcd or DYN_NAMESPACE"
+                )
+        return running
+
+    async def keep_current(self, own: Callable[[], Peer]) -> None:
+        self._has_joined = True
+        while True:
+            with contextlib.suppress(BatonError):  # the last list serves until etcd is back
+                self.peers = await in_thread(self._exchange, own())
+                cluster = f"{self._etcd.urls[0]}/{self._prefix}"
+                write_peers(self._state_dir, PeerList(os.getpid(), self._own, cluster, self.peers))
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def leave(self) -> None:
+        if self._has_joined:
+            self._has_joined = False
+            with contextlib.suppress(BatonError):
+                await in_thread(self._etcd.delete, self._key(self._own))
+
+    def _agree_on(self, token: str) -> str:
+        return self._etcd.put_first(f"{self._prefix}token", token.encode()).decode()
+
+    def _exchange(self, own: Peer) -> list[Peer]:
+        if own not in (peers := self._read()) and self._has_joined:
+            if not os.environ.get(TOKEN_VARIABLE, "").strip():  # for an etcd that began afresh
+                self._agree_on(control_token(self._state_dir))
+            self._etcd.put(self._key(self._own), msgspec.json.encode(own))
+            return self._read()
+        return peers
+
+    def _read(self) -> list[Peer]:
+        records = self._etcd.read(self._key(""))
+        keys = (key for key in map(self._key, self._nodes) if key in records)
+        return [msgspec.json.decode(records[key], type=Peer) for key in keys]
+
+    def _key(self, node: str) -> str:
+        return f"{self._prefix}nodes/{node}"

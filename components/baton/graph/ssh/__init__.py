@@ -1,0 +1,1 @@
+"""Starts every node of a graph from one terminal."""

@@ -1,0 +1,7 @@
+import sys
+
+from baton.graph.ssh.far_end import run_node
+from baton.runtime.lifecycle import exit_status
+
+if __name__ == "__main__":
+    sys.exit(exit_status(run_node))

@@ -1,0 +1,124 @@
+"""The launcher's end of one node: its ssh process, and what goes in and comes out."""
+
+import contextlib
+import json
+import math
+import shlex
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from baton.errors import BatonError
+from baton.graph.console import SUPERVISOR
+from baton.graph.schema import Node
+from baton.graph.ssh.messages import Line, Order, Report
+from baton.runtime.binding import interface_of, ip_of
+from baton.runtime.lifecycle import ERROR_PREFIX
+from baton.runtime.state import STATE_DIR_VARIABLE
+
+_BEATS = 5  # within the time that silence is allowed
+_SSH_FAILED = 255
+_LAST_OUTPUT_SECONDS = 1
+
+
+def command_for(node: Node, silence_seconds: float) -> list[str]:
+    python, arguments = node.python or sys.executable, ["-P", "-m", "baton.graph.ssh"]
+    if node.ssh is None and not node.ssh_options and _is_this_machine(node):
+        return [str(Path(python).expanduser()), *arguments]
+    home = "~/" if python.startswith("~/") else ""  # for the node's shell to expand
+    interval = math.ceil(silence_seconds / _BEATS)
+    options = {
+        "BatchMode": "yes",
+        "ConnectTimeout": math.ceil(silence_seconds),
+        "ServerAliveInterval": interval,
+        "ServerAliveCountMax": math.ceil(silence_seconds / interval),
+    }
+    return [
+        *("ssh", "-T", *node.ssh_options),  # of two values for one option, ssh takes the first
+        *(f"-o{name}={value}" for name, value in options.items()),
+        *("--", node.ssh or node.address),
+        f"exec {home}{shlex.join([python.removeprefix(home), *arguments])}",
+    ]
+
+
+class Connection:
+    def __init__(
+        self, node: Node, order: Order, environ: Mapping[str, str], take: Callable[[Report], None]
+    ) -> None:
+        self.name = node.name
+        self._take = take
+        self._last_error = ""
+        self._lock = threading.Lock()
+        self._has_ended = threading.Event()
+        command = command_for(node, order.silence_seconds)
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={name: v for name, v in environ.items() if name != STATE_DIR_VARIABLE},
+                start_new_session=True,  # Ctrl-C is for the launcher, which stops them in order
+            )
+        except OSError as error:
+            raise BatonError(f"{node.name}: cannot run {command[0]}: {error.strerror}") from None
+        # Threads, so that a terminal which takes no output does not end the heartbeats.
+        threading.Thread(target=self._beat, args=(order,), daemon=True).start()
+        self._readers = [
+            threading.Thread(target=read, daemon=True)
+            for read in (self._read_reports, self._read_errors)
+        ]
+        for reader in self._readers:
+            reader.start()
+
+    def send(self, data: bytes) -> None:
+        assert self._process.stdin is not None
+        with self._lock, contextlib.suppress(OSError):
+            self._process.stdin.write(data)
+            self._process.stdin.flush()
+
+    def wait(self) -> str | None:
+        """Block until the node has ended. Return why, unless it was stopped in order."""
+        status = self._process.wait()
+        self._has_ended.set()
+        for reader in self._readers:
+            reader.join(_LAST_OUTPUT_SECONDS)
+        if status == 0:
+            return None
+        detail = self._last_error or f"exit status {status}"
+        if status == _SSH_FAILED or status < 0:
+            return f"no connection to the node {self.name}: {detail}"
+        if status == 127 or "'baton" in detail:
+            detail += f"; set nodes.{self.name}.python to an interpreter that has Baton"
+        return f"the node {self.name} failed: {detail}"
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def _beat(self, order: Order) -> None:
+        self.send(order.encode())
+        while not self._has_ended.wait(order.silence_seconds / _BEATS):
+            self.send(b"\n")
+
+    def _read_reports(self) -> None:
+        for line in self._process.stdout or ():
+            try:
+                self._take(msgspec.convert(json.loads(line), Report))
+            except (ValueError, msgspec.ValidationError):  # such as a greeting of the node's shell
+                self._take(Line(SUPERVISOR, line.decode(errors="replace").rstrip()))
+
+    def _read_errors(self) -> None:
+        for line in self._process.stderr or ():
+            if text := line.decode(errors="replace").rstrip():
+                self._last_error = text.removeprefix(ERROR_PREFIX)
+                self._take(Line(SUPERVISOR, text))
+
+
+def _is_this_machine(node: Node) -> bool:
+    with contextlib.suppress(BatonError):  # a name that only ssh's configuration knows
+        return interface_of(ip_of(node.address)) is not None
+    return False

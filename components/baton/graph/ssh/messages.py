@@ -1,0 +1,84 @@
+"""What a launcher and a node tell each other, a line at a time.
+
+The node's input is an order, which so passes no shell and no command line. Empty lines follow as
+heartbeats, and then STOP or KILL. Its output is reports.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Self
+
+import msgspec
+
+from baton.errors import BatonError
+from baton.graph.peers import Peer
+from baton.runtime.binding import HOST_VARIABLES
+from baton.runtime.state import STATE_DIR_VARIABLE
+
+STOP, KILL = b"stop\n", b"kill\n"
+
+_VERSION = 1
+_FORWARDED = (
+    "BATON_",
+    "DYN_",
+    "ETCD_",
+    "HF_",
+    "NATS_",
+    "NCCL_",
+    "NIXL_",
+    "TLLM_",
+    "TRTLLM_",
+    "UCX_",
+)
+_OF_ONE_MACHINE = (*HOST_VARIABLES, STATE_DIR_VARIABLE, "UCX_NET_DEVICES")
+
+
+@dataclass(frozen=True)
+class Order:
+    node: str
+    graph_text: str
+    graph_path: str  # relative paths in the graph begin beside it
+    variables: dict[str, str]
+    workdir: str | None  # None takes the launcher's, if the node has it
+    launcher_dir: str
+    silence_seconds: float
+
+    def encode(self) -> bytes:
+        # Not msgspec, which refuses the bytes in a variable that are not UTF-8.
+        return json.dumps([_VERSION, asdict(self)]).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> Self:
+        try:
+            version, fields = json.loads(line)
+            if version == _VERSION:
+                return cls(**fields)
+        except (ValueError, TypeError):
+            pass
+        raise BatonError("this node cannot read the launcher's order; install one release on both")
+
+
+class Line(msgspec.Struct, tag=True):
+    name: str
+    text: str
+
+
+class Status(msgspec.Struct, tag=True):
+    cluster: str
+    peer: Peer
+
+
+class Ready(msgspec.Struct, tag=True):
+    pass
+
+
+Report = Line | Status | Ready
+
+
+def forwarded(environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in environ.items()
+        if name.startswith(_FORWARDED) and name not in _OF_ONE_MACHINE
+    }
