@@ -69,7 +69,7 @@ class EngineClient(ABC):
         stream = self._router.open(request.request_id, self._watch(request))
         if failure := self._try_to_send(request):
             self._router.fail(request.request_id, failure)
-            for ticket in filter(None, (request.ticket, request.image_ticket)):
+            if (ticket := request.ticket or request.image_ticket) is not None:
                 self.release(ticket)
         return stream
 

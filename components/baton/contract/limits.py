@@ -4,7 +4,11 @@ import math
 from collections.abc import Iterator
 from itertools import chain
 
+from msgspec.structs import replace
+
 from baton.contract.messages import EngineInfo, EngineRole, Request, Sampling
+
+LANGUAGE_ROLES: tuple[EngineRole, ...] = ("aggregated", "prefill", "decode")
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -32,7 +36,7 @@ def refusal(request: Request, info: EngineInfo) -> str | None:
     """Why this engine cannot take the request, in words for the client; None if it can."""
     if problem := next(chain(_phase_problems(request, info), _image_problems(request, info)), None):
         return problem
-    if request.phase == "encode":  # it reads nothing but the images
+    if request.phase == "encode":  # the next phase checks the rest
         return None
     problems = chain(
         _length_problems(request, info),
@@ -43,10 +47,11 @@ def refusal(request: Request, info: EngineInfo) -> str | None:
     return next(problems, None)
 
 
-def expansion_refusal(expanded: Request, added_tokens: int, info: EngineInfo) -> str | None:
-    """The same for a request whose prompt has grown by its images, which only an engine can see."""
+def expansion_refusal(request: Request, info: EngineInfo, added_tokens: int) -> str | None:
+    """Why the prompt is too long once images have added to it, which only an engine can see."""
+    expanded = replace(request, prompt=(0,) * (len(request.prompt) + added_tokens))
     problem = next(_length_problems(expanded, info), None)
-    return problem and f"{problem}; the images added {added_tokens} tokens to the prompt"
+    return problem and f"the images add at least {added_tokens} tokens, so {problem}"
 
 
 def output_limit(request: Request, info: EngineInfo) -> int:
@@ -67,10 +72,9 @@ def _capacities(info: EngineInfo) -> Iterator[tuple[int, str]]:
 def _phase_problems(request: Request, info: EngineInfo) -> Iterator[str]:
     if (request.phase == "decode") != (request.ticket is not None):
         yield "a request has a ticket exactly when its phase is 'decode'"
-    # An encoder refuses every other role, and every other engine refuses that one.
-    role: EngineRole = "encode" if request.phase == "encode" else "aggregated"
-    if reason := info.role_refusals.get(role):
-        yield reason
+    roles = ("encode",) if request.phase == "encode" else LANGUAGE_ROLES
+    if all(role in info.role_refusals for role in roles):
+        yield info.role_refusals[roles[0]]
 
 
 def _image_problems(request: Request, info: EngineInfo) -> Iterator[str]:

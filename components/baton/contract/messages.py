@@ -150,8 +150,8 @@ class Request(Tagged, frozen=True):
     starts with the ticket's first tokens.
 
     The prompt has one placeholder token for each of `images`, which the engine expands. An `encode`
-    request ends with no tokens, and with a ticket if it has images; its prompt is not read. Every
-    later phase gets the images too, so that it can do without any ticket.
+    request ends with no tokens, and with a ticket if it has images. Every later phase gets the
+    images too, so that it can do without any ticket.
     """
 
     request_id: str

@@ -12,6 +12,7 @@ class Pull:
     lease: Lease
     sources: tuple[int, ...]
     targets: tuple[int, ...]
+    source: str = "prefill"  # the role of the lease's issuer, for messages
 
 
 @dataclass(frozen=True)

@@ -43,14 +43,15 @@ class Puller:
 
     def poll(self) -> None:
         for progress in list(self._open):
+            source = f"the {progress.pull.source} worker"
             try:
                 if self._advance(progress):
                     self._settle(progress, self._word_failure(progress))
                 elif self._clock() - progress.started > self._timeout_seconds:
                     seconds = f"{self._timeout_seconds:g} s"
-                    self._judge(progress, f"the prefill worker did not answer within {seconds}")
+                    self._judge(progress, f"{source} did not answer within {seconds}")
             except LinkError as error:
-                self._settle(progress, f"the prefill worker could not be read ({error})")
+                self._settle(progress, f"{source} could not be read ({error})")
 
     def _advance(self, progress: _Progress) -> bool:
         """Go as far as is possible now, and return whether nothing is left to read."""

@@ -15,9 +15,9 @@ def root_digest(cache_salt: str | None) -> Digest:
     return hashlib.sha256((cache_salt or "").encode(errors="surrogatepass")).digest()
 
 
-def block_digest(parent: Digest, token_ids: Sequence[int]) -> Digest:
+def block_digest(parent: Digest, token_ids: Sequence[int], images: bytes = b"") -> Digest:
     """Cryptographic, so that no client can build a prompt that collides with another's."""
-    return hashlib.sha256(parent + array("i", token_ids).tobytes()).digest()
+    return hashlib.sha256(parent + array("i", token_ids).tobytes() + images).digest()
 
 
 def event_hash(digest: Digest) -> int:
@@ -42,6 +42,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._digest_of: dict[int, Digest] = {}
         self._blocks_of: dict[Digest, list[int]] = {}
+        self._unannounced: set[Digest] = set()
         self._events: list[KvEvent] = []
 
     @property
@@ -122,8 +123,12 @@ class BlockPool:
         token_ids: Sequence[int],
         parent: Digest | None,
         cache_salt: str | None,
+        announce: int | None = None,
     ) -> None:
-        """Make consecutive full blocks findable. `parent` is the digest of the one before them."""
+        """Make consecutive full blocks findable. `parent` is the digest of the one before them.
+
+        With `announce`, only that many of them, from the first, appear in events.
+        """
         # A digest is known only if its parent is, so the new ones are a suffix.
         known = len(self.find_prefix(digests))
         for block, digest in zip(blocks, digests, strict=True):
@@ -135,6 +140,9 @@ class BlockPool:
             if twins[0] in self._cached:
                 del self._cached[twins[0]]
                 self._discard(twins[0])
+        if announce is not None:
+            self._unannounced.update(digests[announce:])
+            digests, token_ids = digests[:announce], token_ids[: announce * self.block_size]
         if known < len(digests):
             parent = digests[known - 1] if known else parent
             self._events.append(
@@ -152,17 +160,20 @@ class BlockPool:
 
     def _evict(self, count: int) -> None:
         blocks = [self._cached.popitem(last=False)[0] for _ in range(count)]
-        self._events.append(BlocksRemoved(tuple(event_hash(self._forget(each)) for each in blocks)))
-        self._free += blocks
+        digests = (self._digest_of[each] for each in blocks)
+        if hashes := tuple(event_hash(each) for each in digests if each not in self._unannounced):
+            self._events.append(BlocksRemoved(hashes))
+        for block in blocks:
+            self._discard(block)
 
     def _discard(self, block: int) -> None:
         if block in self._digest_of:
             self._forget(block)
         self._free.append(block)
 
-    def _forget(self, block: int) -> Digest:
+    def _forget(self, block: int) -> None:
         digest = self._digest_of.pop(block)
         self._blocks_of[digest].remove(block)
         if not self._blocks_of[digest]:
             del self._blocks_of[digest]
-        return digest
+            self._unannounced.discard(digest)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from baton.contract import (
     Abort,
@@ -30,7 +30,11 @@ from baton.engines.builtin.sampling.preparer import Prepared, Preparer
 from baton.engines.builtin.scheduler import Scheduler
 from baton.engines.builtin.step import Chunk, Drawn, Launched, Runner, Step
 from baton.engines.builtin.tally import Tally
+from baton.engines.builtin.vision.results import Embedded, ImagesChanged
 from baton.transfer.events import LeaseEnded, TransferCrashed, TransferEvent
+
+if TYPE_CHECKING:
+    from baton.engines.builtin.vision.jobs import ImageJobs
 
 _NO_ROOM = Failure("overloaded", "reads from a silent prefill worker hold the blocks that it needs")
 
@@ -39,9 +43,11 @@ class Arrival(NamedTuple):
     job: Job
     recompute_cause: str | None  # why its ticket's KV cache will not be pulled
     arrived_at: float
+    refusal: str | None = None
 
 
-InboxItem = Arrival | Prepared | Abort | ClearCache | Shutdown | TransferEvent | TransferCrashed
+_News = Prepared | Embedded | ImagesChanged | TransferEvent | TransferCrashed
+InboxItem = Arrival | Abort | ClearCache | Shutdown | _News
 
 
 class BuiltinEngine:
@@ -55,6 +61,7 @@ class BuiltinEngine:
         inbox: SimpleQueue[InboxItem],
         emit: Emit,
         overlap: bool,
+        images: "ImageJobs | None" = None,
     ) -> None:
         self.info = info
         self._scheduler = scheduler
@@ -62,6 +69,7 @@ class BuiltinEngine:
         self._preparer = preparer
         self._transport = transport
         self._handoff = Handoff(info, scheduler, transport)
+        self._images = images
         self._inbox = inbox
         self._emit = emit
         self._overlap = overlap
@@ -79,9 +87,7 @@ class BuiltinEngine:
     def send(self, command: Command) -> None:
         match command:
             case Request():
-                job = Job(command, output_limit(command, self.info))
-                cause = None if command.ticket is None else self._take_ticket(job, command.ticket)
-                self._inbox.put(Arrival(job, cause, time.monotonic()))
+                self._inbox.put(self._receive(Job(command, output_limit(command, self.info))))
             case Release():
                 self._release(command.ticket)
             case _:
@@ -95,11 +101,15 @@ class BuiltinEngine:
                     self._handle(self._await_item())
         finally:
             self._preparer.close()
+            if self._images is not None:
+                self._images.service.close()
             if self._transport is not None:
                 self._transport.close()
 
     def progress(self) -> int | None:
-        return None if self._asleep else self._turns
+        if not self._asleep:
+            return self._turns
+        return None if self._images is None else self._images.service.progress()
 
     def iterate(self) -> bool:
         """One turn of the loop. False if nothing more can happen until something arrives."""
@@ -110,6 +120,10 @@ class BuiltinEngine:
         for job in self._scheduler.admitted:
             self._tally.note_admitted(job)
         self._handoff.start_pulls()
+        for job in self._scheduler.parked:
+            self._order_embeddings(job)
+        if self._scheduler.starved:
+            self._handoff.break_deadlock()
         if hopeless := self._scheduler.hopeless(self._handoff.stuck_blocks):
             self._end(hopeless, "error", _NO_ROOM)  # or it would hold up all that wait behind it
         if step is not None and not self._overlap:
@@ -120,7 +134,8 @@ class BuiltinEngine:
         if landing is not None:
             self._land(*landing)
         self._report()
-        return any(each is not None for each in (step, landing, hopeless))
+        acted = any(each is not None for each in (step, landing, hopeless))
+        return acted or bool(self._scheduler.parked)
 
     def _await_item(self) -> InboxItem:
         self._asleep = True
@@ -128,9 +143,19 @@ class BuiltinEngine:
         self._asleep = False
         return item
 
+    def _receive(self, job: Job) -> Arrival:
+        ticket, cause, refusal = job.request.ticket, None, None
+        if job.request.images and self._images is not None:
+            refusal = self._images.receive(job)
+        if ticket is not None and refusal is not None:
+            self._release(ticket)
+        elif ticket is not None:
+            cause = self._take_ticket(job, ticket)
+        return Arrival(job, cause, time.monotonic(), refusal)
+
     def _take_ticket(self, job: Job, ticket: Ticket) -> str | None:
         """Emit the first tokens and keep the lease alive, on the caller's thread: no step waits."""
-        if problem := ticket_problem(job.request, self.info):
+        if problem := ticket_problem(job, self.info):
             self._release(ticket)
             return problem
         job.prefill_found_tokens = ticket.cached_tokens
@@ -151,12 +176,16 @@ class BuiltinEngine:
     def _release(self, ticket: Ticket) -> None:
         if ticket.lease is not None and self._transport is not None:
             self._transport.release(ticket.lease)
+        if self._images is not None:
+            self._images.service.release(ticket.images)
 
     def _handle(self, item: InboxItem) -> None:
         match item:
             case Arrival():
                 self._tally.note_queued(item.job, item.arrived_at)
-                self._open(item.job, item.recompute_cause)
+                self._open(item.job, item.recompute_cause, item.refusal)
+            case Embedded(Job() as job):
+                self._take_embeddings(job, item)
             case Prepared(job, failure):
                 if failure is not None:
                     self._end(job, "error", failure)
@@ -167,16 +196,20 @@ class BuiltinEngine:
                     self._end(aborted, "cancelled")
             case ClearCache():
                 self._cleared.append(self._scheduler.pool.clear())
+                if self._images is not None:
+                    self._images.service.clear_cache()
             case Shutdown():
                 self._stopping = True
             case TransferCrashed():
                 raise RuntimeError("the transfer thread failed") from item.error
+            case Embedded() | ImagesChanged():
+                pass  # the report that follows has the new counts
             case _:
                 self._tally.expired_leases += isinstance(item, LeaseEnded) and item.expired
                 if arrived := self._handoff.handle(item):
                     self._tally.count_prompt(arrived, "transferred")
 
-    def _open(self, job: Job, recompute_cause: str | None) -> None:
+    def _open(self, job: Job, recompute_cause: str | None, refusal: str | None) -> None:
         self._jobs[job.request.request_id] = job
         if job.request.probe:
             self._probes.add(job)
@@ -184,10 +217,30 @@ class BuiltinEngine:
         self._tally.count_generated(job, first_tokens)
         if recompute_cause is not None:
             self._handoff.report_recompute(recompute_cause)
-        if job.unfinished:
+        if refusal is not None:
+            self._end(job, "error", Failure("invalid_request", refusal))
+        elif job.request.images and not job.images:
+            self._order_embeddings(job)
+        elif job.unfinished:
             self._preparer.prepare(job, self._inbox.put)
         else:
             self._end(job, job.natural_end())
+
+    def _order_embeddings(self, job: Job) -> None:
+        assert self._images is not None
+        self._images.order(job)
+
+    def _take_embeddings(self, job: Job, embedded: Embedded) -> None:
+        assert self._images is not None
+        was_scheduled = bool(job.images)
+        if job.ended:
+            return
+        if failure := self._images.accept(job, embedded):
+            self._end(job, "error", failure)
+        elif was_scheduled:
+            self._scheduler.unpark(job)
+        else:
+            self._preparer.prepare(job, self._inbox.put)
 
     def _land(self, step: Step, launched_at: float, launched: Launched) -> None:
         results: Iterator[Drawn] = iter(launched.wait())
@@ -225,6 +278,8 @@ class BuiltinEngine:
         if job.ended:
             return
         self._handoff.abandon(job)
+        if job.request.images and self._images is not None:
+            self._images.abandon(job)
         for sequence in job.sequences:
             self._scheduler.retire(sequence)
         del self._jobs[job.request.request_id]
@@ -259,7 +314,7 @@ class BuiltinEngine:
         running = len({sequence.job for sequence in scheduler.running} - self._probes)
         transferring = len(scheduler.transferring)
         waiting = len(self._jobs) - len(self._probes) - running - transferring
-        return LoadSnapshot(
+        load = LoadSnapshot(
             blocks,
             {"waiting": waiting, "transferring": transferring, "running": running},
             dict(self._tally.prompt_tokens),
@@ -271,3 +326,4 @@ class BuiltinEngine:
                 "expired_leases": self._tally.expired_leases,
             },
         )
+        return load if self._images is None else self._images.service.add_to(load)

@@ -1,19 +1,18 @@
 """Builds the built-in engine from its options."""
 
 import logging
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 import msgspec
 import torch
 
-from baton.contract import Emit, EngineInfo, Layout, StartError
+from baton.contract import Emit, Engine, EngineInfo, Layout, StartError
 from baton.engines.builtin.block_pool import BlockPool
 from baton.engines.builtin.cuda_graphs import DecodeGraphs
 from baton.engines.builtin.device import choose_device, choose_dtype, describe, pool_size
 from baton.engines.builtin.engine import BuiltinEngine, InboxItem
-from baton.engines.builtin.model.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
+from baton.engines.builtin.files import model_files, open_checkpoint, tokenizer_files
 from baton.engines.builtin.model.config import read_config
 from baton.engines.builtin.model.decoder import Decoder
 from baton.engines.builtin.model.weights import load_weights
@@ -25,7 +24,6 @@ from baton.engines.builtin.scheduler import Scheduler
 from baton.engines.builtin.warm_up import warm_up
 from baton.engines.logits_processors import resolve_factories
 from baton.errors import BatonError
-from baton.runtime.hub import model_folder
 from baton.transfer.agent import TransferAgent
 from baton.transfer.link import LinkError
 
@@ -33,17 +31,23 @@ logger = logging.getLogger(__name__)
 
 # (batch size, token budget). On a CPU a larger budget would stall running streams for seconds.
 _DEFAULT_LIMITS = {"cpu": (64, 512), "cuda": (256, 8192)}
+_NO_NIXL = "NIXL cannot start ({}); check the UCX_* variables"
 
 
-def create(raw_options: dict[str, Any], emit: Emit) -> BuiltinEngine:
+def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
     try:
-        return _build(msgspec.convert(raw_options, BuiltinOptions), emit)
+        options = msgspec.convert(raw_options, BuiltinOptions)
+        if options.encode_only:
+            from baton.engines.builtin.vision.factory import build_encoder
+
+            return build_encoder(options, emit)
+        return _build(options, emit)
     except msgspec.ValidationError as error:
         raise StartError(f"bad options for the built-in engine: {error}") from None
     except BatonError as error:
         raise StartError(str(error)) from None
     except LinkError as error:
-        raise StartError(f"NIXL cannot start ({error}); check the UCX_* variables") from None
+        raise StartError(_NO_NIXL.format(error)) from None
     except torch.OutOfMemoryError as error:
         raise StartError(f"the model does not fit on the GPU: {error}") from None
 
@@ -51,20 +55,29 @@ def create(raw_options: dict[str, Any], emit: Emit) -> BuiltinEngine:
 def load_decoder(options: BuiltinOptions) -> Decoder:
     device = choose_device(options.device)
     # The config comes first, so that a model is refused before its weights are downloaded.
-    config = read_config(_model_files(options), options.model, options.max_seq_len)
+    config = read_config(model_files(options), options.model, options.max_seq_len)
     dtype = choose_dtype(options.dtype, config.checkpoint_dtype, device)
-    if options.load_format == "dummy":
-        return Decoder(config, load_weights(config, DummyCheckpoint(device, dtype)))
-    folder = model_folder(options.model, options.revision)
-    return Decoder(config, load_weights(config, SafetensorsCheckpoint(folder, device, dtype)))
+    checkpoint = open_checkpoint(
+        options, device, dtype, "language" if config.has_tower else "whole"
+    )
+    return Decoder(config, load_weights(config, checkpoint))
 
 
 def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
     preparer_factories = resolve_factories(options.logits_processors)
+    vision = None
+    if options.multimodal:
+        from baton.engines.builtin.vision.factory import Vision
+
+        vision = Vision(options)
     decoder = load_decoder(options)
+    on_gpu = decoder.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.empty_cache()  # what loading left behind
+    if vision is not None:
+        vision.warm_up()
     info = _warm_up_and_measure(decoder, options)
     assert info.num_blocks is not None
-    on_gpu = decoder.device.type == "cuda"
     cache = decoder.new_cache(info.num_blocks, options.block_size)
     graphs = None
     if on_gpu and options.cuda_graphs:
@@ -72,12 +85,12 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
     if on_gpu:
         torch.cuda.synchronize()  # NIXL must not write into the cache before it is zeroed
     inbox: SimpleQueue[InboxItem] = SimpleQueue()
-    transport = None
-    if options.handoff:
-        timeout = options.transfer_timeout_seconds
-        transport = TransferAgent(cache, inbox.put, options.lease_seconds, timeout)
+    transport, problem = _start_transport(options, cache, inbox)
+    if problem is not None:
+        refusals = info.role_refusals | {"prefill": problem, "decode": problem}
+        info = msgspec.structs.replace(info, role_refusals=refusals)
     pool = BlockPool(info.num_blocks, options.block_size)
-    compiler = GrammarCompiler(_model_files(options), _tokenizer_files(options), info.vocab_size)
+    compiler = GrammarCompiler(model_files(options), tokenizer_files(options), info.vocab_size)
     _log_summary(info, cache.nbytes)
     return BuiltinEngine(
         info,
@@ -88,7 +101,24 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
         inbox,
         emit,
         overlap=on_gpu if options.overlap is None else options.overlap,
+        images=vision and vision.beside(info, inbox.put, has_nixl=transport is not None),
     )
+
+
+def _start_transport(
+    options: BuiltinOptions, cache: torch.Tensor, inbox: SimpleQueue[InboxItem]
+) -> tuple[TransferAgent | None, str | None]:
+    """The agent, or why there is none."""
+    if not options.handoff:
+        return None, "the engine was started without KV transfer"
+    try:
+        timeout = options.transfer_timeout_seconds
+        return TransferAgent(cache, inbox.put, options.lease_seconds, timeout), None
+    except (LinkError, ImportError) as error:
+        if options.handoff != "if-possible":
+            raise
+        logger.warning("This worker cannot become prefill or decode: %s", _NO_NIXL.format(error))
+        return None, _NO_NIXL.format(error)
 
 
 def _warm_up_and_measure(decoder: Decoder, options: BuiltinOptions) -> EngineInfo:
@@ -96,8 +126,6 @@ def _warm_up_and_measure(decoder: Decoder, options: BuiltinOptions) -> EngineInf
     default_batch_size, default_budget = _DEFAULT_LIMITS[device.type]
     max_batch_size = options.max_batch_size or default_batch_size
     max_num_tokens = options.max_num_tokens or max(default_budget, max_batch_size)
-    if device.type == "cuda":
-        torch.cuda.empty_cache()  # what loading left behind
     warm_up(decoder, block_size, max_batch_size, max_num_tokens)
     useful = max_batch_size * -(-config.context // block_size)
     return EngineInfo(
@@ -116,17 +144,9 @@ def _warm_up_and_measure(decoder: Decoder, options: BuiltinOptions) -> EngineInf
         max_batch_size=max_batch_size,
         max_num_tokens=max_num_tokens,
         num_blocks=pool_size(options, device, decoder.new_cache(1, block_size).nbytes, useful),
+        takes_images=options.multimodal,
+        role_refusals={"encode": "an encode worker has to be started as one"},
     )
-
-
-def _model_files(options: BuiltinOptions) -> Path:
-    return model_folder(options.model, options.revision, weights=False)
-
-
-def _tokenizer_files(options: BuiltinOptions) -> Path:
-    if options.tokenizer is None:
-        return _model_files(options)
-    return model_folder(options.tokenizer, weights=False)
 
 
 def _log_summary(info: EngineInfo, cache_bytes: int) -> None:

@@ -8,18 +8,21 @@ from baton.contract import (
     EngineInfo,
     FirstToken,
     Lease,
-    Request,
     Ticket,
     TransferReport,
 )
 from baton.engines.builtin.job import Job, Sequence
 from baton.engines.builtin.scheduler import Scheduler
 from baton.engines.builtin.step import Drawn
+from baton.engines.causes import CauseLog
 from baton.transfer.events import LeaseEnded, Pull, PullEnded, PullSettled, TransferEvent
 
 logger = logging.getLogger(__name__)
 
-_REMEMBERED_CAUSES = 256
+_FALLBACK = (
+    "Computing a prompt here instead of pulling its KV cache, because %s. Repeats are only "
+    'counted, in baton_kv_transfers_total{outcome="recomputed"}.'
+)
 
 
 class Transport(Protocol):
@@ -32,12 +35,14 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def ticket_problem(request: Request, info: EngineInfo) -> str | None:
+def ticket_problem(job: Job, info: EngineInfo) -> str | None:
     """Why nothing in the request's ticket, not even its first tokens, can be trusted."""
-    ticket = request.ticket
+    request, ticket = job.request, job.request.ticket
     assert ticket is not None
     if differences := info.layout.differences(ticket.layout):
         return f"the prefill worker differs from this one: {'; '.join(differences)}"
+    if request.images and not job.images:
+        return "the prefill worker had other images, or other --mm-processor-kwargs"
     blocks = -(-len(request.prompt) // info.layout.block_size)
     if (
         ticket.prompt_tokens != len(request.prompt)
@@ -60,7 +65,7 @@ class Handoff:
         self._pulls: dict[Pull, Sequence] = {}
         self._unsettled: dict[Pull, bool] = {}  # whether it has timed out
         self._reports: list[TransferReport] = []
-        self._logged_causes: set[str] = set()
+        self._causes = CauseLog(logger, _FALLBACK)
 
     @property
     def stuck_blocks(self) -> int:
@@ -74,7 +79,10 @@ class Handoff:
             lease = self._transport.grant(leader.blocks)
         first_tokens = tuple(FirstToken(each.token_id, each.logprobs) for each in drawn)
         job = leader.job
-        return Ticket(self._layout, job.prompt_len, job.cached_tokens, first_tokens, lease)
+        images = tuple(each.image for each in job.images)
+        return Ticket(
+            self._layout, job.prompt_len, job.cached_tokens, first_tokens, lease, images=images
+        )
 
     def start_pulls(self) -> None:
         """Pull what the sequences just admitted did not find in the prefix cache."""
@@ -122,17 +130,17 @@ class Handoff:
             self._end_lease(job, TransferReport("cancelled"))
             self._pulls = {pull: each for pull, each in self._pulls.items() if each.job is not job}
 
+    def break_deadlock(self) -> None:
+        """After a change of role, the leases that fill the pool may be those of the jobs that wait
+        for room in it, or in the pool of a worker that is stuck likewise. Renewals would never end.
+        """
+        for job in (each.job for each in self._scheduler.waiting if each.job.lease is not None):
+            self._end_lease(job, None)
+            self.report_recompute("this worker's own leases leave no room for a pull")
+
     def report_recompute(self, cause: str) -> None:
         self._reports.append(TransferReport("recomputed"))
-        if cause not in self._logged_causes:
-            if len(self._logged_causes) >= _REMEMBERED_CAUSES:
-                self._logged_causes.clear()
-            self._logged_causes.add(cause)
-            logger.warning(
-                "Computing a prompt here instead of pulling its KV cache, because %s. Repeats are "
-                'only counted, in baton_kv_transfers_total{outcome="recomputed"}.',
-                cause,
-            )
+        self._causes.note(cause)
 
     def take_reports(self) -> tuple[TransferReport, ...]:
         reports, self._reports = tuple(self._reports), []

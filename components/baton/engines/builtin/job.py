@@ -19,26 +19,30 @@ from baton.contract import (
     Tokens,
 )
 from baton.engines.builtin.block_pool import Digest, block_digest, root_digest
+from baton.engines.builtin.vision.prompt import PlacedImage
 from baton.engines.logits_processors import Processor
 
 if TYPE_CHECKING:
+    import torch
+
     from baton.engines.builtin.sampling.grammar import Grammar
 
-SequenceState = Literal["new", "waiting", "transferring", "running", "retired"]
+SequenceState = Literal["new", "waiting", "parked", "transferring", "running", "retired"]
 
 
 class Job:
     """Decides when choices end, and numbers the request's frames."""
 
     def __init__(self, request: Request, output_limit: int) -> None:
-        self.request = request
-        self.prompt_len = len(request.prompt)
-        self.answer_start = self.prompt_len - request.resumed_tokens
-        self.output_limit = 1 if request.phase == "prefill" else output_limit
+        self._take(request, output_limit)
         seed = request.sampling.seed
         self.seed = secrets.randbits(64) if seed is None else seed
         self.stop_token_ids = frozenset(request.stopping.stop_token_ids)
-        self.sequences = [Sequence(self, choice) for choice in range(request.sampling.n)]
+        self.images: tuple[PlacedImage, ...] = ()  # once the prompt is expanded
+        self.images_end = 0  # no embedding is needed from this position on
+        self.added_tokens = 0
+        self.embeddings: tuple[torch.Tensor, ...] = ()  # for each image, unless never needed
+        self.awaits_embeddings = False
         self.reads_history = False  # whether a token can be drawn only once the last is known
         self.lease: Lease | None = None  # the prompt's KV cache, while a pull is still to come
         self.found_tokens: int | None = None  # in this engine's prefix cache, at first admission
@@ -46,6 +50,13 @@ class Job:
         self.prompt_counted = False
         self.ended = False
         self._frames = 0
+
+    def expand(self, request: Request, output_limit: int, images: tuple[PlacedImage, ...]) -> None:
+        """Take the prompt with its images expanded, before anything has been done with it."""
+        self.added_tokens = len(request.prompt) - self.prompt_len
+        self.images = images
+        self.images_end = images[-1].start + len(images[-1].image.token_ids)
+        self._take(request, output_limit)
 
     @property
     def cached_tokens(self) -> int:
@@ -82,6 +93,7 @@ class Job:
             None if logprobs is None else (logprobs,),
             sequence.finish,
             self.cached_tokens,
+            self.added_tokens,
         )
 
     def natural_end(self) -> EndReason:
@@ -92,6 +104,13 @@ class Job:
     ) -> End:
         self.ended = True
         return End(self.request.request_id, self._next_number(), reason, failure, ticket)
+
+    def _take(self, request: Request, output_limit: int) -> None:
+        self.request = request
+        self.prompt_len = len(request.prompt)
+        self.answer_start = self.prompt_len - request.resumed_tokens
+        self.output_limit = 1 if request.phase == "prefill" else output_limit
+        self.sequences = [Sequence(self, choice) for choice in range(request.sampling.n)]
 
     def _next_number(self) -> int:
         self._frames += 1
@@ -140,5 +159,10 @@ class Sequence:
         while (index := len(self._digests)) < end:
             parent = self._digests[-1] if index else root_digest(self.job.request.cache_salt)
             token_ids = self.token_ids[index * block_size : (index + 1) * block_size]
-            self._digests.append(block_digest(parent, token_ids))
+            images = b"".join(
+                each.start.to_bytes(4) + each.image.key
+                for each in self.job.images
+                if each.start // block_size == index
+            )
+            self._digests.append(block_digest(parent, token_ids, images))
         return self._digests[start:end]

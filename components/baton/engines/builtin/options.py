@@ -24,7 +24,8 @@ class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prefix_caching: bool = True
     cuda_graphs: bool = True
     overlap: bool | None = None  # launch a step before the last has landed; None: on a GPU only
-    handoff: bool = True  # False starts no NIXL agent, for a worker that never splits
+    # False starts no NIXL agent. "if-possible" lets a worker that need not split do without.
+    handoff: bool | Literal["if-possible"] = True
     lease_seconds: float = 30.0
     transfer_timeout_seconds: float = 10.0
     logits_processors: tuple[str, ...] = ()

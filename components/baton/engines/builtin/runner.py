@@ -1,5 +1,6 @@
 """Puts a scheduled step on the device. Nothing here waits for the device until `wait`."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from baton.contract import Failure
 from baton.engines.builtin.cuda_graphs import DecodeGraphs
 from baton.engines.builtin.model.batch import Batch, Span
-from baton.engines.builtin.model.decoder import Decoder
+from baton.engines.builtin.model.decoder import Decoder, ImageRows
 from baton.engines.builtin.sampling.noise import noise_key
 from baton.engines.builtin.sampling.sampler import LogprobTable, is_greedy, read_logprobs, sample
 from baton.engines.builtin.sampling.steering import Draw, steer
@@ -87,11 +88,30 @@ class ModelRunner:
             )
             for each in chunks
         ]
-        graphs = self._graphs
-        if graphs is not None and len(spans) <= graphs.largest and len(spans[-1].token_ids) == 1:
+        graphs, images = self._graphs, self._image_rows(chunks)
+        plain_decode = len(spans[-1].token_ids) == 1 and images is None
+        if graphs is not None and len(spans) <= graphs.largest and plain_decode:
             return graphs.replay(self._feed(graphs.load(spans), chunks))
         batch = Batch.of(spans, self._cache.shape[4], self._device)
-        return self._decoder.hidden_states(self._feed(batch, chunks), self._cache)
+        return self._decoder.hidden_states(self._feed(batch, chunks), self._cache, images)
+
+    def _image_rows(self, chunks: list[Chunk]) -> ImageRows | None:
+        indices: list[int] = []
+        pieces, offset = [], 0
+        for sequence, start, end, _, _ in chunks:
+            job = sequence.job
+            if start < job.images_end:
+                for (_, _, positions), rows in zip(job.images, job.embeddings, strict=True):
+                    first, last = bisect_left(positions, start), bisect_left(positions, end)
+                    indices += (offset + each - start for each in positions[first:last])
+                    pieces.append(rows[first:last])
+            offset += end - start
+        if not indices:
+            return None
+        embeddings = torch.cat(pieces)
+        if self._cache.is_cuda:
+            embeddings = embeddings.pin_memory().to(self._device, non_blocking=True)
+        return ImageRows(upload(indices, np.int64, self._device), embeddings)
 
     def _feed(self, batch: Batch, chunks: list[Chunk]) -> Batch:
         fed = [(row, each.fed_from) for row, each in enumerate(chunks) if each.fed_from is not None]

@@ -20,6 +20,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.admitted: list[Job] = []  # by the latest call of `schedule`
+        self.parked: list[Job] = []  # by that call, until they have their embeddings
         self._max_batch_size = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens
         self._prefix_caching = prefix_caching
@@ -34,6 +35,7 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run before a step lands or something arrives."""
         self.admitted.clear()
+        self.parked.clear()
         ready = self._make_room()
         if ready is None:
             return None
@@ -71,6 +73,11 @@ class Scheduler:
         self._move(sequence, "waiting")
         self._release_blocks(sequence)
 
+    def unpark(self, job: Job) -> None:
+        for sequence in job.sequences:
+            if sequence.state == "parked":
+                self.requeue(sequence)
+
     def retire(self, sequence: Sequence) -> None:
         if sequence.state != "retired":
             self._move(sequence, "retired")
@@ -83,6 +90,13 @@ class Scheduler:
             if self.pool.blocks_for(len(sequence.token_ids)) + lost_blocks > self.pool.num_blocks:
                 return sequence.job
         return None
+
+    @property
+    def starved(self) -> bool:
+        """Whether the first waiting sequence can be admitted only when a lease ends."""
+        if not self.waiting or self.running or self.transferring or self._steps_in_flight:
+            return False
+        return not self.parked and self.pool.counts()["leased"] > 0
 
     def _make_room(self) -> list[Sequence] | None:
         """The running sequences that the next step takes, after preempting until they fit."""
@@ -137,6 +151,13 @@ class Scheduler:
         # The last token is always computed: its output is the next token's distribution.
         reusable = (length - 1) // pool.block_size if self._caches(job) else 0
         prefix = pool.find_prefix(sequence.digests(0, reusable, pool.block_size))
+        computes_image = job.lease is None and len(prefix) * pool.block_size < job.images_end
+        if (
+            computes_image and not job.embeddings
+        ):  # it had counted on a pull, or has been preempted since
+            self._move(sequence, "parked")
+            self.parked.append(job)
+            return None
         fresh = pool.blocks_for(length) - len(prefix)
         # One spare block for each resident, or admission would soon be undone by preemption.
         spare = 0 if job.request.phase == "prefill" else seats
@@ -161,6 +182,8 @@ class Scheduler:
                 sequence.token_ids[start * size : end * size],
                 sequence.digests(start - 1, start, size)[0] if start else None,
                 job.request.cache_salt,
+                # The router sees prompts unexpanded, so it could only misread what follows.
+                max(job.images[0].start // size - start, 0) if job.images else None,
             )
             sequence.stored_blocks = end
         if sequence.followers and computed >= job.prompt_len:

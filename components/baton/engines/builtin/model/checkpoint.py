@@ -6,7 +6,7 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,6 +15,9 @@ from baton.contract import StartError
 
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FINGERPRINT_SAMPLES = 257
+_TOWER_PREFIXES = ("model.vision_model.", "model.connector.")
+
+Part = Literal["whole", "language", "tower"]  # the last two: of a vision-language model
 
 
 class Checkpoint(ABC):
@@ -47,16 +50,20 @@ class Checkpoint(ABC):
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, folder: Path, device: torch.device, dtype: torch.dtype, part: Part = "whole"
+    ) -> None:
         super().__init__(device, dtype)
         self._folder = folder
-        self._unread: dict[str, Any] = {}
+        self._unread: dict[str, tuple[Any, str]] = {}  # a file, and the tensor's name there
         for path in _weight_files(folder):
             try:
                 file: Any = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
                 raise StartError(f"cannot read the weights in {path}: {error}") from None
-            self._unread |= dict.fromkeys(file.keys(), file)
+            for stored in list(file.keys()):
+                if (name := _name_within(part, stored)) is not None:
+                    self._unread[name] = file, stored
 
     def has(self, name: str) -> bool:
         return name in self._unread
@@ -74,7 +81,8 @@ class SafetensorsCheckpoint(Checkpoint):
     def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if name not in self._unread:
             raise StartError(f"the weights in {self._folder} lack the tensor {name}")
-        tensor: torch.Tensor = self._unread.pop(name).get_tensor(name)
+        file, stored = self._unread.pop(name)
+        tensor: torch.Tensor = file.get_tensor(stored)
         if tensor.dtype not in _FLOAT_TYPES:
             raise StartError(
                 f"the weights in {self._folder} are quantized ({name} is {tensor.dtype}); "
@@ -103,6 +111,15 @@ class DummyCheckpoint(Checkpoint):
         if name.endswith("norm.weight"):
             return values.mul_(0.1).add_(1)
         return values.mul_(shape[-1] ** -0.5)
+
+
+def _name_within(part: Part, name: str) -> str | None:
+    """The language model's tensors get the names that they would have alone."""
+    if part == "whole":
+        return name
+    if name.startswith(_TOWER_PREFIXES) != (part == "tower"):
+        return None
+    return name.replace("model.text_model.", "model.")
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -15,6 +15,7 @@ ARCHITECTURES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
+VISION_ARCHITECTURE = "Idefics3ForConditionalGeneration"
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -37,6 +38,7 @@ class ModelConfig:
     tied_embeddings: bool
     checkpoint_dtype: str | None
     context: int
+    has_tower: bool = False  # whether this is the language half of a vision-language model
 
 
 def read_config(folder: Path, name: str, max_seq_len: int | None = None) -> ModelConfig:
@@ -49,6 +51,11 @@ def read_config(folder: Path, name: str, max_seq_len: int | None = None) -> Mode
         config = AutoConfig.for_model(**raw)
     except Exception as error:  # its validators raise several unrelated types
         raise StartError(f"{folder / 'config.json'} is not valid: {error}") from None
+    tied_embeddings = config.tie_word_embeddings
+    if has_tower := config.model_type == "idefics3":
+        config = config.text_config
+        if config.model_type not in ARCHITECTURES:
+            raise _refusal(name, f"its language model is of the type {config.model_type}")
     context = max_seq_len or config.max_position_embeddings
     rope = _rope_parameters(config)
     if problem := _unsupported_layers(config, rope, context):
@@ -71,9 +78,10 @@ def read_config(folder: Path, name: str, max_seq_len: int | None = None) -> Mode
         out_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
         qk_norm=family == "qwen3",
-        tied_embeddings=config.tie_word_embeddings,
+        tied_embeddings=tied_embeddings,
         checkpoint_dtype=raw.get("dtype") or raw.get("torch_dtype"),
         context=context,
+        has_tower=has_tower,
     )
 
 
@@ -94,12 +102,13 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _unsupported_checkpoint(raw: dict[str, Any]) -> str | None:
-    expected = ARCHITECTURES.get(str(raw.get("model_type")))
+    known = ARCHITECTURES | {"idefics3": VISION_ARCHITECTURE}
+    expected = known.get(str(raw.get("model_type")))
     architecture = (raw.get("architectures") or [expected or raw.get("model_type")])[0]
     if expected is None or architecture != expected:
         return (
             f"its architecture is {architecture} (model_type {raw.get('model_type')}), and the "
-            f"engine runs {', '.join(ARCHITECTURES.values())}"
+            f"engine runs {', '.join(known.values())}"
         )
     if quantization := raw.get("quantization_config") or raw.get("quantization"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None

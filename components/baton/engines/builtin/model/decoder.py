@@ -1,5 +1,7 @@
 """The forward pass."""
 
+from typing import NamedTuple
+
 import torch
 from torch.nn import functional
 
@@ -8,6 +10,13 @@ from baton.engines.builtin.model.config import ModelConfig
 from baton.engines.builtin.model.ops import Ops, ops_for
 from baton.engines.builtin.model.rope import rope_table
 from baton.engines.builtin.model.weights import Weights
+
+
+class ImageRows(NamedTuple):
+    """Inputs that stand in for those of some of a batch's tokens."""
+
+    indices: torch.Tensor
+    embeddings: torch.Tensor
 
 
 class Decoder:
@@ -25,11 +34,15 @@ class Decoder:
         shape = (num_blocks, config.layers, 2, config.kv_heads, block_size, config.head_dim)
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
-    def hidden_states(self, batch: Batch, cache: torch.Tensor) -> torch.Tensor:
+    def hidden_states(
+        self, batch: Batch, cache: torch.Tensor, images: ImageRows | None = None
+    ) -> torch.Tensor:
         """Store the batch's keys and values in `cache`; return each token's input to the head."""
         ops, eps = self._ops, self.config.norm_epsilon
         attend = ops.attention(self.config, self._rope, cache, batch)
         residual = functional.embedding(batch.token_ids, self.weights.embedding)
+        if images is not None:
+            residual.index_copy_(0, images.indices, images.embeddings)
         update = None
         for index, layer in enumerate(self.weights.layers):
             normed = ops.add_norm(residual, update, layer.attention_norm, eps)

@@ -1,0 +1,1 @@
+"""Images in prompts: the vision tower, its cache, and embeddings on their way between engines."""

@@ -1,0 +1,96 @@
+"""The engine of an encode worker: the vision tower alone."""
+
+from functools import partial
+from queue import SimpleQueue
+
+from baton.contract import (
+    Abort,
+    CacheCleared,
+    ClearCache,
+    Command,
+    Emit,
+    End,
+    EngineInfo,
+    LoadSnapshot,
+    OutputBatch,
+    Release,
+    Request,
+    Shutdown,
+    Ticket,
+)
+from baton.engines.builtin.vision.results import Embedded, ImagesChanged
+from baton.engines.builtin.vision.service import ImageService
+from baton.transfer.events import TransferCrashed
+
+EncoderItem = Command | Embedded | ImagesChanged | TransferCrashed
+
+
+class EncoderEngine:
+    def __init__(
+        self, info: EngineInfo, service: ImageService, inbox: SimpleQueue[EncoderItem], emit: Emit
+    ) -> None:
+        self.info = info
+        self._service = service
+        self._inbox = inbox
+        self._emit = emit
+        self._orders: dict[str, object] = {}  # an id may be used again, so it cannot be the owner
+
+    def send(self, command: Command) -> None:
+        self._inbox.put(command)
+
+    def run(self) -> None:
+        try:
+            self._emit(OutputBatch(load=self._load()))
+            while not isinstance(item := self._inbox.get(), Shutdown):
+                end = self._handle(item)
+                cleared = (CacheCleared(),) if isinstance(item, ClearCache) else ()
+                self._emit(OutputBatch((end,) if end else (), load=self._load(), cleared=cleared))
+        finally:
+            self._service.close()
+
+    def progress(self) -> int | None:
+        return self._service.progress()
+
+    def _handle(self, item: EncoderItem) -> End | None:
+        match item:
+            case Request() if not item.images:
+                return End(item.request_id, 0, "stop")
+            case Request():
+                owner = self._orders[item.request_id] = object()
+                self._service.order(owner, item, partial(_too_long, self.info.max_seq_len))
+            case Embedded():
+                return self._finish(item)
+            case Abort() if item.request_id in self._orders:
+                self._service.cancel(self._orders.pop(item.request_id))
+                return End(item.request_id, 0, "cancelled")
+            case Release():
+                self._service.release(item.ticket.images)
+            case ClearCache():
+                self._service.clear_cache()
+            case TransferCrashed():
+                raise RuntimeError("the transfer thread failed") from item.error
+        return None
+
+    def _finish(self, embedded: Embedded) -> End | None:
+        name = next((name for name, each in self._orders.items() if each is embedded.owner), None)
+        if name is None:  # it crossed an abort
+            self._service.release(embedded.images)
+            return None
+        del self._orders[name]
+        if embedded.failure is not None:
+            return End(name, 0, "error", embedded.failure)
+        tokens = sum(len(image.token_ids) for image in embedded.images)
+        ticket = Ticket(self.info.layout, tokens, 0, (), images=embedded.images)
+        return End(name, 0, "stop", ticket=ticket)
+
+    def _load(self) -> LoadSnapshot:
+        running = min(len(self._orders), 1)  # the tower takes one request at a time
+        waiting = len(self._orders) - running
+        load = LoadSnapshot(requests={"waiting": waiting, "transferring": 0, "running": running})
+        return self._service.add_to(load)
+
+
+def _too_long(context: int, added_tokens: int) -> str | None:
+    if added_tokens < context:
+        return None
+    return f"the images take at least {added_tokens} tokens, but the context holds {context}"
