@@ -21,6 +21,8 @@ from baton.contract import (
     Shutdown,
 )
 from baton.engines.trtllm.abilities import Abilities
+from baton.engines.trtllm.image_inputs import ImageInputs
+from baton.engines.trtllm.images import Images
 from baton.engines.trtllm.kv_events import EventTranslator
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.native_metrics import NativeMetrics
@@ -50,6 +52,7 @@ class TrtllmEngine:
         info: EngineInfo,
         factory_names: tuple[str, ...],
         emit: Emit,
+        image_inputs: ImageInputs | None = None,
     ) -> None:
         self.info = info
         self._llm = llm
@@ -71,7 +74,10 @@ class TrtllmEngine:
         self._pulls = Pulls(
             library, self._launcher, abilities, info.layout, timeout_ms, self._spawn
         )
-        self._phases = Phases(library, info, abilities, self._launcher, self._pulls, self._metrics)
+        self._images = image_inputs and Images(image_inputs, info, self._outbox)
+        self._phases = Phases(
+            library, info, abilities, self._launcher, self._pulls, self._metrics, self._images
+        )
 
     def note_iterations(self, iterations: list[dict[str, Any]]) -> None:
         for stats in iterations:
@@ -137,6 +143,8 @@ class TrtllmEngine:
                 self._close(request)
             case Release():
                 self._pulls.release(command.ticket)
+                if self._images is not None:
+                    self._images.release(command.ticket)
             case ClearCache():
                 if refusal := self._reset_cache():
                     self._outbox.add_cleared(CacheCleared(refusal=refusal))
@@ -168,6 +176,8 @@ class TrtllmEngine:
         del self._open[request.request_id]
         if request.ticket is not None:
             self._pulls.release(request.ticket)
+        if self._images is not None:
+            self._images.close(request)
 
     def _take_stats(self, iterations: list[dict[str, Any]]) -> None:
         self._progress.note()

@@ -7,19 +7,37 @@ from typing import Any
 import msgspec
 
 from baton.contract import Emit, Engine, Request, Sampling, StartError
+from baton.contract.limits import LANGUAGE_ROLES
 from baton.engines.logits_processors import resolve_factories
 from baton.engines.trtllm.arguments import adapt_arguments, check_arguments
 from baton.engines.trtllm.description import describe, read_model_config
+from baton.engines.trtllm.encoder import TrtllmEncoder
 from baton.engines.trtllm.engine import TrtllmEngine, shut_down
 from baton.engines.trtllm.environment import environment_defaults
+from baton.engines.trtllm.image_inputs import ImageInputs
 from baton.engines.trtllm.kv_events import PROBE_SALT
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.options import TrtllmOptions
+from baton.engines.trtllm.roles import role_refusals
 from baton.engines.trtllm.sampling import sampling_keywords
 
 logger = logging.getLogger(__name__)
 
 _FIRST_STATS_SECONDS = 5
+# The rest of an engine file is about the language model.
+_ENCODER_ARGUMENTS = (
+    "model",
+    "revision",
+    "tokenizer",
+    "trust_remote_code",
+    "dtype",
+    "tensor_parallel_size",
+    "max_batch_size",
+    "max_num_tokens",
+    "model_kwargs",
+    "multimodal_config",
+    "telemetry_config",
+)
 
 
 def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
@@ -33,11 +51,18 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
     resolve_factories(options.logits_processors)
     config = read_model_config(options.engine_args)
     library = Library()
-    llm = _load(library, adapt_arguments(options, library))
+    if options.role == "encode":
+        return _create_encoder(library, options, config, emit)
+    llm = _load(library, library.LLM, adapt_arguments(options, library))
     try:
+        inputs = ImageInputs(library, llm, options) if options.multimodal else None
         stats = _warm_up(library, llm)
         info = describe(llm.args, config, _pool(llm, stats), library.version)
-        engine = TrtllmEngine(library, llm, info, options.logits_processors, emit)
+        refusals = role_refusals(options.role, library, llm.args, info)
+        info = msgspec.structs.replace(
+            info, takes_images=options.multimodal, role_refusals=refusals
+        )
+        engine = TrtllmEngine(library, llm, info, options.logits_processors, emit, inputs)
     except BaseException:
         shut_down(llm)
         raise
@@ -51,9 +76,33 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
     return engine
 
 
-def _load(library: Library, engine_args: dict[str, Any]) -> Any:
+def _create_encoder(
+    library: Library, options: TrtllmOptions, config: dict[str, Any], emit: Emit
+) -> TrtllmEncoder:
+    args = adapt_arguments(options, library)
+    args = {name: args[name] for name in _ENCODER_ARGUMENTS if name in args}
+    encoder = _load(library, library.MultimodalEncoder, args)
     try:
-        return library.LLM(**engine_args)
+        inputs = ImageInputs(library, encoder, options)
+        if not inputs.takes_handles:
+            raise StartError(
+                f"TensorRT-LLM {library.version} cannot encode for {args['model']} on a worker of "
+                "its own; leave the encode worker out"
+            )
+    except BaseException:
+        shut_down(encoder)
+        raise
+    info = msgspec.structs.replace(
+        describe(encoder.args, config, {}, library.version),
+        takes_images=True,
+        role_refusals=dict.fromkeys(LANGUAGE_ROLES, "an encode worker loads no language model"),
+    )
+    return TrtllmEncoder(library, encoder, inputs, info, emit)
+
+
+def _load(library: Library, kind: Any, engine_args: dict[str, Any]) -> Any:
+    try:
+        return kind(**engine_args)
     except (ValueError, RuntimeError, OSError) as error:
         logger.debug("TensorRT-LLM did not start", exc_info=True)
         cause = f" ({error.__cause__})" if error.__cause__ else ""

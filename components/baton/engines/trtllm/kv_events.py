@@ -12,6 +12,8 @@ logger = logging.getLogger(__name__)
 
 # The engine caches every prompt. Under this salt nobody finds a probe's, and none is published.
 PROBE_SALT = "baton-probe"
+# Nor is a prompt with images, whose salt begins like this: the router sees it unexpanded.
+IMAGE_SALT = "baton-images-"
 
 _REMEMBERED_PROMPTS = 4096
 
@@ -77,15 +79,19 @@ class EventTranslator:
         )
         salt = blocks[0].get("cache_salt", data.get("cache_salt", likely))
         salts.update(dict.fromkeys(hashes, salt))
-        if salt != PROBE_SALT:
+        if _is_published(salt):
             yield BlocksStored(hashes, token_ids, parent, salt, rank)
 
     def _removed(self, rank: int, data: dict[str, Any]) -> Iterator[BlocksRemoved]:
         salts = self._salts_by_rank[rank]
         # A partial block is unknown here, and like a probe's it was never published.
         hashes = map(_signed, data["block_hashes"])
-        if published := tuple(h for h in hashes if salts.pop(h, PROBE_SALT) != PROBE_SALT):
+        if published := tuple(h for h in hashes if _is_published(salts.pop(h, PROBE_SALT))):
             yield BlocksRemoved(published, rank)
+
+
+def _is_published(salt: str | None) -> bool:
+    return salt != PROBE_SALT and not (salt or "").startswith(IMAGE_SALT)
 
 
 def _signed(block_hash: object) -> int:

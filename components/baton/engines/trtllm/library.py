@@ -3,6 +3,7 @@
 Features are probed, never inferred from a version number.
 """
 
+import contextlib
 import dataclasses
 import inspect
 from typing import Any
@@ -25,6 +26,7 @@ class Library:
             ) from None
         self.version: str = tensorrt_llm.__version__
         self.LLM: Any = llmapi.LLM
+        self.MultimodalEncoder: Any = llmapi.MultimodalEncoder
         self.TorchLlmArgs: Any = llmapi.TorchLlmArgs
         self.SamplingParams: Any = llmapi.SamplingParams
         self.GuidedDecodingParams: Any = llmapi.GuidedDecodingParams
@@ -33,8 +35,15 @@ class Library:
         self.Logprob: Any = Logprob
         self.MetricsCollector: Any = MetricsCollector
         self.RequestError: type[Exception] = llmapi.RequestError
+        self.SharedTensorContainer: Any = None
+        with contextlib.suppress(ImportError):  # it is private, and only frees unused embeddings
+            from tensorrt_llm._torch.shared_tensor import SharedTensorContainer
+
+            self.SharedTensorContainer = SharedTensorContainer
 
         self.handoff_fields = _field_names(self.DisaggregatedParams)
+        # Releases from before these ids may refuse a context-only request under that scheduler.
+        self.overlaps_context_only = "disagg_request_id" in self.handoff_fields
         self.takes_priority = "priority" in inspect.signature(self.LLM.generate_async).parameters
         # Without this field, logprobs list the likeliest tokens only, and may lack the sampled one.
         self.reports_sampled_logprob = "logprobs_mode" in _field_names(self.SamplingParams)

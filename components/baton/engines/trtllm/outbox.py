@@ -11,6 +11,7 @@ from baton.contract import (
     Emit,
     EngineInfo,
     Frame,
+    ImageSource,
     KvEvent,
     LoadSnapshot,
     OutputBatch,
@@ -36,6 +37,10 @@ class Outbox:
         # Statistics do not say whose an iteration was, but a health check comes only in a rest.
         self.counts_iterations = False
         self._totals: Counter[Total] = Counter()
+        self._images: Counter[ImageSource] = Counter()
+        if info.takes_images:
+            self._images.update({"encoded": 0, "transferred": 0})
+            self._totals["image_fallbacks"] = 0
         self._emit = emit
         self._num_blocks = info.num_blocks
         self._used_blocks = [0] * info.data_parallel_size
@@ -72,6 +77,12 @@ class Outbox:
     def add_transfer(self, report: TransferReport) -> None:
         self._transfers.append(report)
         self.schedule()
+
+    def count_images(self, source: ImageSource, count: int) -> None:
+        self._images[source] += count
+
+    def count_image_fallbacks(self, count: int) -> None:
+        self._totals["image_fallbacks"] += count
 
     def set_native_metrics(self, text: str) -> None:
         self._native_metrics = text
@@ -124,4 +135,5 @@ class Outbox:
             generated_tokens=self.generated_tokens,
             used_blocks_by_rank=tuple(self._used_blocks) if self._knows_blocks else (),
             totals=dict(self._totals),
+            images=dict(self._images),
         )

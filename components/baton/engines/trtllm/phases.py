@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from functools import partial
+from typing import Any
 
 from baton.contract import (
     ChoiceFinish,
@@ -15,6 +17,7 @@ from baton.contract import (
 )
 from baton.engines.trtllm.abilities import Abilities
 from baton.engines.trtllm.handoff import Handoff, context_params, generation_params, pack
+from baton.engines.trtllm.images import Images
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.native_metrics import NativeMetrics
 from baton.engines.trtllm.pulls import Pulls
@@ -34,6 +37,7 @@ class Phases:
         launcher: Launcher,
         pulls: Pulls,
         metrics: NativeMetrics,
+        images: Images | None,
     ) -> None:
         self._library = library
         self._info = info
@@ -41,10 +45,14 @@ class Phases:
         self._launcher = launcher
         self._pulls = pulls
         self._metrics = metrics
+        self._images = images
         self._logged_reasons: set[str] = set()
 
     async def serve(self, request: Request, reply: Reply) -> Ticket | None:
         """Add the request's tokens to `reply`, or return its ticket. Raises `RequestFailed`."""
+        if request.images and self._images is not None:
+            request = await self._images.expand(request)
+            reply.expand(request)
         if problem := self._abilities.refusal(request):
             raise RequestFailed("invalid_request", problem)
         if request.phase == "prefill":
@@ -73,9 +81,8 @@ class Phases:
         self, request: Request, reply: Reply, choice: int = 0, answered: tuple[int, ...] = ()
     ) -> None:
         limit = output_limit(request, self._info) - len(answered)
-        run = self._launcher.launch(request, limit, choice=choice, answered=answered)
+        run = await self._begin(request, limit, answered, choice=choice)
         try:
-            await run.first_output()
             if choice == 0:
                 cached = reply.count_computed_prompt(run.handle.cached_tokens)
                 if not answered:  # else the ticket's figure has gone out already
@@ -84,14 +91,19 @@ class Phases:
         finally:
             run.abort()
 
+    async def _begin(
+        self, request: Request, limit: int, answered: tuple[int, ...] = (), **keywords: Any
+    ) -> Run:
+        launch = partial(self._launcher.launch, request, limit, answered=answered, **keywords)
+        if request.images and self._images is not None:
+            return await self._images.begin(request, launch, answered)
+        return await launch().begin()
+
     async def _prefill(self, request: Request, reply: Reply) -> Ticket | None:
         splits = not (request.probe or self._abilities.reason_not_to_split(request.sampling))
         params = context_params(self._library) if splits else None
-        run = self._launcher.launch(request, 1, handoff_params=params)
-        try:
-            await run.first_output()
-        finally:
-            run.abort()
+        run = await self._begin(request, 1, handoff_params=params)
+        run.abort()
         output = run.output
         reply.cached_tokens = reply.count_computed_prompt(run.handle.cached_tokens)
         # The engine holds blocks unless it says `stop`, whatever the token is.

@@ -17,6 +17,7 @@ from baton.engines.trtllm.outbox import Outbox, RequestState
 class Reply:
     def __init__(self, request: Request, outbox: Outbox) -> None:
         self.cached_tokens = 0
+        self._added_tokens = 0
         self._ended = False
         self._request = request
         self._outbox = outbox
@@ -26,6 +27,11 @@ class Reply:
         self._finishes: set[ChoiceFinish | None] = set()
         self._transfer_open = request.phase == "decode"
         self.enter("waiting")
+
+    def expand(self, request: Request) -> None:
+        """Take the request with its images expanded."""
+        self._added_tokens = len(request.prompt) - len(self._request.prompt)
+        self._request = request
 
     def enter(self, state: RequestState | None) -> None:
         if self._counted and state != self._state and not self._ended:
@@ -65,9 +71,9 @@ class Reply:
     ) -> None:
         if self._ended:  # another choice can take one more step before it is cancelled
             return
-        request_id, cached = self._request.request_id, self.cached_tokens
+        request_id, counts = self._request.request_id, (self.cached_tokens, self._added_tokens)
         self._outbox.add_frame(
-            Tokens(request_id, self._number, token_ids, choice, logprobs, finish, cached)
+            Tokens(request_id, self._number, token_ids, choice, logprobs, finish, *counts)
         )
         self._number += 1
         self._finishes.add(finish)

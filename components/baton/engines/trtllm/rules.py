@@ -10,10 +10,12 @@ def problems(options: TrtllmOptions) -> Iterator[str]:
     """What would load for minutes and then fail every request."""
     args = options.engine_args
     transceiver = args.get("cache_transceiver_config") or {}
-    if options.role != "aggregated" and not transceiver.get("backend"):
+    if options.role in ("prefill", "decode") and not transceiver.get("backend"):
         yield f"a {options.role} worker needs cache_transceiver_config.backend; set it to NIXL"
     if args.get("guided_decoding_backend") and args.get("skip_tokenizer_init"):
         yield "guided_decoding_backend needs the tokenizer; remove skip_tokenizer_init"
+    if options.multimodal and args.get("skip_tokenizer_init"):
+        yield "images need the tokenizer; remove skip_tokenizer_init"
     if options.logits_processors and args.get("speculative_config"):
         yield "a logits processor cannot steer drafted tokens; remove it or speculative_config"
 

@@ -1,11 +1,12 @@
 """Requests as TensorRT-LLM sees them. A run is one `generate_async` call, for one choice."""
 
+import dataclasses
 import tempfile
 import threading
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from baton.contract import ErrorKind, Failure, Request, TransferReport
 from baton.engines.logits_processors import ProcessorInfo
@@ -67,6 +68,15 @@ class Run:
                 raise RequestFailed("internal", "TensorRT-LLM ended the request without a token")
             await self.step()
 
+    async def begin(self) -> Self:
+        """Wait for the first output, or leave nothing running."""
+        try:
+            await self.first_output()
+        except BaseException:
+            self.abort()
+            raise
+        return self
+
     def abort(self) -> None:
         """Nothing else frees the request: the engine runs on when its reader leaves."""
         if not self.handle.finished and not self.stopping.is_set():
@@ -116,8 +126,16 @@ class Launcher:
         answered: tuple[int, ...] = (),
         handoff_params: Any = None,
         discarded: bool = False,
+        inputs: dict[str, Any] | None = None,
+        embeddings: dict[str, Any] | None = None,
     ) -> Run:
-        """Start one choice. `answered` are its tokens so far, which the run continues."""
+        """Start one choice. `answered` are its tokens so far, which the run continues.
+
+        `inputs` stand for all the tokens if there are images, and `embeddings` are an encoder's.
+        """
+        if embeddings is not None:
+            whole = self._library.DisaggregatedParams(request_type="context_and_generation")
+            handoff_params = dataclasses.replace(handoff_params or whole, **embeddings)
         steering = Steering(
             ProcessorInfo(str(self._llm.args.model), request.sampling, choice),
             request.stopping,
@@ -130,7 +148,9 @@ class Launcher:
         self._events.expect(request.prompt, keywords["cache_salt"])
         try:
             params = self._sampling_params(request, max_tokens, steering)
-            handle = self._llm.generate_async([*request.prompt, *answered], params, **keywords)
+            handle = self._llm.generate_async(
+                inputs or [*request.prompt, *answered], params, **keywords
+            )
         except (self._library.RequestError, ValueError, NotImplementedError) as error:
             raise RequestFailed("invalid_request", str(error)) from None
         return Run(handle, steering, self._library.RequestError, self._stopping, self._progress)
@@ -149,6 +169,7 @@ class Launcher:
             )
         return self._library.SamplingParams(
             max_tokens=max_tokens,
+            add_special_tokens=False,  # a prompt that goes in as text has had them
             logits_processor=steering if steering.needed else None,
             return_perf_metrics=self._llm.args.enable_iter_perf_stats,
             **keywords,

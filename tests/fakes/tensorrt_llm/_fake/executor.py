@@ -30,6 +30,7 @@ class Sequence:
     salt: str | None
     rank: int
     processors: list
+    images: bytes
     aborted: bool = False
     blocks: int = 0
     steps: int = 0
@@ -88,14 +89,16 @@ class Executor:
         if self._fatal_error is not None or self.stopped:
             raise self._fatal_error or RuntimeError("LLM is shutting down")
 
-    def submit(self, handle, call, kind, processors):
+    def submit(self, handle, call, kind, processors, images):
         rank = getattr(call["scheduling_params"], "attention_dp_rank", None) or 0
         if not isinstance(processors, list):
             processors = [processors] if processors else []
         with self._changed:
             self.calls.append(call)
             self.sequences += [
-                Sequence(handle, i, kind, call["streaming"], call["cache_salt"], rank, processors)
+                Sequence(
+                    handle, i, kind, call["streaming"], call["cache_salt"], rank, processors, images
+                )
                 for i in range(handle.sampling_params.n)
             ]
             self._changed.notify()
@@ -194,7 +197,7 @@ class Executor:
             sequence.transfer_deadline = self.transceiver.deadline()
         else:
             sequence.cached_tokens = pool.cached_tokens(prompt, sequence.salt)
-            sequence.cache = sequence.prompt_cache = extend_cache(b"", prompt)
+            sequence.cache = sequence.prompt_cache = extend_cache(sequence.images, prompt)
             pool.store(prompt, sequence.salt)
 
     def _receive(self, sequence):

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import json
 import pickle
@@ -5,6 +6,8 @@ from pathlib import Path
 
 from .._fake.executor import Executor
 from .._fake.release import LEGACY, REQUIRED, declared
+from .._fake.vision import DefaultInputProcessor, VisionInputProcessor
+from .._torch.shared_tensor import SharedTensorContainer
 from ..executor.result import RequestOutput
 from ..executor.utils import RequestError
 from ..sampling_params import SamplingParams
@@ -35,7 +38,17 @@ class LLM:
         if (ranks := args.tensor_parallel_size * args.pipeline_parallel_size) > GPUS:
             raise RuntimeError(f"Only {GPUS} GPUs are available, but {ranks} are required.")
         self._config = json.loads(Path(model, "config.json").read_text())
+        self._config |= self._config.get("text_config", {})
         self._executor = Executor(args, self._config)
+
+    @functools.cached_property
+    def input_processor(self):
+        kind = VisionInputProcessor if "vision_config" in self._config else DefaultInputProcessor
+        return kind(self.args.model, self._config)
+
+    @property
+    def tokenizer(self):
+        return None if self.args.skip_tokenizer_init else self.input_processor.tokenizer
 
     def generate_async(self, *args, **kwargs):
         bound = _GENERATE.bind(self, *args, **kwargs)
@@ -43,9 +56,15 @@ class LLM:
         call = bound.arguments
         self._executor.raise_if_down()
         prompt, handoff = call["inputs"], call["disaggregated_params"]
+        params = self._prepare(call["sampling_params"] or SamplingParams())
+        handles, embeddings = getattr(handoff, "multimodal_embedding_handles", None), []
+        if isinstance(prompt, dict) and handles is not None:
+            prompt = self.input_processor.with_handles(prompt, handles)
+        elif isinstance(prompt, dict):
+            prompt, extra = self.input_processor(prompt, params)
+            embeddings = [content for content, _ in (extra or {}).get("multimodal_data", ())]
         if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int)):
             raise TypeError(f"Invalid type of inputs: {type(prompt)}")
-        params = self._prepare(call["sampling_params"] or SamplingParams())
         kind = handoff.request_type if handoff else "context_and_generation"
         if kind != "context_and_generation" and params.best_of > 1:
             raise ValueError("Disaggregated requests return one sequence")
@@ -59,7 +78,18 @@ class LLM:
             raise RequestError(f"The prompt length should not exceed max_num_tokens ({budget})")
         handle = RequestOutput(self._executor, prompt, params, handoff)
         processors = pickle.loads(pickle.dumps(params.logits_processor))
-        self._executor.submit(handle, call, kind, processors)
+        try:
+            embeddings += [SharedTensorContainer(each).get_local_view() for each in handles or ()]
+        except RuntimeError as error:
+            handle._put(RequestError(str(error)))
+            return handle
+        if (
+            kind != "generation_only"
+            and max(prompt) >= self._config["vocab_size"]
+            and not embeddings
+        ):
+            self._executor.violate("an expanded prompt is computed without its images")
+        self._executor.submit(handle, call, kind, processors, b"".join(embeddings))
         return handle
 
     generate_async.__signature__ = _GENERATE

@@ -1,0 +1,123 @@
+"""Requests with images on an `LLM`: with an encoder's handles if they serve, else with pictures."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from baton.contract import EngineInfo, Request, Ticket
+from baton.contract.limits import expansion_refusal
+from baton.engines.causes import CauseLog
+from baton.engines.trtllm.image_inputs import Handles, ImageInputs, unpack_handles
+from baton.engines.trtllm.kv_events import IMAGE_SALT
+from baton.engines.trtllm.outbox import Outbox
+from baton.engines.trtllm.runs import RequestFailed, Run
+
+# `Launcher.launch`, lacking only `inputs` and `embedding_params`.
+Launch = Callable[..., Run]
+
+_REMEMBERED_HANDLES = 65536
+_FALLBACK = (
+    "Encoding images here instead of taking the encoder's embeddings, because %s. Repeats are "
+    "only counted, in baton_image_fallbacks_total."
+)
+
+
+@dataclass
+class _Open:
+    asked: Request
+    pictures: list[Any]
+    counted: bool = False  # its first run stands for all its choices
+
+
+class Images:
+    """Use it on the event loop only."""
+
+    def __init__(self, inputs: ImageInputs, info: EngineInfo, outbox: Outbox) -> None:
+        self._inputs = inputs
+        self._info = info
+        self._outbox = outbox
+        self._thread = ThreadPoolExecutor(1, "images")
+        self._open: dict[str, _Open] = {}
+        self._used: OrderedDict[str, None] = OrderedDict()
+        self._causes = CauseLog(logging.getLogger(__name__), _FALLBACK)
+
+    async def expand(self, request: Request) -> Request:
+        """The request as the engine sees it. `close` follows, whatever happens."""
+
+        def measure() -> tuple[list[Any], tuple[int, ...]]:
+            pictures = self._inputs.pictures(request)
+            return pictures, self._inputs.expanded(request.prompt, pictures)
+
+        try:
+            pictures, prompt = await asyncio.wrap_future(self._thread.submit(measure))
+        except Exception as error:  # each model's processor raises what it likes
+            raise RequestFailed("invalid_request", f"the images cannot be used: {error}") from None
+        if problem := expansion_refusal(request, self._info, len(prompt) - len(request.prompt)):
+            raise RequestFailed("invalid_request", problem)
+        self._open[request.request_id] = _Open(request, pictures)
+        # A decode engine is given no image, and would file its blocks under the tokens alone.
+        salt = IMAGE_SALT + self._inputs.key(request, request.cache_salt)
+        return replace(request, prompt=prompt, cache_salt=salt)
+
+    async def begin(self, request: Request, launch: Launch, answered: tuple[int, ...]) -> Run:
+        """A run that has its first output."""
+        state = self._open[request.request_id]
+        asked, count = state.asked, 0 if state.counted else len(request.images)
+        state.counted = True
+        prompt = (*asked.prompt, *answered)
+        if count and (ticket := _unopened_ticket(asked)) is not None:
+            try:
+                handles = self._usable(asked, ticket)
+                run = launch(inputs=self._inputs.inputs(prompt, None), embeddings=handles.params)
+                self._use(handles)
+                await run.begin()
+            except RequestFailed as error:
+                self._causes.note(str(error))
+                self._outbox.count_image_fallbacks(count)
+            else:
+                self._outbox.count_images("transferred", count)
+                return run
+        run = await launch(inputs=self._inputs.inputs(prompt, state.pictures)).begin()
+        self._outbox.count_images("encoded", count)
+        return run
+
+    def close(self, request: Request) -> None:
+        self._open.pop(request.request_id, None)
+        if (ticket := _unopened_ticket(request)) is not None:
+            self.release(ticket)
+
+    def release(self, ticket: Ticket) -> None:
+        handles = unpack_handles(ticket)
+        if handles is not None and handles.reachable and handles.name not in self._used:
+            self._use(handles)
+            self._thread.submit(self._inputs.free, handles)
+
+    def _usable(self, request: Request, ticket: Ticket) -> Handles:
+        handles = unpack_handles(ticket)
+        if handles is None or handles.key != self._inputs.key(request, request.prompt):
+            problem = "the encoder had another release, model, prompt or --mm-processor-kwargs"
+        elif not handles.reachable:
+            problem = "the encoder is on another host, where its embeddings now stay allocated"
+        elif not self._inputs.takes_handles:
+            problem = "TensorRT-LLM takes no embeddings from an encoder for this model"
+        elif handles.name in self._used:
+            problem = "they have been used before"
+        else:
+            return handles
+        raise RequestFailed("internal", problem)
+
+    def _use(self, handles: Handles) -> None:
+        self._used[handles.name] = None
+        if len(self._used) > _REMEMBERED_HANDLES:
+            self._used.popitem(last=False)
+
+
+def _unopened_ticket(request: Request) -> Ticket | None:
+    """Prefill has had the one that comes with a decode request."""
+    return None if request.phase == "decode" else request.image_ticket
