@@ -18,12 +18,12 @@ def prefill(count=3, ms=100, busy=0.2, waiting=0, leased=0):
     return Side(tuple(workers), ms / 1e3, busy * count, served=10 * busy * count)
 
 
-def decode(count=3, ms=10, running=20, waiting=0, pool=0.1, streams=0):
+def decode(count=3, ms=10, running=20, waiting=0, pool=0.1, left=0):
     workers = [
         Reading(f"d{n}", "decode", Totals(), waiting=waiting, running=running - n, active=pool)
         for n in range(count)
     ]
-    return Side(tuple(workers), ms / 1e3, count, served=1000, streams=streams)
+    return Side(tuple(workers), ms / 1e3, count, served=1000, left_behind=left)
 
 
 SLOW_PREFILL, SLOW_DECODE = prefill(ms=1500, busy=1), decode(ms=70)
@@ -81,7 +81,7 @@ def test_nothing_moves_where_a_worker_would_not_help(first, second):
         (SLOW_PREFILL, SLOW_DECODE, RULES, "both miss"),
         (SLOW_PREFILL, decode(ms=25), RULES, "would miss"),
         (SLOW_PREFILL, decode(pool=0.5), RULES, "would miss"),
-        (SLOW_PREFILL, decode(ms=15, streams=60), RULES, "would miss"),
+        (SLOW_PREFILL, decode(ms=15, left=0.3), RULES, "would miss"),
         (prefill(busy=0.65), SLOW_DECODE, RULES, "would miss"),
         (prefill(ms=500, busy=0.5), SLOW_DECODE, RULES, "would miss"),
         (SLOW_PREFILL, decode(count=1), RULES, "minimum"),

@@ -36,8 +36,8 @@ def test_a_sides_work_includes_that_of_a_worker_which_has_left_it():
 def test_streams_left_on_a_prefill_worker_are_decodes_load():
     window = Window(5)
     window.add(0, [prefill("a", 0, 0), prefill("b", 0, 0)])
-    sides = window.add(1, [prefill("a", 1, 1, 0.1), prefill("b", 1, 1, 1, gaps=500, running=9)])
-    assert (sides["prefill"].work, sides["decode"].streams) == (0.2, 9)
+    sides = window.add(1, [prefill("a", 1, 1, 0.1), prefill("b", 1, 1, 1, gaps=500, active=0.6)])
+    assert (sides["prefill"].work, sides["decode"].left_behind) == (0.2, 0.6)
 
 
 def test_a_side_that_finishes_nothing_grows_late():

@@ -15,6 +15,7 @@ from baton.bench.workload import closed_loop
 from baton.contract import EngineSpec, InProcessClient, Request, Sampling, Stopping, assemble
 from baton.engines.builtin.model.config import read_config
 from baton.errors import BatonError
+from baton.planner.profile import read_profile
 
 SMALL = ["--batch", "1", "4", "--steps", "4", "--prompts", "2", "--prompt-tokens", "20", "90"]
 
@@ -27,7 +28,7 @@ def one_thread(monkeypatch):
 def test_it_reports_each_figure(tiny_model, tmp_path, capsys):
     path = tmp_path / "engine.json"
     more = ["--peer", "transformers", "--generate", "3", "10-30", "5", "--json", str(path)]
-    assert main(["--model", tiny_model, "--context", "50", *SMALL, *more]) == 0
+    assert main(["--model", tiny_model, "--context", "9", "50", *SMALL, *more]) == 0
     output = capsys.readouterr().out
     assert len(re.findall(r"decode step, context 50, batch [14], .*: [\d.]+ ms", output)) == 4
     assert len(re.findall(r"prefill, 2 prompts of 20 to 90, .*: [\d,]+ tokens/s", output)) == 2
@@ -36,7 +37,10 @@ def test_it_reports_each_figure(tiny_model, tmp_path, capsys):
     report = json.loads(path.read_text())
     (generation,) = report["generation"]
     assert (report["format"], report["version"]) == ("baton-bench-engine", 1)
-    assert (len(report["decode"]), list(report["floors"]["products_ms"])) == (4, ["1", "4"])
+    assert (len(report["decode"]), list(report["floors"]["products_ms"])) == (8, ["1", "4"])
+    prompts = [(each["tokens"], each["streams"]) for each in report["prompt_steps"]]
+    assert prompts[3:] == [(496, 0), (1500, 0), (16, 1), (64, 1), (256, 1), (496, 1), (511, 1)]
+    assert read_profile(path).times.step(2, 100, [(0, 100)]) > 0
     assert generation["total_output_tokens"] == 15
     assert len(generation["seconds"]) == len(generation["peer_seconds"]) == 2
 

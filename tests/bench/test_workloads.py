@@ -6,6 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from baton.bench.prompts import PromptWriter, load_tokenizer
+from baton.bench.shifting import Phase, Shifting
 from baton.bench.synthetic import Fixed, Lengths, Mixed, MultiTurn, SharedPrefix
 from baton.bench.workload import Span, arrival_times, closed_loop, reusable_tokens, warm_up_for
 from tests.support.processes import run_module
@@ -96,3 +97,16 @@ def test_workloads_load_without_the_load_generator():
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert {"baton.bench.synthetic", "baton.bench.trace"} <= loaded
     assert not loaded & {"aiohttp", "numpy", "torch", "baton.bench.load"}
+
+
+def test_phases_keep_their_rates_and_fade_into_each_other():
+    phases = (
+        Phase(100, 40, Lengths(900, 900), Lengths(5, 5)),
+        Phase(100, 20, Lengths(9, 9), Lengths(500, 500)),
+    )
+    calls = Shifting(phase=phases, ramp_seconds=40).calls(0)
+    assert [call.arrival for call in calls] == sorted(call.arrival for call in calls)
+    first, second = ([c.arrival for c in calls if c.input_tokens == n] for n in (900, 9))
+    assert (len(first), len(second)) == pytest.approx((4000, 2000), rel=0.05)
+    assert 80 < min(second) < 90 < 110 < max(first) < 120
+    assert sum(time > 100 for time in first) == pytest.approx(40 * 20 / 4, rel=0.2)

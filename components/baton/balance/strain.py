@@ -39,9 +39,11 @@ def decode_strain(side: Side, limit_ms: float, count: int) -> Strain:
     requests = side.running + side.waiting
     # A request that waits for room makes no tokens, which the mean does not show until it runs.
     growth = requests / side.running if side.running else 1
+    pools = sum(worker.active for worker in side.workers)
     if count < len(side.workers):
-        growth *= len(side.workers) / count * (1 + side.streams / max(requests, 1))
-    pool = fmean(worker.active for worker in side.workers) * growth
+        # The load of the workers that left last has yet to reach the others.
+        growth *= len(side.workers) / count * (1 + side.left_behind / pools if pools else 1)
+    pool = pools / len(side.workers) * growth
     if side.work / count < _QUEUES_FROM and not side.waiting:
         return Strain(0, f"decode is {side.work / count:.0%} busy")
     if requests <= count:

@@ -42,7 +42,7 @@ class Side:
     latency: float = 0  # in seconds: to the first token on prefill, between tokens on decode
     work: float = 0  # how many workers it kept busy
     served: float = 0  # first tokens, or later ones, in a second
-    streams: float = 0  # those that still run on workers which have left for prefill
+    left_behind: float = 0  # the pools that streams still fill on workers now on prefill
 
     @property
     def waiting(self) -> float:
@@ -74,7 +74,7 @@ class Window:
         seconds = 0 if self._read_at is None else now - self._read_at
         grown = [(each, growth) for each in readings if (growth := self._growth(each))]
         self._read_at, self._latest = now, {(each.name, each.pid): each.totals for each in readings}
-        streams = sum(each.running for each, new in grown if each.role == "prefill" and new.gaps)
+        left = sum(each.active for each, new in grown if each.role == "prefill" and new.gaps)
         sides = {}
         for role in ROLES:
             workers = tuple(each for each in readings if each.role == role)
@@ -86,7 +86,7 @@ class Window:
                 max(mean, self._stuck_seconds(role, now, workers, latest)),
                 total.busy_seconds / total.seconds if total.seconds else 0,
                 total.served / total.seconds if total.seconds else 0,
-                streams if role == "decode" else 0,
+                left if role == "decode" else 0,
             )
         return sides
 

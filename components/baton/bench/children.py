@@ -1,46 +1,23 @@
-"""The processes that a benchmark starts: graphs, and jobs that need torch. None outlives it."""
+"""A benchmark's jobs that need torch, each in a process of its own. None outlives it."""
 
 import asyncio
-import contextlib
-import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from baton.errors import BatonError
-from baton.graph.plan import Launch
-from baton.graph.process import Process
+from baton.graph.background import Log, running_module
 from baton.runtime.lifecycle import exit_status, first_of
 
 _POLL_SECONDS = 0.25
-_STOP_SECONDS = 15
 _JOB, _RESULTS = "job.json", "results.jsonl"
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-Log = Callable[[str], None]
-
-
-@contextlib.asynccontextmanager
-async def running_module(
-    module: str, argv: Sequence[str], env: Mapping[str, str], log: Log
-) -> AsyncIterator[Process]:
-    launch = Launch(module, "bench", module, tuple(argv), dict(env), "never", 0)
-    process = await Process.start(launch, os.environ, log)
-    try:
-        yield process
-    finally:
-        process.terminate()
-        try:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _STOP_SECONDS)
-        finally:
-            process.kill()
-            await process.wait()
 
 
 async def run_job(

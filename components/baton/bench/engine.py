@@ -35,7 +35,7 @@ from baton.bench.prompts import PromptWriter
 from baton.bench.shapes import write_shape
 from baton.bench.stopping import INTERRUPTED_STATUS, run_to_end
 from baton.bench.synthetic import Fixed
-from baton.bench.workload import Workload, closed_loop
+from baton.bench.workload import MAX_TOKENS, Workload, closed_loop
 from baton.contract import ChildProcessClient, EngineInfo, EngineSpec, StartError
 from baton.errors import BatonError
 from baton.runtime.lifecycle import ERROR_PREFIX
@@ -90,7 +90,10 @@ class _EngineBench:
     async def _measure_prompt_steps(self, timer: EngineTimer, info: EngineInfo) -> None:
         context = min(self._arguments.context)
         for streams in sorted({0, info.max_batch_size // 4}):
-            room = min(info.max_num_tokens - streams, info.max_seq_len - 1)
+            # Alone, a prompt may take several steps, which shows what attention costs.
+            room = min(
+                info.max_num_tokens - streams if streams else MAX_TOKENS, info.max_seq_len - 1
+            )
             lengths = sorted({min(tokens, room) for tokens in self._arguments.chunk})
             for tokens in lengths:
                 ms = await timer.prompt_step_ms(tokens, streams, context)

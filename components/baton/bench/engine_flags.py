@@ -13,7 +13,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "steps": 64,
         "prompts": 48,
         "prompt_tokens": [500, 4000],
-        "chunk": [64, 256, 512, 1024, 2048, 4096, 8000],
+        "chunk": [64, 256, 512, 1024, 2048, 4096, 8000, 16000],
     },
     "cpu": {
         "batch": [1, 16],
@@ -21,7 +21,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "steps": 32,
         "prompts": 8,
         "prompt_tokens": [100, 800],
-        "chunk": [16, 64, 256, 496],
+        "chunk": [16, 64, 256, 496, 1500],
     },
 }
 _PEER_CASES = {
@@ -42,7 +42,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("steps", "decode steps to average", type=flags.count)
     add("prompts", "prompts to prefill", type=flags.count)
     add("prompt-tokens", "their lengths", type=flags.tokens, nargs=2, metavar=("LOW", "HIGH"))
-    add("chunk", "prompt tokens in a step, alone and beside streams", type=flags.tokens, nargs="+")
+    add("chunk", "prompts to time alone and beside streams", type=flags.tokens, nargs="+")
     parser.add_argument(
         "--greedy-only", action="store_true", default=False, help="leave out top-p decode steps"
     )

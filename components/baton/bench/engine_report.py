@@ -21,7 +21,7 @@ class DecodeStep(msgspec.Struct, frozen=True):
 
 
 class PromptStep(msgspec.Struct, frozen=True):
-    """A step that computes one whole prompt, and a token for each of `streams`."""
+    """One step with a whole prompt and a token for each of `streams`, or all of a lone prompt's."""
 
     tokens: int
     streams: int

@@ -2,11 +2,12 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,21 @@ from baton.graph.hardware import find_hardware
 
 VERSION = 1  # rises when a field goes or changes its meaning
 
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
 _PACKAGES = ("baton-llm", "ai-dynamo-runtime", "nixl", "torch", "transformers", "tensorrt-llm")
+
+
+def check_outputs(json: Path | None, plot: Path | None, inputs: Mapping[str, Path | None]) -> None:
+    """`inputs` are the files that the run reads, by flag."""
+    if plot and plot.suffix.lower() not in _PLOT_FORMATS:
+        raise BatonError(f"the name after --plot must end in one of {', '.join(_PLOT_FORMATS)}")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise BatonError("--plot needs matplotlib; pip install 'baton-llm[plot]'")
+    paths = [path.resolve() for path in (*inputs.values(), json, plot) if path]
+    if len(set(paths)) < len(paths):
+        raise BatonError(f"{', '.join(inputs)}, --json and --plot must name different files")
+    check_writable(json)
+    check_writable(plot)
 
 
 def check_writable(path: Path | None) -> None:

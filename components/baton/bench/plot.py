@@ -1,6 +1,7 @@
 """Runs side by side, as a picture. Needs the `plot` extra."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import matplotlib
@@ -20,7 +21,9 @@ _PERCENTILES = (10, 50, 90, 99, 99.9)
 _LEAST_MS = 0.01  # two chunks can come in one read, and a log scale has no zero
 
 
-def write_plot(path: Path, title: str, reports: Sequence[RunReport], limits: Limits) -> None:
+@contextlib.contextmanager
+def drawing(path: Path, title: str) -> Iterator[Figure]:
+    """A page in Baton's style, which is saved at the end."""
     style = {
         "text.parse_math": False,  # a name may hold a dollar sign
         "axes.prop_cycle": f"cycler(color={list(_COLOURS)})",
@@ -31,6 +34,13 @@ def write_plot(path: Path, title: str, reports: Sequence[RunReport], limits: Lim
     }
     with matplotlib.rc_context(style), writing(path):  # type: ignore[arg-type]
         page = Figure((11, 7.5), dpi=120, layout="constrained")
+        yield page
+        page.suptitle(title)
+        page.savefig(path)
+
+
+def write_plot(path: Path, title: str, reports: Sequence[RunReport], limits: Limits) -> None:
+    with drawing(path, title) as page:
         first, between, progress, rates = page.subplots(2, 2).flat
         _draw_tail(first, "Time to first token", reports, lambda each: [each.ttft])
         _draw_tail(between, "Time between tokens", reports, lambda each: each.gaps)
@@ -38,8 +48,6 @@ def write_plot(path: Path, title: str, reports: Sequence[RunReport], limits: Lim
         _draw_limit(between, limits.itl_ms, "limit on a request's mean")
         _draw_progress(progress, reports)
         _draw_rates(rates, reports)
-        page.suptitle(title)
-        page.savefig(path)
 
 
 def _completed(report: RunReport) -> list[Outcome]:

@@ -9,11 +9,12 @@ _LINES = 4
 
 
 class Progress:
-    def __init__(self, name: str, total: int) -> None:
+    def __init__(self, name: str, total: int, unit: str = "request") -> None:
+        self._unit = unit
         self._name = name
         self._total = total
         self._done = 0
-        self._bar = tqdm(desc=name, total=total, unit="request", disable=not sys.stderr.isatty())
+        self._bar = tqdm(desc=name, total=total, unit=unit, disable=not sys.stderr.isatty())
 
     def __enter__(self) -> Self:
         return self
@@ -32,7 +33,7 @@ class Progress:
         self._done += 1
         self._bar.update()
         if self._bar.disable and self._done * _LINES % self._total < _LINES:
-            self._write(f"{self._done}/{self._total} requests")
+            self._write(f"{self._done}/{self._total} {self._unit}s")
 
     def _write(self, text: str) -> None:
         print(f"{self._name}: {text}", file=sys.stderr, flush=True)

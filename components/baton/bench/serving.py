@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib.util
 import os
 import secrets
 import tempfile
@@ -10,7 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from baton.bench.client import RequestStyle
-from baton.bench.files import check_writable, cpu_threads, write_json
+from baton.bench.files import check_outputs, cpu_threads, write_json
 from baton.bench.jobs import ModelChoice
 from baton.bench.runs import Runner, RunReport, report_on
 from baton.bench.shapes import write_shape
@@ -27,7 +26,6 @@ from baton.graph.roster import processes, running_state_dir
 from baton.graph.schema import find_graph, read_graph
 
 _KEY_VARIABLES = ("BATON_API_KEY", "OPENAI_API_KEY")
-_PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -71,15 +69,7 @@ def _check(arguments: argparse.Namespace, workload: Workload) -> None:
     for name in ("shape", "dtype", "device"):
         if getattr(arguments, name) and not (arguments.graph or arguments.peer):
             raise BatonError(f"--{name} is for --graph and --peer; a running server has its own")
-    if arguments.plot and arguments.plot.suffix.lower() not in _PLOT_FORMATS:
-        raise BatonError(f"the name after --plot must end in one of {', '.join(_PLOT_FORMATS)}")
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        raise BatonError("--plot needs matplotlib; pip install 'baton-llm[plot]'")
-    paths = [path.resolve() for path in (arguments.trace, arguments.json, arguments.plot) if path]
-    if len(set(paths)) < len(paths):
-        raise BatonError("--trace, --json and --plot must name different files")
-    check_writable(arguments.json)
-    check_writable(arguments.plot)
+    check_outputs(arguments.json, arguments.plot, {"--trace": arguments.trace})
 
 
 def _trial(arguments: argparse.Namespace, workload: Workload) -> Trial:
@@ -122,9 +112,12 @@ def _running_url(arguments: argparse.Namespace) -> str:
     except BatonError as error:
         raise BatonError(f"no --url or --graph was given, and {error}") from None
     for member in members:
-        if member.role == "frontend" and member.metrics_url:
-            return member.metrics_url.removesuffix("/metrics") + "/v1"
-    raise BatonError("the running graph's frontend is not ready; see `baton ps`")
+        # Another node's metrics are relayed, from a longer path that serves no API.
+        if member.role == "frontend" and (url := member.metrics_url or "").endswith("/metrics"):
+            return url.removesuffix("/metrics") + "/v1"
+    raise BatonError(
+        "the running graph has no ready frontend on this node; see `baton ps`, or pass --url"
+    )
 
 
 def _peer_model(

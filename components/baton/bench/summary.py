@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import msgspec
 import numpy as np
@@ -12,6 +13,17 @@ from baton.bench.workload import Call, reusable_tokens
 _LATE_MS = 10
 
 
+class Latencies(Protocol):
+    """One request's, in seconds."""
+
+    @property
+    def ttft(self) -> float: ...
+    @property
+    def mean_gap(self) -> float | None: ...
+    @property
+    def longest_pause(self) -> float | None: ...
+
+
 class Limits(msgspec.Struct, frozen=True):
     """What a request must meet to count as goodput."""
 
@@ -19,7 +31,7 @@ class Limits(msgspec.Struct, frozen=True):
     itl_ms: float | None = None  # the mean over the request's tokens
     pause_ms: float | None = None
 
-    def met_by(self, outcome: Outcome) -> bool:
+    def met_by(self, outcome: Latencies) -> bool:
         measured = (outcome.ttft, outcome.mean_gap, outcome.longest_pause)
         return all(
             limit is None or seconds is None or seconds * 1e3 <= limit
@@ -86,12 +98,12 @@ def summarize(
         output_tokens_per_second=outputs * per_second,
         good_requests_per_second=good * per_second if is_judged else None,
         good_share=good / len(chosen) if is_judged else None,
-        ttft_ms=_spread(each.ttft for each in done),
-        itl_ms=_spread(gap for each in done for gap in each.gaps),
-        request_itl_ms=_spread(each.mean_gap for each in done),
-        pause_ms=_spread(each.longest_pause for each in done),
-        latency_ms=_spread(each.ended - each.due for each in done),
-        send_delay_ms=_spread(each.sent - each.due for each in done),
+        ttft_ms=spread_of(each.ttft for each in done),
+        itl_ms=spread_of(gap for each in done for gap in each.gaps),
+        request_itl_ms=spread_of(each.mean_gap for each in done),
+        pause_ms=spread_of(each.longest_pause for each in done),
+        latency_ms=spread_of(each.ended - each.due for each in done),
+        send_delay_ms=spread_of(each.sent - each.due for each in done),
     )
 
 
@@ -127,7 +139,7 @@ def _reusable(calls: Sequence[Call], outcomes: Sequence[Outcome], done: Sequence
     return sum(by_index[each.index] for each in done)
 
 
-def _spread(seconds: Iterable[float | None]) -> Spread | None:
+def spread_of(seconds: Iterable[float | None]) -> Spread | None:
     values = np.fromiter((each for each in seconds if each is not None), float) * 1e3
     if not len(values):
         return None

@@ -17,13 +17,17 @@ def render_table(reports: Sequence[RunReport]) -> str:
     for group in reports[0].groups:
         rows += [[], [f"Group: {group}"]]
         rows += _rows([report.groups[group] for report in reports], indent="  ")
+    remarks = [f"{report.name}: {remark}" for report in reports for remark in _remarks(report)]
+    return "\n".join(map(str.rstrip, [*aligned(rows), "", *remarks])).rstrip()
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
-    lines = [
+    return [
         "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) if row else ""
         for row in rows
     ]
-    remarks = [f"{report.name}: {remark}" for report in reports for remark in _remarks(report)]
-    return "\n".join(map(str.rstrip, [*lines, "", *remarks])).rstrip()
 
 
 def figure(value: float | None) -> str:

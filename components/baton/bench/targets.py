@@ -1,16 +1,13 @@
 """What a workload can be played against: a URL, a graph that is started for it, or a peer."""
 
-import asyncio
 import functools
-import socket
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from baton.bench.children import Log, run_job, running_module
+from baton.bench.children import run_job
 from baton.bench.client import RequestStyle, connect
 from baton.bench.jobs import PEER_MODULE, ModelChoice, PeerJob, PeerResult
 from baton.bench.load import LoadGenerator
@@ -18,11 +15,8 @@ from baton.bench.outcome import Outcome
 from baton.bench.prompts import PromptWriter, load_tokenizer
 from baton.bench.workload import Workload
 from baton.errors import BatonError
+from baton.graph.background import Log, running_graph
 from baton.graph.plan import Plan
-from baton.runtime.addresses import http_url, reachable
-from baton.runtime.lifecycle import first_of
-
-_READY = "Baton is ready at"
 
 
 @dataclass(frozen=True)
@@ -83,30 +77,16 @@ class GraphTarget:
     env: dict[str, str]
 
     async def play(self, trial: Trial, observer: Observer) -> None:
-        ready = asyncio.Event()
-
-        def log(line: str) -> None:
-            observer.log(line)
-            if line.startswith(_READY):
-                ready.set()
-
         observer.details.update(graph=str(self.path), env=self.env, processes=self._processes())
         observer.show_phase("starting")
-        host, port, started = reachable(self.plan.frontend.host), _free_port(), time.perf_counter()
-        with tempfile.TemporaryDirectory(prefix="baton-bench-") as state:
-            argv = ["up", str(self.path.absolute()), f"--port={port}", f"--state-dir={state}"]
-            argv += [f"--model={self.model}"] if self.model else []
-            async with running_module("baton", argv, self.env, log) as process:
-                await first_of(ready.wait(), process.wait())
-                if not ready.is_set():
-                    raise BatonError(f"baton up {await process.cause()}")
-                observer.details["ready_seconds"] = time.perf_counter() - started
-                served = self.plan.workers[0].served_model_name
-                try:
-                    url = f"{http_url(host, port)}/v1"
-                    await UrlTarget(self.name, url, served).play(trial, observer)
-                finally:
-                    observer.show_phase("stopping")
+        started, path = time.perf_counter(), str(self.path.absolute())
+        async with running_graph(path, model=self.model, env=self.env, log=observer.log) as graph:
+            observer.details["ready_seconds"] = time.perf_counter() - started
+            served = self.plan.workers[0].served_model_name
+            try:
+                await UrlTarget(self.name, f"{graph.url}/v1", served).play(trial, observer)
+            finally:
+                observer.show_phase("stopping")
 
     def _processes(self) -> list[dict[str, Any]]:
         """Of the environment only the placement, since the rest may hold secrets."""
@@ -149,9 +129,3 @@ def _writer(trial: Trial, model: str) -> PromptWriter:
         return PromptWriter(trial.prompt_seed, load_tokenizer(model))
     except BatonError as error:
         raise BatonError(f"text needs a tokenizer, which --tokenizer names: {error}") from None
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.bench import flags
+from baton.bench.shifting import Phase, Shifting
 from baton.bench.synthetic import Fixed, Mixed, MultiTurn, SharedPrefix
 from baton.bench.trace import Replay
 from baton.bench.trace_values import TIME_UNITS
@@ -21,13 +22,14 @@ from baton.bench.workload import (
 )
 from baton.errors import BatonError
 
-Recipe = Fixed | MultiTurn | Replay
+Recipe = Fixed | MultiTurn | Shifting | Replay
 
 _KINDS: dict[str, type[Recipe]] = {
     "fixed": Fixed,
     "shared-prefix": SharedPrefix,
     "multi-turn": MultiTurn,
     "mixed": Mixed,
+    "shifting": Shifting,
     "trace": Replay,
 }
 _FIELDS: dict[str, tuple[Any, str, str]] = {
@@ -43,6 +45,7 @@ _FIELDS: dict[str, tuple[Any, str, str]] = {
     "long_rate": (flags.positive, "RATE", "long prompts a second"),
     "long_input_tokens": (flags.lengths, "LENGTH", "a long prompt's tokens"),
     "long_output_tokens": (flags.lengths, "LENGTH", "its answer's tokens"),
+    "ramp_seconds": (flags.positive, "SECONDS", "how long one phase takes to fade into the next"),
     "trace": (Path, "FILE", "a Mooncake JSONL or Azure CSV file to replay"),
     "time_scale": (flags.positive, "FACTOR", "multiplies its times: 2 is half as fast"),
     "length_scale": (flags.positive, "FACTOR", "multiplies its lengths"),
@@ -53,9 +56,32 @@ _FIELDS: dict[str, tuple[Any, str, str]] = {
 _DEFAULT_CONCURRENCY = 4
 
 
+class _AddPhase(argparse.Action):
+    def __call__(
+        self,
+        parser: object,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: object = None,
+    ) -> None:
+        try:
+            phase = Phase(*map(flags.positive, values[:2]), *map(flags.lengths, values[2:]))
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+        namespace.phase = (*(namespace.phase or ()), phase)
+
+
 def add_workload_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("workload")
-    group.add_argument("--workload", choices=_KINDS, help="default: fixed, or trace with --trace")
+    text = "default: fixed, or shifting with --phase, or trace with --trace"
+    group.add_argument("--workload", choices=_KINDS, help=text)
+    group.add_argument(
+        "--phase",
+        nargs=4,
+        action=_AddPhase,
+        metavar=("SECONDS", "RATE", "INPUT", "OUTPUT"),
+        help="a stretch of shifting traffic, such as 120 20 4000-8000 100-300; repeat it",
+    )
     for name, (read, metavar, text) in _FIELDS.items():
         group.add_argument(_spelled(name), type=read, metavar=metavar, help=text + _defaults(name))
     group.add_argument("--time-unit", choices=TIME_UNITS, help="of a trace's times, if numbers")
@@ -73,14 +99,20 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def recipe_from(arguments: argparse.Namespace) -> Recipe:
-    kind = arguments.workload = arguments.workload or ("trace" if arguments.trace else "fixed")
+    implied = "trace" if arguments.trace else "shifting" if arguments.phase else "fixed"
+    kind = arguments.workload = arguments.workload or implied
     values = vars(arguments)
-    given = {name: values[name] for name in (*_FIELDS, "time_unit") if values[name] is not None}
+    names = (*_FIELDS, "time_unit", "phase")
+    given = {name: values[name] for name in names if values[name] is not None}
     for name in given:
         if kind not in (kinds := _kinds_with(name)):
             raise BatonError(f"{_spelled(name)} is for --workload {' or '.join(kinds)}, not {kind}")
     if kind == "trace" and not arguments.trace:
         raise BatonError("--workload trace needs --trace FILE")
+    if kind == "shifting" and not arguments.phase:
+        raise BatonError("--workload shifting needs --phase SECONDS RATE INPUT OUTPUT")
+    if kind == "shifting" and (arguments.rate or arguments.concurrency):
+        raise BatonError("each --phase has its own rate; leave out --rate and --concurrency")
     recipe = _KINDS[kind](**given)
     if isinstance(recipe, MultiTurn) and recipe.conversations * recipe.turns > MAX_REQUESTS:
         raise BatonError(f"--conversations times --turns is over {MAX_REQUESTS:,} requests")
@@ -104,7 +136,7 @@ def _paced(calls: list[Call], arguments: argparse.Namespace) -> Workload:
     if arguments.rate:
         arrivals: Arrivals = arguments.arrivals or "poisson"
         return open_loop(calls, arrival_times(len(calls), arguments.rate, arrivals, arguments.seed))
-    if arguments.trace and not arguments.concurrency:
+    if (arguments.trace or arguments.phase) and not arguments.concurrency:
         return Workload(tuple(calls))
     return closed_loop(calls, arguments.concurrency or _DEFAULT_CONCURRENCY)
 

@@ -1,0 +1,1 @@
+"""`baton plan`: a simulation of many workers, with the real scheduler and balancer policy."""

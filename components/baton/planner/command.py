@@ -1,0 +1,121 @@
+"""`baton plan`: from its flags to layouts, and from their results to a table, a file and a plot."""
+
+import argparse
+import dataclasses
+import os
+import signal
+
+from baton.balance.settings import Rules
+from baton.bench.files import check_outputs, write_json
+from baton.bench.stopping import INTERRUPTED_STATUS
+from baton.bench.summary import Limits
+from baton.bench.workload import Workload, describe, reusable_tokens
+from baton.bench.workload_flags import recipe_from, workload_from
+from baton.errors import BatonError
+from baton.graph.hardware import find_hardware
+from baton.planner.profile import Profile, find_profile, read_profile
+from baton.planner.report import recommended, render
+from baton.planner.scenario import Layout, Scenario
+from baton.planner.sweep import sweep
+from baton.runtime.lifecycle import STOP_SIGNALS
+from baton.settings.declare import settings_of
+
+_UNSPLIT_BUDGETS = 6  # each half of the last
+
+
+def run(arguments: argparse.Namespace) -> None:
+    for number in STOP_SIGNALS:  # by an exception, so that no simulation is left running
+        signal.signal(number, signal.default_int_handler)
+    try:
+        _plan(arguments)
+    except KeyboardInterrupt:
+        raise SystemExit(INTERRUPTED_STATUS) from None
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    path = find_profile(arguments.step_times)
+    profile = read_profile(path)
+    check_outputs(
+        arguments.json, arguments.plot, {"--step-times": path, "--trace": arguments.trace}
+    )
+    recipe = recipe_from(arguments)
+    scenario = _scenario(arguments, profile, workload_from(recipe, arguments))
+    layouts = _layouts(arguments, scenario)
+    title = _title(scenario)
+    print(f"{title}\n{describe(scenario.workload)}", flush=True)
+    results = sweep(scenario, layouts, arguments.jobs or find_hardware(os.environ).cores)
+    print(f"\n{render(results)}", flush=True)
+    if arguments.json:
+        values = vars(arguments) | dataclasses.asdict(recipe) | dataclasses.asdict(scenario.rules)
+        values |= {name: getattr(scenario, name) for name in ("max_batch_size", "num_kv_blocks")}
+        choice = recommended(results)
+        content = {
+            "simulated": True,
+            "step_times": profile.description,
+            "settings": {k: v for k, v in values.items() if v is not None and not callable(v)},
+            "results": results,
+            "recommended": choice.layout if choice.good_share else None,
+        }
+        write_json(arguments.json, "baton-plan", content)
+    if arguments.plot:
+        from baton.planner.plot import write_plot  # an extra, and slow to import
+
+        write_plot(arguments.plot, title, results)
+
+
+def _scenario(arguments: argparse.Namespace, profile: Profile, workload: Workload) -> Scenario:
+    given = {
+        each.name: each.convert(text, each.flag)
+        for each in settings_of(Rules)
+        if (text := getattr(arguments, each.name)) is not None
+    }
+    rules, engine = Rules(**given), profile.engine
+    blocks = arguments.num_kv_blocks or engine.num_blocks or 0
+    room = min(engine.max_seq_len, blocks * engine.layout.block_size)
+    if (longest := max(call.input_tokens + call.output_tokens for call in workload.calls)) > room:
+        raise BatonError(
+            f"a request has {longest:,} tokens, and a worker's context and KV cache hold {room:,}; "
+            "shorten it (for a trace, with --max-input-tokens)"
+        )
+    shares_prefixes = max(reusable_tokens(workload.calls)) >= engine.layout.block_size
+    return Scenario(
+        profile=profile,
+        workload=workload,
+        workers=arguments.gpus,
+        limits=Limits(rules.ttft, rules.itl, arguments.pause),
+        rules=rules,
+        num_kv_blocks=blocks,
+        max_batch_size=arguments.max_batch_size or engine.max_batch_size,
+        link_bytes_per_second=arguments.link_speed * 1e9,
+        prefix_caching=shares_prefixes or arguments.exact,
+        exact=arguments.exact,
+    )
+
+
+def _layouts(arguments: argparse.Namespace, scenario: Scenario) -> list[Layout]:
+    workers, rules = scenario.workers, scenario.rules
+    measured = scenario.profile.engine.max_num_tokens
+    halves = [measured >> n for n in range(_UNSPLIT_BUDGETS)]
+    budgets = [each for each in halves if each >= scenario.max_batch_size] or [measured]
+    counts = sorted(set(arguments.prefill_workers or range(1, workers)))
+    if counts and counts[-1] >= workers:
+        raise BatonError(f"--prefill-workers {counts[-1]} leaves none of {workers} for decode")
+    if counts and not any(rules.min_prefill <= n <= workers - rules.min_decode for n in counts):
+        raise BatonError("no ratio has both --min-prefill and --min-decode workers")
+    return [
+        *(
+            Layout("unsplit", 0, workers, n)
+            for n in sorted(set(arguments.unsplit_tokens or budgets))
+        ),
+        *(Layout("fixed", n, workers - n, arguments.max_num_tokens or measured) for n in counts),
+    ]
+
+
+def _title(scenario: Scenario) -> str:
+    limits = scenario.limits
+    pause = f", {limits.pause_ms:,g} ms for a pause" if limits.pause_ms else ""
+    return (
+        f"Simulated: {scenario.workers} x {scenario.profile.description}\n"
+        f"Limits: {limits.ttft_ms:,g} ms to the first token, "
+        f"{limits.itl_ms:,g} ms between tokens{pause}"
+    )

@@ -1,0 +1,149 @@
+"""One layout under one workload: arrivals, routing, handoffs and the balancer's moves."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from baton.balance.policy import Memory, Move, decide
+from baton.balance.window import ROLES, Role, Window
+from baton.bench.prompts import PromptWriter
+from baton.contract import Phase, Request, Sampling
+from baton.engines.builtin.job import Job
+from baton.planner.clock import Clock
+from baton.planner.router import Router
+from baton.planner.scenario import Layout, Scenario
+from baton.planner.trip import Trip
+from baton.planner.worker import Visit, Worker
+
+_TICKET_SECONDS = 0.003  # from prefill through the frontend to decode
+_SAMPLING = Sampling(temperature=0, seed=0)
+
+
+class MadeMove(NamedTuple):
+    seconds: float
+    move: Move
+    prefill: int  # workers, after it
+
+
+class Fleet:
+    def __init__(self, scenario: Scenario, layout: Layout) -> None:
+        self.done: list[Trip] = []
+        self.moves: list[MadeMove] = []
+        self._scenario = scenario
+        self._calls = scenario.workload.calls
+        self._kind = layout.kind
+        self._clock = clock = Clock()
+        self.workers = [
+            Worker(f"worker-{number}", scenario, layout.max_num_tokens, clock)
+            for number in range(scenario.workers)
+        ]
+        caching, split = scenario.prefix_caching, layout.kind != "unsplit"
+        self._routers: dict[Role, Router] = {
+            "prefill": Router(self.workers[: layout.prefill], credits_cache=caching),
+            "decode": Router(self.workers[layout.prefill :], credits_cache=caching and not split),
+        }
+        self._writer = PromptWriter(0)
+        self._free_slots = scenario.workload.concurrency
+        self._ready: list[int] = []  # a heap of the calls that lack only a slot
+        self._followers: defaultdict[int, list[int]] = defaultdict(list)
+
+    def run(self) -> None:
+        for index, call in enumerate(self._calls):
+            if call.after is None:
+                self._release(index)
+            else:
+                self._followers[call.after].append(index)
+        self._fill_slots()
+        if self._kind == "balancer":
+            self._balance(Window(self._scenario.rules.window_seconds), Memory())
+        self._clock.run()
+
+    def _release(self, index: int) -> None:
+        if (arrival := self._calls[index].arrival) is None:
+            heapq.heappush(self._ready, index)
+        else:
+            self._clock.at(max(arrival, self._clock.now), self._arrive, index)
+
+    def _fill_slots(self) -> None:
+        while self._free_slots and self._ready:
+            self._free_slots -= 1
+            self._clock.at(self._clock.now, self._arrive, heapq.heappop(self._ready))
+
+    def _arrive(self, index: int) -> None:
+        call = self._calls[index]
+        trip = Trip(index, call, self._clock.now)
+        if self._scenario.prefix_caching:
+            prompt = tuple(self._writer.token_ids(call.prompt))
+        else:
+            prompt = (0,) * call.input_tokens
+        if self._kind == "unsplit":
+            self._send_whole(trip, _job(trip, prompt, "full"))
+        else:
+            self._send_prompt(trip, _job(trip, prompt, "prefill"))
+
+    def _send_whole(self, trip: Trip, job: Job) -> None:
+        router = self._routers["decode"]
+        worker, lacking = router.choose(job)
+        router.book(worker, prompt=lacking)
+        self._answer_on(worker, trip, job, partial(router.book, worker, prompt=-lacking))
+
+    def _send_prompt(self, trip: Trip, job: Job) -> None:
+        router = self._routers["prefill"]
+        worker, lacking = router.choose(job)
+        router.book(worker, prompt=lacking, requests=1)
+
+        def hand_over(blocks: list[int]) -> None:
+            due = self._clock.now + _TICKET_SECONDS
+            self._clock.at(due, self._send_ticket, trip, job.request.prompt, worker, blocks)
+
+        prompt_done = partial(router.book, worker, prompt=-lacking, requests=-1)
+        worker.submit(Visit(trip, job, prompt_done, hand_over))
+
+    def _send_ticket(
+        self, trip: Trip, prompt: tuple[int, ...], source: Worker, blocks: list[int]
+    ) -> None:
+        trip.receive(self._clock.now)
+        if trip.call.output_tokens == 1:
+            source.end_lease(blocks)
+            self._finish(trip)
+            return
+        job = _job(trip, prompt, "decode")
+        worker, _ = self._routers["decode"].choose(job)
+        self._answer_on(worker, trip, job, partial(source.end_lease, blocks))
+
+    def _answer_on(
+        self, worker: Worker, trip: Trip, job: Job, prompt_done: Callable[[], None]
+    ) -> None:
+        router, held = self._routers["decode"], worker.pool.blocks_for(job.prompt_len)
+
+        def ended(_: list[int]) -> None:
+            router.book(worker, held=-held, requests=-1)
+            self._finish(trip)
+
+        router.book(worker, held=held, requests=1)
+        worker.submit(Visit(trip, job, prompt_done, ended))
+
+    def _finish(self, trip: Trip) -> None:
+        self.done.append(trip)
+        for follower in self._followers.pop(trip.index, ()):
+            self._release(follower)
+        self._free_slots += trip.call.arrival is None
+        self._fill_slots()
+
+    def _balance(self, window: Window, memory: Memory) -> None:
+        now, rules = self._clock.now, self._scenario.rules
+        readings = [each.reading(role) for role in ROLES for each in self._routers[role].workers]
+        memory, move = decide(rules, window.add(now, readings), memory, now)
+        if isinstance(move, Move):
+            worker = next(each for each in self.workers if each.name == move.worker)
+            self._routers["decode" if move.role == "prefill" else "prefill"].workers.remove(worker)
+            self._routers[move.role].join(worker)
+            self.moves.append(MadeMove(now, move, len(self._routers["prefill"].workers)))
+        if self._clock.has_events:
+            self._clock.at(now + rules.interval_seconds, self._balance, window, memory)
+
+
+def _job(trip: Trip, prompt: tuple[int, ...], phase: Phase) -> Job:
+    return Job(Request("", prompt, _SAMPLING, phase=phase), trip.call.output_tokens)

@@ -1,0 +1,108 @@
+"""A model on a device: the file of `baton bench engine --json`, or one that comes with Baton."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from baton.bench.engine_report import DecodeStep, PromptStep
+from baton.bench.files import VERSION
+from baton.contract import EngineInfo
+from baton.errors import BatonError
+from baton.planner.step_times import StepTimes
+from baton.settings.spelling import suggestion
+from baton.settings.yaml_file import read_text
+
+_SHIPPED = Path(__file__).with_name("profiles")
+_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+@dataclass(frozen=True)
+class Profile:
+    description: str
+    engine: EngineInfo
+    times: StepTimes
+    kv_bytes_per_token: int
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Hardware(msgspec.Struct):
+    cpu: str
+    gpus: list[str]
+
+
+class _Settings(msgspec.Struct):
+    steps: int
+    model: str | None
+    shape: str | None
+
+
+class _File(msgspec.Struct):
+    hardware: _Hardware
+    settings: _Settings
+    threads: int
+    engine: EngineInfo
+    decode: list[DecodeStep]
+    prompt_steps: list[PromptStep] = []
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.json"))
+
+
+def find_profile(name: str) -> Path:
+    if Path(name).exists():
+        return Path(name)
+    if name in (names := shipped_names()):
+        return _SHIPPED / f"{name}.json"
+    raise BatonError(
+        f"{name} is neither a file from `baton bench engine --json` nor one of "
+        f"{', '.join(names)}{suggestion(name, names)}"
+    )
+
+
+def read_profile(path: Path) -> Profile:
+    text = read_text(path)
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+        if header != _Header("baton-bench-engine", VERSION):
+            raise ValueError(f"it is {header.format}, version {header.version}")
+        file = msgspec.json.decode(text, type=_File)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise BatonError(f"{path} is not from `baton bench engine --json`: {error}") from None
+    decode = [each for each in file.decode if each.sampling == "greedy"]
+    if problem := _problem(file, decode):
+        raise BatonError(f"{path} {problem}")
+    engine, layout = file.engine, file.engine.layout
+    times = StepTimes(decode, file.settings.steps, file.prompt_steps, engine.max_num_tokens)
+    device = f"{file.threads} of the cores of {file.hardware.cpu}"
+    if engine.device != "cpu":
+        device = file.hardware.gpus[0].partition(",")[0] if file.hardware.gpus else engine.device
+    return Profile(
+        f"{file.settings.shape or file.settings.model} in {layout.dtype} on {device}",
+        engine,
+        times,
+        2 * layout.layers * layout.kv_heads * layout.head_dim * _VALUE_BYTES[layout.dtype],
+    )
+
+
+def _problem(file: _File, decode: list[DecodeStep]) -> str | None:
+    engine, again = file.engine, "; run `baton bench engine` again, to its end, with"
+    sizes = [engine.num_blocks or 0, engine.layout.block_size, engine.max_num_tokens]
+    sizes += [engine.max_batch_size, *(each.batch for each in decode)]
+    if min(sizes) < 1 or any(each.ms <= 0 for each in decode + list(file.prompt_steps)):
+        return "has a size or a time that is not above 0"
+    if engine.layout.dtype not in _VALUE_BYTES:
+        return f"has the unknown dtype {engine.layout.dtype!r}"
+    contexts = Counter(batch for batch, _ in {(each.batch, each.context) for each in decode})
+    if len(contexts) < 2 or max(contexts.values()) < 2:
+        return f"has too few decode steps{again} two or more values of --batch and of --context"
+    alone = {each.tokens for each in file.prompt_steps if not each.streams}
+    if len(alone) < 3 or sum(tokens <= engine.max_num_tokens for tokens in alone) < 2:
+        return f"has too few prompt steps{again} the default --chunk"
+    return None

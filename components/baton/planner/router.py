@@ -1,0 +1,55 @@
+"""A model of Dynamo's `kv` router for one role, with the frontend's default weights."""
+
+from baton.engines.builtin.job import Job
+from baton.frontend.settings import FrontendSettings
+from baton.planner.worker import Worker
+
+_WEIGHTS = FrontendSettings()
+
+
+class Router:
+    """Costs are in blocks. Like the real one, it counts only the requests that it has sent."""
+
+    def __init__(self, workers: list[Worker], *, credits_cache: bool) -> None:
+        self.workers = workers
+        self._credits_cache = credits_cache
+        self._prompt_blocks: dict[Worker, float] = dict.fromkeys(workers, 0)  # still to compute
+        self._costs: dict[Worker, float] = dict.fromkeys(workers, 0)
+
+    def join(self, worker: Worker) -> None:
+        self.workers.append(worker)
+        self._costs.setdefault(worker, 0)
+        self._prompt_blocks.setdefault(worker, 0)
+
+    def choose(self, job: Job) -> tuple[Worker, int]:
+        """The cheapest worker, and how many of the prompt's blocks it lacks."""
+        pool = self.workers[0].pool
+        blocks = pool.blocks_for(job.prompt_len)
+        if self._credits_cache:
+            digests = job.sequences[0].digests(0, blocks - 1, pool.block_size)
+            found = {each: len(each.pool.find_prefix(digests)) for each in self.workers}
+            chosen = min(
+                found, key=lambda each: self._costs[each] - self._credit(each, blocks, found[each])
+            )
+            blocks -= found[chosen]
+        else:
+            chosen = min(self.workers, key=self._costs.__getitem__)
+        # Equal workers take turns.
+        self.workers.remove(chosen)
+        self.workers.append(chosen)
+        return chosen, blocks
+
+    def book(self, worker: Worker, *, prompt: int = 0, held: int = 0, requests: int = 0) -> None:
+        """Add to a worker's blocks to compute, blocks held and requests, or take from them."""
+        self._prompt_blocks[worker] += prompt
+        self._costs[worker] += (
+            _WEIGHTS.router_prefill_load_scale * prompt
+            + held
+            + _WEIGHTS.router_decode_active_request_weight * requests
+        )
+
+    def _credit(self, worker: Worker, blocks: int, found: int) -> float:
+        credit = _WEIGHTS.router_kv_overlap_score_credit * found
+        return _WEIGHTS.router_prefill_load_scale * min(
+            credit, self._prompt_blocks[worker] + blocks
+        )

@@ -1,0 +1,96 @@
+"""How long a step takes, fitted to what `baton bench engine` measured. Pure."""
+
+import bisect
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from baton.bench.engine_report import DecodeStep, PromptStep
+
+_POINTS_FOR_ATTENTION = 4  # shorter prompts show the cost of launching kernels, and little else
+
+
+class _Curve:
+    """Straight between measured points, level below them, and on the last slope beyond."""
+
+    def __init__(self, points: Mapping[int, float]) -> None:
+        self._xs = sorted(points)
+        self._ys = [points[x] for x in self._xs]
+
+    def __call__(self, x: int) -> float:
+        xs, ys = self._xs, self._ys
+        if x <= xs[0]:
+            return ys[0]
+        high = min(bisect.bisect_left(xs, x), len(xs) - 1)
+        slope = (ys[high] - ys[high - 1]) / (xs[high] - xs[high - 1])
+        return ys[high] + (x - xs[high]) * (slope if x <= xs[high] else max(slope, 0))
+
+
+class StepTimes:
+    """In seconds. A step costs its rows' products, the cache that it reads, and its attention."""
+
+    def __init__(
+        self, decode: Sequence[DecodeStep], steps: int, prompts: Sequence[PromptStep], budget: int
+    ) -> None:
+        """Each of `decode` is a mean over `steps`. All ran with `budget` tokens to a step."""
+        reads = [
+            # Streams grow while they are timed, and while the later prompts are computed.
+            (each, each.batch * (each.context + (steps + each.batch * each.context / budget) / 2))
+            for each in decode
+        ]
+        self.per_cached_token = _slope_within_batches(reads)
+        self._streams = _Curve(
+            {
+                batch: statistics.fmean(
+                    # The cache cannot account for a whole step, whatever noise suggests.
+                    max(each.ms / 1e3 - self.per_cached_token * tokens, each.ms / 1e4)
+                    for each, tokens in reads
+                    if each.batch == batch
+                )
+                for batch in {each.batch for each in decode}
+            }
+        )
+        alone = {each.tokens: each.ms / 1e3 for each in prompts if not each.streams}
+        self._per_pair = _attention_cost(alone, budget)
+        self._rows = _Curve(
+            {n: max(t - self._per_pair * n * n, t / 10) for n, t in alone.items() if n <= budget}
+        )
+        self._per_stream = 0.0
+        if extras := [self._extra_per_stream(each) for each in prompts if each.streams]:
+            self._per_stream = max(0, statistics.median(extras))
+
+    def decode(self, streams: int, cached_tokens: int) -> float:
+        return self._streams(streams) + self.per_cached_token * cached_tokens
+
+    def step(self, streams: int, cached_tokens: int, chunks: Iterable[tuple[int, int]]) -> float:
+        """`chunks` are the first and last positions of the prompt tokens that it computes."""
+        tokens = pairs = 0
+        for start, end in chunks:
+            tokens += end - start
+            pairs += end * end - start * start
+        if not tokens:
+            return self.decode(streams, cached_tokens)
+        rows = self._rows(tokens + streams) + self._per_stream * streams
+        rows = max(rows, self._streams(streams)) if streams else rows
+        return rows + self._per_pair * pairs + self.per_cached_token * cached_tokens
+
+    def _extra_per_stream(self, mixed: PromptStep) -> float:
+        expected = self.step(mixed.streams, mixed.streams * mixed.context, [(0, mixed.tokens)])
+        return (mixed.ms / 1e3 - expected) / mixed.streams
+
+
+def _slope_within_batches(reads: Sequence[tuple[DecodeStep, float]]) -> float:
+    """Least squares, with an intercept of its own for each batch size."""
+    batches = sorted({each.batch for each, _ in reads})
+    terms = [[tokens, *(each.batch == batch for batch in batches)] for each, tokens in reads]
+    fit = np.linalg.lstsq(np.array(terms), [each.ms / 1e3 for each, _ in reads], rcond=None)
+    return max(0.0, float(fit[0][0]))
+
+
+def _attention_cost(seconds: Mapping[int, float], budget: int) -> float:
+    """What grows with the square of a prompt's length."""
+    lengths = sorted(seconds)[-_POINTS_FOR_ATTENTION:]
+    terms = np.array([[n * n, n, -(-n // budget)] for n in lengths], float)
+    fit = np.linalg.lstsq(terms, [seconds[n] for n in lengths], rcond=None)
+    return max(0.0, float(fit[0][0]))

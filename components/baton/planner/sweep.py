@@ -1,0 +1,73 @@
+"""Simulates every layout, several at a time."""
+
+import multiprocessing
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+
+from baton.bench.progress import Progress
+from baton.errors import BatonError
+from baton.planner.result import Result, simulate
+from baton.planner.scenario import Layout, Scenario
+
+_inherited: list[Scenario] = []  # by a forked process, which spares a copy for each layout
+
+
+def sweep(scenario: Scenario, layouts: Sequence[Layout], jobs: int) -> list[Result]:
+    """The results of `layouts`, and then of the balancer, which starts from the best ratio."""
+    rules = scenario.rules
+    starts = [
+        each
+        for each in layouts
+        if each.kind == "fixed"
+        and each.prefill >= rules.min_prefill
+        and each.decode >= rules.min_decode
+    ]
+    results: dict[Layout, Result] = {}
+    with Progress("simulating", len(layouts) + bool(starts), "layout") as progress:
+        for result in _simulate_all(scenario, layouts, jobs):
+            results[result.layout] = result
+            progress.advance()
+        ordered = [results[each] for each in layouts]
+        if starts:
+            start = best(results[each] for each in starts).layout
+            ordered.append(simulate(scenario, replace(start, kind="balancer")))
+            progress.advance()
+    return ordered
+
+
+def best(results: Iterable[Result]) -> Result:
+    """Of those with equal goodput, the one whose slowest first tokens come soonest."""
+    return max(
+        results,
+        key=lambda each: (each.good_requests_per_second, -each.ttft_ms.p99 if each.ttft_ms else 0),
+    )
+
+
+def _simulate_all(scenario: Scenario, layouts: Sequence[Layout], jobs: int) -> Iterator[Result]:
+    if min(jobs, len(layouts)) == 1:
+        yield from (simulate(scenario, each) for each in layouts)
+        return
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(min(jobs, len(layouts)), context, _enter, (scenario,)) as pool:
+        try:
+            for future in as_completed([pool.submit(_simulate, each) for each in layouts]):
+                yield future.result()
+        except BrokenProcessPool:
+            raise BatonError("a simulation was killed; if memory ran out, lower --jobs") from None
+        except BaseException:
+            for child in multiprocessing.active_children():
+                child.kill()
+            raise
+
+
+def _enter(scenario: Scenario) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _inherited.append(scenario)
+
+
+def _simulate(layout: Layout) -> Result:
+    return simulate(_inherited[0], layout)

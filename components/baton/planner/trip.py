@@ -1,0 +1,35 @@
+"""One simulated request, and what became of it. Times are in seconds from the start."""
+
+from dataclasses import dataclass
+
+from baton.bench.workload import Call
+
+
+@dataclass(slots=True, eq=False)
+class Trip:
+    index: int
+    call: Call
+    due: float
+    tokens: int = 0
+    first_at: float = 0
+    last_at: float = 0
+    longest_pause: float | None = None
+    cached_tokens: int = 0
+
+    @property
+    def ttft(self) -> float:
+        return self.first_at - self.due
+
+    @property
+    def mean_gap(self) -> float | None:
+        return (self.last_at - self.first_at) / (self.tokens - 1) if self.tokens > 1 else None
+
+    def receive(self, now: float, tokens: int = 1, pause: float | None = None) -> None:
+        """Several tokens come with the longest `pause` among them."""
+        if self.tokens:
+            pause = now - self.last_at if pause is None else pause
+            self.longest_pause = max(self.longest_pause or 0, pause)
+        else:
+            self.first_at = now
+        self.tokens += tokens
+        self.last_at = now
