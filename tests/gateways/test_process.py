@@ -10,7 +10,7 @@ import pytest
 
 from baton.errors import BatonError
 from baton.gateways.settings import GatewaySettings
-from baton.runtime.members import live_members, record_of
+from baton.runtime.members import live_members
 from baton.runtime.state import StateDir
 from baton.settings.declare import parse
 from tests.support.gateways import running_gateway
@@ -106,6 +106,10 @@ def test_requests_spread_over_the_frontends_that_serve(tmp_path):
                 two.models = []  # as just after a restart
                 assert shares() == (6, 1)
                 assert shares() == (6, 0)
+                two.models = ["model"]
+                wait_until(lambda: shares() == (3, 3), "its return")
+                two.models = []
+                assert [gateway.get("/health").status for _ in range(2)] == [200, 200]
         reply = gateway.get("/v1/models")
         assert (reply.status, reply.json()["error"]["message"]) == (503, "no frontend answers")
 
@@ -113,8 +117,10 @@ def test_requests_spread_over_the_frontends_that_serve(tmp_path):
 def test_it_beats_and_on_sigterm_finishes_what_is_open(tmp_path, frontend):
     state_dir = StateDir(tmp_path)
     with running_gateway(tmp_path, [frontend.url]) as gateway:
-        assert [member.role for member in live_members(state_dir)] == ["gateway"]
-        record = record_of(state_dir, gateway.process.pid, "ready")
+        assert [(each.role, each.state) for each in live_members(state_dir)] == [
+            ("gateway", "ready")
+        ]
+        (record,) = state_dir.members.glob("*.json")
         beat = record.stat().st_mtime_ns
         wait_until(lambda: record.stat().st_mtime_ns > beat, "a heartbeat")
         with (
@@ -123,7 +129,7 @@ def test_it_beats_and_on_sigterm_finishes_what_is_open(tmp_path, frontend):
         ):
             response = stream.getresponse()
             gateway.process.send_signal(signal.SIGTERM)
-            wait_until(lambda: record_of(state_dir, gateway.process.pid, "draining"), "the drain")
+            wait_until(lambda: live_members(state_dir)[0].state == "draining", "the drain")
             upload.send(b"}")
             assert upload.getresponse().read() == b"answered"
             upload.request("GET", "/health")

@@ -14,7 +14,7 @@ from tests.support.processes import wait_until
 from tests.support.scripted_frontend import FIRST, LAST, ScriptedFrontend
 
 LIMIT = 2**21
-PINNED = b'{"nvext": {"decode_worker_id": 5}}'
+PINNED = b'{"nvext": {"decode_worker_id": 5, "dp_rank": 1, "prefill_dp_rank": 1}}'
 STREAMED = {"text_input": "Hi", "max_tokens": 9, "stream": True}
 
 
@@ -50,7 +50,9 @@ def test_a_request_and_its_answer_pass_unchanged(gateway, frontend):
 
 
 def test_keys_pins_and_the_request_id_stop_at_the_gateway(gateway, frontend):
-    headers = {"X-Api-Key": KEY, "X-Dynamo-Request-Id": "1", "X-DP-Rank": "1", "X-Odd": b"\xff"}
+    headers = {"X-Api-Key": KEY, "X-Dynamo-Request-Id": "1", "X-Odd": b"\xff"}
+    ranks = ("DP", "Dynamo-DP", "Prefill-DP", "Dynamo-Prefill-DP", "Data-Parallel")
+    headers |= {f"X-{name}-Rank": "1" for name in ranks}
     assert gateway.post("/v1/x", PINNED, headers).status == 200
     (seen,) = frontend.seen
     assert seen.headers.keys() == {"host", "accept", "accept-encoding", "content-length"}

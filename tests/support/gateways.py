@@ -41,7 +41,11 @@ class GatewayClient:
         self.port = port
         self.key = key
         self.url = f"http://127.0.0.1:{port}"
-        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    @property
+    def headers(self):
+        """A new dict each time, since Triton's client writes into it."""
+        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
 
     @contextlib.contextmanager
     def sent(self, method, path, body=None, headers=None):

@@ -24,6 +24,7 @@ _CONNECT_SECONDS = 3
 _LARGE_BODY = 2**20  # aiohttp wants a larger one as a file, to send it in pieces
 _PROBE_SECONDS = 0.5
 _NOT_SERVING = (404, 503)  # what a frontend says while it starts or drains, among other times
+_MODELS = "/v1/models"
 _JSON = (("Content-Type", "application/json"),)
 
 
@@ -78,8 +79,9 @@ class Frontends:
                 if not (reply := await self._send(frontend, method, target, body, headers)):
                     continue
                 async with reply:  # closes the connection unless the body was read to its end
-                    is_suspect = reply.status in _NOT_SERVING and frontend is not candidates[-1]
-                    if is_suspect and not await self._serves(frontend):
+                    has_other = frontend is not candidates[-1]
+                    is_suspect = reply.status in _NOT_SERVING or target == _MODELS
+                    if has_other and is_suspect and not await self._serves(frontend):
                         self._shun(frontend, "it lists no model")
                         continue
                     yield reply
@@ -111,7 +113,7 @@ class Frontends:
 
     async def models(self) -> list[str]:
         """The names of the models that can serve now."""
-        async with self._accepted("/v1/models", None) as reply:
+        async with self._accepted(_MODELS, None) as reply:
             return _model_names(await reply.read())
 
     @contextlib.asynccontextmanager
@@ -151,7 +153,7 @@ class Frontends:
         with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
             async with (
                 asyncio.timeout(_CONNECT_SECONDS),
-                self._session.get(f"{frontend.url}/v1/models", allow_redirects=False) as reply,
+                self._session.get(frontend.url + _MODELS, allow_redirects=False) as reply,
             ):
                 return reply.status == 200 and bool(_model_names(await reply.read()))
         return False

@@ -22,5 +22,8 @@ class RefusalError(Exception):
                 return cls(status, error)
             code = error.get("code")
             is_status = isinstance(code, int) and 400 <= code < 600
-            return cls(code if is_status else status, str(error["message"]))
+            message = str(error["message"])
+            if details := error.get("details"):  # the numbers, for a prompt that is too long
+                message += f": {msgspec.json.encode(details).decode()}"
+            return cls(code if is_status else status, message)
         return cls(status, body.decode(errors="replace").strip() or f"HTTP {status}")

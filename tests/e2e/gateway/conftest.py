@@ -1,0 +1,1 @@
+from tests.support.gateways import gateway  # noqa: F401
