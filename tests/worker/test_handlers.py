@@ -1,7 +1,5 @@
 import asyncio
 import math
-import os
-from pathlib import Path
 
 import pytest
 from dynamo.llm.exceptions import Disconnected, EngineShutdown, HttpError, InvalidArgument
@@ -11,45 +9,16 @@ from baton.contract import (
     Abort,
     End,
     Failure,
-    FirstToken,
     Logprobs,
     Release,
-    Sampling,
-    Ticket,
     Tokens,
     ticket_to_text,
 )
 from baton.runtime.route_check import ROUTE_CHECK
-from baton.worker.handlers import HANDLERS
+from baton.settings.worker import CHANGEABLE_ROLES
 from baton.worker.health import canary
-from baton.worker.metrics import WorkerMetrics
-from baton.worker.origins import Origins
-from tests.support.scripted_client import INFO, LAYOUT, ScriptedClient
-
-BODY = {"token_ids": [5, 6, 7], "stop_conditions": {"max_tokens": 1}}
-TICKET = Ticket(LAYOUT, prompt_tokens=3, cached_tokens=0, first_tokens=(FirstToken(9),))
-
-
-class Bench:
-    def __init__(self, role, origins=None, max_queued=9):
-        self.client = ScriptedClient()
-        self.metrics = WorkerMetrics(self.client, "m")
-        self.handler = HANDLERS[role](
-            self.client, Sampling(), self.metrics, origins or Origins(Path(os.devnull)), max_queued
-        )
-
-    async def chunks(self, body, context=None):
-        async with asyncio.timeout(10):
-            return [chunk async for chunk in self.handler.generate(body, context or Context())]
-
-    async def begin(self, body=BODY, context=None):
-        """The request that the engine got, and the task that gathers its chunks."""
-        chunks = asyncio.create_task(self.chunks(body, context))
-        return await self.client.next_command(), chunks
-
-
-def after_prefill(params, **more):
-    return BODY | {"prefill_result": {"disaggregated_params": params}} | more
+from tests.support.handler_bench import BODY, TICKET, Bench, after_prefill
+from tests.support.scripted_client import INFO
 
 
 async def test_frames_become_chunks_with_usage_on_the_first_and_the_last():
@@ -72,7 +41,7 @@ async def test_frames_become_chunks_with_usage_on_the_first_and_the_last():
     assert (last["finish_reason"], last["completion_usage"]["total_tokens"]) == ("stop", 7)
 
 
-@pytest.mark.parametrize("role", HANDLERS)
+@pytest.mark.parametrize("role", CHANGEABLE_ROLES)
 @pytest.mark.parametrize(
     ("kind", "error"),
     [
@@ -179,7 +148,7 @@ async def test_a_canary_takes_no_lease_on_prefill():
     chunks.cancel()
 
 
-@pytest.mark.parametrize("role", HANDLERS)
+@pytest.mark.parametrize("role", CHANGEABLE_ROLES)
 async def test_a_route_check_never_reaches_the_engine(role):
     bench = Bench(role)
     (chunk,) = await bench.chunks(BODY | {"annotations": [ROUTE_CHECK]})

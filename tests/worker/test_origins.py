@@ -4,8 +4,8 @@ PROMPT = list(range(100))
 
 
 def test_another_worker_finds_where_the_prompt_ended(tmp_path):
-    Origins(tmp_path / "origins").note("a", PROMPT, Origin(100, 64))
-    assert Origins(tmp_path / "origins").recall("a", [*PROMPT, 7, 8]) == (100, 64)
+    Origins(tmp_path / "origins").note("a", PROMPT, Origin(100, 64, 2**55))
+    assert Origins(tmp_path / "origins").recall("a", [*PROMPT, 7, 8]) == (100, 64, 2**55)
 
 
 def test_another_request_or_prompt_finds_nothing(tmp_path):

@@ -85,7 +85,7 @@ def test_guides(guided, guide):
     ("body", "named"),
     [
         ({"output_options": {"prompt_logprobs": 0}}, "prompt_logprobs"),
-        ({"multi_modal_data": {"image_url": [{"Url": "data:,"}]}}, "images"),
+        ({"multi_modal_data": {"audio_url": [{"Url": "data:,"}]}}, "audio_url"),
         ({"prompt_embeds": "AAAA"}, "prompt_embeds"),
         ({"stop_conditions": {"max_thinking_tokens": 5}}, "max_thinking_tokens"),
         ({"sampling_options": {"best_of": 3}}, "best_of"),

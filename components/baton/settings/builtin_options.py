@@ -101,7 +101,11 @@ def _derived(merged: Merged, role: Role) -> dict[str, Any]:
         "gpu_memory_share": settings.gpu_memory_share,
         "cuda_graphs": merged.args.get("cuda_graph_config", {}) is not None,
         "overlap": False if merged.get("disable_overlap_scheduler") else None,
-        "handoff": role != "aggregated",
+        "handoff": True,  # even an aggregated worker may pull embeddings, or change its role
+        "multimodal": settings.modality == "multimodal",
+        "encode_only": role == "encode",
+        "mm_processor_kwargs": settings.mm_processor_kwargs,
+        "embedding_cache_bytes": int(settings.multimodal_embedding_cache_capacity_gb * 2**30),
         "lease_seconds": settings.kv_lease_seconds,
         "transfer_timeout_seconds": settings.kv_transfer_timeout_seconds,
         "logits_processors": settings.logits_processor,

@@ -26,7 +26,12 @@ def worker_notices(
     if settings.disaggregation_strategy or settings.next_endpoint:
         yield _older_routing(settings)
     if role == "aggregated" and (settings.kv_lease_seconds or settings.kv_transfer_timeout_seconds):
-        yield "An aggregated worker moves no KV cache, so leases and transfer timeouts do not apply"
+        yield (
+            "An aggregated worker moves no KV cache, so leases and transfer timeouts apply only "
+            "to images, or after a change of role"
+        )
+    if role == "encode" and settings.encode_endpoint:
+        yield "--encode-endpoint has no effect on an encode worker, which listens at --endpoint"
     yield from _unread_variables(environ)
 
 

@@ -11,6 +11,7 @@ from baton.settings import entries
 from baton.settings.layers import Merged
 from baton.settings.worker import Role, WorkerSettings
 
+_HANDOFF_ROLES = ("prefill", "decode")
 _TRANSFER_TIMEOUT_SECONDS = 60
 _EVENT_BUFFER_SIZE = 100_000
 
@@ -44,7 +45,7 @@ def _defaults(settings: WorkerSettings, role: Role) -> dict[str, Any]:
         args["kv_cache_config"]["event_buffer_max_size"] = _EVENT_BUFFER_SIZE
     if settings.num_kv_blocks:
         args["kv_cache_config"]["max_tokens"] = settings.num_kv_blocks * settings.kv_block_size
-    if role != "aggregated":
+    if role in _HANDOFF_ROLES:
         seconds = settings.kv_transfer_timeout_seconds or _TRANSFER_TIMEOUT_SECONDS
         args["cache_transceiver_config"] = {
             "backend": "NIXL",
@@ -62,7 +63,7 @@ def _problems(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]
             "choose them with CUDA_VISIBLE_DEVICES, or use --engine builtin"
         )
     key = "cache_transceiver_config.backend"
-    if role != "aggregated" and entries.get(args, key) is None:
+    if role in _HANDOFF_ROLES and entries.get(args, key) is None:
         yield f"{merged.where(key)}: a {role} worker needs a backend; remove the key to get NIXL"
     key = "kv_cache_config.kv_cache_event_hash_algo"
     if settings.publish_kv_events and merged.get(key) == "v2_sha256":
@@ -77,7 +78,8 @@ def _problems(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]
             f"{merged.where('moe_expert_parallel_size')}: {experts} expert groups cannot be "
             f"divided among {ranks} tensor-parallel GPU(s); set --tensor-parallel-size"
         )
-    yield from rules.problems(TrtllmOptions(role, args, settings.logits_processor))
+    multimodal = settings.modality == "multimodal"
+    yield from rules.problems(TrtllmOptions(role, args, settings.logits_processor, multimodal))
 
 
 def _notices(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]:
@@ -98,5 +100,5 @@ def _notices(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]:
         if settings.publish_kv_events and merged.get(key) == 0:
             yield f"{merged.where(key)} turns KV events off, so the router sees no cached prefix"
     key = "cache_transceiver_config.kv_transfer_timeout_ms"
-    if role != "aggregated" and entries.get(args, key) is None:
+    if role in _HANDOFF_ROLES and entries.get(args, key) is None:
         yield f"{merged.where(key)} is null, so blocks that no decode worker pulls are never freed"

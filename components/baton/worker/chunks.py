@@ -14,8 +14,9 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends 
 class ChunkWriter:
     """Writes one request's chunks, and keeps count of its usage."""
 
-    def __init__(self, origin: Origin, resumed_tokens: int = 0) -> None:
-        self._prompt_tokens, self._cached_tokens = origin
+    def __init__(self, origin: Origin, resumed_tokens: int = 0, added_tokens: int = 0) -> None:
+        self._prompt_tokens = origin.prompt_tokens + added_tokens
+        self._cached_tokens = origin.cached_tokens
         self._completion_tokens = resumed_tokens
         self._has_written = False
 

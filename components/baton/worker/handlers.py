@@ -1,11 +1,10 @@
 """One handler for each role: Dynamo's requests go in, chunks or a Dynamo error come out."""
 
 import asyncio
-import contextlib
-import itertools
+import base64
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
 from dynamo.llm.exceptions import (
     Disconnected,
@@ -19,11 +18,8 @@ from msgspec.structs import replace
 
 from baton.contract import (
     CodecError,
-    EngineClient,
     Failure,
     Request,
-    Sampling,
-    Stream,
     Ticket,
     Tokens,
     TransferReport,
@@ -31,34 +27,25 @@ from baton.contract import (
     ticket_from_text,
     ticket_to_text,
 )
+from baton.media.loader import image_of
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.worker import Role
 from baton.worker.chunks import Chunk, ChunkWriter
+from baton.worker.desk import Desk, engine_request_id, first_origin
+from baton.worker.encoders import SIGN_OF_LIFE_SECONDS
+from baton.worker.images import carried_urls, fingerprint
 from baton.worker.metrics import WorkerMetrics
-from baton.worker.origins import Origin, Origins
-from baton.worker.requests import Body, RefusedError, to_request
+from baton.worker.origins import Origin
+from baton.worker.requests import HEALTH_CHECK, Body, image_urls
 
 logger = logging.getLogger(__name__)
 
-# Dynamo sends a migrated request again under its old id, and the engine needs a new one.
-_serial_numbers = itertools.count()
-
 
 class Handler(ABC):
-    def __init__(
-        self,
-        client: EngineClient,
-        defaults: Sampling,
-        metrics: WorkerMetrics,
-        origins: Origins,
-        max_queued: int,
-    ) -> None:
-        self._client = client
-        self._defaults = defaults
+    def __init__(self, desk: Desk, metrics: WorkerMetrics) -> None:
+        self.preparing = 0  # requests whose answer has not begun; on prefill, all that are open
+        self._desk = desk
         self._metrics = metrics
-        self._origins = origins
-        self._max_open = client.info.max_batch_size * client.info.data_parallel_size + max_queued
-        self._open: set[Stream] = set()
 
     async def generate(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
         """Dynamo passes the second argument only if it is named `context`."""
@@ -66,10 +53,10 @@ class Handler(ABC):
             yield self._route_check_answer()
             return
         try:
-            async for chunk in self._answer(body, context):
+            async for chunk in await self._prepare(body, context):
                 yield chunk
         except (InvalidArgument, HttpError):  # these are not migrated
-            self._origins.forget(context.id())
+            self._desk.forget(context)
             raise
         except DynamoException:
             raise
@@ -77,78 +64,40 @@ class Handler(ABC):
             logger.exception("Request %s failed", context.id())
             raise HttpError(500, str(error)) from None
 
+    async def _prepare(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+        self.preparing += 1
+        try:
+            return await self._answer(body, context)
+        finally:
+            self.preparing -= 1
+
     @abstractmethod
-    def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]: ...
+    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]: ...
 
     def _route_check_answer(self) -> Chunk:
         return {"token_ids": [], "finish_reason": "stop"}
 
-    def _admit(
-        self, body: Body, context: Context, origin: Origin | None = None
-    ) -> tuple[Request, Origin | None]:
-        """The engine's request, and its origin if it has been at another worker before."""
-        try:
-            request = to_request(body, f"{context.id()}.{next(_serial_numbers)}", self._defaults)
-        except RefusedError as error:
-            raise InvalidArgument(str(error)) from None
-        can_migrate = request.sampling.n == 1 and request.sampling.guide is None
-        if can_migrate and (origin is None or origin.prompt_tokens == len(request.prompt)):
-            origin = self._origins.recall(context.id(), request.prompt) or origin
-        resumed = 0 if origin is None else len(request.prompt) - origin.prompt_tokens
-        # An answer that has begun is never turned away, and a full worker is not a sick one.
-        if len(self._open) >= self._max_open and not resumed and not request.probe:
-            raise HttpError(503, f"the worker has {len(self._open)} open requests; try again later")
-        return replace(request, resumed_tokens=resumed), origin
-
-    def _remember(
-        self, request: Request, context: Context, origin: Origin | None, cached_tokens: int
-    ) -> Origin:
-        origin = origin or Origin(len(request.prompt), cached_tokens)
-        self._origins.note(context.id(), request.prompt, origin)
-        return origin
-
-    @contextlib.contextmanager
-    def _submitted(self, request: Request, context: Context) -> Iterator[Stream]:
-        stream = self._client.submit(request)
-        self._open.add(stream)
-
-        def close() -> None:
-            self._open.discard(stream)
-            stream.abort()
-
-        def leave(gone: asyncio.Future[bool]) -> None:
-            close()
-            if not gone.cancelled():
-                self._origins.forget(context.id())
-
-        # Dynamo abandons the generator of a client that left, so `finally` alone would come late.
-        gone = asyncio.ensure_future(context.async_killed_or_stopped())
-        gone.add_done_callback(leave)
-        try:
-            yield stream
-        finally:
-            gone.cancel()
-            close()
-
     async def _stream(
         self, request: Request, origin: Origin | None, context: Context
     ) -> AsyncIterator[Chunk]:
+        if request.ticket is None:
+            request = await self._desk.with_embeddings(request, context)
         writer = None
-        with self._submitted(request, context) as stream:
+        with self._desk.submitted(request, context) as stream:
             async for frame in stream:
                 if isinstance(frame, Tokens):
                     if writer is None:
-                        origin = self._remember(request, context, origin, frame.cached_tokens)
-                        writer = ChunkWriter(origin, request.resumed_tokens)
+                        origin = self._desk.remember(request, context, origin, frame.cached_tokens)
+                        writer = ChunkWriter(origin, request.resumed_tokens, frame.added_tokens)
                     yield writer.chunk(frame.choice, frame.token_ids, frame.logprobs, frame.finish)
                 elif frame.reason in ("cancelled", "error") and not context.is_stopped():
                     raise _dynamo_error(request, frame.failure)
-        self._origins.forget(context.id())
+        self._desk.forget(context)
 
 
 class AggregatedHandler(Handler):
-    def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        return self._stream(*self._admit(body, context), context)
+    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+        return self._stream(*await self._desk.admit(body, context), context)
 
 
 class PrefillHandler(Handler):
@@ -158,24 +107,30 @@ class PrefillHandler(Handler):
         return _handoff()
 
     async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        request, origin = self._admit(body, context)
+        return _relay([await self._prefill(body, context)])
+
+    async def _prefill(self, body: Body, context: Context) -> Chunk:
+        request, origin = await self._desk.admit(body, context)
         if not request.probe:  # a canary is answered here, and so takes no lease
             # The frontend has replaced the client's max_tokens with 1.
             stopping = replace(request.stopping, max_tokens=None)
             request = replace(request, phase="prefill", stopping=stopping)
-        with self._submitted(request, context) as stream:
+        request = await self._desk.with_embeddings(request, context)
+        with self._desk.submitted(request, context) as stream:
             response = await assemble(stream)
         if response.reason in ("cancelled", "error"):
             raise _dynamo_error(request, response.failure)
         if response.ticket is not None:
-            origin = self._remember(request, context, origin, response.cached_tokens)
-            # Decode may be on another host, with origins of its own.
-            yield _handoff(ticket=ticket_to_text(response.ticket), origin=list(origin))
-            return
+            origin = self._desk.remember(request, context, origin, response.cached_tokens)
+            return _handoff(
+                ticket=ticket_to_text(response.ticket),
+                origin=list(origin),  # decode may be on another host, with origins of its own
+                image_urls=carried_urls(image_urls(body), request.images),
+            )
         # The frontend would pass on only one chunk of ours, so decode relays a whole answer.
-        origin = origin or Origin(len(request.prompt), response.cached_tokens)
-        writer = ChunkWriter(origin, request.resumed_tokens)
-        yield _handoff(
+        origin = origin or first_origin(request, response.cached_tokens)
+        writer = ChunkWriter(origin, request.resumed_tokens, response.added_tokens)
+        return _handoff(
             answer=[
                 writer.chunk(choice.index, choice.token_ids, choice.logprobs, choice.finish)
                 for choice in response.choices
@@ -188,19 +143,24 @@ class DecodeHandler(Handler):
 
     _last_ticket_problem = ""
 
-    def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
         handoff = (body.get("prefill_result") or {}).get("disaggregated_params")
         if isinstance(handoff, dict) and "answer" in handoff:
             return _relay(handoff["answer"])
         if handoff is None or (ticket := self._read_ticket(handoff)) is None:
-            return self._stream(*self._admit(body, context), context)
+            return self._stream(*await self._desk.admit(body, context), context)
         try:
             told = Origin(*handoff["origin"]) if "origin" in handoff else None
-            request, origin = self._admit(body, context, told)
-        except Exception:
-            self._client.release(ticket)
+            carried = handoff.get("image_urls", ())
+            request, origin = await self._desk.admit(body, context, told, carried)
+        except BaseException:
+            self._desk.client.release(ticket)
             raise
-        return self._stream(replace(request, phase="decode", ticket=ticket), origin, context)
+        if told is None or told.images == fingerprint(request.images):
+            return self._stream(replace(request, phase="decode", ticket=ticket), origin, context)
+        self._desk.client.release(ticket)
+        self._count_recompute("an image's URL had other content for the prefill worker")
+        return self._stream(request, origin, context)
 
     def _read_ticket(self, handoff: object) -> Ticket | None:
         try:
@@ -208,17 +168,46 @@ class DecodeHandler(Handler):
                 raise CodecError("the prefill worker sent none; is it a Baton worker?")
             return ticket_from_text(handoff["ticket"])
         except CodecError as error:
-            if str(error) != self._last_ticket_problem:
-                self._last_ticket_problem = str(error)
-                logger.warning("Computing prompts here, as their tickets are unreadable: %s", error)
-            self._metrics.count_transfer(TransferReport("recomputed"))
+            self._count_recompute(f"their tickets are unreadable: {error}")
             return None
+
+    def _count_recompute(self, cause: str) -> None:
+        if cause != self._last_ticket_problem:
+            self._last_ticket_problem = cause
+            logger.warning("Computing prompts here, as %s", cause)
+        self._metrics.count_transfer(TransferReport("recomputed"))
+
+
+class EncodeHandler(Handler):
+    """Answers `Encoders`: empty chunks while it works, and then a ticket or a failure."""
+
+    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+        images = tuple(image_of(base64.b64decode(text)) for text in body.get("images", ()))
+        probe = bool(body.get(HEALTH_CHECK))
+        if not probe:
+            self._desk.check_room()
+        name = engine_request_id(context)
+        return self._encode(Request(name, (), phase="encode", images=images, probe=probe), context)
+
+    async def _encode(self, request: Request, context: Context) -> AsyncIterator[Chunk]:
+        with self._desk.submitted(request, context) as stream:
+            ending = asyncio.ensure_future(assemble(stream))
+            while not (await asyncio.wait([ending], timeout=SIGN_OF_LIFE_SECONDS))[0]:
+                yield {}
+        response = ending.result()
+        if response.ticket is not None:
+            yield {"ticket": ticket_to_text(response.ticket)}
+        elif response.failure is not None and response.failure.kind == "invalid_request":
+            yield {"failure": response.failure.message}
+        elif response.reason != "stop":
+            raise _dynamo_error(request, response.failure)
 
 
 HANDLERS: dict[Role, type[Handler]] = {
     "aggregated": AggregatedHandler,
     "prefill": PrefillHandler,
     "decode": DecodeHandler,
+    "encode": EncodeHandler,
 }
 
 

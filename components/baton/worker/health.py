@@ -20,6 +20,8 @@ _ONE_TOKEN = {"token_ids": [0], "stop_conditions": {"max_tokens": 1}, "sampling_
 def canary(payload: Body | None, info: EngineInfo) -> dict[str, Any]:
     """Checked now, because a payload that no engine takes would look like a sick worker."""
     body = {**_ONE_TOKEN, **(payload or {}), HEALTH_CHECK: True}
+    if "aggregated" in info.role_refusals:  # an encoder, which reads nothing of it
+        return {HEALTH_CHECK: True}
     try:
         problem = refusal(to_request(body, "canary", Sampling()), info)
     except (RefusedError, TypeError, AttributeError) as error:

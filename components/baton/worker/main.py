@@ -12,6 +12,7 @@ from baton.runtime.logs import configure_logging, tracebacks_only_in_the_log
 from baton.runtime.members import Membership
 from baton.runtime.state import StateDir
 from baton.settings.dump import dump_json, write_dump
+from baton.settings.media import media_variables
 from baton.settings.resolve import resolve
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ def _run() -> None:
     logger.info("Using the %s engine: %s", worker.engine, worker.engine_reason)
     state_dir = StateDir.of_process(worker.settings.state_dir)
     # Port 0 is any free one. It serves metrics, health, and the tokenizer for the frontend.
-    prepare_dynamo(worker.settings, state_dir, {"DYN_SYSTEM_PORT": "0"})
+    prepare_dynamo(
+        worker.settings, state_dir, {"DYN_SYSTEM_PORT": "0"} | media_variables(worker.settings)
+    )
     os.environ.pop("DYN_HEALTH_CHECK_ENABLED", None)  # the worker runs that check itself
 
     from baton.worker.server import Worker  # imports dynamo

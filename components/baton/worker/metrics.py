@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from baton.contract import EngineClient, OutputBatch, Request, TransferOutcome, TransferReport
+from baton.settings.worker import Role
 from baton.worker.histogram import Histogram
 from baton.worker.request_timer import RequestTimer
 
@@ -18,6 +19,7 @@ _TOTALS = {
     "preemptions": ("baton_preemptions", "Sequences that lost their blocks to make room."),
     "evictions": ("baton_kv_evicted_blocks", "Cached blocks evicted to make room."),
     "expired_leases": ("baton_kv_expired_leases", "Leases that nobody renewed or released."),
+    "image_fallbacks": ("baton_image_fallbacks", "Images that no encode worker supplied."),
 }
 
 
@@ -28,7 +30,8 @@ class WorkerMetrics:
         self._native = ""
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
-        registry.register(_LoadCollector(client, model))
+        self._load = _LoadCollector(client, model)
+        registry.register(self._load)
         self._transfers = Counter(
             "baton_kv_transfers",
             "Handoffs that this worker received, by how they ended.",
@@ -59,6 +62,12 @@ class WorkerMetrics:
             self._transfer_bytes.inc(report.num_bytes)
         if report.seconds is not None:
             self._transfer_seconds.observe(report.seconds)
+
+    def count_image_fallbacks(self, count: int) -> None:
+        self._load.own_totals["image_fallbacks"] += count
+
+    def show_role(self, role: Role) -> None:
+        self._load.roles = {role: 1}
 
     def render(self) -> str:
         """Dynamo calls this from a thread of its own at each scrape."""
@@ -92,10 +101,13 @@ class _LoadCollector(Collector):
     def __init__(self, client: EngineClient, model: str) -> None:
         self._client = client
         self._model = model
+        self.roles: dict[Role, int] = {}
+        self.own_totals = dict.fromkeys(_TOTALS, 0)  # what the engine never hears of
 
     def collect(self) -> Iterator[Metric]:
         load, dropped = self._client.load, self._client.dropped_frames
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        yield self._split(gauge, "baton_role", "The role of the moment.", "role", self.roles)
         yield self._split(gauge, "baton_kv_blocks", "Blocks of the KV pool.", "state", load.blocks)
         yield self._split(gauge, "baton_requests", "Open requests.", "state", load.requests)
         yield self._split(
@@ -108,9 +120,11 @@ class _LoadCollector(Collector):
             "reason",
             {"duplicate": dropped["duplicate"], "late": dropped["late"]},
         )
+        if load.images:
+            yield self._split(counter, "baton_images", "Images served.", "source", load.images)
         yield self._total("baton_generated_tokens", "Tokens generated.", load.generated_tokens)
         for key, value in load.totals.items():
-            yield self._total(*_TOTALS[key], value)
+            yield self._total(*_TOTALS[key], value + self.own_totals[key])
 
     def _total(self, name: str, description: str, value: int) -> Metric:
         family = CounterMetricFamily(name, description, labels=["model"])

@@ -14,14 +14,15 @@ from typing import NamedTuple
 
 logger = logging.getLogger(__name__)
 
-_RECORD = struct.Struct("<8sII")  # a check value, and an `Origin`
+_RECORD = struct.Struct("<8sIIQ")  # a check value, and an `Origin`
 _SLOTS = 2**20
 _CHECKED_TOKENS = 32
 
 
 class Origin(NamedTuple):
-    prompt_tokens: int
+    prompt_tokens: int  # before any image is expanded
     cached_tokens: int
+    images: int = 0  # their fingerprint, since a URL may have other content the next time
 
 
 class Origins:

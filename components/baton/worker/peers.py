@@ -1,110 +1,164 @@
-"""A starting worker compares itself with those that serve its model, and names what differs."""
+"""The workers that serve one model describe themselves to each other, on any number of hosts."""
 
 import asyncio
 import contextlib
-import hashlib
 import logging
-from collections.abc import AsyncIterator
-from pathlib import Path
+import random
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import msgspec
-from dynamo.runtime import Client, DistributedRuntime
+from dynamo.runtime import Client, Context, DistributedRuntime
 
-from baton.contract import PROTOCOL_VERSION, EngineInfo
 from baton.errors import BatonError
 from baton.runtime.members import Membership
-from baton.settings.resolve import ResolvedWorker
+from baton.worker.profile import Profile, differences
+from baton.worker.role_rules import first_endpoint
 
 logger = logging.getLogger(__name__)
 
 _DISCOVERY_SECONDS = 0.2
 _ANSWER_SECONDS = 2
+_TURN_SECONDS = 30
+ASIDE_SECONDS = 30
+
+# A prefill worker is unlisted and idle within this block.
+StepAside = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
 
-class Profile(msgspec.Struct, frozen=True):
-    """Unknown fields pass, so that workers of different releases can still tell what differs."""
+class Peers:
+    _client: Client
+    step_aside: StepAside = contextlib.nullcontext
 
-    model_name: str
-    endpoint: str
-    role: str
-    handoff: dict[str, Any]  # equal, or no KV cache can move
-    card: dict[str, Any]  # equal on one endpoint, or Dynamo sends the later worker no traffic
-    state: str = "starting"
+    def __init__(self, runtime: DistributedRuntime, own: Profile, membership: Membership) -> None:
+        self.own = own
+        self._membership = membership
+        self._endpoint = runtime.endpoint(f"{own.endpoint.partition('.')[0]}.baton.profile")
+        self._own_id = self._endpoint.connection_id()
+        self._changing = False
 
+    async def meet(self, *, may_move: bool) -> None:
+        """Raise if Dynamo would leave this worker without traffic; warn if handoffs will fail.
 
-def profile_of(
-    worker: ResolvedWorker, info: EngineInfo, model_files: Path, serves_files: bool
-) -> Profile:
-    template = worker.settings.custom_jinja_template
-    card = {
-        "role": worker.role,
-        "model and tokenizer path": model_files.name,
-        "block_size": info.layout.block_size,
-        "max_seq_len": info.max_seq_len,
-        "chat template": template and hashlib.sha256(template.read_bytes()).hexdigest()[:12],
-        "serving alone": worker.role == "decode" and info.prefills_whole_context,
-        "having a metrics port": serves_files,
-    }
-    handoff = {"protocol version": PROTOCOL_VERSION} | msgspec.structs.asdict(info.layout)
-    return Profile(worker.served_model_name, worker.endpoint, worker.role, handoff, card)
+        With `may_move`, `own` may have another endpoint afterwards.
+        """
+        # Served first: of two workers that start together, at least one then sees the other.
+        asyncio.ensure_future(self._endpoint.serve_endpoint(self._answer))  # noqa: RUF006
+        try:
+            self._client = await self._endpoint.client()
+        except Exception as error:  # Dynamo raises no narrower type
+            raise BatonError(f"cannot open Dynamo's request plane: {error}") from None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                while self._own_id not in self._client.instance_ids():
+                    await asyncio.sleep(0.01)
+        await asyncio.sleep(_DISCOVERY_SECONDS)
+        peers = await self._ask_all()
+        if may_move:
+            endpoint = first_endpoint(self.own, list(peers.values()))
+            self.own = msgspec.structs.replace(self.own, endpoint=endpoint)
+        for peer_id, peer in peers.items():
+            _compare(self.own, peer, peer_id)
 
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[list[Profile]]:
+        """The peers, none of which changes its role until the block ends.
 
-async def meet_peers(runtime: DistributedRuntime, own: Profile, membership: Membership) -> None:
-    """Raise if Dynamo would leave this worker without traffic; warn if handoffs will fail."""
-    endpoint = runtime.endpoint(f"{own.endpoint.partition('.')[0]}.baton.profile")
-    own_id = endpoint.connection_id()
+        A worker raises its flag before it looks at the others', so two never both see none.
+        """
+        try:
+            yield await self._wait_for_turn()
+        finally:
+            self._changing = False
 
-    async def describe(_: object) -> AsyncIterator[object]:
-        yield msgspec.to_builtins(msgspec.structs.replace(own, state=membership.state))
+    async def _wait_for_turn(self) -> list[Profile]:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TURN_SECONDS):
+                while True:
+                    self._changing = True
+                    peers = await self._ask_all()
+                    rivals = [each for each, peer in peers.items() if peer.changing]
+                    if not rivals:
+                        return list(peers.values())
+                    self._changing = self._own_id < min(rivals)  # all others step back
+                    await asyncio.sleep(random.uniform(0.01, 0.05))
+        raise BatonError(f"other workers have been changing their roles for {_TURN_SECONDS} s")
 
-    # Served first: of two workers that start together, at least one then sees the other.
-    asyncio.ensure_future(endpoint.serve_endpoint(describe))  # noqa: RUF006
-    try:
-        client = await endpoint.client()
-    except Exception as error:  # Dynamo raises no narrower type
-        raise BatonError(f"cannot open Dynamo's request plane: {error}") from None
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_ANSWER_SECONDS):
-            while own_id not in client.instance_ids():
-                await asyncio.sleep(0.01)
-    await asyncio.sleep(_DISCOVERY_SECONDS)
-    peer_ids = [each for each in client.instance_ids() if each != own_id]
-    peers = await asyncio.gather(*(_ask(client, each) for each in peer_ids))
-    for peer_id, peer in zip(peer_ids, peers, strict=True):
-        if peer is not None and peer.model_name == own.model_name and peer.state != "draining":
-            _compare(own, peer, peer_id)
+    @contextlib.asynccontextmanager
+    async def prefill_aside(self) -> AsyncIterator[None]:
+        """Within this block no request is at a prefill worker, this one included."""
+        peers = await self._ask_all()
+        asked = {each: Context() for each, peer in peers.items() if peer.role == "prefill"}
+
+        async def ask(peer_id: int) -> None:
+            with contextlib.suppress(Exception):  # a peer that has died has no request either
+                async with asyncio.timeout(ASIDE_SECONDS + _ANSWER_SECONDS):
+                    body, context = {"step_aside": True}, asked[peer_id]
+                    answers = await self._client.direct(body, peer_id, False, context)
+                    streams.append(answers)
+                    await anext(answers)
+
+        streams: list[object] = []  # a peer stays aside while its stream is open
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                await asyncio.gather(stack.enter_async_context(self.step_aside()), *map(ask, asked))
+                yield
+        finally:
+            for context in asked.values():
+                context.stop_generating()
+
+    async def _stay_aside(self, context: Context, is_aside: asyncio.Event) -> None:
+        try:
+            async with self.step_aside():
+                is_aside.set()
+                with contextlib.suppress(TimeoutError):  # the caller may freeze
+                    await asyncio.wait_for(context.async_killed_or_stopped(), 2 * ASIDE_SECONDS)
+        finally:
+            is_aside.set()
+
+    async def _answer(self, body: dict[str, Any], context: Context) -> AsyncIterator[object]:
+        if body.get("step_aside"):
+            # A task, since Dynamo abandons the generator of a caller that left.
+            staying = asyncio.create_task(self._stay_aside(context, is_aside := asyncio.Event()))
+            await is_aside.wait()
+            yield {}
+            await asyncio.shield(staying)
+            return
+        now = {"state": self._membership.state, "changing": self._changing}
+        yield msgspec.to_builtins(msgspec.structs.replace(self.own, **now))
+
+    async def _ask_all(self) -> dict[int, Profile]:
+        """Those of this model that answer and are not leaving."""
+        peer_ids = [each for each in self._client.instance_ids() if each != self._own_id]
+        peers = await asyncio.gather(*map(self._ask, peer_ids))
+        return {
+            peer_id: peer
+            for peer_id, peer in zip(peer_ids, peers, strict=True)
+            if peer and peer.model_name == self.own.model_name and peer.state != "draining"
+        }
+
+    async def _ask(self, peer_id: int) -> Profile | None:
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                answers = await self._client.direct({}, peer_id, annotated=False)
+                return msgspec.convert(await anext(answers), Profile)
+        except Exception as error:  # Dynamo raises no narrower type; the peer may just have died
+            logger.debug("Worker %d did not describe itself: %r", peer_id, error)
+            return None
 
 
 def _compare(own: Profile, peer: Profile, peer_id: int) -> None:
     name = f"the {peer.role} worker {peer_id}"
-    if peer.endpoint == own.endpoint and (found := _differences(own.card, peer.card)):
+    if peer.endpoint == own.endpoint and (found := differences(own.card, peer.card)):
         raise BatonError(
             f"Dynamo would send this worker no traffic, as it differs from {name} on "
             f"{own.endpoint}: {found}. Make them equal, or give this one another --namespace"
         )
-    if found := _differences(own.handoff, peer.handoff):
+    if found := differences(own.handoff, peer.handoff):
         logger.warning(
-            "This worker differs from %s: %s. No KV cache will move between them, and their "
+            "This worker differs from %s: %s. No %s will move between them, and their "
             "answers may differ.",
             name,
             found,
+            "embeddings" if "encode" in (own.role, peer.role) else "KV cache",
         )
-
-
-def _differences(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
-    return "; ".join(
-        f"{field} is {value!r} here and {theirs[field]!r} there"
-        for field, value in ours.items()
-        if theirs.get(field, value) != value
-    )
-
-
-async def _ask(client: Client, peer_id: int) -> Profile | None:
-    try:
-        async with asyncio.timeout(_ANSWER_SECONDS):
-            answers = await client.direct({}, peer_id, annotated=False)
-            return msgspec.convert(await anext(answers), Profile)
-    except Exception as error:  # Dynamo raises no narrower type, and the peer may just have died
-        logger.debug("Worker %d did not describe itself: %r", peer_id, error)
-        return None

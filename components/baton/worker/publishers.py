@@ -1,50 +1,82 @@
 """Tells Dynamo's router what the engine has cached, and how full it is."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from dynamo.llm import KvEventPublisher, WorkerMetricsPublisher
 from dynamo.runtime import Endpoint
 
 from baton.contract import BlocksRemoved, EngineClient, KvEvent, OutputBatch
+from baton.worker.cache_mirror import CacheMirror
 
 if TYPE_CHECKING:
     from dynamo._core import KvRemovedEventInput, KvStoredEventInput
 
 
-def publish_kv_events(endpoint: Endpoint, client: EngineClient) -> None:
-    block_size = client.info.layout.block_size
-    # The local indexer lets a frontend that starts later, or again, fetch what it has missed.
-    publishers = [
-        KvEventPublisher(
-            endpoint, kv_block_size=block_size, dp_rank=rank, enable_local_indexer=True
-        )
-        for rank in range(client.info.data_parallel_size)
-    ]
+class CachePublisher:
+    """Each role has a router of its own, which hears only what is said at that role's endpoint."""
 
-    def publish(batch: OutputBatch) -> None:
+    def __init__(self, client: EngineClient) -> None:
+        self._block_size = client.info.layout.block_size
+        self._ranks = client.info.data_parallel_size
+        self._mirror = CacheMirror(self._block_size)
+        self._publishers: dict[Endpoint, list[KvEventPublisher]] = {}
+        client.add_listener(self._observe)
+
+    def start(self, endpoint: Endpoint) -> None:
+        # The local indexer lets a frontend that starts later, or again, fetch what it has missed.
+        self._publishers[endpoint] = [
+            KvEventPublisher(
+                endpoint, kv_block_size=self._block_size, dp_rank=rank, enable_local_indexer=True
+            )
+            for rank in range(self._ranks)
+        ]
+        self._publish(self._mirror.replay(), [self._publishers[endpoint]])
+
+    def stop(self, endpoint: Endpoint) -> None:
+        for publisher in self._publishers.pop(endpoint, ()):
+            publisher.shutdown()
+
+    def _observe(self, batch: OutputBatch) -> None:
+        if batch.kv_events:
+            self._mirror.apply(batch.kv_events)
+            self._publish(batch.kv_events, self._publishers.values())
+
+    def _publish(self, events: Iterable[KvEvent], to: Iterable[list[KvEventPublisher]]) -> None:
         by_rank = defaultdict(list)
-        for event in batch.kv_events:
-            by_rank[event.dp_rank].append(_router_event(event, block_size))
-        for rank, events in by_rank.items():
-            publishers[rank].publish_batch(events)
+        for event in events:
+            by_rank[event.dp_rank].append(_router_event(event, self._block_size))
+        for publishers in to:
+            for rank, batch in by_rank.items():
+                publishers[rank].publish_batch(batch)
 
-    client.add_listener(publish)
 
+class LoadPublisher:
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+        self._publishers: dict[Endpoint, WorkerMetricsPublisher] = {}
+        self._listening: set[Endpoint] = set()
+        self._published: dict[int, int] = {}
+        client.add_listener(self._observe)
 
-async def publish_load(endpoint: Endpoint, client: EngineClient) -> None:
-    publisher = WorkerMetricsPublisher()
-    await publisher.create_endpoint(endpoint)
-    published: dict[int, int] = {}
+    async def start(self, endpoint: Endpoint) -> None:
+        if endpoint not in self._publishers:
+            self._publishers[endpoint] = WorkerMetricsPublisher()
+            await self._publishers[endpoint].create_endpoint(endpoint)
+        self._listening.add(endpoint)
+        self._published.clear()
+        self._observe(OutputBatch(load=self._client.load))
 
-    def publish(batch: OutputBatch) -> None:
+    def stop(self, endpoint: Endpoint) -> None:
+        self._listening.discard(endpoint)
+
+    def _observe(self, batch: OutputBatch) -> None:
         for rank, used in enumerate(batch.load.used_blocks_by_rank if batch.load else ()):
-            if published.get(rank) != used:
-                published[rank] = used
-                publisher.publish(dp_rank=rank, kv_used_blocks=used)
-
-    publish(OutputBatch(load=client.load))
-    client.add_listener(publish)
+            if self._published.get(rank) != used:
+                self._published[rank] = used
+                for endpoint in self._listening:
+                    self._publishers[endpoint].publish(dp_rank=rank, kv_used_blocks=used)
 
 
 def _router_event(event: KvEvent, block_size: int) -> "KvStoredEventInput | KvRemovedEventInput":

@@ -64,8 +64,8 @@ async def register(
 
 
 async def deregister(endpoint: Endpoint, role: Role) -> None:
-    if role == "prefill":
-        # While the last prefill worker has a model card but no instance, every request fails.
+    if role != "encode":
+        # While the last worker of a role has a model card but no instance, every request fails.
         await unregister_model(endpoint)
         await asyncio.sleep(_CARD_SECONDS)
     await endpoint.unregister_endpoint_instance()
@@ -74,7 +74,8 @@ async def deregister(endpoint: Endpoint, role: Role) -> None:
 def peers_needed(role: Role, info: EngineInfo) -> list[list[WorkerType]]:
     """The model is served when all the roles in any one of these lists are present."""
     if role == "prefill":
-        return [[WorkerType.Decode]]
+        # Beside aggregated workers alone it is idle, which must not keep them from serving.
+        return [[WorkerType.Decode], [WorkerType.Aggregated]]
     if role == "decode":
         alone = [[WorkerType.Decode]] if info.prefills_whole_context else []
         return [[WorkerType.Prefill], *alone]

@@ -20,12 +20,14 @@ class RequestTimer:
         self._began = time.monotonic()
         self._first_seconds: float | None = None
         self._latest: dict[int, float] = {}  # by choice
+        self._prompt_tokens = len(request.prompt)
         self._cached_tokens = self._output_tokens = 0
 
     def __call__(self, frame: Frame) -> None:
         now = time.monotonic()
         if isinstance(frame, End):
             if frame.ticket is not None:  # which holds prefill's one token
+                self._prompt_tokens = frame.ticket.prompt_tokens
                 self._note_first(now, frame.ticket.cached_tokens)
             if self._log:
                 self._log_end(frame, now)
@@ -33,6 +35,7 @@ class RequestTimer:
             if (latest := self._latest.get(frame.choice)) is not None:
                 self._between.observe((now - latest) / count, count)
             elif self._first_seconds is None:
+                self._prompt_tokens += frame.added_tokens
                 self._note_first(now, frame.cached_tokens)
             self._latest[frame.choice] = now
             self._output_tokens += count
@@ -48,7 +51,7 @@ class RequestTimer:
         fields = {
             "phase": self._request.phase,
             "outcome": outcome,
-            "prompt_tokens": len(self._request.prompt),
+            "prompt_tokens": self._prompt_tokens,
             "cached_tokens": self._cached_tokens,
             "output_tokens": self._output_tokens,
             "first_token_ms": None if first is None else round(first * 1000, 1),

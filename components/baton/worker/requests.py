@@ -63,10 +63,19 @@ def to_request(body: Body, request_id: str, defaults: Sampling) -> Request:
         raise RefusedError(f"an option is invalid: {error}") from None
 
 
+def image_urls(body: Body) -> list[str]:
+    items = _section(body, "multi_modal_data").get("image_url") or ()
+    urls = [item.get("Url") or item.get("RawUrl") for item in items]
+    if not all(isinstance(url, str) for url in urls):
+        raise RefusedError("this server takes an image only by its URL")
+    return urls
+
+
 def _unsupported(body: Body) -> Iterator[str]:
     sampling = _section(body, "sampling_options")
-    if body.get("multi_modal_data"):
-        yield "images, audio or video in a prompt"
+    for kind, items in _section(body, "multi_modal_data").items():
+        if items and kind != "image_url":
+            yield f"{kind} in a prompt"
     if sampling.get("use_beam_search"):
         yield "use_beam_search"
     if sampling.get("best_of") not in (None, sampling.get("n") or 1):

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import logging
 import time
 from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
-from dynamo.runtime import DistributedRuntime, Endpoint
+from dynamo.runtime import DistributedRuntime
 
 from baton.contract import ChildProcessClient, EngineClient, InProcessClient
 from baton.errors import BatonError
@@ -18,15 +20,21 @@ from baton.runtime.control import control_token
 from baton.runtime.lifecycle import first_of, stop_event
 from baton.runtime.members import Membership
 from baton.settings.resolve import ResolvedWorker
+from baton.settings.worker import Role
 from baton.worker.control import ControlServer, Health
+from baton.worker.desk import Desk
+from baton.worker.encoders import Encoders
 from baton.worker.handlers import HANDLERS
 from baton.worker.health import HealthCheck, canary
+from baton.worker.images import media_rules
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.model_files import frontend_files, sampling_defaults
 from baton.worker.origins import Origins
-from baton.worker.peers import meet_peers, profile_of
-from baton.worker.publishers import publish_kv_events, publish_load
-from baton.worker.registration import check_parsers, deregister, register
+from baton.worker.peers import Peers
+from baton.worker.posts import Posts
+from baton.worker.profile import profile_of
+from baton.worker.registration import check_parsers
+from baton.worker.roles import Roles
 from baton.worker.watchdog import Watchdog, watch_engine
 
 logger = logging.getLogger(__name__)
@@ -43,9 +51,10 @@ _EXIT_SECONDS = 0.5  # the end of that, kept for the interpreter
 
 class Worker:
     _runtime: DistributedRuntime
-    _endpoint: Endpoint
+    _metrics: WorkerMetrics
+    _posts: Posts
     _client: EngineClient | None = None
-    _serving: asyncio.Future[None] | None = None
+    _roles: Roles | None = None  # set once the worker may be listed
     _watching: asyncio.Task[None] | None = None
     _health_check: HealthCheck | None = None
     _has_failed = False
@@ -58,7 +67,7 @@ class Worker:
         check_parsers(self._settings)
         self._model_files = frontend_files(self._settings)
         self._defaults = sampling_defaults(self._model_files)
-        calls = {"clear-cache": self._clear_cache}
+        calls = {"clear-cache": self._clear_cache, "role": self._change_role}
         self._control = ControlServer(control_token(membership.state_dir), self._health, calls)
 
     async def run(self) -> None:
@@ -67,9 +76,8 @@ class Worker:
             self._settings.control_host, self._settings.control_port
         )
         self._runtime = connect(self._settings)
-        self._endpoint = self._runtime.endpoint(self._resolved.endpoint)
         self._membership.update(
-            worker_id=self._endpoint.connection_id(),
+            worker_id=self._runtime.endpoint(self._resolved.endpoint).connection_id(),
             metrics_url=_metrics_url(self._runtime),
             control_url=control_url,
         )
@@ -94,7 +102,7 @@ class Worker:
             self._settings.engine_freeze_seconds, self._settings.engine_step_seconds
         )
         self._watching = asyncio.create_task(watch_engine(client, watchdog))
-        serving, health_check = await self._join(client)
+        health_check = await self._join(client)
         self._runtime.set_health_status(True)
         self._membership.update(state="ready")
         self._membership.beat()
@@ -107,33 +115,54 @@ class Worker:
         )
         interval = self._settings.health_check_seconds
         checks = [health_check.repeat(interval)] if interval else []
-        await first_of(_fail_with(client), asyncio.shield(serving), *checks)
+        await first_of(_fail_with(client), asyncio.shield(self._posts.serving[0]), *checks)
         raise BatonError("Dynamo's runtime stopped by itself; the lines above say why")
 
-    async def _join(self, client: EngineClient) -> tuple[asyncio.Future[None], HealthCheck]:
-        """The model is registered last, since requests follow it at once."""
-        endpoint, settings = self._endpoint, self._settings
-        metrics = WorkerMetrics(client, self._resolved.served_model_name, settings.log_requests)
-        endpoint.metrics.register_prometheus_expfmt_callback(metrics.render)
-        if settings.publish_kv_events:
-            publish_kv_events(endpoint, client)
-        if settings.publish_metrics:
-            await publish_load(endpoint, client)
-        origins = Origins(self._membership.state_dir.path / "origins")
-        handler = HANDLERS[self._resolved.role](
-            client, self._defaults, metrics, origins, settings.max_queued_requests
+    async def _join(self, client: EngineClient) -> HealthCheck:
+        runtime, worker, settings = self._runtime, self._resolved, self._settings
+        metrics = WorkerMetrics(client, worker.served_model_name, settings.log_requests)
+        runtime.endpoint(worker.endpoint).metrics.register_prometheus_expfmt_callback(
+            metrics.render
         )
+        self._metrics = metrics
+        self._announce(worker.role)
+        desk = await self._open_desk(client)
+        handlers = {role: kind(desk, metrics) for role, kind in HANDLERS.items()}
+        self._posts = Posts(runtime, client, settings, self._model_files, handlers)
         body = canary(settings.health_check_payload, client.info)
         self._health_check = HealthCheck(
-            client, handler.generate, body, settings.engine_step_seconds
+            client, handlers[worker.role].generate, body, settings.engine_step_seconds
         )
         await self._health_check.run()
-        serves_files = _metrics_url(self._runtime) is not None
-        profile = profile_of(self._resolved, client.info, self._model_files, serves_files)
-        await meet_peers(self._runtime, profile, self._membership)
-        self._serving = asyncio.ensure_future(endpoint.serve_endpoint(handler.generate))
-        await register(endpoint, self._resolved, client.info, self._model_files)
-        return self._serving, self._health_check
+        describe = functools.partial(
+            profile_of,
+            info=client.info,
+            model_files=self._model_files,
+            serves_files=_metrics_url(runtime) is not None,
+        )
+        peers = Peers(runtime, describe(worker), self._membership)
+        await peers.meet(may_move=settings.endpoint is None)
+        worker = dataclasses.replace(worker, endpoint=peers.own.endpoint)
+        self._roles = Roles(worker, client.info, self._posts, peers, describe, self._announce)
+        await self._posts.take(worker)
+        return self._health_check
+
+    async def _open_desk(self, client: EngineClient) -> Desk:
+        settings, encoders = self._settings, None
+        if settings.encode_endpoint:
+            callers = await self._runtime.endpoint(settings.encode_endpoint).client()
+            encoders = Encoders(callers, self._metrics.count_image_fallbacks)
+        origins = Origins(self._membership.state_dir.path / "origins")
+        queue = settings.max_queued_requests
+        return Desk(client, self._defaults, origins, queue, media_rules(settings), encoders)
+
+    def _announce(self, role: Role) -> None:
+        self._membership.update(role=role)
+        self._metrics.show_role(role)
+
+    async def _change_role(self, arguments: dict[str, Any]) -> dict[str, str]:
+        assert self._roles is not None
+        return await self._roles.change(arguments)
 
     def _health(self) -> Health:
         state = "failed" if self._has_failed else self._membership.state
@@ -149,30 +178,30 @@ class Worker:
     async def _leave_router(self) -> None:
         """Dynamo goes on routing to a worker that only says that it is not healthy."""
         self._runtime.set_health_status(False)
-        if self._serving is not None:
+        if self._roles is not None:
             # Dynamo raises no narrower type. If discovery is what failed, the exit must go on.
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(_LEAVING_SECONDS):
-                    await deregister(self._endpoint, self._resolved.role)
+                    await self._roles.leave()
 
     async def _drain(self) -> None:
-        if self._client is None or self._serving is None:
+        if self._client is None or self._roles is None:
             return
         self._membership.update(state="draining")
         seconds = self._settings.drain_seconds
         logger.info("Draining for up to %g s", seconds)
         try:
             async with asyncio.timeout(max(seconds - _CLOSING_SECONDS, seconds / 2)):
-                await first_of(self._finish(self._client, self._serving), _fail_with(self._client))
+                await first_of(self._finish(self._client), _fail_with(self._client))
         except TimeoutError:
             logger.warning("Out of time to drain; open requests move to another worker or fail")
 
-    async def _finish(self, client: EngineClient, serving: asyncio.Future[None]) -> None:
+    async def _finish(self, client: EngineClient) -> None:
         await self._leave_router()
         await asyncio.sleep(_SPREAD_SECONDS)
         self._runtime.shutdown()
-        await asyncio.shield(serving)  # ends with the last open stream
-        while client.load.blocks.get("leased"):  # decode workers have yet to pull these
+        await self._posts.wait_closed()
+        while client.load.blocks.get("leased") or client.load.image_leases:  # yet to be pulled
             await asyncio.sleep(0.02)
 
     async def _close(self, seconds: float) -> None:
@@ -184,8 +213,8 @@ class Worker:
             async with asyncio.timeout(seconds):
                 if self._client is not None:
                     await self._client.close()
-                if self._serving is not None:
-                    await asyncio.wait([self._serving])
+                if self._roles is not None:
+                    await self._posts.wait_closed()
         except TimeoutError:
             for child in psutil.Process().children(recursive=True):  # a hung engine
                 with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,0 +1,148 @@
+"""Takes a worker's requests in and keeps count of them, whichever role they came for."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+from dynamo.llm.exceptions import HttpError, InvalidArgument
+from dynamo.runtime import Context
+from msgspec.structs import replace
+
+from baton.contract import EngineClient, Image, Request, Sampling, Stream
+from baton.media.loader import check_images, read_images
+from baton.media.rules import MediaError, MediaRules
+from baton.worker.encoders import Encoders
+from baton.worker.images import fingerprint
+from baton.worker.origins import Origin, Origins
+from baton.worker.requests import Body, RefusedError, image_urls, to_request
+
+# Dynamo sends a migrated request again under its old id, and the engine needs a new one.
+_serial_numbers = itertools.count()
+
+
+def engine_request_id(context: Context) -> str:
+    return f"{context.id()}.{next(_serial_numbers)}"
+
+
+class Desk:
+    def __init__(
+        self,
+        client: EngineClient,
+        defaults: Sampling,
+        origins: Origins,
+        max_queued: int,
+        media: MediaRules,
+        encoders: Encoders | None = None,
+    ) -> None:
+        self.client = client
+        self._defaults = defaults
+        self._origins = origins
+        self._media = media
+        self._encoders = encoders
+        self._max_open = client.info.max_batch_size * client.info.data_parallel_size + max_queued
+        self._open: set[object] = set()
+
+    async def admit(
+        self,
+        body: Body,
+        context: Context,
+        told: Origin | None = None,
+        carried_urls: Sequence[str | None] = (),
+    ) -> tuple[Request, Origin | None]:
+        """The engine's request, and its origin if it has been at another worker before."""
+        try:
+            request = to_request(body, engine_request_id(context), self._defaults)
+            urls = image_urls(body)
+        except RefusedError as error:
+            raise InvalidArgument(str(error)) from None
+        origin = told
+        can_migrate = request.sampling.n == 1 and request.sampling.guide is None
+        if can_migrate and (origin is None or origin.prompt_tokens == len(request.prompt)):
+            origin = self._origins.recall(context.id(), request.prompt) or origin
+        resumed = 0 if origin is None else len(request.prompt) - origin.prompt_tokens
+        # An answer that has begun is never turned away, and a full worker is not a sick one.
+        if not resumed and not request.probe:
+            self.check_room()
+        urls = [carried or url for url, carried in itertools.zip_longest(urls, carried_urls)]
+        images = await self._load(urls, origin) if urls else ()
+        if origin is not None and origin.images != fingerprint(images):
+            if resumed:
+                raise InvalidArgument(
+                    "the answer cannot move to another worker: an image's URL has other content now"
+                )
+            origin = None
+        return replace(request, resumed_tokens=resumed, images=images), origin
+
+    def check_room(self) -> None:
+        if len(self._open) >= self._max_open:
+            raise HttpError(503, f"the worker has {len(self._open)} open requests; try again later")
+
+    async def with_embeddings(self, request: Request, context: Context) -> Request:
+        """The request must be submitted next, which hands the encoder's leases to the engine."""
+        if not request.images or self._encoders is None or context.is_stopped():
+            return request
+        with self._counted():
+            ticket = await self._encoders.ticket_for(request.images, context.id())
+        return replace(request, image_ticket=ticket)
+
+    def remember(
+        self, request: Request, context: Context, origin: Origin | None, cached_tokens: int
+    ) -> Origin:
+        origin = origin or first_origin(request, cached_tokens)
+        self._origins.note(context.id(), request.prompt, origin)
+        return origin
+
+    def forget(self, context: Context) -> None:
+        self._origins.forget(context.id())
+
+    @contextlib.contextmanager
+    def submitted(self, request: Request, context: Context) -> Iterator[Stream]:
+        stream = self.client.submit(request)
+        self._open.add(stream)
+
+        def close() -> None:
+            self._open.discard(stream)
+            stream.abort()
+
+        def leave(gone: asyncio.Future[bool]) -> None:
+            close()
+            if not gone.cancelled() and request.phase != "encode":  # whose caller goes on
+                self.forget(context)
+
+        # Dynamo abandons the generator of a client that left, so `finally` alone would come late.
+        gone = asyncio.ensure_future(context.async_killed_or_stopped())
+        gone.add_done_callback(leave)
+        try:
+            yield stream
+        finally:
+            gone.cancel()
+            close()
+
+    async def _load(self, urls: Sequence[str], origin: Origin | None) -> tuple[Image, ...]:
+        if not self.client.info.takes_images:
+            raise InvalidArgument(
+                "the request has an image, but this model is served for text only; images need "
+                "a vision model and workers with --modality multimodal"
+            )
+        try:
+            with self._counted():
+                images = await read_images(urls, self._media)
+                if origin is None or origin.images != fingerprint(images):  # else another has
+                    await check_images(images, self._media)
+        except MediaError as error:
+            raise InvalidArgument(str(error)) from None
+        return images
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        """A request that the engine has not seen yet takes a place too."""
+        self._open.add(place := object())
+        try:
+            yield
+        finally:
+            self._open.discard(place)
+
+
+def first_origin(request: Request, cached_tokens: int) -> Origin:
+    return Origin(len(request.prompt), cached_tokens, fingerprint(request.images))

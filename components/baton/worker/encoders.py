@@ -1,0 +1,74 @@
+"""Asks an encode worker for the embeddings of a request's images.
+
+The worker makes this call, and not Dynamo's frontend, which would wait on a frozen encoder for as
+long as on a long prefill, and would leave each stage to fetch the URLs again.
+"""
+
+import asyncio
+import base64
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from dynamo.runtime import Client, Context
+
+from baton.contract import Image, Ticket, ticket_from_text
+
+logger = logging.getLogger(__name__)
+
+SIGN_OF_LIFE_SECONDS = 0.5  # an encoder at work sends an empty chunk this often
+_SILENCE_SECONDS = 3
+_SHUN_SECONDS = 10
+
+
+class Encoders:
+    def __init__(self, client: Client, count_fallbacks: Callable[[int], None]) -> None:
+        self._client = client
+        self._count_fallbacks = count_fallbacks
+        self._shunned_until: dict[int, float] = {}
+        self._last_cause = ""
+
+    async def ticket_for(self, images: Sequence[Image], request_id: str) -> Ticket | None:
+        """None if this worker has to encode them itself."""
+        now = time.monotonic()
+        self._shunned_until = {each: end for each, end in self._shunned_until.items() if end > now}
+        usable = set(self._client.instance_ids()) - set(self._shunned_until)
+        if not usable:
+            self._fall_back(images, "no encode worker answers")
+            return None
+        # A repeated image goes to the encoder that has it cached, whichever worker asks.
+        content = int.from_bytes(images[0].digest[:8])
+        encoder = max(usable, key=lambda each: hash((each, content)))
+        context = Context(request_id)
+        try:
+            answer = await self._ask(encoder, images, context)
+            if "ticket" in answer:
+                self._last_cause = ""
+                return ticket_from_text(answer["ticket"])
+            cause = f"the encode worker refused: {answer['failure']}"
+        except Exception as error:  # Dynamo raises no narrower type
+            context.stop_generating()
+            self._shunned_until[encoder] = time.monotonic() + _SHUN_SECONDS
+            cause = f"the encode worker {encoder} failed: {str(error) or 'it fell silent'}"
+        self._fall_back(images, cause)
+        return None
+
+    async def _ask(self, encoder: int, images: Sequence[Image], context: Context) -> dict[str, str]:
+        body = {"images": [base64.b64encode(image.data).decode() for image in images]}
+        async with asyncio.timeout(_SILENCE_SECONDS) as silence:
+            chunks = await self._client.direct(body, encoder, annotated=False, context=context)
+            async for chunk in chunks:
+                if chunk:
+                    return dict(chunk)
+                silence.reschedule(asyncio.get_running_loop().time() + _SILENCE_SECONDS)
+        raise ConnectionError("its answer ended early")
+
+    def _fall_back(self, images: Sequence[Image], cause: str) -> None:
+        self._count_fallbacks(len(images))
+        if cause != self._last_cause:
+            self._last_cause = cause
+            logger.warning(
+                "Encoding images here, because %s. Repeats are only counted, in "
+                "baton_image_fallbacks_total.",
+                cause,
+            )

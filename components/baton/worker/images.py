@@ -1,0 +1,42 @@
+"""A request's images: read under the worker's rules, and carried on to the next worker."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+
+from baton.contract import Image
+from baton.media.loader import scheme_of
+from baton.media.rules import MIB, MediaRules
+from baton.settings.worker import WorkerSettings
+
+_CARRIED_BYTES = 8 * MIB
+
+
+def media_rules(settings: WorkerSettings) -> MediaRules:
+    return MediaRules(
+        max_images=settings.max_images,
+        max_file_bytes=int(settings.max_file_size_mb * MIB),
+        max_pixels=settings.max_image_pixels,
+        seconds=settings.media_timeout_seconds,
+        local_folder=settings.allowed_local_media_path,
+        allow_private=settings.allow_private_media_urls,
+    )
+
+
+def fingerprint(images: Sequence[Image]) -> int:
+    """Equal for equal content, and 0 for no images."""
+    digest = hashlib.sha256(b"".join(image.digest for image in images)).digest()
+    return int.from_bytes(digest[:7]) if images else 0
+
+
+def carried_urls(urls: Sequence[str], images: Sequence[Image]) -> list[str | None]:
+    """What prefill fetched, as data URLs that spare decode a second fetch. None: use your own."""
+    carried: list[str | None] = []
+    room = _CARRIED_BYTES
+    for url, image in zip(urls, images, strict=True):
+        if scheme_of(url) == "data" or len(image.data) > room:
+            carried.append(None)
+        else:
+            room -= len(image.data)
+            carried.append(f"data:;base64,{base64.b64encode(image.data).decode()}")
+    return carried

@@ -1,0 +1,89 @@
+"""Where a worker is listed: each role that it has held has an endpoint of its own."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from dynamo.runtime import DistributedRuntime, Endpoint
+
+from baton.contract import EngineClient
+from baton.settings.resolve import ResolvedWorker
+from baton.settings.worker import Role, WorkerSettings
+from baton.worker.handlers import Handler
+from baton.worker.publishers import CachePublisher, LoadPublisher
+from baton.worker.registration import deregister, register
+
+_HOP_SECONDS = 0.05  # for a frontend to take a prefill worker's answer to a decode worker
+
+
+class Posts:
+    """An endpoint that was left goes on answering, for the requests that were already under way."""
+
+    def __init__(
+        self,
+        runtime: DistributedRuntime,
+        client: EngineClient,
+        settings: WorkerSettings,
+        model_files: Path,
+        handlers: Mapping[Role, Handler],
+    ) -> None:
+        self.serving: list[asyncio.Future[None]] = []
+        self.roles: dict[str, Role] = {}  # of every endpoint ever served
+        self._runtime = runtime
+        self._info = client.info
+        self._model_files = model_files
+        self._handlers = handlers
+        self._endpoints: dict[str, Endpoint] = {}
+        self._listed: set[str] = set()
+        has_cache = settings.disaggregation_mode != "encode"
+        self._cache = CachePublisher(client) if has_cache and settings.publish_kv_events else None
+        self._load = LoadPublisher(client) if has_cache and settings.publish_metrics else None
+
+    async def take(self, worker: ResolvedWorker) -> None:
+        """The model is registered last, since requests follow it at once."""
+        name = worker.endpoint
+        if name in self._listed:
+            return
+        if name not in self._endpoints:
+            self._endpoints[name] = self._runtime.endpoint(name)
+        endpoint = self._endpoints[name]
+        self._listed.add(name)
+        if self._cache is not None:
+            self._cache.start(endpoint)
+        if self._load is not None:
+            await self._load.start(endpoint)
+        if name in self.roles:
+            await endpoint.register_endpoint_instance()
+        else:
+            self.roles[name] = worker.role
+            generate = self._handlers[worker.role].generate
+            self.serving.append(asyncio.ensure_future(endpoint.serve_endpoint(generate)))
+        if worker.role != "encode":  # which other workers call, and no frontend
+            await register(endpoint, worker, self._info, self._model_files)
+
+    async def leave(self, name: str) -> None:
+        if name not in self._listed:
+            return
+        endpoint = self._endpoints[name]
+        await deregister(endpoint, self.roles[name])
+        self._listed.discard(name)
+        for publisher in (self._cache, self._load):
+            if publisher is not None:
+                publisher.stop(endpoint)
+
+    async def leave_all(self) -> None:
+        await asyncio.gather(*map(self.leave, list(self._listed)))
+
+    async def wait_until_idle(self, role: Role, seconds: float) -> None:
+        """Until the requests that came for this role have gone on, or the time is up."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._handlers[role].preparing:
+                    await asyncio.sleep(0.01)
+        await asyncio.sleep(_HOP_SECONDS)
+
+    async def wait_closed(self) -> None:
+        """After the runtime's shutdown: until the last open stream has ended."""
+        if self.serving:
+            await asyncio.wait(self.serving)

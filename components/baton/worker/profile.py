@@ -1,0 +1,59 @@
+"""What a worker says of itself to its peers."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from baton.contract import PROTOCOL_VERSION, EngineInfo
+from baton.settings.resolve import ResolvedWorker
+
+
+class Profile(msgspec.Struct, frozen=True):
+    """Unknown fields pass, so that workers of different releases can still tell what differs."""
+
+    model_name: str
+    endpoint: str
+    role: str
+    handoff: dict[str, Any]  # equal, or no KV cache can move
+    card: dict[str, Any]  # equal on one endpoint, or Dynamo sends the later worker no traffic
+    state: str = "starting"
+    answers: bool = False  # a client's request can end here
+    changing: bool = False  # its role, or it waits for its turn to
+
+
+def profile_of(
+    worker: ResolvedWorker, info: EngineInfo, model_files: Path, serves_files: bool
+) -> Profile:
+    settings = worker.settings
+    template = settings.custom_jinja_template
+    card: dict[str, Any] = {"role": worker.role}
+    handoff = {
+        "protocol version": PROTOCOL_VERSION,
+        "modality": settings.modality,
+        "mm-processor-kwargs": settings.mm_processor_kwargs or {},
+        "engine": info.layout.engine,
+        "dtype": info.layout.dtype,
+    }
+    if worker.role != "encode":  # which has no model card and no KV cache
+        handoff |= msgspec.structs.asdict(info.layout)
+        card |= {
+            "model and tokenizer path": model_files.name,
+            "block_size": info.layout.block_size,
+            "max_seq_len": info.max_seq_len,
+            "chat template": template and hashlib.sha256(template.read_bytes()).hexdigest()[:12],
+            "serving alone": worker.role == "decode" and info.prefills_whole_context,
+            "having a metrics port": serves_files,
+        }
+    answers = worker.role in ("decode", "aggregated") and settings.endpoint_types != "none"
+    name = worker.served_model_name
+    return Profile(name, worker.endpoint, worker.role, handoff, card, answers=answers)
+
+
+def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    return "; ".join(
+        f"{field} is {value!r} here and {theirs[field]!r} there"
+        for field, value in ours.items()
+        if theirs.get(field, value) != value
+    )

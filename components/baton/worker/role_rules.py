@@ -1,0 +1,72 @@
+"""Whether a worker may take another role, and at which endpoint. Pure."""
+
+from collections.abc import Mapping, Sequence
+
+from baton.worker.profile import Profile, differences
+
+
+def first_endpoint(own: Profile, peers: Sequence[Profile]) -> str:
+    """For a worker that was given none: its usual one, unless changes of role rule that out."""
+    if any(_is_rival(own, peer) for peer in peers):
+        return next(peer.endpoint for peer in peers if _is_rival(own, peer))
+    if any(peer.endpoint == own.endpoint and peer.role != own.role for peer in peers):
+        return endpoint_for(own.role, {own.endpoint: own.role}, peers)
+    return own.endpoint
+
+
+def endpoint_for(role: str, own: Mapping[str, str], peers: Sequence[Profile]) -> str:
+    """Dynamo wants one role at an endpoint, and all prefill, or decode, workers at the same one.
+
+    `own` has the endpoints at which this worker has served, starting with the first.
+    """
+    home = next(iter(own))
+    namespace = home.partition(".")[0]
+    taken = {peer.endpoint for peer in peers if peer.role != role}
+    taken.update(endpoint for endpoint, held in own.items() if held != role)
+    # A decode worker that starts later will come to `backend`.
+    usual = ("backend", "decode") if role == "decode" else (role,)
+    candidates = [
+        *(peer.endpoint for peer in peers if peer.role == role),
+        *(endpoint for endpoint, held in own.items() if held == role),
+        *(f"{namespace}.{component}.generate" for component in usual),
+    ]
+    free = (endpoint for endpoint in candidates if endpoint not in taken)
+    return next(free, f"{namespace}.baton-{role}.generate")
+
+
+def change_problem(old: Profile, new: Profile, peers: Sequence[Profile]) -> str | None:
+    """`peers` are the other workers of the model that answered and are not leaving."""
+    ready = [peer for peer in peers if peer.state == "ready"]
+    before, after = [old, *ready], [new, *ready]
+    if not any(each.answers for each in after) and any(each.answers for each in before):
+        return "it is the last worker that can decode; give another that role first"
+    if _lacks_prefill(after) and not _lacks_prefill(before):
+        return (
+            "that would leave no prefill worker, and a decode worker whose engine cannot compute "
+            "a prompt as long as its context"
+        )
+    for peer in peers:
+        if peer.endpoint == new.endpoint and (found := differences(new.card, peer.card)):
+            return f"Dynamo would send it no traffic beside the other {new.role} workers: {found}"
+        if _is_rival(new, peer):
+            return (
+                f"the other {new.role} workers are at {peer.endpoint}, where this one has served "
+                "in another role; restart it in the new one"
+            )
+    return None
+
+
+def strands_prefills(old_role: str, new_role: str, peers: Sequence[Profile]) -> bool:
+    """Whether the change leaves prefill workers with no decode worker to hand over to."""
+    roles = {new_role, *(peer.role for peer in peers if peer.state == "ready")}
+    return old_role == "decode" and "prefill" in roles and "decode" not in roles
+
+
+def _is_rival(own: Profile, peer: Profile) -> bool:
+    """With either role at two endpoints, Dynamo serves no request."""
+    return own.role == peer.role in ("prefill", "decode") and own.endpoint != peer.endpoint
+
+
+def _lacks_prefill(workers: Sequence[Profile]) -> bool:
+    needed = any(each.role == "decode" and not each.card["serving alone"] for each in workers)
+    return needed and not any(each.role == "prefill" for each in workers)

@@ -1,0 +1,108 @@
+"""Changes a running worker's role. See docs/roles.md."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from baton.contract import EngineInfo
+from baton.errors import BatonError
+from baton.settings.resolve import ResolvedWorker
+from baton.settings.worker import CHANGEABLE_ROLES, Role
+from baton.worker.peers import ASIDE_SECONDS, Peers
+from baton.worker.posts import Posts
+from baton.worker.profile import Profile
+from baton.worker.role_rules import change_problem, endpoint_for, strands_prefills
+
+logger = logging.getLogger(__name__)
+
+_OVERLAP_SECONDS = 0.2  # for frontends to route to the new role
+
+
+class Roles:
+    def __init__(
+        self,
+        worker: ResolvedWorker,
+        info: EngineInfo,
+        posts: Posts,
+        peers: Peers,
+        profile_of: Callable[[ResolvedWorker], Profile],
+        announce: Callable[[Role], None],
+    ) -> None:
+        self._worker = worker
+        self._refusals = info.role_refusals
+        self._posts = posts
+        self._peers = peers
+        self._profile_of = profile_of
+        self._announce = announce
+        self._one_at_a_time = asyncio.Lock()
+        self._moving = asyncio.Lock()
+        self._is_leaving = False
+        peers.step_aside = self._step_aside
+
+    async def change(self, arguments: dict[str, Any]) -> dict[str, str]:
+        role = arguments.get("role")
+        if role not in CHANGEABLE_ROLES:
+            raise BatonError(f"`role` must be one of {', '.join(CHANGEABLE_ROLES)}")
+        if self._worker.role == "encode":
+            raise BatonError("an encode worker has not loaded the language model")
+        if reason := self._refusals.get(role):
+            raise BatonError(reason)
+        async with self._one_at_a_time:
+            previous = self._worker.role
+            if role != previous:
+                async with self._peers.turn() as peers:
+                    await self._move(self._planned(role, peers), peers)
+        return {"previous": previous, "role": role}
+
+    async def leave(self) -> None:
+        """For good, whatever change is under way."""
+        self._is_leaving = True
+        async with self._moving:
+            await self._posts.leave_all()
+
+    def _planned(self, role: Role, peers: list[Profile]) -> ResolvedWorker:
+        endpoint = endpoint_for(role, self._posts.roles, peers)
+        new = dataclasses.replace(self._worker, role=role, endpoint=endpoint)
+        if problem := change_problem(self._peers.own, self._profile_of(new), peers):
+            raise BatonError(problem)
+        return new
+
+    async def _move(self, new: ResolvedWorker, peers: list[Profile]) -> None:
+        old = self._worker
+        async with self._moving:
+            if self._is_leaving:
+                raise BatonError("the worker is draining")
+            try:
+                await self._posts.take(new)
+            except Exception as error:  # Dynamo raises no narrower type
+                await self._posts.leave(new.endpoint)
+                raise BatonError(f"it cannot register as {new.role}: {error}") from None
+            self._worker, self._peers.own = new, self._profile_of(new)
+            self._announce(new.role)
+        async with contextlib.AsyncExitStack() as stack:
+            await asyncio.sleep(_OVERLAP_SECONDS)
+            if strands_prefills(old.role, new.role, peers):
+                await stack.enter_async_context(self._peers.prefill_aside())
+            async with self._moving:
+                await self._posts.leave(old.endpoint)
+        logger.info("Changed role from %s to %s, at dyn://%s", old.role, new.role, new.endpoint)
+
+    @contextlib.asynccontextmanager
+    async def _step_aside(self) -> AsyncIterator[None]:
+        """Dynamo fails a request whose prefill ends after the last decode worker has left."""
+        worker = self._worker
+        if worker.role != "prefill":
+            yield
+            return
+        try:
+            async with self._moving:
+                await self._posts.leave(worker.endpoint)
+            await self._posts.wait_until_idle("prefill", ASIDE_SECONDS)
+            yield
+        finally:
+            async with self._moving:
+                if self._worker is worker and not self._is_leaving:
+                    await self._posts.take(worker)

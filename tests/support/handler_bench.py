@@ -1,0 +1,40 @@
+"""A role's handler in front of an engine that the test plays."""
+
+import asyncio
+import os
+from pathlib import Path
+
+from dynamo.runtime import Context
+
+from baton.contract import FirstToken, Sampling, Ticket
+from baton.worker.desk import Desk
+from baton.worker.handlers import HANDLERS
+from baton.worker.metrics import WorkerMetrics
+from baton.worker.origins import Origins
+from tests.support.media import RULES
+from tests.support.scripted_client import INFO, LAYOUT, ScriptedClient
+
+BODY = {"token_ids": [5, 6, 7], "stop_conditions": {"max_tokens": 1}}
+TICKET = Ticket(LAYOUT, prompt_tokens=3, cached_tokens=0, first_tokens=(FirstToken(9),))
+
+
+class Bench:
+    def __init__(self, role, origins=None, max_queued=9, info=INFO, media=None, encoders=None):
+        self.client = ScriptedClient(info)
+        self.metrics = WorkerMetrics(self.client, "m")
+        origins = origins or Origins(Path(os.devnull))
+        desk = Desk(self.client, Sampling(), origins, max_queued, media or RULES, encoders)
+        self.handler = HANDLERS[role](desk, self.metrics)
+
+    async def chunks(self, body, context=None):
+        async with asyncio.timeout(10):
+            return [chunk async for chunk in self.handler.generate(body, context or Context())]
+
+    async def begin(self, body=BODY, context=None):
+        """The request that the engine got, and the task that gathers its chunks."""
+        chunks = asyncio.create_task(self.chunks(body, context))
+        return await self.client.next_command(), chunks
+
+
+def after_prefill(params, **more):
+    return BODY | {"prefill_result": {"disaggregated_params": params}} | more
