@@ -1,8 +1,10 @@
 import asyncio
 import os
 
+import psutil
 import pytest
 
+from baton.errors import BatonError
 from baton.graph.console import Console
 from baton.graph.plan import Launch
 from baton.graph.restarts import STABLE_SECONDS, Backoff
@@ -52,3 +54,29 @@ async def test_a_process_that_ignores_sigterm_is_killed(tmp_path, monkeypatch):
             await asyncio.sleep(0.01)
         await service.stop()
     assert "killed by signal 9" in await service.ended()
+
+
+async def test_a_worker_behind_a_launcher_is_found_and_drained(tmp_path):
+    """Like `mpirun`, this shell would not pass SIGTERM on."""
+    (tmp_path / "program.py").write_text(
+        "import pathlib, signal\n"
+        "from baton.runtime.members import Membership\n"
+        "from baton.runtime.state import StateDir\n"
+        "signal.signal(15, lambda *_: exit(0))\n"
+        f"Membership(StateDir(pathlib.Path({str(tmp_path)!r})), 'prefill').update(state='ready')\n"
+        "signal.pause()"
+    )
+    env, wrapper = {"PYTHONPATH": str(tmp_path)}, ("sh", "-c", '"$@"; exit', "sh")
+    launch = Launch("it", "decode", "program", (), env, "never", 10, wrapper=wrapper)
+    service = Service(launch, os.environ, StateDir(tmp_path), Console(["it"]), lambda: None)
+    await asyncio.wait_for(service.until_ready(), 30)
+    assert psutil.Process(service.member.pid).parent().name() == "sh"
+    await service.stop()
+    assert (await service.ended(), service.role) == ("it exited with status 0", "prefill")
+
+
+async def test_a_launcher_that_is_not_installed_is_named(tmp_path):
+    launch = Launch("it", "decode", "program", (), {}, "never", 0, wrapper=("no-mpirun",))
+    service = Service(launch, os.environ, StateDir(tmp_path), Console(["it"]), lambda: None)
+    with pytest.raises(BatonError, match="it: cannot run no-mpirun: No such file"):
+        await service.until_ready()
