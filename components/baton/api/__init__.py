@@ -1,0 +1,1 @@
+"""The Python API: `baton.LLM` and `baton.serve`."""

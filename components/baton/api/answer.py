@@ -1,0 +1,59 @@
+"""An answer's tokens, as the text that may be shown so far. Pure."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+from baton.api.options import Call
+
+_CONTEXT_TOKENS = 5  # of the prompt: whether a token brings its leading space depends on them
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+class Answer:
+    def __init__(self, tokenizer: Tokenizer, call: Call, prompt: Sequence[int]) -> None:
+        self.has_stopped = False
+        self._tokenizer = tokenizer
+        self._call = call
+        self._count = 0
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._undecoded: list[int] = []
+        self._held = ""  # it may turn out to begin a stop string
+
+    def add(self, token_ids: Sequence[int]) -> str:
+        return "".join(self._add(token_id) for token_id in token_ids if not self.has_stopped)
+
+    def rest(self) -> str:
+        """What was held back, once no token will follow."""
+        return "" if self.has_stopped else self._held + self._new_text()
+
+    def _add(self, token_id: int) -> str:
+        stopping = self._call.request.stopping
+        self._count += 1
+        may_stop = self._count > stopping.min_tokens
+        if may_stop and token_id in stopping.stop_token_ids:
+            return ""
+        self._undecoded.append(token_id)
+        text = self._new_text()
+        if not text or text.endswith(_UNFINISHED):
+            return ""
+        self._context, self._undecoded = self._undecoded, []
+        return self._before_stop(self._held + text) if may_stop else text
+
+    def _new_text(self) -> str:
+        known, whole = (
+            self._tokenizer.decode(ids, skip_special_tokens=self._call.skips_special_tokens)
+            for ids in (self._context, self._context + self._undecoded)
+        )
+        return str(whole[len(known) :])
+
+    def _before_stop(self, text: str) -> str:
+        stops = self._call.stop
+        if found := [(text.find(stop), len(stop)) for stop in stops if stop in text]:
+            start, length = min(found)
+            self.has_stopped = True
+            return text[: start + length if self._call.shows_stop else start]
+        unsure = (n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in stops))
+        cut = next(unsure, len(text))
+        self._held = text[cut:]
+        return text[:cut]

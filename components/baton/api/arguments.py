@@ -1,0 +1,57 @@
+"""The keywords of `LLM`, resolved as a worker resolves its flags."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from baton.api.plain import plain
+from baton.contract import EngineSpec
+from baton.errors import BatonError
+from baton.settings.declare import settings_of, to_argv
+from baton.settings.resolve import ResolvedWorker, resolve
+from baton.settings.worker import WorkerSettings
+
+_ENGINE_GROUPS = ("Model", "Engine", "Batches and memory", "Parallelism")
+_NOT_HERE = ("engine_client", "override_engine_args", "served_model_name", "modality", "trtllm")
+_FLAGS = {
+    name: each.flag.removeprefix("--")
+    for each in settings_of(WorkerSettings)
+    if each.group.startswith(_ENGINE_GROUPS) or each.name == "custom_jinja_template"
+    for name in (each.name, each.engine_key)
+    if name and "." not in name and name not in _NOT_HERE
+}
+# There is no other worker to hand a request to, and no router to tell about the cache.
+_ALONE = ("--disaggregation-mode=aggregated", "--no-publish-kv-events")
+_FLAG_IN_TEXT = re.compile(r"(?<![\w/-])--([a-z][a-z-]+)( trtllm| builtin)?")
+
+
+def resolve_keywords(keywords: Mapping[str, Any]) -> ResolvedWorker:
+    """A keyword is a worker's flag, or else an argument of TensorRT-LLM's `LLM`."""
+    given = {name: plain(value, name) for name, value in keywords.items()}
+    flags = {_FLAGS[name]: value for name, value in given.items() if name in _FLAGS}
+    rest = {name: value for name, value in given.items() if name not in _FLAGS}
+    try:
+        argv = to_argv(WorkerSettings, flags, where="LLM")
+        argv += [f"--override-engine-args={json.dumps(rest)}"] if rest else []
+        worker = resolve([*argv, *_ALONE], os.environ)
+    except BatonError as error:
+        raise BatonError(in_keywords(str(error))) from None
+    spec = worker.spec
+    if worker.engine == "builtin":
+        spec = EngineSpec(spec.factory, spec.options | {"handoff": False})
+    return replace(worker, spec=spec, notices=tuple(map(in_keywords, worker.notices)))
+
+
+def in_keywords(message: str) -> str:
+    """A message about flags, for someone who wrote keywords."""
+
+    def keyword(found: re.Match[str]) -> str:
+        name = found[1].replace("-", "_")
+        if name not in _FLAGS:
+            return found[0]
+        return f'{name}="{found[2].strip()}"' if found[2] else name
+
+    return _FLAG_IN_TEXT.sub(keyword, message.replace("--override-engine-args: ", ""))

@@ -1,0 +1,80 @@
+"""The blocking side of an `LLM`: it loads the model, checks prompts and waits for answers."""
+
+import contextlib
+import functools
+import gc
+import logging
+import sys
+from collections.abc import Callable, Generator, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+from tqdm.auto import tqdm
+
+from baton.api.arguments import resolve_keywords
+from baton.api.options import Call, Options, read_call
+from baton.api.session import Prompt, open_session
+from baton.api.vocabulary import Vocabulary
+from baton.contract.limits import refusal
+from baton.errors import BatonError
+from baton.runtime.hosted import Hosted
+from baton.runtime.hub import model_folder
+from baton.worker.model_files import sampling_defaults
+
+logger = logging.getLogger(__name__)
+
+_LONG_LIST = 16
+
+
+class Model:
+    def __init__(self, keywords: Mapping[str, Any]) -> None:
+        worker = resolve_keywords(keywords)
+        for notice in worker.notices:
+            logger.warning("%s", notice)
+        logger.info("Using the %s engine: %s", worker.engine, worker.engine_reason)
+        # These can fail in a moment, so they come before an engine that may load for minutes.
+        settings = worker.settings
+        files = tokenizer = model_folder(settings.model, settings.revision, weights=False)
+        if settings.tokenizer and settings.tokenizer != settings.model:
+            tokenizer = model_folder(settings.tokenizer, weights=False)
+        self.vocabulary = Vocabulary(files, tokenizer, settings.custom_jinja_template)
+        self._defaults = sampling_defaults(files)
+        self._host = Hosted(open_session(worker.spec, self.vocabulary.tokenizer), "LLM")
+        self._session = self._host.resource
+
+    def call(
+        self, length: object, temperature: object, top_k: object, top_p: object, more: Options
+    ) -> Call:
+        named = {"max_length": length, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        return read_call({**named, **more}, self._defaults, self.vocabulary.end_ids)
+
+    def accepted(self, call: Call, prompt: Prompt) -> Prompt:
+        if problem := refusal(replace(call.request, prompt=prompt), self._session.client.info):
+            raise BatonError(problem)
+        return prompt
+
+    def pieces(self, call: Call, prompt: Prompt) -> Generator[str, None, None]:
+        return self._host.iterate(functools.partial(self._session.answer, call, prompt))
+
+    def close(self) -> None:
+        self._host.close()
+        gc.collect()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
+
+    def answer_all(
+        self, call: Call, given: list[Any], encode: Callable[[Any], Prompt], progress: bool | None
+    ) -> list[str]:
+        """All are checked first, so that the last one cannot waste the work on the others."""
+        prompts: list[Prompt] = []
+        try:
+            for each in given:
+                prompts.append(self.accepted(call, encode(each)))
+        except BatonError as error:
+            place = f"at index {len(prompts)}: " if len(given) > 1 else ""
+            raise BatonError(f"{place}{error}") from None
+        shows_bar = len(prompts) > _LONG_LIST if progress is None else progress
+        work = functools.partial(self._session.answer_all, call, prompts)
+        with contextlib.closing(self._host.iterate(work)) as done:
+            bar = tqdm(done, total=len(prompts), unit="prompt", disable=not shows_bar)
+            return [text for _, text in sorted(bar)]

@@ -1,0 +1,119 @@
+"""From prompts and conversations to token ids, by the rules of the frontend."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tokenizers import Tokenizer
+
+from baton.api.plain import plain
+from baton.errors import BatonError
+
+
+class Vocabulary:
+    def __init__(self, model: Path, tokenizer: Path, template: Path | None) -> None:
+        self._folder = tokenizer
+        self._template = template.read_text(encoding="utf-8") if template else None
+        path = tokenizer / "tokenizer.json"
+        try:
+            self.tokenizer: Tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise BatonError(f"cannot read {path}: {error}; name another `tokenizer`") from None
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self.end_ids = sorted({*_model_end_ids(model), *self._own_end_ids()})
+
+    def encode(self, prompt: object) -> tuple[int, ...]:
+        """Text is taken as it is written, with no token put before it."""
+        try:
+            if not isinstance(prompt, str):
+                return msgspec.convert(plain(prompt, "a prompt"), tuple[int, ...])
+            prompt.encode()
+        except msgspec.ValidationError as error:
+            raise BatonError(f"a prompt is text or a list of token ids: {error}") from None
+        except UnicodeEncodeError as error:
+            raise BatonError(f"the text is not valid Unicode: {error}") from None
+        return tuple(self.tokenizer.encode(prompt, add_special_tokens=False).ids)
+
+    def encode_chat(self, messages: object, variables: Mapping[str, Any] | None) -> tuple[int, ...]:
+        """The prompt for the assistant's next turn."""
+        conversation = _conversation(messages)
+        options = {"add_generation_prompt": True, **(variables or {})}
+        try:
+            text = self._templater.apply_chat_template(
+                conversation, chat_template=self._chat_template, tokenize=False, **options
+            )
+        except BatonError:
+            raise
+        except Exception as error:  # a template is a program, and may raise anything
+            raise BatonError(f"the chat template failed: {error}") from None
+        return self.encode(text)
+
+    @functools.cached_property
+    def _templater(self) -> Any:
+        from transformers import PreTrainedTokenizerFast  # slow, and only a chat needs it
+
+        return PreTrainedTokenizerFast.from_pretrained(self._folder)
+
+    @functools.cached_property
+    def _chat_template(self) -> str | None:
+        """None is the tokenizer's own."""
+        if self._template or self._templater.chat_template:
+            return self._template
+        if template := _json_file(self._folder / "chat_template.json").get("chat_template"):
+            return str(template)
+        raise BatonError("the model has no chat template; pass `custom_jinja_template`")
+
+    def _own_end_ids(self) -> list[int]:
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            token = _json_file(self._folder / name).get("eos_token")
+            text = token.get("content") if isinstance(token, dict) else token
+            if text and (token_id := self.tokenizer.token_to_id(text)) is not None:
+                return [token_id]
+        return []
+
+
+def _model_end_ids(model: Path) -> list[int]:
+    config = _json_file(model / "config.json")
+    for source in (_json_file(model / "generation_config.json"), config, config.get("text_config")):
+        if (ids := (source or {}).get("eos_token_id")) is not None:
+            return ids if isinstance(ids, list) else [ids]
+    return []
+
+
+def _json_file(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, TypeError, ValueError) as error:
+        raise BatonError(f"cannot read {path}: {error}") from None
+
+
+def _conversation(messages: object) -> list[dict[str, Any]]:
+    conversation = plain(messages, "messages")
+    if not (
+        isinstance(conversation, list) and conversation and all(map(_is_message, conversation))
+    ):
+        raise BatonError(
+            'a conversation is a list of messages: [{"role": "user", "content": "Hi"}]'
+        )
+    for message in conversation:
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = _joined(parts)
+    return conversation
+
+
+def _is_message(message: object) -> bool:
+    return (
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
+    )
+
+
+def _joined(parts: Sequence[Any]) -> str:
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        raise BatonError("`LLM` takes only text; for images, run a graph with `baton.serve`")
+    return "\n".join(part["text"] for part in parts)

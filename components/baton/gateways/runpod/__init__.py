@@ -1,0 +1,1 @@
+"""A RunPod serverless worker: `python -m baton.gateways.runpod`."""

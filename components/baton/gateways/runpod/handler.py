@@ -1,0 +1,101 @@
+"""Answers jobs from a graph's frontend."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from baton.gateways.frontends import Frontends
+from baton.gateways.pinning import unpinned
+from baton.gateways.refusal import RefusalError
+from baton.gateways.runpod.jobs import Call, read_job
+from baton.gateways.runpod.replies import as_tokens, event_text, failure
+from baton.gateways.runpod.settings import RunpodSettings
+
+_RETRY_SECONDS = 0.25
+
+
+class Handler:
+    def __init__(
+        self, url: str, model: str, settings: RunpodSettings, death: Callable[[], str | None]
+    ) -> None:
+        """`death` says why the graph will never serve again, once that is so."""
+        self._url = url
+        self._model = model
+        self._settings = settings
+        self._death = death
+
+    async def stream(self, job: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
+        wants_tokens = self._settings.plain_reply == "tokens"
+        try:
+            call = read_job(job.get("input"), self._model, plain_as_tokens=wants_tokens)
+            async with Frontends([self._url]) as frontends:
+                # The SDK leaves this generator open if it cancels a job between two yields.
+                if task := asyncio.current_task():
+                    task.add_done_callback(lambda _: asyncio.ensure_future(frontends.close()))
+                async with contextlib.aclosing(self._patiently(frontends, call)) as outputs:
+                    async for output in outputs:
+                        yield output
+        except RefusalError as error:
+            yield failure(error)
+
+    async def whole(self, job: Mapping[str, Any]) -> object:
+        """For the SDK's modes that would never run a generator."""
+        outputs = [output async for output in self.stream(job)]
+        failures = (each for each in outputs if isinstance(each, dict) and each.get("error"))
+        return next(failures, outputs)
+
+    async def _patiently(self, frontends: Frontends, call: Call) -> AsyncGenerator[Any, None]:
+        """Jobs wait out a restart. Failing each at once would empty the platform's whole queue."""
+        deadline = time.monotonic() + self._settings.wait_seconds
+        for attempt in itertools.count():
+            try:
+                async with contextlib.aclosing(_outputs(frontends, call)) as outputs:
+                    async for output in outputs:
+                        deadline = 0  # what has begun cannot begin again
+                        yield output
+                return
+            except RefusalError as error:
+                if error.status < 500 and error.status != 404:
+                    raise
+                # A first 404 may be for a model that has come back since.
+                may_pass = error.status == 503 or (error.status == 404 and attempt == 0)
+                if not may_pass and await self._is_serving(frontends):
+                    raise
+                if not await self._serves_again(frontends, deadline):
+                    cause = self._death()
+                    raise RefusalError(503, cause) if cause else error from None
+
+    async def _serves_again(self, frontends: Frontends, deadline: float) -> bool:
+        while time.monotonic() < deadline and not self._death():
+            await asyncio.sleep(_RETRY_SECONDS)
+            if await self._is_serving(frontends):
+                return True
+        return False
+
+    async def _is_serving(self, frontends: Frontends) -> bool:
+        try:
+            return self._model in await frontends.models()
+        except RefusalError:
+            return False
+
+
+async def _outputs(frontends: Frontends, call: Call) -> AsyncGenerator[Any, None]:
+    """Each yield costs the SDK a POST. Events that arrive during one go together in the next."""
+    body = None if call.body is None else msgspec.Raw(unpinned(json.dumps(call.body).encode()))
+    if not call.streams:
+        reply = await frontends.call(call.path, body)
+        yield as_tokens([reply]) if call.as_tokens else reply
+    elif call.as_tokens:
+        async with frontends.events(call.path, body) as parsed:
+            async for chunks in parsed:
+                yield as_tokens(chunks)
+    else:
+        async with frontends.raw_events(call.path, body) as batches:
+            async for events in batches:
+                yield event_text(events)

@@ -1,0 +1,138 @@
+"""`python -m baton.gateways.runpod`: start a graph, then hand the main thread to RunPod's SDK."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from baton.errors import BatonError
+from baton.gateways.frontends import Frontends
+from baton.gateways.refusal import RefusalError
+from baton.gateways.runpod.handler import Handler
+from baton.gateways.runpod.settings import RunpodSettings
+from baton.gateways.runpod.watch import cause_of_death
+from baton.graph.background import RunningGraph, running_graph
+from baton.graph.schema import shipped_graphs
+from baton.runtime.hosted import Hosted
+from baton.runtime.lifecycle import STOP_SIGNALS, exit_status
+from baton.runtime.state import StateDir
+from baton.settings.declare import parse
+from baton.settings.worker import WorkerSettings
+
+_PROGRAM = "python -m baton.gateways.runpod"
+_LAST_REPORTS_SECONDS = 3  # for open jobs to tell the platform that they failed
+
+
+def main() -> int:
+    return exit_status(_run)
+
+
+def _run() -> None:
+    if {"-h", "--help", "--version"} & set(sys.argv):  # or the SDK's parser would answer
+        parse(RunpodSettings, sys.argv[1:], os.environ, _PROGRAM)
+    serverless = _import_sdk()
+    sdk_flags, own_flags = serverless.parser.parse_known_args()
+    settings = parse(RunpodSettings, own_flags, os.environ, _PROGRAM)
+    model = parse(WorkerSettings, [], os.environ).model
+    if not (model or settings.graph):
+        raise BatonError("set TRTLLM_MODEL to a Hugging Face name or a folder, or set BATON_GRAPH")
+    is_whole = _needs_whole_replies(sdk_flags)
+    for number in (*STOP_SIGNALS, signal.SIGUSR1):
+        signal.signal(number, lambda *_: sys.exit(0))  # so that the graph is stopped on the way
+    deployment = _Deployment(settings, model)
+    try:
+        with Hosted(deployment.running(), "graph") as host:
+            serverless.start(
+                {
+                    "handler": host.resource.whole if is_whole else host.resource.stream,
+                    "concurrency_modifier": lambda _: settings.max_concurrency,
+                    "return_aggregate_stream": True,
+                }
+            )
+    except SystemExit:
+        if deployment.death is None:
+            raise
+    if deployment.death is not None:
+        raise BatonError(deployment.death)
+
+
+def _import_sdk() -> Any:
+    if "RUNPOD_DEBUG_LEVEL" not in os.environ:  # its own default logs every generated text
+        os.environ.setdefault("RUNPOD_LOG_LEVEL", "INFO")
+    try:
+        import runpod
+    except ImportError as error:
+        raise BatonError(
+            f"RunPod's SDK cannot be imported ({error}); pip install 'baton-llm[runpod]'"
+        ) from None
+    return runpod.serverless
+
+
+def _needs_whole_replies(flags: argparse.Namespace) -> bool:
+    """Raises for what the SDK would refuse only once the model has loaded."""
+    if flags.rp_serve_api:
+        return False
+    if os.environ.get("RUNPOD_REALTIME_PORT", "0") != "0":
+        return True  # that mode runs no generator either
+    if flags.test_input:
+        try:
+            json.loads(flags.test_input)["input"]
+        except (ValueError, LookupError, TypeError):
+            raise BatonError('--test_input must be JSON like {"input": {"prompt": "Hi"}}') from None
+        return True
+    if "RUNPOD_WEBHOOK_GET_JOB" in os.environ:
+        return False
+    if not Path("test_input.json").exists():
+        raise BatonError("no job can come outside RunPod; pass --test_input JSON or --rp_serve_api")
+    return True
+
+
+class _Deployment:
+    def __init__(self, settings: RunpodSettings, model: str) -> None:
+        self.death: str | None = None
+        self._settings = settings
+        self._model = model
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[Handler]:
+        name = self._settings.graph or str(shipped_graphs()["agg"])
+        chosen = StateDir.chosen(None)
+        async with running_graph(
+            name, model=self._model, state_dir=chosen.path if chosen else None, log=_show
+        ) as graph:
+            handler = Handler(
+                graph.url, await _served_model(graph), self._settings, lambda: self.death
+            )
+            watching = asyncio.create_task(self._end_with(graph))
+            try:
+                yield handler
+            finally:
+                watching.cancel()
+
+    async def _end_with(self, graph: RunningGraph) -> None:
+        """The platform replaces a worker that ends. One that stayed would fail every job."""
+        self.death = await cause_of_death(graph)
+        main_thread = threading.main_thread().ident or 0
+        signal.pthread_kill(main_thread, signal.SIGTERM)  # the SDK then takes no more jobs
+        await asyncio.sleep(_LAST_REPORTS_SECONDS)
+        signal.pthread_kill(main_thread, signal.SIGUSR1)  # it may sit in a poll for 90 s
+
+
+async def _served_model(graph: RunningGraph) -> str:
+    with contextlib.suppress(RefusalError):
+        async with Frontends([graph.url]) as frontends:
+            if models := await frontends.models():
+                return models[0]
+    raise BatonError("the graph started, but its frontend lists no model")
+
+
+def _show(line: str) -> None:
+    with contextlib.suppress(OSError):
+        print(line, flush=True)
