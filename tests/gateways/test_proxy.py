@@ -116,6 +116,14 @@ def test_health_says_no_while_no_model_is_served(gateway, frontend):
     assert [gateway.get(path).status for path in paths] == [200, 200, 503, 400, 503]
 
 
+def test_tritons_names_follow_the_served_model(gateway, frontend):
+    frontend.release.set()
+    for model in ("model", "successor"):
+        frontend.models = [model]
+        assert gateway.post("/v2/models/ensemble/generate_stream", STREAMED).status == 200
+        assert json.loads(frontend.seen[-1].body)["model"] == model
+
+
 def test_among_several_models_only_their_own_names_work(gateway, frontend):
     frontend.models = ["one", "org/two"]
     assert gateway.get("/v2/models/org/two/ready").status == 200

@@ -4,6 +4,7 @@ It answers /v1/held with one event, and ends that stream once the test sets `rel
 """
 
 import asyncio
+import json
 import threading
 from dataclasses import dataclass
 
@@ -59,9 +60,10 @@ class ScriptedFrontend:
         headers = {name.lower(): value for name, value in request.headers.items()}
         body = await request.content.read()
         self.seen.append(Seen(request.method, request.raw_path, headers, body))
-        if not self.models:
+        is_completion = request.path == "/v1/completions"
+        if not self.models or (is_completion and json.loads(body)["model"] not in self.models):
             return web.json_response({"message": "Model not found"}, status=404)
-        if request.path == "/v1/completions":
+        if is_completion:
             return await self._hold(request, b'data: {"choices": [{"index": 0, "text": "a"}]}\n\n')
         if request.path == "/v1/held":
             return await self._hold(request, FIRST)

@@ -1,4 +1,4 @@
-"""Request bodies within a limit, and JSON in both directions."""
+"""The bodies of requests, within a limit, and of replies."""
 
 import asyncio
 import zlib
@@ -12,6 +12,12 @@ from baton.gateways.refusal import RefusalError
 T = TypeVar("T")
 
 _ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
+
+
+class Stream(web.StreamResponse):
+    """Its headers leave with its first piece, which spares the first token a write."""
+
+    _send_headers_immediately = False  # as aiohttp's own Response has it
 
 
 async def read_body(request: web.Request, limit: int) -> bytes:

@@ -3,7 +3,7 @@
 from aiohttp import ClientResponse, web
 from multidict import CIMultiDictProxy
 
-from baton.gateways.bodies import read_body
+from baton.gateways.bodies import Stream, read_body
 from baton.gateways.frontends import Frontends, Headers
 from baton.gateways.paths import is_under_v1
 from baton.gateways.pinning import PINNING_HEADERS, unpinned
@@ -42,7 +42,7 @@ class Proxy:
         body = await read_body(request, self._limit)
         body = body if self._may_pin else unpinned(body)
         headers = _without(request.headers, self._dropped)
-        response = web.StreamResponse()
+        response = Stream()
         try:
             async with self._frontends.request(request.method, target, body, headers) as reply:
                 await _relay(reply, request, response)

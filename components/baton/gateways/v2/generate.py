@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from baton.gateways.bodies import json_reply
+from baton.gateways.bodies import Stream, json_reply
 from baton.gateways.frontends import Frontends
 from baton.gateways.refusal import RefusalError
 from baton.gateways.v2.bad_words import BadWords
@@ -38,7 +38,7 @@ class Generator:
         if not inputs.stream:
             answer = await self._frontends.call(_COMPLETIONS, fields)
             return web.Response(body=_event(replies.reply(answer)), headers=_STREAM_HEADERS)
-        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        response = Stream(headers=_STREAM_HEADERS)
         try:
             async with self._frontends.events(_COMPLETIONS, fields) as batches:
                 async for chunks in batches:

@@ -36,7 +36,11 @@ async def infer(
         return str(answer["choices"][0]["text"])
 
     sentences = await concurrently(complete, range(len(prompts)), options["max_batch_size"])
-    output = {"name": OUTPUT, "datatype": "BYTES", "shape": tensors["prompts"].shape}
+    output: dict[str, Any] = {
+        "name": OUTPUT,
+        "datatype": "BYTES",
+        "shape": tensors["prompts"].shape,
+    }
     reply = {"id": header.id} if header.id else {}
     reply |= {"model_name": name, "model_version": VERSION}
     if not is_binary:

@@ -1,7 +1,6 @@
 """The names under which /v2 offers the served model."""
 
 import asyncio
-import time
 
 from baton.gateways.frontends import Frontends
 from baton.gateways.refusal import RefusalError
@@ -9,14 +8,12 @@ from baton.gateways.refusal import RefusalError
 VERSION = "1"
 _TRITON_NAMES = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm")
 _LISTING_SECONDS = 5
-_FRESH_SECONDS = 1
 
 
 class Models:
     def __init__(self, frontends: Frontends) -> None:
         self._frontends = frontends
         self._served: list[str] = []
-        self._listed_at = 0.0
 
     async def served(self) -> list[str]:
         """What a frontend lists now. Raises if that is nothing."""
@@ -25,7 +22,6 @@ class Models:
                 self._served = await self._frontends.models()
         except TimeoutError:
             raise RefusalError(503, "the frontend does not answer") from None
-        self._listed_at = time.monotonic()
         if not self._served:
             raise RefusalError(503, "no model is ready")
         return self._served
@@ -34,9 +30,9 @@ class Models:
         return list(_by_name(await self.served()))
 
     async def resolve(self, name: str, *, fresh: bool = False) -> str:
-        """The served model that goes by this name."""
+        """The served model that goes by this name. Unless `fresh`, the last listing will do."""
         known = _by_name(self._served)
-        if fresh or name not in known or time.monotonic() - self._listed_at > _FRESH_SECONDS:
+        if fresh or name not in known:
             known = _by_name(await self.served())
         if name not in known:
             raise RefusalError(

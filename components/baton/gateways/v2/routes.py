@@ -50,7 +50,7 @@ class V2Routes:
         methods = ("POST",) if action in _POSTED else ("GET", "HEAD")
         if request.method not in methods:
             raise web.HTTPMethodNotAllowed(request.method, methods)
-        model = await self._models.resolve(name, fresh=action == "ready")
+        model = await self._models.resolve(name, fresh=action not in _POSTED)
         if version not in (None, VERSION):
             raise RefusalError(404, f"{name!r} has no version {version}; it has {VERSION}")
         if action == "ready":
@@ -60,6 +60,18 @@ class V2Routes:
         if action != "infer" and content_coding(request):
             raise RefusalError(400, f"/{action} takes no compressed body")
         body = await read_body(request, self._limit)
+        try:
+            return await self._answer(action, request, body, name, model)
+        except RefusalError as refusal:
+            # The model may have gone since the last listing, and another may have its name now.
+            if refusal.status != 404:
+                raise
+        model = await self._models.resolve(name, fresh=True)
+        return await self._answer(action, request, body, name, model)
+
+    async def _answer(
+        self, action: str, request: web.Request, body: bytes, name: str, model: str
+    ) -> web.StreamResponse:
         if action == "infer":
             return await infer(self._frontends, request, body, name, model)
         if action == "generate":
