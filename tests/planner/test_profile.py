@@ -28,6 +28,7 @@ def test_the_model_gives_back_what_was_measured():
         ({"decode": MEASURED["decode"][:5]}, "too few decode steps"),
         ({"prompt_steps": []}, "too few prompt steps"),
         ({"decode": [MEASURED["decode"][0] | {"ms": 0}]}, "not above 0"),
+        ({"decode": [MEASURED["decode"][0] | {"sampling": "Greedy"}]}, "unknown sampling"),
     ],
 )
 def test_a_file_that_cannot_be_fitted_is_refused(change, message, tmp_path):

@@ -65,7 +65,8 @@ class _AddPhase(argparse.Action):
         option_string: object = None,
     ) -> None:
         try:
-            phase = Phase(*map(flags.positive, values[:2]), *map(flags.lengths, values[2:]))
+            seconds, rate = map(flags.positive, values[:2])
+            phase = Phase(seconds, rate, *map(flags.lengths, values[2:]))
         except argparse.ArgumentTypeError as error:
             raise argparse.ArgumentError(self, str(error)) from None
         namespace.phase = (*(namespace.phase or ()), phase)

@@ -95,8 +95,11 @@ def _problem(file: _File, decode: list[DecodeStep]) -> str | None:
     engine, again = file.engine, "; run `baton bench engine` again, to its end, with"
     sizes = [engine.num_blocks or 0, engine.layout.block_size, engine.max_num_tokens]
     sizes += [engine.max_batch_size, *(each.batch for each in decode)]
+    sizes += [each.tokens for each in file.prompt_steps]
     if min(sizes) < 1 or any(each.ms <= 0 for each in decode + list(file.prompt_steps)):
         return "has a size or a time that is not above 0"
+    if unknown := {each.sampling for each in file.decode} - {"greedy", "top-p"}:
+        return f"has decode steps with the unknown sampling {min(unknown)!r}"
     if engine.layout.dtype not in _VALUE_BYTES:
         return f"has the unknown dtype {engine.layout.dtype!r}"
     contexts = Counter(batch for batch, _ in {(each.batch, each.context) for each in decode})

@@ -33,7 +33,7 @@ class _Run(NamedTuple):
     """Steps under way. With no `step` they are the streams' alone, each longer by `growth`."""
 
     began: float
-    count: int
+    steps: int
     first: float
     growth: float
     step: Step | None
@@ -118,14 +118,14 @@ class Worker:
 
     def _start(self, run: _Run) -> None:
         self._run = run
-        self._clock.at(run.began + run.seconds(run.count), self._land, run)
+        self._clock.at(run.began + run.seconds(run.steps), self._land, run)
 
     def _catch_up(self) -> None:
         """End a run of steps with the one under way, so that the scheduler gets its turn."""
-        if (run := self._run) is None or run.count == 1:
+        if (run := self._run) is None or run.steps == 1:
             return
         elapsed = self._clock.now - run.began
-        if done := bisect.bisect_right(range(1, run.count), elapsed, key=run.seconds):
+        if done := bisect.bisect_right(range(1, run.steps), elapsed, key=run.seconds):
             self._streams.allocate(1, done + 1)
             self._advance(run, done)
         self._start(_Run(run.began + run.seconds(done), 1, run.first + run.growth * done, 0, None))
@@ -140,9 +140,9 @@ class Worker:
     def _land(self, run: _Run) -> None:
         if run is not self._run:
             return
-        if run.count > 1:
-            self._streams.allocate(1, run.count)
-        self._advance(run, run.count)
+        if run.steps > 1:
+            self._streams.allocate(1, run.steps)
+        self._advance(run, run.steps)
         for sequence in self._streams.take_ended():
             self._end(sequence)
         if run.step is not None:
