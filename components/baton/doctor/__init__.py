@@ -1,0 +1,1 @@
+"""`baton doctor`: whether this machine can serve. See docs/doctor.md."""
