@@ -1,0 +1,38 @@
+"""Print a graph as an sbatch script or as Kubernetes manifests."""
+
+import argparse
+import os
+import sys
+
+from baton.cli.graph_flags import add_graph_arguments, graph_from
+from baton.errors import BatonError
+from baton.graph.render import dynamo, kubernetes, slurm
+from baton.graph.render.rendering import refuse_secrets
+from baton.graph.review import review
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_graph_arguments(parser)
+    parser.add_argument(
+        "--to",
+        required=True,
+        choices=("slurm", "dynamo", "kubernetes"),
+        help="an sbatch script, a DynamoGraphDeployment, or manifests that need no operator",
+    )
+    parser.add_argument("--model", help="a Hugging Face name or a folder, in place of the graph's")
+    parser.add_argument("--port", type=int, help="the frontend's port, in place of the graph's")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    graph = graph_from(arguments)
+    plan = review(graph, None, {})  # this machine's GPUs and settings say nothing of a cluster's
+    if arguments.to == "slurm":
+        rendering = slurm.render(plan, arguments.state_dir)
+    elif arguments.state_dir:
+        raise BatonError("--state-dir goes only with `--to slurm`: each pod keeps its own state")
+    else:
+        rendering = (dynamo if arguments.to == "dynamo" else kubernetes).render(graph)
+    refuse_secrets(rendering, graph, os.environ)
+    sys.stdout.buffer.write(os.fsencode(rendering.text))
+    for note in rendering.notes:
+        print(f"note: {note}", file=sys.stderr)

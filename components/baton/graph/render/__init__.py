@@ -1,0 +1,1 @@
+"""`baton render`: a graph as the files that a scheduler takes."""

@@ -1,0 +1,67 @@
+"""A Kubernetes container that runs one of a graph's processes."""
+
+from collections.abc import Mapping
+
+from baton.graph.launch import Launch
+from baton.graph.parts import Secret
+from baton.graph.render.manifests import Manifest
+from baton.runtime.binding import HOST_VARIABLES
+
+_PROBE_SECONDS = 5
+_START_SECONDS = 7200  # a large model downloads, loads and compiles
+
+
+def container(name: str, image: str, launch: Launch, ports: Mapping[str, int]) -> Manifest:
+    return {
+        "name": name,
+        "image": image,
+        "command": ["python3", "-m", launch.module],
+        "args": [literal(word) for word in launch.argv],
+        "env": _variables(launch),
+        "ports": container_ports(ports),
+    }
+
+
+def container_ports(ports: Mapping[str, int]) -> list[Manifest]:
+    return [{"name": name, "containerPort": port} for name, port in ports.items()]
+
+
+def literal(text: str) -> str:
+    """Kubernetes replaces `$(NAME)` in arguments and variables, and `$$` by `$`."""
+    return text.replace("$", "$$")
+
+
+def probes(*, started: Manifest, ready: Manifest, live: Manifest) -> Manifest:
+    timing = {"periodSeconds": _PROBE_SECONDS, "timeoutSeconds": _PROBE_SECONDS - 1}
+    return {
+        "startupProbe": started | timing | {"failureThreshold": _START_SECONDS // _PROBE_SECONDS},
+        "readinessProbe": ready | timing | {"failureThreshold": 3},
+        "livenessProbe": live | timing | {"failureThreshold": 6},
+    }
+
+
+def http_get(port: str, path: str, tls: bool = False) -> Manifest:
+    return {"httpGet": {"port": port, "path": path} | ({"scheme": "HTTPS"} if tls else {})}
+
+
+def loopback_get(url: str) -> Manifest:
+    """The kubelet's own requests come from outside the pod."""
+    code = "import sys; from baton.runtime.fetch import fetch; "
+    code += "sys.exit(fetch(sys.argv[1], 3)[0] != 200)"
+    return {"exec": {"command": ["python3", "-c", code, url]}}
+
+
+def _variables(launch: Launch) -> list[Manifest]:
+    values: dict[str, Manifest] = {
+        name: {"value": literal(value)} for name, value in launch.public_env.items()
+    }
+    values |= {name: _reference(secret) for name, secret in launch.secrets.items()}
+    if launch.role != "gateway":
+        own_address = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        values |= dict.fromkeys(HOST_VARIABLES, own_address)
+    return [{"name": name, **value} for name, value in values.items()]
+
+
+def _reference(secret: Secret) -> Manifest:
+    key = {"name": secret.name, "key": secret.key, "optional": secret.optional}
+    return {"valueFrom": {"secretKeyRef": key}}

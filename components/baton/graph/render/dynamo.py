@@ -1,0 +1,93 @@
+"""A DynamoGraphDeployment. The operator supplies discovery, the namespace and the Services."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from baton.errors import BatonError
+from baton.graph.parts import Discovery, Graph
+from baton.graph.render.manifests import Manifest, manifest, to_yaml
+from baton.graph.render.pod_plan import PodPlan, place_of, plan_pods, stated_in
+from baton.graph.render.pods import SHARED_MEMORY, Pod, Pods
+from baton.graph.render.rendering import Rendering
+
+# The operator would otherwise take the image's tag for it.
+RUNTIME_VERSION = "1.6.1"
+
+_TYPES = {"prefill": "prefill", "decode": "decode", "aggregated": "worker", "encode": "worker"}
+_MAX_COMPONENTS = 25
+_SPANNING_NAME_LENGTH = 41  # of the graph's, and twice the group's
+_OF_THE_OPERATOR = ("namespace", "namespace_prefix", "endpoint", "discovery_backend")
+# Kubernetes fills in the operator's namespace. It has no suffix, so it outlasts a rolling update.
+_ENCODERS = "dyn://$(DYN_NAMESPACE).encode.generate"
+
+
+def render(graph: Graph) -> Rendering:
+    if len(graph.groups) >= _MAX_COMPONENTS:
+        raise BatonError(
+            f"{graph.place('workers')}: a DynamoGraphDeployment has at most {_MAX_COMPONENTS - 1} "
+            "groups beside its frontend; merge some, or use `--to kubernetes`"
+        )
+    plan = plan_pods(replace(graph, discovery=Discovery()), {})
+    _check_settings(graph, plan)
+    pods = Pods(graph, plan)
+    _connect_encoders(pods, plan)
+    components = [_component(pods.name, pod) for pod in (pods.frontend, *pods.workers)]
+    spec = {"backendFramework": "trtllm", "components": components}
+    deployment = manifest(
+        "nvidia.com/v1beta1", "DynamoGraphDeployment", pods.name, pods.name, spec=spec
+    )
+    text = to_yaml([*pods.files.config_maps(), deployment])
+    return Rendering(text, [*pods.notes(), *_notes(graph)])
+
+
+def _notes(graph: Graph) -> Iterator[str]:
+    if graph.document.get("discovery"):
+        yield "The operator supplies discovery, so the graph's `discovery` is left out."
+
+
+def _check_settings(graph: Graph, plan: PodPlan) -> None:
+    for launch in (plan.frontend, *plan.workers.values()):
+        for name in (each for each in _OF_THE_OPERATOR if each in stated_in(launch)):
+            raise BatonError(
+                f"{place_of(graph, launch)}: the operator chooses `{name.replace('_', '-')}`; "
+                "remove it, or use `--to kubernetes`"
+            )
+
+
+def _connect_encoders(pods: Pods, plan: PodPlan) -> None:
+    encoders = (each.worker for each in plan.workers.values() if each.role == "encode")
+    planned = {f"--encode-endpoint=dyn://{each.endpoint}" for each in encoders if each}
+    for pod in pods.workers:
+        main = pod.spec["containers"][0]
+        main["args"] = [
+            f"--encode-endpoint={_ENCODERS}" if word in planned else word for word in main["args"]
+        ]
+        if pod.group and pod.group.role == "encode":
+            main["args"].append(f"--endpoint={_ENCODERS}")
+
+
+def _component(graph: str, pod: Pod) -> Manifest:
+    component: Manifest = {
+        "name": pod.name,
+        "type": _TYPES[pod.group.role] if pod.group else "frontend",
+        "replicas": pod.replicas,
+        "runtimeVersionOverride": RUNTIME_VERSION,
+    }
+    if pod.group:
+        component["sharedMemorySize"] = SHARED_MEMORY
+    if pod.group and pod.group.nodes_per_worker > 1:
+        if problem := _spanning_problem(graph, pod):
+            raise BatonError(f"{pod.group.place}: {pod.group.name}: {problem}")
+        component["multinode"] = {"nodeCount": pod.group.nodes_per_worker}
+    return component | {"podTemplate": {"spec": pod.spec}}
+
+
+def _spanning_problem(graph: str, pod: Pod) -> str | None:
+    if len(graph) + 2 * len(pod.name) > _SPANNING_NAME_LENGTH:
+        return "the pods of a worker that spans nodes would have too long a name; shorten this one"
+    for word in (each for each in pod.spec["containers"][0]["args"] if "$" in each):
+        return (
+            "the operator starts a worker that spans nodes through a shell, which would change "
+            f"the `$` in {word.partition('=')[0]}; give that setting by its variable, under `env`"
+        )
+    return None

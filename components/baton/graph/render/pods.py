@@ -1,0 +1,160 @@
+"""The pods of a graph, which plain manifests and Dynamo's operator both take."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib import metadata
+from urllib.parse import quote
+
+from baton.frontend.settings import FrontendSettings
+from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
+from baton.graph.launch import Launch
+from baton.graph.parts import Graph, Group
+from baton.graph.render.containers import container, http_get, loopback_get, probes
+from baton.graph.render.files import Files
+from baton.graph.render.manifests import Manifest
+from baton.graph.render.names import check_distinct, label
+from baton.graph.render.pod_plan import PodPlan, differences, without
+from baton.runtime.addresses import http_url
+from baton.settings.declare import parse
+from baton.settings.worker import WorkerSettings
+
+SHARED_MEMORY = "8Gi"  # NCCL, MPI and UCX need more than a container's 64 MiB
+
+_EXIT_SECONDS = 10  # beyond the drain
+_UNLISTING_SECONDS = 5  # a Service sends connections to an ending pod for a moment longer
+_TLS_FOLDER = "/etc/baton-tls"
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    replicas: int
+    spec: Manifest
+    group: Group | None = None  # the frontend's has none
+
+
+class Pods:
+    def __init__(self, graph: Graph, plan: PodPlan) -> None:
+        check_distinct(graph)
+        self._graph = graph
+        self._plan = plan
+        self.name = label(graph.name)
+        self.files = Files(self.name)
+        self.frontend = self._frontend()
+        self.workers = [self._worker(group, plan.workers[group.name]) for group in graph.groups]
+
+    def notes(self) -> Iterator[str]:
+        yield from differences(self._graph)
+        for word in dict.fromkeys(self.files.left_behind):
+            yield f"The file of {word} is not carried along: put it into the image, or mount it."
+        if self._graph.image is None:
+            yield (
+                f"The graph names no image, so this uses {self._image()}. Build it from "
+                "launch/Dockerfile, or name yours with `--set image=NAME`."
+            )
+        plan = self._plan
+        launches = [plan.frontend, *plan.workers.values(), *filter(None, [plan.gateway])]
+        needed = [each for one in launches for each in one.secrets.values() if not each.optional]
+        for name, key in dict.fromkeys((each.name, each.key) for each in needed):
+            yield f"The pods need the key {key} of the Secret {name}."
+        secret = plan.gateway.secrets.get(API_KEY_VARIABLE) if plan.gateway else None
+        if secret and secret.optional:
+            yield f"The gateway is open to all unless the Secret {secret.name} has {secret.key}."
+        if plan.gateway and _has_tls(plan.gateway):
+            yield f"The gateway needs its certificate in the TLS Secret {self.name}-tls."
+
+    def _image(self, group: Group | None = None) -> str:
+        on_cpu = not any(each.gpus for each in self._plan.workers.values())
+        own = f"baton:{_version()}{'-cpu' if on_cpu else ''}"
+        return (group and group.image) or self._graph.image or own
+
+    def _worker(self, group: Group, launch: Launch) -> Pod:
+        launch = replace(launch, argv=self.files.carry(WorkerSettings, launch.argv))
+        assert launch.port
+        ports = {"system": int(launch.env["DYN_SYSTEM_PORT"]), "control": launch.port}
+        ready, live = http_get("control", "/ready"), http_get("control", "/live")
+        main = container("main", self._image(group), launch, ports)
+        main |= probes(started=ready, ready=ready, live=live)
+        if launch.gpus:
+            main["resources"] = {
+                "limits": {"nvidia.com/gpu": str(launch.gpus // group.nodes_per_worker)}
+            }
+        spec = _spec([main], launch.drain_seconds)
+        if self.files.are_read_by(launch.argv):
+            add_volume(spec, main, self.files.volume, self.files.mount)
+        return Pod(label(group.name), group.replicas, spec, group)
+
+    def _frontend(self) -> Pod:
+        """A gateway shares the pod, so that the frontend behind it can stay on loopback."""
+        launch, gateway = self._plan.frontend, self._plan.gateway
+        launch = replace(launch, argv=self.files.carry(FrontendSettings, launch.argv))
+        assert launch.host and launch.port
+        if gateway:
+            main = container("main", self._image(), launch, {"frontend": launch.port})
+            live = ready = loopback_get(f"{http_url(launch.host, launch.port)}/live")
+        else:
+            main = container("main", self._image(), launch, {"http": launch.port})
+            live, ready = http_get("http", "/live"), http_get("http", self._ready_path())
+        main |= probes(started=live, ready=ready, live=live)
+        drain_seconds = max(launch.drain_seconds, gateway.drain_seconds if gateway else 0)
+        spec = _spec([main], _UNLISTING_SECONDS + drain_seconds)
+        if gateway:
+            self._add_gateway(spec, gateway)
+        for each in spec["containers"]:
+            pause = {"exec": {"command": ["sleep", str(_UNLISTING_SECONDS)]}}
+            each["lifecycle"] = {"preStop": pause}
+        return Pod("frontend", len(self._graph.frontend_nodes), spec)
+
+    def _ready_path(self) -> str:
+        """With several models, one that cannot serve must not take the others along."""
+        workers = [each.worker for each in self._plan.workers.values() if each.worker]
+        offered = [each for each in workers if each.settings.endpoint_types != "none"]
+        models = {each.served_model_name for each in offered}
+        # Dynamo drops one slash from the start of the name, which may be a path.
+        return (
+            f"/v1/models//{quote(models.pop(), safe='')}/ready" if len(models) == 1 else "/health"
+        )
+
+    def _add_gateway(self, spec: Manifest, launch: Launch) -> None:
+        if tls := _has_tls(launch):
+            argv = without(GatewaySettings, launch.argv, "tls_cert_path", "tls_key_path")
+            paths = (
+                f"--tls-cert-path={_TLS_FOLDER}/tls.crt",
+                f"--tls-key-path={_TLS_FOLDER}/tls.key",
+            )
+            launch = replace(launch, argv=argv + paths)
+        assert launch.port
+        live = http_get("http", "/live", tls)
+        gateway = container("gateway", self._image(), launch, {"http": launch.port})
+        gateway |= probes(started=live, ready=http_get("http", "/health", tls), live=live)
+        spec["containers"].append(gateway)
+        if tls:
+            volume = {"name": "tls", "secret": {"secretName": f"{self.name}-tls"}}
+            mount = {"name": "tls", "mountPath": _TLS_FOLDER, "readOnly": True}
+            add_volume(spec, gateway, volume, mount)
+
+
+def add_volume(spec: Manifest, user: Manifest, volume: Manifest, mount: Manifest) -> None:
+    spec.setdefault("volumes", []).append(volume)
+    user.setdefault("volumeMounts", []).append(mount)
+
+
+def _spec(containers: list[Manifest], drain_seconds: float) -> Manifest:
+    return {
+        # A Service named `baton-...` or `etcd-...` would set variables that read as settings.
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": math.ceil(drain_seconds) + _EXIT_SECONDS,
+        "containers": containers,
+    }
+
+
+def _has_tls(gateway: Launch) -> bool:
+    return parse(GatewaySettings, gateway.argv, {}).tls_cert_path is not None
+
+
+def _version() -> str:
+    try:
+        return metadata.version("baton-llm")
+    except metadata.PackageNotFoundError:  # run from a checkout, by PYTHONPATH
+        return "dev"

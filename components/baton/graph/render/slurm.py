@@ -1,0 +1,131 @@
+"""An sbatch script, which carries the graph and runs `baton up` on each host of its allocation."""
+
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from baton.frontend.settings import FrontendSettings
+from baton.gateways.settings import GatewaySettings
+from baton.graph.parts import Graph
+from baton.graph.plan import Plan
+from baton.graph.render.names import label
+from baton.graph.render.rendering import Rendering
+from baton.graph.schema import parse_graph
+from baton.runtime.binding import is_loopback
+from baton.runtime.state import StateDir
+from baton.settings.declare import settings_of
+from baton.settings.worker import WorkerSettings
+
+_WARNING_SECONDS = 60  # before the time limit
+_JOB = Path(__file__).with_name("job.sh")
+
+
+def render(plan: Plan, state_dir: Path | None) -> Rendering:
+    """`state_dir` gets a folder for each node."""
+    graph, nodes = plan.graph, list(plan.graph.nodes.values())
+    names = [node.name for node in nodes] or [""]
+    own_python = '"${BATON_PYTHON:-$python}"'
+    pythons = [_path(node.python) if node.python else own_python for node in nodes]
+    workdirs = [_path(node.workdir) if node.workdir else '"$PWD"' for node in nodes]
+    lines = [
+        "#!/usr/bin/env bash",
+        "# Written by `baton render`. Submit it with `sbatch`, whose options win over these.",
+        *(f"#SBATCH {option}" for option in _options(plan)),
+        "# shellcheck disable=SC2016,SC2034",
+        "",
+        "graph() {",
+        "  cat <<'END_OF_GRAPH'",  # no line of the text is a bare word
+        f"{_with_absolute_paths(graph)}END_OF_GRAPH",
+        "}",
+        "",
+        *(f': "${{{name}:?export this secret before sbatch}}"' for name in _needed_secrets(plan)),
+        f"python={shlex.quote(sys.executable)}",
+        _array("nodes", map(shlex.quote, names)),
+        _array("pythons", pythons or [own_python]),
+        _array("workdirs", workdirs or ['"$PWD"']),
+        *_state_dirs(plan, names[0], state_dir),
+        "",
+        _JOB.read_text(),
+    ]
+    return Rendering("\n".join(lines), list(_notes(plan)))
+
+
+def _options(plan: Plan) -> Iterator[str]:
+    yield f"--job-name={label(plan.name)}"
+    yield f"--nodes={len(plan.graph.nodes) or 1}"
+    yield "--exclusive"
+    yield "--mem=0"
+    if gpus := _gpus_per_host(plan):
+        yield f"--gres=gpu:{gpus}"
+    yield f"--signal=B:TERM@{_WARNING_SECONDS}"
+
+
+def _gpus_per_host(plan: Plan) -> int:
+    """An allocation has as many on each, so the node that needs most decides."""
+
+    def needed(name: str | None) -> int:
+        if name and (stated := plan.graph.nodes[name].gpus) is not None:
+            return stated
+        there = [each for each in plan.everywhere if name is None or name in each.nodes]
+        count = sum((each.gpus or 0) // max(len(each.nodes), 1) for each in there)
+        return count + (count > 0 and any(each.gpus is None for each in there))
+
+    return max(map(needed, plan.graph.nodes or (None,)))
+
+
+def _with_absolute_paths(graph: Graph) -> str:
+    """The job reads the graph from a pipe, with no folder to look for relative paths in."""
+    sets = [
+        *_paths("frontend", FrontendSettings, graph.frontend_argv),
+        *_paths("gateway", GatewaySettings, graph.gateway_argv or ()),
+    ]
+    beside = graph.path.parent / (graph.model or "")
+    is_beside = beside.is_dir() and str(beside.absolute()) != graph.model
+    sets += [f"model={beside.absolute()}"] if is_beside else []
+    for group in graph.groups:
+        sets += _paths(f"workers.{group.name}.args", WorkerSettings, group.argv)
+        if is_beside and not any(word.startswith("--served-model-name=") for word in group.argv):
+            sets.append(f"workers.{group.name}.args.served-model-name={graph.model}")
+    return parse_graph(graph.text, graph.path, graph.secret_values, sets).text
+
+
+def _paths(section: str, cls: type, argv: Sequence[str]) -> list[str]:
+    flags = {flag for each in settings_of(cls) if each.kind is Path for flag in each.flags}
+    return [f"{section}.{word[2:]}" for word in argv if word.partition("=")[0] in flags]
+
+
+def _needed_secrets(plan: Plan) -> list[str]:
+    secrets = (each for launch in plan.everywhere for each in launch.secrets.values())
+    return list(dict.fromkeys(each.variable for each in secrets if not each.optional))
+
+
+def _state_dirs(plan: Plan, first_node: str, given: Path | None) -> Iterator[str]:
+    """`baton down` is always told which, so that it cannot take another graph for this one."""
+    yield f"state_dirs={shlex.quote(str(given.absolute()) if given else '')}"
+    if given:
+        yield f'first_state_dir="$state_dirs/{first_node}"'
+    else:
+        name = StateDir.of_port(plan.frontend.port, first_node or None).path.name
+        yield f'first_state_dir="${{TMPDIR:-/tmp}}/baton-$UID/{name}"'
+
+
+def _path(text: str) -> str:
+    return f'"$HOME"/{shlex.quote(text[2:])}' if text.startswith("~/") else shlex.quote(text)
+
+
+def _array(name: str, words: Iterable[str]) -> str:
+    return f"{name}=({' '.join(words)})"
+
+
+def _notes(plan: Plan) -> Iterator[str]:
+    if names := _needed_secrets(plan):
+        yield f"The script holds no secret: export {', '.join(names)} before `sbatch`."
+    if not _gpus_per_host(plan) and any(each.gpus is None for each in plan.everywhere):
+        yield "The graph states no GPUs. To ask Slurm for some, add `--gres=gpu:N` to `sbatch`."
+    role = "frontend" if plan.graph.gateway_argv is None else "gateway"
+    if all(is_loopback(each.host) for each in plan.everywhere if each.role == role and each.host):
+        yield (
+            f"The {role} listens on its host's loopback. For clients on other machines, add "
+            f"`--set {role}.host=0.0.0.0`."
+        )
