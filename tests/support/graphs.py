@@ -151,7 +151,7 @@ class Graph(Running):
         """The default is well short of a lease, so blocks freed only by expiry fail the test."""
 
         def busy():
-            workers = [m for m in self.members().values() if m.role != "frontend" and m.metrics_url]
+            workers = [m for m in self.members().values() if m.is_worker and m.metrics_url]
             return {m.name: held for m in workers if (held := Metrics(m.metrics_url).busy())}
 
         wait_until(lambda: not busy(), lambda: f"idle workers, but they hold {busy()}", seconds)
