@@ -14,7 +14,7 @@ _routing = partial(setting, group="Routing")
 _kv = partial(setting, group="The kv router")
 
 
-def _to_host(text: str) -> str:
+def to_host(text: str) -> str:
     return "127.0.0.1" if text == "localhost" else str(ipaddress.ip_address(text))
 
 
@@ -28,7 +28,7 @@ class FrontendSettings(RuntimeSettings):
         aliases=("--http-host",),
         env=("DYN_HTTP_HOST",),
         metavar="ADDRESS",
-        read=_to_host,
+        read=to_host,
     )
     port: int = _http(
         8000,

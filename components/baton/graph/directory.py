@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Mapping
+from urllib.parse import urlsplit
 
 import msgspec
 
 from baton.errors import BatonError
 from baton.graph.console import Console
-from baton.graph.peers import Peer, PeerList, refreshed, write_peers
+from baton.graph.peers import ANSWER_SECONDS, Peer, PeerList, refreshed, write_peers
 from baton.graph.plan import Plan
 from baton.runtime.control import TOKEN_VARIABLE, control_token, keep_token
 from baton.runtime.etcd import Etcd
@@ -18,6 +20,7 @@ from baton.runtime.lifecycle import in_thread
 from baton.runtime.state import StateDir
 
 _LOOK_SECONDS = 0.5
+_EVICT_SECONDS = 0.2
 _RETRY_SECONDS = 0.1
 _PATIENCE_SECONDS = 2
 _PROGRESS_SECONDS = 10
@@ -82,6 +85,21 @@ class Directory:
                 write_peers(self._state_dir, PeerList(os.getpid(), self._own, cluster, self.peers))
             await asyncio.sleep(_LOOK_SECONDS)
 
+    async def keep_evicting(self) -> None:
+        """The workers of a killed supervisor die with it, and nobody there is left to say so."""
+        evicted: set[int] = set()
+        while True:
+            await asyncio.sleep(_EVICT_SECONDS)
+            others = [peer for peer in self.peers if peer.node != self._own]
+            verdicts = await asyncio.gather(*map(_is_dead, others))
+            for peer in itertools.compress(others, verdicts):
+                for member in peer.members:
+                    if member.group and member.worker_id and member.worker_id not in evicted:
+                        evicted.add(member.worker_id)
+                        self._console.log(f"{member.name} is gone, with {peer.title}")
+                        with contextlib.suppress(BatonError):  # its lease has ended, or soon will
+                            await in_thread(self._etcd.evict, member.worker_id)
+
     async def leave(self) -> None:
         if self._has_joined:
             self._has_joined = False
@@ -106,3 +124,15 @@ class Directory:
 
     def _key(self, node: str) -> str:
         return f"{self._prefix}nodes/{node}"
+
+
+async def _is_dead(peer: Peer) -> bool:
+    """Only a refusal proves it. A silent node may still serve, and is left to its leases."""
+    url = urlsplit(peer.url)
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            _, writer = await asyncio.open_connection(url.hostname, url.port)
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    writer.close()
+    return False

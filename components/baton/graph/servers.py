@@ -18,7 +18,7 @@ from baton.runtime.binding import ip_of, is_loopback, node_variables
 from baton.runtime.etcd import ENDPOINTS_VARIABLE
 from baton.runtime.state import StateDir
 
-_PACKAGES = {"etcd": "etcd-server", "nats-server": "nats-server"}
+_PROGRAMS = {"etcd": ("etcd", "etcd-server"), "nats": ("nats-server", "nats-server")}
 _NATS_PORT = 4222
 _PROGRESS_LOOKS, _LOOK_SECONDS = 100, 0.1
 
@@ -111,9 +111,9 @@ def programs(plan: Plan, state_dir: StateDir) -> Iterator[Program]:
             "logger": "zap",
             "log-level": "error",
         }
-        yield _program(plan, "etcd", "etcd", etcd, flags)
+        yield _program(plan, "etcd", etcd, flags)
     if nats and runs_here(plan, nats):
-        yield _program(plan, "nats", "nats-server", nats, {"addr": host, "port": nats.port})
+        yield _program(plan, "nats", nats, {"addr": host, "port": nats.port})
 
 
 async def until_nats_listens(plan: Plan, console: Console) -> None:
@@ -126,16 +126,19 @@ async def until_nats_listens(plan: Plan, console: Console) -> None:
         await asyncio.sleep(_LOOK_SECONDS)
 
 
-def _program(
-    plan: Plan, role: str, name: str, server: Server, flags: Mapping[str, object]
-) -> Program:
-    # The PATH of an ssh command lacks the interpreter's own environment.
-    path = shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
+def find_program(role: str) -> str:
+    name, package = _PROGRAMS[role]
+    # The PATH of an ssh command lacks the interpreter's environment, and a user's /usr/sbin.
+    path = shutil.which(name) or shutil.which(name, path=f"{Path(sys.executable).parent}:/usr/sbin")
     if path is None:
         raise BatonError(
-            f"{name} is not installed here; install it (Debian: {_PACKAGES[name]}), or give the "
+            f"{name} is not installed here; install it (Debian: {package}), or give the "
             f"address of a running one as discovery.{role}.address"
         )
+    return path
+
+
+def _program(plan: Plan, role: str, server: Server, flags: Mapping[str, object]) -> Program:
     host = own_address(plan)
     check_free(host, server.port, f"discovery.{role}.port")
     argv = tuple(f"--{flag}={value}" for flag, value in flags.items())
@@ -143,7 +146,7 @@ def _program(
     launch = Launch(
         role, role, "", argv, {}, "always", 0, host=host, port=server.port, group=role, nodes=nodes
     )
-    return Program(launch, path)
+    return Program(launch, find_program(role))
 
 
 def _broker_addresses(plan: Plan) -> tuple[str, str]:

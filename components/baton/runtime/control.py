@@ -78,6 +78,6 @@ def call(
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise NoAnswerError(f"{who} did not answer: {error}") from None
     if status != 200:
-        advice = f"; {TOKEN_VARIABLE} must be as it was for the worker" if status == 401 else ""
+        advice = f"; {TOKEN_VARIABLE} must be as it was when that started" if status == 401 else ""
         raise BatonError(f"{who} refused: {answer.get('error')}{advice}")
     return answer
