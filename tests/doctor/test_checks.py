@@ -193,6 +193,13 @@ def test_a_real_etcd_is_asked_at_each_address(tmp_path):
             etcd.kill()
 
 
+def test_an_etcd_to_start_must_be_installed(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
+    [finding] = check_discovery(share_of(tmp_path, discovery={"etcd": {}}), None, {})
+    assert (finding.status, "etcd-server" in finding.fix) == ("failed", True)
+
+
 def test_a_server_that_is_not_nats_fails(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=lambda: server.accept()[0].close(), daemon=True).start()

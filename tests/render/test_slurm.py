@@ -46,6 +46,12 @@ def command_of(process):
         return []
 
 
+def environ_of(process):
+    """psutil's own would turn CRLF into LF."""
+    entries = Path(f"/proc/{process.pid}/environ").read_bytes().decode().split("\0")
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+
+
 def test_scripts_pass_shellcheck(tmp_path):
     nodes = {"a": {"python": f"~/{AWKWARD}", "workdir": AWKWARD}, "b": {}}
     odd = write_graph(tmp_path, model=AWKWARD, nodes=nodes, env={"X_KEY": "k"}, workers=unsplit())
@@ -110,7 +116,7 @@ def test_three_nodes_on_two_hosts_answer_and_drain_on_scancel(slurm, tmp_path, t
         assert not [each for each in slurm.processes() if SECRET in " ".join(command_of(each))]
         for role, host in ("prefill", "oak2"), ("decode", "oak1"):
             [worker] = running(slurm, f"--disaggregation-mode={role}")
-            environ = worker.environ()
+            environ = environ_of(worker)
             assert f"--model={tmp_path / AWKWARD}" in worker.cmdline()
             assert (environ["NOTE"], environ["MY_TOKEN"]) == (f"{AWKWARD}\r\n", SECRET)
             assert (environ["SLURMD_NODENAME"], environ["DYN_TCP_RPC_HOST"]) == (host, HOSTS[host])
@@ -143,7 +149,7 @@ def test_a_graph_without_nodes_stops_in_order_on_the_time_limits_signal(
         client = openai_client(f"http://{HOSTS['oak2']}:8123")
         stream = client.completions.create(model=str(tiny_model), prompt="hello", **ENDLESS)
         next(stream)
-        slurm.run("scancel", "--batch", "--signal=TERM", job.number)
+        slurm.run("scancel", "--batch", "--signal=USR1", job.number)
         assert [chunk.choices[0].finish_reason for chunk in stream][-1] == "length"
         assert job.wait() == ("COMPLETED", "0")
         assert "error" not in job.output

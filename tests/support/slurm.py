@@ -74,6 +74,7 @@ class Slurm:
         """It runs in a folder that is not the script's."""
         output = script.with_suffix(".out")
         argv = ("sbatch", "--parsable", f"--output={output}", *options, script)
+        env = {"TMPDIR": self.folder} | (env or {})
         return Job(self, self.run(*argv, env=env, cwd=self.folder), output)
 
     def processes(self):

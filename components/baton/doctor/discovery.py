@@ -1,8 +1,6 @@
 """Whether processes could find each other. It contacts only the servers that the graph names."""
 
-import shutil
 import socket
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +10,7 @@ from baton.doctor.findings import Finding, failure, failures, note, ok, warning
 from baton.doctor.share import Share
 from baton.errors import BatonError
 from baton.graph.parts import Server
+from baton.graph.servers import find_program
 from baton.runtime.etcd import ENDPOINTS_VARIABLE, Etcd
 from baton.runtime.state import StateDir, user_folder
 
@@ -54,7 +53,10 @@ def _check_server(
     share: Share, role: str, server: Server, ask: Callable[[str], str | None]
 ) -> Iterator[Finding]:
     if server.started and server.node in share.nodes:
-        yield _check_installed(role)
+        try:
+            yield ok(_TOPIC, f"Baton will start {find_program(role)}")
+        except BatonError as error:
+            yield from failures(_TOPIC, error, "install it")
         return
     problems = {url: ask(url) for url in server.urls}
     fix = f"start it, let this machine through to it, or correct `discovery.{role}`"
@@ -65,14 +67,6 @@ def _check_server(
             yield note(_TOPIC, f"{role} does not answer at {url} until the node {server.node} runs")
         else:
             yield (failure if all(problems.values()) else warning)(_TOPIC, problem, fix)
-
-
-def _check_installed(role: str) -> Finding:
-    name = "etcd" if role == "etcd" else "nats-server"
-    if path := shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent):
-        return ok(_TOPIC, f"Baton will start {path}")
-    fix = f"install it (Debian: {role}-server), or give a running one as discovery.{role}.address"
-    return failure(_TOPIC, f"{name} is not installed here", fix)
 
 
 def _ask_etcd(url: str, environ: Mapping[str, str]) -> str | None:

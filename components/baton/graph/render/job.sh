@@ -15,9 +15,9 @@ done
 command_for() {
   command=(
     srun --overlap --nodes=1 --ntasks=1 --nodelist="${hosts[$1]}" --chdir="${workdirs[$1]}"
-    --cpu-bind=none --mpi=none --export=ALL --unbuffered
+    --mpi=none --export=ALL
     env -u SLURM_STEP_ID -u SLURM_STEPID SLURM_OVERLAP=1 SLURM_NODELIST="$SLURM_JOB_NODELIST"
-    SLURM_TASKS_PER_NODE="$SLURM_JOB_CPUS_PER_NODE"
+    SLURM_TASKS_PER_NODE="$SLURM_JOB_CPUS_PER_NODE" PYTHONUNBUFFERED=1
     bash -c 'exec "$@" < <(cat)' bash "${pythons[$1]}" -P -m baton
   )
 }
@@ -29,7 +29,7 @@ signal_every_process() {
 # A cancelled job's processes have all had the signal. Otherwise there is time to stop in order.
 # shellcheck disable=SC2317,SC2329
 stop() {
-  trap '' TERM
+  trap '' TERM USR1
   stopped=true
   if [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
     command_for 0
@@ -38,7 +38,7 @@ stop() {
 }
 
 stopped=false
-trap stop TERM
+trap stop TERM USR1
 for n in "${!nodes[@]}"; do
   echo "Starting ${nodes[n]:+the node }${nodes[n]:-the graph} on ${hosts[n]}"
   command_for "$n"

@@ -58,7 +58,7 @@ def _options(plan: Plan) -> Iterator[str]:
     yield "--mem=0"
     if gpus := _gpus_per_host(plan):
         yield f"--gres=gpu:{gpus}"
-    yield f"--signal=B:TERM@{_WARNING_SECONDS}"
+    yield f"--signal=B:USR1@{_WARNING_SECONDS}"
 
 
 def _gpus_per_host(plan: Plan) -> int:
