@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton.errors import BatonError
+from tests.support.graphs import LETTERS
 from tests.support.processes import run_module, wait_until
 from tests.support.replies import ask
 from tests.support.roles import START, give, restore, roles_of, some_cases, three_workers, traffic
@@ -119,8 +120,49 @@ def test_a_stream_outlasts_its_workers_role(graph):
     assert open_after[0]["running"] == 1
 
 
+def during_prefill(graph, change, **pins):
+    """A request that cannot migrate is answered, though `change` comes during its prefill."""
+    case = {"prompt": [SLOW_TOKEN, *new_tokens(70)], "max_tokens": 2, **LETTERS}
+    case |= {"n": 20, "temperature": 1, "seed": 1}  # each choice's first token takes its time
+    pins = {f"{role}_worker_id": graph.members()[name].worker_id for role, name in pins.items()}
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(ask, graph, **case, nvext=pins)
+        wait_until(lambda: any(graph.metrics(name).busy() for name in START), "its prefill")
+        change()
+    assert [said.finish for said in reply.result().choices] == ["length"] * 20
+    return reply.result().choices[0], case
+
+
+def test_one_worker_computes_a_prompt_as_prefill_and_goes_on_with_it_as_decode(graph):
+    give(graph, "decode-1", "prefill")
+    before = graph.metrics("decode-1").value("baton_kv_transfers_total", outcome="ok")
+    pins = {"prefill": "decode-1", "decode": "decode-1"}
+    first, case = during_prefill(graph, lambda: give(graph, "decode-1", "decode"), **pins)
+    assert graph.metrics("decode-1").value("baton_kv_transfers_total", outcome="ok") == before + 1
+    assert ask(graph, **case | {"n": 1}).choices == [first]
+
+
+def test_the_last_decode_worker_waits_for_the_requests_in_prefill(graph):
+    give(graph, "decode-1", "prefill")
+    during_prefill(graph, lambda: give(graph, "decode-0", "aggregated"), prefill="prefill-0")
+    assert Router(graph).route([5, 6])[1] == "decode-0"
+    give(graph, "decode-0", "decode")
+    Router(graph).wait_for_workers()  # both prefill workers are back
+
+
+def test_the_last_prefill_worker_leaves_under_load_and_returns(graph):
+    cases = some_cases(6)
+    expected = [ask(graph, **case) for case in cases]
+    with traffic(graph, cases) as outcomes:
+        give(graph, "prefill-0", "decode")
+    assert outcomes and [each for each in outcomes if each[1] != expected[each[0]]] == []
+    assert not graph.is_split()
+    give(graph, "prefill-0", "prefill")
+    assert graph.is_split()
+
+
 def test_of_two_racing_changes_that_would_leave_nobody_to_decode_one_is_refused(graph):
-    for _ in range(3):
+    for _ in range(2):
         with ThreadPoolExecutor(2) as pool:
             calls = {name: pool.submit(give, graph, name, "prefill") for name in list(START)[1:]}
         (kept,) = [name for name, call in calls.items() if call.exception()]

@@ -11,7 +11,7 @@ def options(resolved):
 
 def test_no_flag_leaves_the_engines_own_defaults(worker):
     resolved = worker(engine="builtin")
-    assert options(resolved) == BuiltinOptions("org/model")
+    assert options(resolved) == BuiltinOptions("org/model", handoff="if-possible")
     assert resolved.notices == ()
 
 

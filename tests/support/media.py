@@ -41,6 +41,10 @@ def parts(text, *urls):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if "Range" in self.headers:  # Dynamo's frontend, after an image's size
+            self.server.probed.append(self.path)
+            self.begin(416)
+            return
         self.server.asked.append(self.path)
         page = self.server.pages.get(self.path)
         with contextlib.suppress(ConnectionError):
@@ -66,7 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
 def file_server(host="127.0.0.1"):
     """Its `pages` map a path to bytes, to where it redirects, or to a function of the handler."""
     with ThreadingHTTPServer((host, 0), _Handler) as server:
-        server.pages, server.asked = {}, []
+        server.pages, server.asked, server.probed = {}, [], []
         server.url = f"http://{host}:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -116,7 +116,8 @@ async def through(wire, encoders, data, *ending, delay=0, **more):
         await asyncio.sleep(0.001)
     if ending:
         request = await busy[0].client.next_command()
-        assert (request.phase, request.images[0].data) == ("encode", data)
+        assert (request.phase, request.prompt) == ("encode", (5, 6, 7))
+        assert request.images[0].data == data
         await asyncio.sleep(delay)
         busy[0].client.emit(End(request.request_id, 0, *ending, **more))
     request = await bench.client.next_command()

@@ -101,7 +101,8 @@ def _derived(merged: Merged, role: Role) -> dict[str, Any]:
         "gpu_memory_share": settings.gpu_memory_share,
         "cuda_graphs": merged.args.get("cuda_graph_config", {}) is not None,
         "overlap": False if merged.get("disable_overlap_scheduler") else None,
-        "handoff": True,  # even an aggregated worker may pull embeddings, or change its role
+        # An aggregated worker needs NIXL only to pull embeddings, or to change its role.
+        "handoff": "if-possible" if role == "aggregated" else True,
         "multimodal": settings.modality == "multimodal",
         "encode_only": role == "encode",
         "mm_processor_kwargs": settings.mm_processor_kwargs,

@@ -1,5 +1,6 @@
 """The keywords that TensorRT-LLM's `LLM` takes, and the check of an entry against them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -30,8 +31,12 @@ _IN_WORDS = {
 
 
 def load_keywords(installed: Keywords | None) -> Keywords:
-    listing = read_yaml(Path(__file__).with_name("trtllm_listing.yaml"))
-    return listing if installed is None else _overruled(listing, installed)
+    return _listing() if installed is None else _overruled(_listing(), installed)
+
+
+@functools.cache
+def _listing() -> Keywords:
+    return read_yaml(Path(__file__).with_name("trtllm_listing.yaml"))
 
 
 def _overruled(listing: Keywords, installed: Keywords) -> Keywords:

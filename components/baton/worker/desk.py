@@ -83,7 +83,7 @@ class Desk:
         if not request.images or self._encoders is None or context.is_stopped():
             return request
         with self._counted():
-            ticket = await self._encoders.ticket_for(request.images, context.id())
+            ticket = await self._encoders.ticket_for(request, context.id())
         return replace(request, image_ticket=ticket)
 
     def remember(

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from dynamo.runtime import Client, Context
 
-from baton.contract import Image, Ticket, ticket_from_text
+from baton.contract import Image, Request, Ticket, ticket_from_text
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,9 @@ class Encoders:
         self._shunned_until: dict[int, float] = {}
         self._last_cause = ""
 
-    async def ticket_for(self, images: Sequence[Image], request_id: str) -> Ticket | None:
-        """None if this worker has to encode them itself."""
+    async def ticket_for(self, request: Request, request_id: str) -> Ticket | None:
+        """None if this worker has to encode the images itself."""
+        images = request.images
         now = time.monotonic()
         self._shunned_until = {each: end for each, end in self._shunned_until.items() if end > now}
         usable = set(self._client.instance_ids()) - set(self._shunned_until)
@@ -41,7 +42,7 @@ class Encoders:
         encoder = max(usable, key=lambda each: hash((each, content)))
         context = Context(request_id)
         try:
-            answer = await self._ask(encoder, images, context)
+            answer = await self._ask(encoder, request, context)
             if "ticket" in answer:
                 self._last_cause = ""
                 return ticket_from_text(answer["ticket"])
@@ -53,8 +54,11 @@ class Encoders:
         self._fall_back(images, cause)
         return None
 
-    async def _ask(self, encoder: int, images: Sequence[Image], context: Context) -> dict[str, str]:
-        body = {"images": [base64.b64encode(image.data).decode() for image in images]}
+    async def _ask(self, encoder: int, request: Request, context: Context) -> dict[str, str]:
+        body = {
+            "token_ids": list(request.prompt),  # TensorRT-LLM's encoder reads them
+            "images": [base64.b64encode(image.data).decode() for image in request.images],
+        }
         async with asyncio.timeout(_SILENCE_SECONDS) as silence:
             chunks = await self._client.direct(body, encoder, annotated=False, context=context)
             async for chunk in chunks:

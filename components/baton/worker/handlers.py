@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 
@@ -43,6 +44,7 @@ logger = logging.getLogger(__name__)
 
 class Handler(ABC):
     def __init__(self, desk: Desk, metrics: WorkerMetrics) -> None:
+        self.last_arrival = 0.0  # on the monotonic clock
         self.preparing = 0  # requests whose answer has not begun; on prefill, all that are open
         self._desk = desk
         self._metrics = metrics
@@ -65,6 +67,8 @@ class Handler(ABC):
             raise HttpError(500, str(error)) from None
 
     async def _prepare(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+        if not body.get(HEALTH_CHECK):
+            self.last_arrival = time.monotonic()
         self.preparing += 1
         try:
             return await self._answer(body, context)
@@ -186,8 +190,9 @@ class EncodeHandler(Handler):
         probe = bool(body.get(HEALTH_CHECK))
         if not probe:
             self._desk.check_room()
-        name = engine_request_id(context)
-        return self._encode(Request(name, (), phase="encode", images=images, probe=probe), context)
+        name, prompt = engine_request_id(context), tuple(body.get("token_ids", ()))
+        request = Request(name, prompt, phase="encode", images=images, probe=probe)
+        return self._encode(request, context)
 
     async def _encode(self, request: Request, context: Context) -> AsyncIterator[Chunk]:
         with self._desk.submitted(request, context) as stream:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from baton.worker.publishers import CachePublisher, LoadPublisher
 from baton.worker.registration import deregister, register
 
 _HOP_SECONDS = 0.05  # for a frontend to take a prefill worker's answer to a decode worker
+_LULL_SECONDS = 0.4
+_LOADING_SECONDS = 10
 
 
 class Posts:
@@ -82,6 +85,16 @@ class Posts:
                 while self._handlers[role].preparing:
                     await asyncio.sleep(0.01)
         await asyncio.sleep(_HOP_SECONDS)
+
+    async def wait_for_traffic(self, old: Role, new: Role, since: float) -> None:
+        """Until a request has come for the new role, or none come for the old one."""
+        while self._handlers[new].last_arrival < since:
+            now = time.monotonic()
+            if now > min(
+                self._handlers[old].last_arrival + _LULL_SECONDS, since + _LOADING_SECONDS
+            ):
+                return
+            await asyncio.sleep(0.01)
 
     async def wait_closed(self) -> None:
         """After the runtime's shutdown: until the last open stream has ended."""

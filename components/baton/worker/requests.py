@@ -83,6 +83,9 @@ def _unsupported(body: Body) -> Iterator[str]:
     if sampling.get("length_penalty") not in (None, 1):
         yield "length_penalty"
     yield from _given(body, ("prompt_embeds",))
+    for name in ("mm_processor_kwargs", "media_io_kwargs"):  # the worker's flags decide
+        if body.get(name) or _section(body, "extra_args").get(name):
+            yield f"{name} in a request"
     if _given(_section(body, "output_options"), ("prompt_logprobs",)):
         yield "echo or prompt_logprobs"  # the frontend turns the first into the second
     yield from _given(_section(body, "stop_conditions"), ("max_thinking_tokens",))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -71,7 +72,7 @@ class Roles:
         return new
 
     async def _move(self, new: ResolvedWorker, peers: list[Profile]) -> None:
-        old = self._worker
+        old, began = self._worker, time.monotonic()
         async with self._moving:
             if self._is_leaving:
                 raise BatonError("the worker is draining")
@@ -84,6 +85,9 @@ class Roles:
             self._announce(new.role)
         async with contextlib.AsyncExitStack() as stack:
             await asyncio.sleep(_OVERLAP_SECONDS)
+            if not any(peer.answers for peer in peers):
+                # A frontend loads the tokenizer for a role's first worker, which may take longer.
+                await self._posts.wait_for_traffic(old.role, new.role, began)
             if strands_prefills(old.role, new.role, peers):
                 await stack.enter_async_context(self._peers.prefill_aside())
             async with self._moving:
