@@ -9,7 +9,7 @@ from baton.graph.problems import Problems
 from baton.graph.schema import Graph
 
 
-def review(graph: Graph, hardware: Hardware, environ: Mapping[str, str]) -> Plan:
+def review(graph: Graph, hardware: Hardware | None, environ: Mapping[str, str]) -> Plan:
     """`hardware` counts only for a graph without nodes. The plan is not one to launch."""
     plan = make_plan(graph, hardware, environ, dry=True)
     problems = Problems()

@@ -54,7 +54,8 @@ class Secrets:
         try:
             value = expand(written, self._environ)
         except UnsetError as error:
-            return self._secret(variable, optional, None, f"{where}: {error}")
+            problem = f"the variable {error.name} is not set; export it"
+            return self._secret(variable, optional, None, f"{where}: {problem}")
         if not value and not optional:
             problem = f"the variable {variable} is empty; write ${{{variable}:-}} to allow that"
             return self._secret(variable, optional, None, f"{where}: {problem}")

@@ -1,5 +1,6 @@
 """What a plan may know of the machines that a graph runs on."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -95,6 +96,7 @@ class Site:
         if not graph.model:
             raise BatonError(f"{graph.path} names no model; add `model: NAME`, or pass --model")
         beside = graph.path.parent / graph.model
-        if self.hardware and beside.is_dir() and str(beside) != graph.model:
+        is_folder = os.path.isdir(beside)  # noqa: PTH112 (Path's own raises on a long name)
+        if self.hardware and is_folder and str(beside) != graph.model:
             return f"--model={beside.absolute()}", f"--served-model-name={graph.model}"
         return (f"--model={graph.model}",)

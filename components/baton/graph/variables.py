@@ -15,6 +15,12 @@ _STAND_INS = "".join(chr(0xFDD0 + n) for n in range(len(_PUNCTUATION)))  # Unico
 class UnsetError(ValueError):
     """A variable has neither a value nor a default."""
 
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"the variable {name} is not set; export it, or write ${{{name}:-default}}"
+        )
+        self.name = name
+
 
 def mask(source: str) -> str:
     """Hide the punctuation of references from YAML, which would choke on `{port: ${PORT}}`."""
@@ -50,9 +56,7 @@ def expand(text: str, environ: Mapping[str, str]) -> str:
         if default is not None:
             return environ.get(name) or default
         if name not in environ:
-            raise UnsetError(
-                f"the variable {name} is not set; export it, or write ${{{name}:-default}}"
-            )
+            raise UnsetError(name)
         return environ[name]
 
     return _ANY_START.sub(value, text)

@@ -9,6 +9,7 @@ of those for a flag that repeats. An empty value means unset, wherever it comes 
 """
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,7 +71,8 @@ def to_argv(
             continue
         for text in _texts(each, args, key, f"{place}: {key}"):
             each.convert(text, f"{place}: {key}")
-            if each.kind is Path and folder and (folder / to_path(text)).exists():
+            # Path's own `exists` raises on a name that is too long.
+            if each.kind is Path and folder and os.path.exists(folder / to_path(text)):  # noqa: PTH110
                 text = str((folder / to_path(text)).absolute())
             argv.append(f"{flag}={text}")
     return argv

@@ -118,8 +118,12 @@ def setting(default: Any, help: str, **details: Any) -> Any:
     return dataclasses.field(default=default, metadata={"setting": declared})
 
 
-@functools.cache
 def settings_of(cls: type) -> tuple[Setting, ...]:
+    return _bound_settings(cls)
+
+
+@functools.cache
+def _bound_settings(cls: type) -> tuple[Setting, ...]:
     annotations = typing.get_type_hints(cls)
     return tuple(
         _bind(field.metadata["setting"], field.name, annotations[field.name])
