@@ -16,8 +16,9 @@ class Rendering(NamedTuple):
 def refuse_secrets(rendering: Rendering, graph: Graph, environ: Mapping[str, str]) -> None:
     """Secrets are only referred to, but one may also have been pasted into a flag or a file."""
     declared = {f"{name}_SECRET": value for name, value in graph.secret_values.items()}
-    for line in rendering.text.splitlines():
-        if (hidden := redact(line, {**environ, **declared})) != line:
+    lines = rendering.text.splitlines()
+    for line, hidden in zip(lines, redact(lines, {**environ, **declared}), strict=True):
+        if hidden != line:
             raise BatonError(
                 f"{graph.path}: the rendered file would show a secret, in `{hidden.strip()}`; "
                 "pass it as a variable that is listed under `secrets`"
