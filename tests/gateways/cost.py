@@ -20,7 +20,7 @@ from tests.support.gateways import running_gateway
 from tests.support.graphs import running_graph, split
 from tests.support.tiny_models import save_tiny_model
 
-SECONDS = 25  # for each of the three measurements
+SECONDS = 20  # for each of the three measurements
 PROMPT = "Once upon a time"
 
 

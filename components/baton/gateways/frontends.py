@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import logging
+import socket
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -84,6 +85,7 @@ class Frontends:
                     if has_other and is_suspect and not await self._serves(frontend):
                         self._shun(frontend, "it lists no model")
                         continue
+                    asyncio.get_running_loop().call_soon(_acknowledge, reply)
                     yield reply
                     return
             except (aiohttp.ClientPayloadError, aiohttp.ClientOSError) as error:
@@ -157,6 +159,16 @@ class Frontends:
             ):
                 return reply.status == 200 and bool(_model_names(await reply.read()))
         return False
+
+
+def _acknowledge(reply: aiohttp.ClientResponse) -> None:
+    """Dynamo holds a second small write until its first is acknowledged, which can take 40 ms."""
+    if (
+        reply.connection
+        and (transport := reply.connection.transport)
+        and not transport.is_closing()
+    ):
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
 
 class _Model(msgspec.Struct):

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from baton.errors import BatonError
+from baton.frontend.settings import to_host
 from baton.settings.declare import setting
 from baton.settings.runtime import RuntimeSettings
 
@@ -19,10 +20,6 @@ API_KEY_VARIABLE = "BATON_API_KEY"
 
 _http = partial(setting, group="HTTP")
 _access = partial(setting, group="Access")
-
-
-def _to_host(text: str) -> str:
-    return "127.0.0.1" if text == "localhost" else str(ipaddress.ip_address(text))
 
 
 def _to_frontend_url(text: str) -> str:
@@ -48,7 +45,7 @@ def _as_for_workers(name: str) -> Any:
 class GatewaySettings:
     """Guard the frontend with a key and TLS, and serve Triton's and KServe's routes beside it."""
 
-    host: str = _http("127.0.0.1", "The IP address to listen on.", metavar="ADDRESS", read=_to_host)
+    host: str = _http("127.0.0.1", "The IP address to listen on.", metavar="ADDRESS", read=to_host)
     port: int = _http(8080, "The port to listen on.", minimum=1, maximum=65535)
     frontend_url: tuple[str, ...] = _http(
         ("http://127.0.0.1:8000",),
