@@ -82,12 +82,12 @@ def _take_worker(
         return Stuck("minimum", f"{need}, but {donor} is at min-{donor}")
     after = _strain(rules, donor, sides[donor], 1)
     if after.share > rules.low_water and not at_any_cost:
-        return Stuck("would miss", f"{need}, but with a worker fewer {after.cause}")
+        return Stuck("would miss", f"{need}, but after a move, {after.cause}")
     if not (willing := [each for each in workers if each.name not in unwilling]):
         return Stuck("refused", f"{need}, but every {donor} worker has refused to move")
     # Its open requests will share steps with those of the new role, so the fewer the better.
     chosen = min(willing, key=lambda each: (each.waiting, each.running))
-    return Move(chosen.name, role, f"{need}; with a worker fewer {after.cause}")
+    return Move(chosen.name, role, f"{need}; after the move, {after.cause}")
 
 
 def _strain(rules: Rules, role: Role, side: Side, fewer: int) -> Strain:
