@@ -7,6 +7,8 @@ import json
 import random
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from baton.bench.shapes import BYTE_VOCAB_SIZE, save_byte_tokenizer
 from baton.contract import Image
 from tests.support.engines import BuiltinKit, request
@@ -45,7 +47,7 @@ class VisionKit(BuiltinKit):
 
     def request(self, text, files=(), *args, **fields):
         """`text` has an <image> for each file. The rest is as in `engines.request`."""
-        prompt = reference_processor(self.folder).tokenizer.encode(text)
+        prompt = Tokenizer.from_file(f"{self.folder}/tokenizer.json").encode(text).ids
         return request(prompt, *args, images=contract_images(files), **fields)
 
 
@@ -81,8 +83,6 @@ def save_tiny_vision_model(folder, seed=0):
 
 
 def save_processor(folder):
-    from tokenizers import Tokenizer
-
     save_byte_tokenizer(folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(_IMAGE_TOKENS)
@@ -120,13 +120,13 @@ def contract_images(files):
 @functools.cache
 def reference_processor(folder):
     """Its tokenizer and chat template make the unexpanded prompt too."""
-    import transformers
+    from transformers import AutoProcessor
 
-    processor = transformers.AutoProcessor.from_pretrained(folder)
+    from baton.engines.builtin.vision.processor import pillow_class
+
+    processor = AutoProcessor.from_pretrained(folder)
     # Where torchvision imports, the default would be its resampling, which rounds otherwise.
-    name = "Idefics3ImageProcessor"
-    pillow_class = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
-    processor.image_processor = pillow_class.from_pretrained(folder)
+    processor.image_processor = pillow_class().from_pretrained(folder)
     return processor
 
 

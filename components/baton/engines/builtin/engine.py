@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from baton.contract import (
     Abort,
@@ -22,9 +22,9 @@ from baton.contract import (
     Request,
     Shutdown,
     Ticket,
-    output_limit,
 )
-from baton.engines.builtin.handoff import Handoff, Transport, ticket_problem
+from baton.engines.builtin.handoff import Handoff, Transport
+from baton.engines.builtin.intake import Arrival, Intake
 from baton.engines.builtin.job import Job
 from baton.engines.builtin.sampling.preparer import Prepared, Preparer
 from baton.engines.builtin.scheduler import Scheduler
@@ -37,15 +37,6 @@ if TYPE_CHECKING:
     from baton.engines.builtin.vision.jobs import ImageJobs
 
 _NO_ROOM = Failure("overloaded", "reads from a silent prefill worker hold the blocks that it needs")
-
-
-class Arrival(NamedTuple):
-    job: Job
-    recompute_cause: str | None  # why its ticket's KV cache will not be pulled
-    arrived_at: float
-    refusal: str | None = None
-
-
 _News = Prepared | Embedded | ImagesChanged | TransferEvent | TransferCrashed
 InboxItem = Arrival | Abort | ClearCache | Shutdown | _News
 
@@ -70,6 +61,7 @@ class BuiltinEngine:
         self._transport = transport
         self._handoff = Handoff(info, scheduler, transport)
         self._images = images
+        self._intake = Intake(info, transport, images, emit)
         self._inbox = inbox
         self._emit = emit
         self._overlap = overlap
@@ -87,9 +79,9 @@ class BuiltinEngine:
     def send(self, command: Command) -> None:
         match command:
             case Request():
-                self._inbox.put(self._receive(Job(command, output_limit(command, self.info))))
+                self._inbox.put(self._intake.receive(command))
             case Release():
-                self._release(command.ticket)
+                self._intake.release(command.ticket)
             case _:
                 self._inbox.put(command)
 
@@ -142,42 +134,6 @@ class BuiltinEngine:
         item = self._inbox.get()
         self._asleep = False
         return item
-
-    def _receive(self, job: Job) -> Arrival:
-        ticket, cause, refusal = job.request.ticket, None, None
-        if job.request.images and self._images is not None:
-            refusal = self._images.receive(job)
-        if ticket is not None and refusal is not None:
-            self._release(ticket)
-        elif ticket is not None:
-            cause = self._take_ticket(job, ticket)
-        return Arrival(job, cause, time.monotonic(), refusal)
-
-    def _take_ticket(self, job: Job, ticket: Ticket) -> str | None:
-        """Emit the first tokens and keep the lease alive, on the caller's thread: no step waits."""
-        if problem := ticket_problem(job, self.info):
-            self._release(ticket)
-            return problem
-        job.prefill_found_tokens = ticket.cached_tokens
-        frames = tuple(
-            job.append(sequence, first.token_id, first.logprobs)
-            for sequence, first in zip(job.sequences, ticket.first_tokens, strict=True)
-        )
-        self._emit(OutputBatch(frames))
-        if not job.unfinished:
-            self._release(ticket)
-        elif ticket.lease is None or self._transport is None:
-            return "one of the two workers runs without KV transfer"
-        else:
-            job.lease = ticket.lease
-            self._transport.keep(ticket.lease)
-        return None
-
-    def _release(self, ticket: Ticket) -> None:
-        if ticket.lease is not None and self._transport is not None:
-            self._transport.release(ticket.lease)
-        if self._images is not None:
-            self._images.service.release(ticket.images)
 
     def _handle(self, item: InboxItem) -> None:
         match item:

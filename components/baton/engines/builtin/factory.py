@@ -89,7 +89,7 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
     if problem is not None:
         refusals = info.role_refusals | {"prefill": problem, "decode": problem}
         info = msgspec.structs.replace(info, role_refusals=refusals)
-    pool = BlockPool(info.num_blocks, options.block_size)
+    pool = BlockPool(len(cache), options.block_size)
     compiler = GrammarCompiler(model_files(options), tokenizer_files(options), info.vocab_size)
     _log_summary(info, cache.nbytes)
     return BuiltinEngine(
@@ -101,7 +101,7 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
         inbox,
         emit,
         overlap=on_gpu if options.overlap is None else options.overlap,
-        images=vision and vision.beside(info, inbox.put, has_nixl=transport is not None),
+        images=vision.beside(info, inbox.put, has_nixl=problem is None) if vision else None,
     )
 
 

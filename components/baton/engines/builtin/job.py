@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -23,8 +23,6 @@ from baton.engines.builtin.vision.prompt import PlacedImage
 from baton.engines.logits_processors import Processor
 
 if TYPE_CHECKING:
-    import torch
-
     from baton.engines.builtin.sampling.grammar import Grammar
 
 SequenceState = Literal["new", "waiting", "parked", "transferring", "running", "retired"]
@@ -41,7 +39,7 @@ class Job:
         self.images: tuple[PlacedImage, ...] = ()  # once the prompt is expanded
         self.images_end = 0  # no embedding is needed from this position on
         self.added_tokens = 0
-        self.embeddings: tuple[torch.Tensor, ...] = ()  # for each image, unless never needed
+        self.embeddings: tuple[Any, ...] = ()  # a tensor for each image, unless never needed
         self.awaits_embeddings = False
         self.reads_history = False  # whether a token can be drawn only once the last is known
         self.lease: Lease | None = None  # the prompt's KV cache, while a pull is still to come
@@ -159,10 +157,9 @@ class Sequence:
         while (index := len(self._digests)) < end:
             parent = self._digests[-1] if index else root_digest(self.job.request.cache_salt)
             token_ids = self.token_ids[index * block_size : (index + 1) * block_size]
-            images = b"".join(
-                each.start.to_bytes(4) + each.image.key
-                for each in self.job.images
-                if each.start // block_size == index
-            )
+            images = b""
+            for each in self.job.images:
+                if each.start // block_size == index:
+                    images += each.start.to_bytes(4) + each.image.key
             self._digests.append(block_digest(parent, token_ids, images))
         return self._digests[start:end]

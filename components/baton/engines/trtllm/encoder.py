@@ -1,25 +1,20 @@
 """The engine of an encode worker: TensorRT-LLM's `MultimodalEncoder`."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from baton.contract import (
     Abort,
-    CacheCleared,
-    ClearCache,
-    Command,
     Emit,
     End,
     EngineInfo,
     Failure,
     LoadSnapshot,
-    OutputBatch,
     Release,
     Request,
-    Shutdown,
     Ticket,
 )
+from baton.engines.encoder_loop import EncoderLoop
 from baton.engines.trtllm.engine import shut_down
 from baton.engines.trtllm.image_inputs import ImageInputs, unpack_handles
 from baton.engines.trtllm.library import Library
@@ -32,41 +27,24 @@ class _Done(NamedTuple):
     future: Future[Ticket | Failure]
 
 
-class TrtllmEncoder:
+class TrtllmEncoder(EncoderLoop):
     def __init__(
         self, library: Library, encoder: Any, inputs: ImageInputs, info: EngineInfo, emit: Emit
     ) -> None:
+        super().__init__(emit)
         self.info = info
         self._library = library
         self._llm = encoder
         self._inputs = inputs
-        self._emit = emit
-        self._inbox: SimpleQueue[Command | _Done] = SimpleQueue()
         self._threads = ThreadPoolExecutor(_THREADS, "encode")
         self._open: dict[str, Future[Ticket | Failure]] = {}
         self._encoded = self._finished = 0
 
-    def send(self, command: Command) -> None:
-        self._inbox.put(command)
-
-    def run(self) -> None:
-        try:
-            self._emit(OutputBatch(load=self._load()))
-            while not isinstance(item := self._inbox.get(), Shutdown):
-                end = self._handle(item)
-                cleared = (CacheCleared(),) if isinstance(item, ClearCache) else ()
-                self._emit(OutputBatch((end,) if end else (), load=self._load(), cleared=cleared))
-        finally:
-            self._threads.shutdown(wait=False, cancel_futures=True)
-            shut_down(self._llm)
-
     def progress(self) -> int | None:
         return self._finished if self._open else None
 
-    def _handle(self, item: Command | _Done) -> End | None:
+    def _handle(self, item: object) -> End | None:
         match item:
-            case Request() if not item.images:
-                return End(item.request_id, 0, "stop")
             case Request():
                 future = self._open[item.request_id] = self._threads.submit(self._encode, item)
                 future.add_done_callback(lambda done: self._inbox.put(_Done(item, done)))
@@ -124,3 +102,7 @@ class TrtllmEncoder:
             requests={"waiting": len(self._open) - running, "transferring": 0, "running": running},
             images={"encoded": self._encoded},
         )
+
+    def _close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        shut_down(self._llm)

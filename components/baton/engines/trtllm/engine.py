@@ -74,7 +74,7 @@ class TrtllmEngine:
         self._pulls = Pulls(
             library, self._launcher, abilities, info.layout, timeout_ms, self._spawn
         )
-        self._images = image_inputs and Images(image_inputs, info, self._outbox)
+        self._images = Images(image_inputs, info, self._outbox) if image_inputs else None
         self._phases = Phases(
             library, info, abilities, self._launcher, self._pulls, self._metrics, self._images
         )

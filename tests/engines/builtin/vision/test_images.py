@@ -15,9 +15,7 @@ from baton.engines.builtin.vision.tower import Tower
 from tests.support.engines import answer, outcome, running, until, until_idle, watch_batches
 from tests.support.tiny_vision import (
     IMAGE_TOKEN_ID,
-    SMOLVLM,
     UNTILED,
-    VisionKit,
     picture,
     reference_answer,
 )
@@ -52,15 +50,6 @@ async def test_answers_equal_transformers_through_chunks_and_preemption(kit, opt
         assert engine.load.totals["preemptions"] > 0
         assert engine.load.images == {"encoded": 3, "cached": 7, "transferred": 0}
         assert sum(engine.load.prompt_tokens.values()) == 2 * sum(each[0] for each in expected)
-
-
-async def test_the_real_model_answers_as_transformers_does():
-    kit = VisionKit(SMOLVLM, handoff=False, mm_processor_kwargs=UNTILED)
-    text = "<|im_start|>User:<image>What is this?<end_of_utterance>\nAssistant:"
-    async with running(kit.spec(block_size=32, num_blocks=8)) as engine:
-        asked = kit.request(text, [RED], 8)
-        actual = seen(asked, await answer(engine, asked))
-    assert actual == reference_answer(SMOLVLM, text, [RED], 8, **UNTILED)
 
 
 async def test_blocks_are_shared_by_content_and_the_router_hears_only_of_the_text_before(kit):

@@ -20,7 +20,8 @@ from baton.errors import BatonError
 # Given by how many tokens the images lengthen the prompt, why that cannot be served.
 LengthCheck = Callable[[int], str | None]
 
-_Argument, _Result = TypeVar("_Argument"), TypeVar("_Result")
+_Argument = TypeVar("_Argument")
+_Result = TypeVar("_Result")
 _FALLBACK = (
     "Encoding an image here instead of pulling its embeddings, because %s. Repeats are only "
     "counted, in baton_image_fallbacks_total."
@@ -134,7 +135,7 @@ class Embedder:
 
     async def _rows(self, pixels: torch.Tensor) -> torch.Tensor:
         """In several calls, between which a cancelled request stops and a watchdog sees life."""
-        groups = pixels.split(self._tower.tiles_at_once)
+        groups = torch.split(pixels, self._tower.tiles_at_once)
         return torch.cat([await self._call(self._tower.embed, each) for each in groups])
 
     async def _call(self, function: Callable[[_Argument], _Result], argument: _Argument) -> _Result:

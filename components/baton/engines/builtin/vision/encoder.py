@@ -1,60 +1,37 @@
 """The engine of an encode worker: the vision tower alone."""
 
+from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
 
 from baton.contract import (
     Abort,
-    CacheCleared,
     ClearCache,
-    Command,
     Emit,
     End,
     EngineInfo,
     LoadSnapshot,
-    OutputBatch,
     Release,
     Request,
-    Shutdown,
     Ticket,
 )
-from baton.engines.builtin.vision.results import Embedded, ImagesChanged
+from baton.engines.builtin.vision.results import Embedded, Post
 from baton.engines.builtin.vision.service import ImageService
+from baton.engines.encoder_loop import EncoderLoop
 from baton.transfer.events import TransferCrashed
 
-EncoderItem = Command | Embedded | ImagesChanged | TransferCrashed
 
-
-class EncoderEngine:
-    def __init__(
-        self, info: EngineInfo, service: ImageService, inbox: SimpleQueue[EncoderItem], emit: Emit
-    ) -> None:
+class EncoderEngine(EncoderLoop):
+    def __init__(self, info: EngineInfo, serve: Callable[[Post], ImageService], emit: Emit) -> None:
+        super().__init__(emit)
         self.info = info
-        self._service = service
-        self._inbox = inbox
-        self._emit = emit
+        self._service = serve(self._inbox.put)
         self._orders: dict[str, object] = {}  # an id may be used again, so it cannot be the owner
-
-    def send(self, command: Command) -> None:
-        self._inbox.put(command)
-
-    def run(self) -> None:
-        try:
-            self._emit(OutputBatch(load=self._load()))
-            while not isinstance(item := self._inbox.get(), Shutdown):
-                end = self._handle(item)
-                cleared = (CacheCleared(),) if isinstance(item, ClearCache) else ()
-                self._emit(OutputBatch((end,) if end else (), load=self._load(), cleared=cleared))
-        finally:
-            self._service.close()
 
     def progress(self) -> int | None:
         return self._service.progress()
 
-    def _handle(self, item: EncoderItem) -> End | None:
+    def _handle(self, item: object) -> End | None:
         match item:
-            case Request() if not item.images:
-                return End(item.request_id, 0, "stop")
             case Request():
                 owner = self._orders[item.request_id] = object()
                 self._service.order(owner, item, partial(_too_long, self.info.max_seq_len))
@@ -88,6 +65,9 @@ class EncoderEngine:
         waiting = len(self._orders) - running
         load = LoadSnapshot(requests={"waiting": waiting, "transferring": 0, "running": running})
         return self._service.add_to(load)
+
+    def _close(self) -> None:
+        self._service.close()
 
 
 def _too_long(context: int, added_tokens: int) -> str | None:

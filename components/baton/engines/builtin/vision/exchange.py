@@ -103,4 +103,4 @@ class Exchange:
 
 
 def _pieces(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return rows.view(-1).view(torch.uint8).split(BLOCK_BYTES)
+    return torch.split(rows.view(-1).view(torch.uint8), BLOCK_BYTES)

@@ -1,7 +1,7 @@
 """Builds an engine's image side. Only a multimodal engine imports it, which takes seconds."""
 
 import logging
-from queue import SimpleQueue
+from functools import partial
 from typing import Any
 
 from transformers import AutoConfig
@@ -14,7 +14,7 @@ from baton.engines.builtin.model.config import VISION_ARCHITECTURE, read_config
 from baton.engines.builtin.options import BuiltinOptions
 from baton.engines.builtin.vision.cache import EmbeddingCache
 from baton.engines.builtin.vision.embedder import Embedder
-from baton.engines.builtin.vision.encoder import EncoderEngine, EncoderItem
+from baton.engines.builtin.vision.encoder import EncoderEngine
 from baton.engines.builtin.vision.jobs import ImageJobs
 from baton.engines.builtin.vision.processor import ImageProcessor
 from baton.engines.builtin.vision.results import Post
@@ -77,7 +77,5 @@ def build_encoder(options: BuiltinOptions, emit: Emit) -> EncoderEngine:
         takes_images=True,
         role_refusals=dict.fromkeys(LANGUAGE_ROLES, _NO_LANGUAGE_MODEL),
     )
-    inbox: SimpleQueue[EncoderItem] = SimpleQueue()
-    service = vision.serve(inbox.put, has_nixl=True)
     logger.info("Built-in encoder on %s in %s", info.device, dtype)
-    return EncoderEngine(info, service, inbox, emit)
+    return EncoderEngine(info, partial(vision.serve, has_nixl=True), emit)

@@ -1,6 +1,7 @@
 """From an image file to the tower's input and the prompt's tokens, by `transformers`."""
 
 import json
+import pkgutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,17 +20,23 @@ class Tiles(NamedTuple):
     pixels: torch.Tensor  # [tile, channel, height, width]
 
 
+def pillow_class() -> Any:
+    """From its own module, since some releases' top level wrongly asks for torchvision."""
+    prefix = "transformers.models.idefics3.image_processing"
+    try:
+        return pkgutil.resolve_name(f"{prefix}_pil_idefics3:Idefics3ImageProcessorPil")
+    except ModuleNotFoundError:  # before it had a name of its own
+        return pkgutil.resolve_name(f"{prefix}_idefics3:Idefics3ImageProcessor")
+
+
 class ImageProcessor:
     def __init__(self, folder: Path, tokenizer: Path, config: Any, options: dict[str, Any]) -> None:
         self._patches_per_token = config.scale_factor**2
         self._patch_size = config.vision_config.patch_size
         self.image_token_id: int = config.image_token_id
-        # Before the Pillow class had a name of its own, it had the plain one.
         library: Any = transformers
-        name = "Idefics3ImageProcessor"
-        pillow_class = getattr(library, f"{name}Pil", None) or getattr(library, name)
         try:
-            images = pillow_class.from_pretrained(folder)
+            images = pillow_class().from_pretrained(folder)
             words = library.AutoTokenizer.from_pretrained(tokenizer)
         except (OSError, ValueError) as error:
             raise StartError(f"cannot load the image processor in {folder}: {error}") from None
@@ -43,7 +50,8 @@ class ImageProcessor:
             )
         self.description = json.dumps(known | options, sort_keys=True)
         self._options = options
-        self._processor = library.Idefics3Processor(images, words, known["image_seq_len"])
+        tile_tokens = (known | options)["image_seq_len"]  # some releases ignore it in a call
+        self._processor = library.Idefics3Processor(images, words, tile_tokens)
 
     def tiles(self, data: bytes) -> Tiles:
         return self._process(open_picture(data))

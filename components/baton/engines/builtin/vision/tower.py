@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from baton.engines.builtin.model.checkpoint import Checkpoint
+from baton.engines.builtin.model.linear import Linear
 
 
 class Tower:
@@ -45,8 +46,24 @@ class Tower:
             self.embed(pixels[:1].expand(count, -1, -1, -1))
 
 
+class _PackedLinear(torch.nn.Module):
+    """The language model's products for a CPU, which nearly halve the tower's time."""
+
+    def __init__(self, plain: torch.nn.Linear) -> None:
+        super().__init__()
+        self._linear = Linear(plain.weight.data, None if plain.bias is None else plain.bias.data)
+        self._linear.narrow = None  # that copy serves few rows, and a tile has many
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self._linear(inputs.flatten(0, -2)).view(*inputs.shape[:-1], -1)
+
+
 def _load(module: torch.nn.Module, prefix: str, checkpoint: Checkpoint) -> torch.nn.Module:
     shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
     tensors = {name: checkpoint.tensor(f"{prefix}.{name}", *each) for name, each in shapes.items()}
     module.load_state_dict(tensors, assign=True)
+    for parent in list(module.modules()) if checkpoint.device.type == "cpu" else ():
+        for name, child in list(parent.named_children()):
+            if isinstance(child, torch.nn.Linear):
+                setattr(parent, name, _PackedLinear(child))
     return module.eval()
