@@ -48,6 +48,7 @@ class Crew:
         for group, replicas in sizes.items():
             plan = rescale(plan, group, replicas)
         self.plan, self.sizes, self.resizes = plan, dict(sizes), resizes
+        self._write_roster()
 
     async def resize(self, sizes: Mapping[str, int], resizes: int, role: str | None) -> None:
         self._refuse_if_stopping()
@@ -67,6 +68,13 @@ class Crew:
         await old.stop()
         self._refuse_if_stopping()
         await _until_serving(self._start(replace(old.launch, role=old.role)))
+
+    def abort_registered(self) -> None:
+        """Dynamo would take half a minute to notice that a new etcd does not know them."""
+        self._console.log("etcd has begun afresh, so the workers and frontends must too")
+        for service in self.services.values():
+            if service.launch.worker or service.role == "frontend":
+                service.abort()
 
     def _start(self, launch: Launch) -> Service:
         service = self.services[launch.name] = Service(launch, *self._shared, self._before_start)

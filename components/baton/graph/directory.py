@@ -36,7 +36,9 @@ class Directory:
         self._own = plan.node.name if plan.node else ""
         self._nodes = list(plan.graph.nodes)
         self._environ = environ
-        self._uses_etcd = plan.graph.discovery.etcd is not None
+        etcd = plan.graph.discovery.etcd
+        self._uses_etcd = etcd is not None
+        self._can_reset = etcd is not None and etcd.started
         self._prefix = f"baton/{plan.frontend.namespace}/"
         self._state_dir = state_dir
         self._console = console
@@ -76,11 +78,15 @@ class Directory:
                 )
         return running
 
-    async def keep_current(self, own: Callable[[], Peer]) -> None:
+    async def keep_current(self, own: Callable[[], Peer], on_reset: Callable[[], None]) -> None:
         self._has_joined = True
         while True:
             with contextlib.suppress(BatonError):  # the last list serves until etcd is back
-                self.peers = await in_thread(self._exchange, own())
+                peers = await in_thread(self._read)
+                if self._can_reset and self._is_among(self.peers) and not self._is_among(peers):
+                    self.peers = peers
+                    on_reset()
+                self.peers = peers if own() in peers else await in_thread(self._publish, own())
                 cluster = f"{self._etcd.urls[0]}/{self._prefix}"
                 write_peers(self._state_dir, PeerList(os.getpid(), self._own, cluster, self.peers))
             await asyncio.sleep(_LOOK_SECONDS)
@@ -90,7 +96,7 @@ class Directory:
         evicted: set[int] = set()
         while True:
             await asyncio.sleep(_EVICT_SECONDS)
-            others = [peer for peer in self.peers if peer.node != self._own]
+            others = [p for p in self.peers if p.node != self._own and not p.is_stopping]
             verdicts = await asyncio.gather(*map(_is_dead, others))
             for peer in itertools.compress(others, verdicts):
                 for member in peer.members:
@@ -109,13 +115,15 @@ class Directory:
     def _agree_on(self, token: str) -> str:
         return self._etcd.put_first(f"{self._prefix}token", token.encode()).decode()
 
-    def _exchange(self, own: Peer) -> list[Peer]:
-        if own not in (peers := self._read()) and self._has_joined:
+    def _is_among(self, peers: list[Peer]) -> bool:
+        return any(peer.node == self._own for peer in peers)
+
+    def _publish(self, own: Peer) -> list[Peer]:
+        if self._has_joined:
             if not os.environ.get(TOKEN_VARIABLE, "").strip():  # for an etcd that began afresh
                 self._agree_on(control_token(self._state_dir))
             self._etcd.put(self._key(self._own), msgspec.json.encode(own))
-            return self._read()
-        return peers
+        return self._read()
 
     def _read(self) -> list[Peer]:
         records = self._etcd.read(self._key(""))

@@ -48,6 +48,8 @@ def _problem_of(peers: Sequence[Peer], state_dir: StateDir) -> str | None:
     nodes = {member.node or "" for member in ready if member.role == "frontend"}
     if not nodes:
         return "no frontend is ready"
+    if not any(role in ANSWERING_ROLES for role in roles.values()):
+        return "none is ready to decode"
     for peer in (peer for peer in peers if peer.node in nodes):
         try:
             answer = ask(state_dir, peer, "routing", {"roles": roles}, None)

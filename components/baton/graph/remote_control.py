@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from baton.errors import BatonError
-from baton.graph.peers import PeerList, ask, is_supervised, read_peers, refreshed
+from baton.graph.peers import PeerList, is_supervised, read_peers, refreshed
 from baton.graph.roster import DOWN_SIGNAL
+from baton.runtime.control import call, control_token
 from baton.runtime.state import StateDir
 
 _POLL_SECONDS = 0.05
@@ -22,7 +23,8 @@ def operate(state_dir: StateDir, name: str, arguments: Mapping[str, Any]) -> dic
     answering = [peer for peer in peers if peer.answers]
     if not answering:
         raise BatonError(f"no node answers from here, such as the one at {peers[0].url}")
-    return ask(state_dir, min(answering, key=lambda peer: peer.node), name, arguments, None)
+    url = f"{min(answering, key=lambda peer: peer.node).url}/control/{name}"
+    return call("the graph", url, control_token(state_dir), arguments, None)
 
 
 def bring_down(state_dir: StateDir) -> None:

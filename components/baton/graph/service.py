@@ -99,6 +99,10 @@ class Service:
         self._signal(signal.SIGKILL)
         await asyncio.wait([self._running])
 
+    def abort(self) -> None:
+        """Kill the process, which then counts as failed."""
+        self._signal(signal.SIGKILL)
+
     def _signal(self, number: signal.Signals) -> None:
         if self._process is None:
             return
@@ -184,7 +188,7 @@ class Service:
             self._console.log(
                 f"{self.launch.name} has been frozen for {seconds:g} s, so it is killed"
             )
-            self._signal(signal.SIGKILL)
+            self.abort()
 
     def _end(self, state: State, cause: str) -> str:
         self._set(state)

@@ -118,7 +118,7 @@ class _Supervisor:
             latest = max(running, key=lambda peer: peer.resizes)
             self._crew.set_sizes(latest.sizes, latest.resizes)
         await self._station.open()
-        chores = [self._directory.keep_current(self._station.status)]
+        chores = [self._directory.keep_current(self._station.status, self._crew.abort_registered)]
         if self._crew.plan.graph.discovery.events_node == self._crew.plan.node.name:
             chores.append(self._directory.keep_evicting())
         self._listing = asyncio.create_task(first_of(*chores))

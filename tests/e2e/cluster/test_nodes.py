@@ -25,9 +25,14 @@ def cluster(network, tmp_path_factory, tiny_model):
     sets = ("--set", "frontend.replicas=2")
     with contextlib.ExitStack() as stack:
         cluster.nodes = {}
-        for name in reversed(NODES):  # etcd comes last
+
+        def start(name):
             cluster.nodes[name] = stack.enter_context(cluster.up(name, "--node", name, *sets))
-            cluster.nodes[name].wait_for_output("Starting the node")
+            return cluster.nodes[name]
+
+        cluster.start = start
+        for name in reversed(NODES):  # etcd comes last
+            start(name).wait_for_output("Starting the node")
         for node in cluster.nodes.values():
             node.wait_for_output(READY)
         yield cluster
@@ -108,19 +113,38 @@ def test_each_frontend_routes_by_the_requests_of_both(cluster):
                 wait_until(lambda idle=idle: choices() == {idle}, f"{busy} to be avoided", 5)
 
 
+def keys_of(worker):
+    etcd = Etcd({"ETCD_ENDPOINTS": f"{ADDRESSES['head']}:2379"})
+    return [key for key in etcd.read("v1/") if f"{worker.worker_id:x}" in key]
+
+
 def test_a_killed_worker_leaves_etcd_before_its_restart(cluster):
     with cluster.network.on("head"):
-        etcd = Etcd({"ETCD_ENDPOINTS": f"{ADDRESSES['head']}:2379"})
         worker = cluster.members()["decode-1"]
-
-        def keys():
-            return [key for key in etcd.read("v1/") if f"{worker.worker_id:x}" in key]
-
-        assert keys()
-        psutil.Process(worker.pid).send_signal(signal.SIGKILL)
+        assert keys_of(worker)
+        psutil.Process(worker.pid).kill()
         cluster.nodes["decode"].wait_for_output("Restarting in 0.5 s: decode-1 was killed")
-        assert keys() == []
+        assert keys_of(worker) == []
     assert cluster.command("head", "scale", "decode", 1).stdout == "decode: removed decode-1\n"
+
+
+def test_decode_serves_alone_when_the_prefill_node_is_killed(cluster):
+    with cluster.network.on("head"):
+        worker = cluster.members()["prefill-0"]
+        cluster.nodes["prefill"].stop(signal.SIGKILL)
+        cluster.nodes["head"].wait_for_output("prefill-0 is gone, with the node prefill")
+        wait_until(lambda: not keys_of(worker), "its eviction, well before its lease ends", 3)
+        wait_until(lambda: cluster.splits_again() is False, "an unsplit answer")
+
+
+def test_killed_nodes_rejoin_even_if_etcd_was_on_one(cluster):
+    for name in ("head", "prefill"):
+        cluster.nodes[name].kill()
+    for node in [cluster.start(name) for name in ("prefill", "head")]:
+        node.wait_for_output(READY)
+    assert "etcd has begun afresh" in cluster.nodes["decode"].output
+    with cluster.network.on("head"):
+        assert cluster.is_split()
 
 
 def test_down_from_a_worker_node_finishes_open_streams_and_stops_every_node(cluster):
