@@ -8,6 +8,7 @@ from dynamo.llm import EntrypointArgs
 from dynamo.runtime import DistributedRuntime
 
 from baton.errors import BatonError
+from baton.frontend.no_delay import send_without_delay
 from baton.frontend.router import router_config
 from baton.frontend.settings import FrontendSettings
 from baton.runtime.addresses import accepts, http_url, reachable
@@ -55,6 +56,7 @@ async def _announce(settings: FrontendSettings, membership: Membership) -> None:
     host = reachable(settings.host)
     while not await accepts(host, settings.port):
         await asyncio.sleep(0.02)
+    send_without_delay(settings.port)
     membership.update(state="ready", metrics_url=f"{http_url(host, settings.port)}/metrics")
     membership.beat()
     logger.info("Listening at %s", http_url(settings.host, settings.port))
