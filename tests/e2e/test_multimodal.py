@@ -26,7 +26,7 @@ CHATS = [
         ("assistant", "Yes."),
         ("user", [FIRST, "How does this one differ?"]),
     ],
-    [("user", ["Name a ", "colour."])],
+    [("user", ["Name a colour."])],
 ]
 LENGTH = 8
 

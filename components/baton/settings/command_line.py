@@ -1,6 +1,7 @@
 """Splits a command line into flags and their text, and prints `--help`."""
 
 import argparse
+import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from importlib import metadata
@@ -68,6 +69,7 @@ def _fold_dotted(cls: type, argv: Sequence[str]) -> Iterator[str]:
         yield word.replace(".", "=", 1) if word.startswith(dotted) else word
 
 
+@functools.cache  # it keeps no state, and building it takes longer than parsing
 def _parser(cls: type, prog: str | None) -> _Parser:
     parser = _Parser(
         prog=prog,

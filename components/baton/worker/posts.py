@@ -69,11 +69,13 @@ class Posts:
         if name not in self._listed:
             return
         endpoint = self._endpoints[name]
-        await deregister(endpoint, self.roles[name])
-        self._listed.discard(name)
-        for publisher in (self._cache, self._load):
-            if publisher is not None:
-                publisher.stop(endpoint)
+        try:
+            await deregister(endpoint, self.roles[name])
+        finally:  # so that a later `take` starts afresh
+            self._listed.discard(name)
+            for publisher in (self._cache, self._load):
+                if publisher is not None:
+                    publisher.stop(endpoint)
 
     async def leave_all(self) -> None:
         await asyncio.gather(*map(self.leave, list(self._listed)))

@@ -79,7 +79,8 @@ class Roles:
             try:
                 await self._posts.take(new)
             except Exception as error:  # Dynamo raises no narrower type
-                await self._posts.leave(new.endpoint)
+                with contextlib.suppress(Exception):
+                    await self._posts.leave(new.endpoint)
                 raise BatonError(f"it cannot register as {new.role}: {error}") from None
             self._worker, self._peers.own = new, self._profile_of(new)
             self._announce(new.role)

@@ -21,7 +21,7 @@ from baton.runtime.lifecycle import first_of, stop_event
 from baton.runtime.members import Membership
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role
-from baton.worker.control import ControlServer, Health
+from baton.worker.control import Call, ControlServer, Health
 from baton.worker.desk import Desk
 from baton.worker.encoders import Encoders
 from baton.worker.handlers import HANDLERS
@@ -67,7 +67,7 @@ class Worker:
         check_parsers(self._settings)
         self._model_files = frontend_files(self._settings)
         self._defaults = sampling_defaults(self._model_files)
-        calls = {"clear-cache": self._clear_cache, "role": self._change_role}
+        calls: dict[str, Call] = {"clear-cache": self._clear_cache, "role": self._change_role}
         self._control = ControlServer(control_token(membership.state_dir), self._health, calls)
 
     async def run(self) -> None:
