@@ -17,6 +17,9 @@ class Answer:
         self._call = call
         self._count = 0
         self._context = list(prompt[-_CONTEXT_TOKENS:])
+        # Begun in mid-character, a run of byte tokens would spoil the answer's first ones too.
+        while self._context and self._decode(self._context).startswith(_UNFINISHED):
+            del self._context[0]
         self._undecoded: list[int] = []
         self._held = ""  # it may turn out to begin a stop string
 
@@ -41,11 +44,10 @@ class Answer:
         return self._before_stop(self._held + text) if may_stop else text
 
     def _new_text(self) -> str:
-        known, whole = (
-            self._tokenizer.decode(ids, skip_special_tokens=self._call.skips_special_tokens)
-            for ids in (self._context, self._context + self._undecoded)
-        )
-        return str(whole[len(known) :])
+        return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=self._call.skips_special_tokens))
 
     def _before_stop(self, text: str) -> str:
         stops = self._call.stop

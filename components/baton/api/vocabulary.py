@@ -12,6 +12,8 @@ from tokenizers import Tokenizer
 from baton.api.plain import plain
 from baton.errors import BatonError
 
+_PROBE = "a probe of the template"
+
 
 class Vocabulary:
     def __init__(self, model: Path, tokenizer: Path, template: Path | None) -> None:
@@ -41,6 +43,11 @@ class Vocabulary:
     def encode_chat(self, messages: object, variables: Mapping[str, Any] | None) -> tuple[int, ...]:
         """The prompt for the assistant's next turn."""
         conversation = _conversation(messages)
+        if self._needs_parts:
+            conversation = list(map(_in_parts, conversation))
+        return self.encode(self._render(conversation, variables))
+
+    def _render(self, conversation: object, variables: Mapping[str, Any] | None) -> str:
         options = {"add_generation_prompt": True, **(variables or {})}
         try:
             text = self._templater.apply_chat_template(
@@ -50,7 +57,20 @@ class Vocabulary:
             raise
         except Exception as error:  # a template is a program, and may raise anything
             raise BatonError(f"the chat template failed: {error}") from None
-        return self.encode(text)
+        return str(text)
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates read only a list of parts, and drop a string in silence."""
+
+        def shows(message: dict[str, Any]) -> bool:
+            try:
+                return _PROBE in self._render([message], None)
+            except BatonError:
+                return False
+
+        probe = {"role": "user", "content": _PROBE}
+        return not shows(probe) and shows(_in_parts(probe))
 
     @functools.cached_property
     def _templater(self) -> Any:
@@ -103,6 +123,12 @@ def _conversation(messages: object) -> list[dict[str, Any]]:
         if isinstance(parts := message.get("content"), list):
             message["content"] = _joined(parts)
     return conversation
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(text := message.get("content"), str):
+        return message
+    return message | {"content": [{"type": "text", "text": text}]}
 
 
 def _is_message(message: object) -> bool:
