@@ -18,6 +18,7 @@ def translated(body):
     [
         ({"bad_words": "", "stop_words": [""], "top_k": 0, "top_p": 0.0, "pad_id": 2}, {}),
         ({"unknown": "x", "return_context_logits": False, "beam_width": 1, "stop": False}, {}),
+        ({"no_repeat_ngram_size": 0, "prompt_vocab_size": 0}, {}),
         ({"top_k": [5]}, {"top_k": 5, "temperature": 1}),
         ({"top_p": 0.5, "temperature": 0}, {"top_p": 0.5}),
         ({"random_seed": 2**64 - 1}, {"seed": -1}),
@@ -52,6 +53,7 @@ def test_an_input_means_the_same_in_both_places(given, sent):
         (BASE | {"stop": ["."]}, "unknown input"),
         (BASE | {"stop": True}, "not supported"),
         (BASE | {"beam_width": 2}, "beam_width"),
+        (BASE | {"no_repeat_ngram_size": 2}, "no_repeat_ngram_size"),
         (BASE | {"lora_task_id": 0}, "lora_task_id"),
         (BASE | {"embedding_bias_words": ["a"]}, "embedding_bias_words"),
         (BASE | {"end_id": -1, "stop_words": "."}, "end_id"),

@@ -57,3 +57,8 @@ def test_an_error_in_mid_stream_fails_the_job():
 def test_the_page_names_every_variable():
     page = (Path(__file__).parents[2] / "docs/runpod.md").read_text()
     assert [each.env for each in settings_of(RunpodSettings) if each.env[0] not in page] == []
+
+
+@pytest.mark.parametrize("unset", [{"model": None}, {"sampling_params": {"model": ""}}])
+def test_a_plain_job_with_an_empty_model_gets_the_served_one(unset):
+    assert read_job({"prompt": "Hi"} | unset, "m").body == {"model": "m", "prompt": "Hi"}

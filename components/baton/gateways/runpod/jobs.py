@@ -64,7 +64,8 @@ def read_job(raw: object, model: str, *, plain_as_tokens: bool = False) -> Call:
         near = "".join(suggestion(key, _FORMS, cutoff=0.8) for key in raw if key not in _FORMS)
         raise RefusalError(400, f"the job's input needs one of {', '.join(_FORMS)}{near}")
     beside = {k: v for k, v in raw.items() if k not in (*_Input.__struct_fields__, *_GROUPING)}
-    return _plain(job, {"model": model} | beside | (job.sampling_params or {}), plain_as_tokens)
+    body = beside | (job.sampling_params or {})
+    return _plain(job, body | {"model": body.get("model") or model}, plain_as_tokens)
 
 
 def _routed(path: str, body: _Body | None, model: str) -> Call:

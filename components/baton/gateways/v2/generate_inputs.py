@@ -25,6 +25,7 @@ _UNSUPPORTED = (
     *("decoder_text_input", "image_", "embedding_bias", "guided_decoding_", "lora_"),
     *("prompt_embedding_table", "prompt_table_", "prompt_vocab_size", "no_repeat_ngram_size"),
 )
+_OFF_AT_ZERO = ("no_repeat_ngram_size", "prompt_vocab_size")
 _MAX_FIELDS = 256
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
@@ -135,6 +136,7 @@ def _plain(name: str, value: Any) -> Any:
 
 def _check_harmless(key: str, value: Any) -> None:
     is_asked_for = value is not False and value not in ("", [], [""], [False])
+    is_asked_for &= not (key in _OFF_AT_ZERO and value == 0)
     # The LLM API model's bare `stop` cancels another request.
     if (key.startswith(_UNSUPPORTED) and is_asked_for) or (key == "stop" and value is True):
         raise RefusalError(400, f"{key[:100]!r} is not supported")
