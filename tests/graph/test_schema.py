@@ -30,6 +30,10 @@ def test_a_group_keeps_its_values_as_written(tmp_path):
         ("", "no worker could answer"),
         (HEAD + "  p: {role: prefill}", ":2: workers: no worker could answer"),
         (HEAD + "  d: {role: decode, replicas: 0}", "no worker could answer"),
+        (
+            HEAD + "  d: {role: decode}\nnodes: {a: {}}\nenv: {ETCD_ENDPOINTS: 'e:1'}",
+            ":5: ETCD_ENDPOINTS: .*`discovery.etcd`",
+        ),
         (HEAD + "  d: {}", ":3: d: the group needs a role"),
         (HEAD + "  d/e: {role: decode}", ":3: d/e: a group's name"),
         (HEAD + "  d: {role: decoder}", ":3: role: .*'decoder'"),

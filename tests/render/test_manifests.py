@@ -295,3 +295,27 @@ def test_what_a_target_cannot_do_is_refused_with_its_line(tmp_path, target, keys
     graph = write_graph(tmp_path, **{"workers": split()} | keys)
     with pytest.raises(BatonError, match=rf"graph\.yaml:\d+: .*{message}"):
         render(graph, target)
+
+
+@pytest.mark.parametrize("target", ["kubernetes", "dynamo", "slurm"])
+@pytest.mark.parametrize("secret", ['hunter2"hunter2', "hunter2$${x}", "hunter2\nhunteré"])
+def test_a_pasted_secret_is_refused_though_it_would_be_escaped(
+    tmp_path, monkeypatch, target, secret
+):
+    monkeypatch.setenv("MY_TOKEN", secret)
+    with pytest.raises(BatonError, match="would show a secret") as refusal:
+        render(write_graph(tmp_path, workers=unsplit()), target, f"--set=env.NOTE=a {secret}")
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("target", ["kubernetes", "dynamo", "slurm"])
+def test_a_path_that_cannot_be_looked_at_is_rendered_as_written(tmp_path, target):
+    name = "x" * 300
+    workers = unsplit({"custom-jinja-template": f"/{name}"})
+    assert f"/{name}" in render(write_graph(tmp_path, model=name, workers=workers), target).text
+
+
+def test_pods_are_not_sent_to_the_etcd_of_the_rendering_machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("ETCD_ENDPOINTS", "http://localhost:2379")
+    with pytest.raises(BatonError, match="no pod could reach the etcd at http://localhost:2379"):
+        render(write_graph(tmp_path, nodes={"a": {}}, workers=unsplit()), "kubernetes")

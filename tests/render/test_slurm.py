@@ -84,6 +84,12 @@ def test_each_host_gets_the_gpus_of_the_fullest_node(tmp_path, nodes, keys, gpus
     assert f"--gres=gpu:{gpus}" in options(render(graph, "slurm").text)
 
 
+def test_a_json_file_is_found_beside_the_graph_and_named_in_full(tmp_path):
+    (tmp_path / "more.json").write_text('{"max_batch_size": 3}')
+    graph = write_graph(tmp_path, workers=unsplit({"override-engine-args": "@more.json"}))
+    assert f'"@{tmp_path}/more.json"' in render(graph, "slurm").text
+
+
 def test_a_name_adds_no_option(tmp_path):
     graph = write_graph(tmp_path, name="x --mail-user=a\n#SBATCH --nice", workers=unsplit())
     rendered = render(graph, "slurm").text

@@ -1,5 +1,6 @@
 """All the checks, in order."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from baton.errors import BatonError
 from baton.graph.hardware import Hardware, find_hardware
 from baton.graph.plan import make_plan
 from baton.settings.engine_choice import probe
+from baton.settings.values import to_path
 
 
 def examine(
@@ -62,7 +64,7 @@ def check_graph(share: Share, hardware: Hardware, environ: Mapping[str, str]) ->
 
 
 def _is_missing_folder(model: str) -> bool:
-    return model.startswith(("/", ".", "~")) and not Path(model).expanduser().is_dir()
+    return model.startswith(("/", ".", "~")) and not os.path.isdir(to_path(model))  # noqa: PTH112
 
 
 def _load_libraries(environ: Mapping[str, str]) -> Libraries:

@@ -1,8 +1,10 @@
 """A graph's file with its overrides applied and its variables filled in, and that as text again."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -14,6 +16,8 @@ from baton.graph.parts import Secret
 from baton.graph.problems import Problems
 from baton.graph.secrets import Secrets
 from baton.graph.variables import escape, expand, mask, names_in, unmask
+from baton.settings.declare import settings_of
+from baton.settings.worker import WorkerSettings
 from baton.settings.yaml_file import Section, parse_yaml, read_scalar, spelling_of
 
 KeyPath = tuple[Any, ...]
@@ -41,6 +45,7 @@ def load(
     _add_from_environment(top, environ, API_KEY_VARIABLE in declared)
     secrets = Secrets(declared, names, environ)
     _fill(top, secrets, environ, problems, keeps_secrets=True)
+    _find_json_files(top, Path(source).parent)
     top |= stored
     return top, secrets
 
@@ -59,6 +64,18 @@ def _add_from_environment(top: Section, environ: Mapping[str, str], key_declared
         _default(_child(top, "gateway"), "api-key", f"${{{API_KEY_VARIABLE}}}")
     if top.get("nodes") and environ.get("ETCD_ENDPOINTS", "").strip():
         _default(_child(top, "discovery"), "etcd", "${ETCD_ENDPOINTS}")
+
+
+def _find_json_files(top: Section, folder: Path) -> None:
+    """`@FILE` is read as soon as its flag is checked, which knows no folder."""
+    flags = {
+        flag for each in settings_of(WorkerSettings) if each.kind is dict for flag in each.flags
+    }
+    for container, path, _, written in _scalars(top):
+        if path[-2:-1] == ("args",) and f"--{path[-1]}" in flags and written.startswith("@"):
+            beside = folder / written[1:]
+            if os.path.isfile(beside):  # noqa: PTH113 (Path's own raises on a long name)
+                _store(container, path[-1], f"@{beside.absolute()}")
 
 
 def _child(top: Section, key: str) -> object:

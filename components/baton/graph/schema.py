@@ -93,6 +93,9 @@ def parse_graph(
     problems.raise_any()
     if not any(group.replicas and group.role in ("decode", "aggregated") for group in graph.groups):
         problems.add(document, "workers", "no worker could answer; add a decode or aggregated one")
+    if (etcd := graph.discovery.etcd) and etcd.started and graph.env.get("ETCD_ENDPOINTS"):
+        problem = "Baton would start an etcd that no worker uses; give this one as `discovery.etcd`"
+        problems.add(document["env"], "ETCD_ENDPOINTS", problem)
     problems.raise_any()
     return graph
 

@@ -1,6 +1,7 @@
 """The files that a process's flags name. A pod has none of this machine's."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -51,7 +52,7 @@ class Files:
         if not (setting and setting.kind is Path and text):
             return word
         path: Path = setting.convert(text, flag)
-        if setting.name not in _CARRIED or not path.is_file():
+        if setting.name not in _CARRIED or not os.path.isfile(path):  # noqa: PTH113
             self.left_behind.append(word)
             return word
         content = read_text(path)

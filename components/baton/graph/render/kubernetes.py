@@ -1,5 +1,7 @@
 """Plain manifests, for a cluster without Dynamo's operator."""
 
+import re
+
 from baton.errors import BatonError
 from baton.graph.parts import Graph, Server
 from baton.graph.render.containers import container_ports, http_get, probes
@@ -12,6 +14,7 @@ from baton.graph.render.rendering import Rendering
 _ETCD_IMAGE = "registry.k8s.io/etcd:3.5.21-0"
 _NATS_IMAGE = "nats:2.11"
 _ETCD_PORT, _NATS_PORT, _NATS_MONITOR_PORT = 2379, 4222, 8222
+_LOOPBACK = re.compile(r"(\w+://)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/?")
 
 
 def render(graph: Graph) -> Rendering:
@@ -23,6 +26,11 @@ def render(graph: Graph) -> Rendering:
     name, (etcd, nats) = label(graph.name), (graph.discovery.etcd, graph.discovery.nats)
     etcd_urls = _given(etcd) or graph.env.get("ETCD_ENDPOINTS")
     env = {"ETCD_ENDPOINTS": etcd_urls or f"http://{name}-etcd:{_ETCD_PORT}"}
+    for url in filter(_LOOPBACK.fullmatch, env["ETCD_ENDPOINTS"].split(",")):
+        raise BatonError(
+            f"{graph.place('discovery', 'etcd')}: no pod could reach the etcd at {url}; give its "
+            "address in the cluster, or leave out `discovery.etcd` and ETCD_ENDPOINTS"
+        )
     servers = [] if etcd_urls else [_etcd(env["ETCD_ENDPOINTS"])]
     if nats:
         env["NATS_SERVER"] = _given(nats) or f"nats://{name}-nats:{_NATS_PORT}"

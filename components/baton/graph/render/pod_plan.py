@@ -1,5 +1,6 @@
 """A graph's processes as pods run them: one of each kind, on no particular node."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -73,7 +74,7 @@ def differences(graph: Graph) -> Iterator[str]:
         if _VISIBLE_GPUS in graph.env | group.env or any(map(_names_a_gpu, group.argv)):
             yield f"Kubernetes chooses the GPUs of {group.name}, so their numbers are left out."
     model = graph.model or ""
-    if model.startswith(("/", ".", "~")) or (graph.path.parent / model).is_dir():
+    if model.startswith(("/", ".", "~")) or os.path.isdir(graph.path.parent / model):  # noqa: PTH112
         yield f"The model {model!r} is a folder: put it into the image, or mount it."
 
 

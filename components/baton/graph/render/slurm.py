@@ -1,5 +1,6 @@
 """An sbatch script, which carries the graph and runs `baton up` on each host of its allocation."""
 
+import os
 import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -81,7 +82,8 @@ def _with_absolute_paths(graph: Graph) -> str:
         *_paths("gateway", GatewaySettings, graph.gateway_argv or ()),
     ]
     beside = graph.path.parent / (graph.model or "")
-    is_beside = beside.is_dir() and str(beside.absolute()) != graph.model
+    is_folder = os.path.isdir(beside)  # noqa: PTH112 (Path's own raises where it may not look)
+    is_beside = is_folder and str(beside.absolute()) != graph.model
     sets += [f"model={beside.absolute()}"] if is_beside else []
     for group in graph.groups:
         sets += _paths(f"workers.{group.name}.args", WorkerSettings, group.argv)
