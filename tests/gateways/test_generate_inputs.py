@@ -27,6 +27,7 @@ def translated(body):
         ({"sampling_param_stop": "."}, {"stop": ["."], "include_stop_str_in_output": True}),
         ({"end_id": 2}, {"stop_token_ids": [2]}),
         ({"end_id": -1}, {"ignore_eos": True}),
+        ({"ignore_eos": True, "min_p": 0.1}, {"ignore_eos": True, "min_p": 0.1}),
         ({"presence_penalty": 1, "max_tokens": 4}, {"presence_penalty": 1}),
     ],
 )

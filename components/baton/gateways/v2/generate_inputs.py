@@ -18,7 +18,7 @@ _OTHER_NAMES = {
     "exclude_input_from_output": "exclude_input_in_output",
 }
 _WORD_LISTS = ("stop_words", "bad_words")
-_PASSED_ON = ("min_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_PASSED_ON = ("min_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_p")
 # Inputs that would change the reply, by the start of their names.
 _UNSUPPORTED = (
     *("return_context_logits", "return_generation_logits", "return_perf_metrics"),
@@ -41,6 +41,7 @@ class Inputs(msgspec.Struct, kw_only=True):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
     random_seed: int | None = None
     min_tokens: int | None = None
     repetition_penalty: float | None = None
@@ -49,6 +50,7 @@ class Inputs(msgspec.Struct, kw_only=True):
     stop_words: _Words = []
     bad_words: _Words = []
     end_id: int | None = None
+    ignore_eos: bool = False
     num_return_sequences: _Count = 1
     beam_width: _Count = 1
     best_of: _Count | None = None
@@ -66,8 +68,9 @@ class Inputs(msgspec.Struct, kw_only=True):
             raise ValueError("a beam_width or best_of above 1 is not supported")
         if not -(2**63) <= (self.random_seed or 0) < 2**64:
             raise ValueError("random_seed must fit in 64 bits")
-        if self.end_id == -1 and self.stop_words:
-            raise ValueError("stop_words are not supported together with an end_id of -1")
+        self.ignore_eos |= self.end_id == -1
+        if self.ignore_eos and self.stop_words:
+            raise ValueError("stop_words are not supported with ignore_eos or an end_id of -1")
 
 
 def parse_inputs(body: bytes) -> Inputs:
@@ -104,7 +107,7 @@ def completion_request(inputs: Inputs, model: str) -> dict[str, Any]:
         request["seed"] = (inputs.random_seed + 2**63) % 2**64 - 2**63
     if inputs.stop_words:
         request |= {"stop": inputs.stop_words, "include_stop_str_in_output": True}
-    if inputs.end_id == -1:
+    if inputs.ignore_eos:
         request["ignore_eos"] = True
     elif inputs.end_id is not None:
         request["stop_token_ids"] = [inputs.end_id]
