@@ -85,3 +85,7 @@ def test_it_replays_a_trace_on_one_gpu(planned, tmp_path):
 def test_bad_flags_are_refused(planned, flags, message):
     with pytest.raises(BatonError, match=message):
         planned(flags)
+
+
+def test_it_passes_over_months_between_requests(planned):
+    assert "the balancer makes 0 moves" in planned("--requests 5 --rate 1e-7 --unsplit-tokens 512")

@@ -16,6 +16,10 @@ class Clock:
     def has_events(self) -> bool:
         return bool(self._events)
 
+    @property
+    def next_time(self) -> float:
+        return self._events[0][0]
+
     def at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._events, (time, next(self._order), action, arguments))
 

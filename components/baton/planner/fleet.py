@@ -17,6 +17,7 @@ from baton.planner.scenario import Layout, Scenario
 from baton.planner.trip import Trip
 from baton.planner.worker import Visit, Worker
 
+_LONG_GAP_SECONDS = 600
 _TICKET_SECONDS = 0.003  # from prefill through the frontend to decode
 _SAMPLING = Sampling(temperature=0, seed=0)
 
@@ -142,7 +143,9 @@ class Fleet:
             self._routers[move.role].join(worker)
             self.moves.append(MadeMove(now, move, len(self._routers["prefill"].workers)))
         if self._clock.has_events:
-            self._clock.at(now + rules.interval_seconds, self._balance, window, memory)
+            # In a gap of days between two requests there is nothing to see each second.
+            due = max(now + rules.interval_seconds, self._clock.next_time - _LONG_GAP_SECONDS)
+            self._clock.at(due, self._balance, window, memory)
 
 
 def _job(trip: Trip, prompt: tuple[int, ...], phase: Phase) -> Job:
