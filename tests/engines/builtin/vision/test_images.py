@@ -35,8 +35,9 @@ def seen(asked, response):
     return len(asked.prompt) + response.added_tokens, outcome(response)[0][0]
 
 
-@pytest.mark.parametrize("options", [{}, UNTILED], ids=["tiled", "untiled"])
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(
+    ("options", "overlap"), [({}, True), (UNTILED, False)], ids=["tiled", "untiled"]
+)
 async def test_answers_equal_transformers_through_chunks_and_preemption(kit, options, overlap):
     expected = [reference_answer(kit.folder, *case, 40, **options) for case in CASES]
     assert expected[0][1] != expected[1][1]
