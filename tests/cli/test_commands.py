@@ -4,7 +4,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from tests.support.processes import ROOT, run_module
+from tests.support.processes import ROOT, free_port, run_module
 
 
 def test_the_command_and_the_module_are_one():
@@ -45,3 +45,16 @@ def test_a_wheel_finds_its_graphs_outside_the_checkout(tmp_path):
     shown = run_module("baton", "up", "none", env={"PYTHONPATH": tmp_path / "site"}, cwd=tmp_path)
     names = sorted(path.stem for path in (ROOT / "graphs").glob("*.yaml"))
     assert f"shipped graphs ({', '.join(names)})" in shown.stderr
+
+
+def test_a_file_is_no_state_directory():
+    result = run_module("baton", "ps", "--state-dir", __file__)
+    assert result.stderr.startswith("error: no graph is running")
+
+
+def test_the_graphs_env_applies_to_the_supervisors_download(tmp_path):
+    flags = ("--port", free_port(), "--state-dir", tmp_path, "--model", "no/model")
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    result = run_module("baton", "up", "agg", *flags, "--set=env.HF_HUB_OFFLINE=1", env=env)
+    assert "cannot be fetched" in result.stderr
+    assert "offline mode" in result.stderr

@@ -38,6 +38,9 @@ def run_graph(
     console: Console | None = None,
 ) -> None:
     """Return once a signal has stopped the graph. Raise `BatonError` if it cannot serve."""
+    # The supervisor itself downloads models and calls etcd.
+    shared = plan.site.environment(plan.node.name if plan.node else None).values
+    os.environ.update({k: v for k, v in shared.items() if k.startswith(("HF_", "ETCD_AUTH_"))})
     ours = {STATE_DIR_VARIABLE: str(state_dir.path), "PYTHONUNBUFFERED": "1"}
     environ = servers.cluster_variables(plan, os.environ) | ours
     for launch in plan.launches:

@@ -5,6 +5,8 @@ import os
 import time
 from pathlib import Path
 
+from baton.errors import BatonError
+
 _PROBE_SECONDS = 0.2  # `is_held` takes a lock for a moment, which must not turn a claimant away
 
 
@@ -30,8 +32,10 @@ def is_held(path: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         pass
+    except PermissionError:
+        raise BatonError(f"cannot read {path}; act as the user who started the graph") from None
     return False
 
 

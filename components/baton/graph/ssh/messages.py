@@ -31,7 +31,13 @@ _FORWARDED = (
     "TRTLLM_",
     "UCX_",
 )
-_OF_ONE_MACHINE = (*HOST_VARIABLES, STATE_DIR_VARIABLE, "UCX_NET_DEVICES")
+_OF_ONE_MACHINE = (
+    *HOST_VARIABLES,
+    STATE_DIR_VARIABLE,
+    "UCX_NET_DEVICES",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+)
 
 
 @dataclass(frozen=True)
