@@ -1,6 +1,7 @@
 """The engine's end of `ChildProcessClient`."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -33,7 +34,8 @@ class _EngineHost:
         if not isinstance(spec, EngineSpec):
             _exit(1)
         threading.Thread(target=self._forward, args=(messages,), daemon=True).start()
-        _exit(0 if host_engine(spec, self._report, self._adopt) else 1)
+        gc.disable()  # or a third of an engine's import goes into scanning objects that last
+        _exit(0 if host_engine(spec, self._report, self._adopt, _resume_collecting) else 1)
 
     def _adopt(self, engine: Engine) -> None:
         self._engine = engine
@@ -65,6 +67,11 @@ class _EngineHost:
                 time.sleep(_ORPHAN_SECONDS)
         finally:
             _exit(1)
+
+
+def _resume_collecting() -> None:
+    gc.freeze()
+    gc.enable()
 
 
 def _exit(status: int) -> NoReturn:

@@ -47,12 +47,17 @@ class Engine(Protocol):
 
 
 def host_engine(
-    spec: EngineSpec, report: Callable[[Report], None], on_built: Callable[[Engine], None]
+    spec: EngineSpec,
+    report: Callable[[Report], None],
+    on_built: Callable[[Engine], None],
+    on_imported: Callable[[], None] = lambda: None,
 ) -> bool:
     """Build and run an engine on this thread. Return whether it ended cleanly."""
     ended = threading.Event()
     try:
-        engine: Engine = pkgutil.resolve_name(spec.factory)(spec.options, report)
+        factory = pkgutil.resolve_name(spec.factory)
+        on_imported()
+        engine: Engine = factory(spec.options, report)
         on_built(engine)
         report(engine.info)
         threading.Thread(
