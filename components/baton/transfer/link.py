@@ -1,6 +1,7 @@
 """The NIXL agent, and the peers that it has met. Use it from one thread at a time."""
 
 import contextlib
+import ctypes
 import os
 import uuid
 from collections import Counter
@@ -55,6 +56,10 @@ class Link:
             # Without it a read between two processes' GPU memory silently takes a slow path.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
             os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")  # see `cuda_ipc`
+        # Where RDMA drivers are installed, UCX loads the system's libnl beside the wheel's own.
+        # Unless the system's comes first, the two share their tables and the exit is a crash.
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libnl-route-3.so.200")
         import nixl  # it reads the variables above as it loads
 
         self.pool = pool
