@@ -2,6 +2,14 @@
 
 import pytest
 
+_LASTING_GRAPHS = {"split_graph", "unsplit_graph", "split_parrot", "unsplit_parrot", "router_graph"}
+
+
+def pytest_collection_modifyitems(items):
+    """Modules that share these graphs go last: even idle, they slow every other test's starts."""
+    sharing = {item.path for item in items if _LASTING_GRAPHS.intersection(item.fixturenames)}
+    items.sort(key=lambda item: item.path in sharing)
+
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):

@@ -86,7 +86,7 @@ def test_one_prompt(length, reference, split_graph, unsplit_graph):
 
 
 def test_sixteen_prompts_at_once(reference, split_graph, unsplit_graph):
-    lengths = (LENGTHS * 4)[:16]
+    lengths = [*LENGTHS, 200, 500, *(LENGTHS[:-1] * 3)][:16]
     prompts = [reference.prompt(length, seed) for seed, length in enumerate(lengths)]
     check_together(prompts, reference, split_graph, unsplit_graph)
 

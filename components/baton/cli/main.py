@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import importlib.util
 import sys
 from pathlib import Path
 
@@ -23,8 +22,6 @@ def main() -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # Only `--help` and a misspelt command need to load them all.
     for name in [each for each in sys.argv[1:2] if each in _COMMANDS] or _COMMANDS:
-        if not importlib.util.find_spec(f"baton.cli.{name.replace('-', '_')}"):
-            continue
         command = importlib.import_module(f"baton.cli.{name.replace('-', '_')}")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
