@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.graphs import LETTERS, group, running_graph, split, unsplit
+from tests.support.graphs import LETTERS, UNROUTED, group, running_graph, split, unsplit
 from tests.support.processes import wait_until
 from tests.support.replies import ask
 from tests.support.slow_tokens import SLOW
@@ -98,17 +98,25 @@ def test_a_request_inside_the_only_prefill_worker_is_answered_or_gets_a_503(grap
             assert error.status_code == 503
 
 
-def test_the_only_prefill_worker_drains_without_failing_a_request(graph):
+def test_the_only_prefill_worker_drains_and_fails_no_request_that_was_routed(graph):
+    """Dynamo can fail the one that a client sends just as the last prefill worker is unlisted."""
     prefill, expected = graph.process_of("prefill-0"), ask(graph, **STORY | {"max_tokens": 2})
 
     def keep_asking():
+        unrouted = 0
         while graph.members()["prefill-0"].pid == prefill.pid:
-            assert ask(graph, **STORY | {"max_tokens": 2}) == expected
+            try:
+                assert ask(graph, **STORY | {"max_tokens": 2}) == expected
+            except openai.InternalServerError:
+                unrouted += 1
+        return unrouted
 
     with ThreadPoolExecutor() as threads:
         clients = [threads.submit(keep_asking) for _ in range(3)]
         prefill.terminate()
-    assert [each.exception() for each in clients] == [None] * 3
+    counts = [each.result() for each in clients]
+    assert max(counts) <= 1
+    wait_until(lambda: graph.output.count(UNROUTED) >= sum(counts), "the cause of each failure")
 
 
 def test_a_reused_request_id_is_no_migration(graph):
