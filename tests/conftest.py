@@ -2,7 +2,10 @@
 
 import pytest
 
-_LASTING_GRAPHS = {"split_graph", "unsplit_graph", "split_parrot", "unsplit_parrot", "router_graph"}
+_LASTING_GRAPHS = {
+    *("split_graph", "unsplit_graph", "split_parrot", "unsplit_parrot", "router_graph"),
+    *("runpod_worker", "smol_llm"),
+}
 
 
 def pytest_collection_modifyitems(items):

@@ -6,7 +6,9 @@ from tests.support.slow_tokens import SLOW
 
 
 def test_no_answer_fails_hangs_or_differs(tmp_path, tiny_model):
-    report = run_chaos(tmp_path, tiny_model, requests=100, faults=6, args=SLOW, extra=LETTERS)
+    report = run_chaos(
+        tmp_path, tiny_model, requests=100, faults=6, clients=4, args=SLOW, extra=LETTERS
+    )
     print(*describe(report), sep="\n")
     assert report.problems == []
     assert len({(kind, role) for kind, role, _ in report.faults}) == 6

@@ -1,18 +1,21 @@
-"""A split graph through real Dynamo, on the fake and on TensorRT-LLM itself where it imports."""
+"""A split graph through real Dynamo, on the fake and on TensorRT-LLM itself where it imports.
+
+The older release of the fake goes through Dynamo in test_trtllm_roles.py.
+"""
 
 import openai
 import pytest
 
 from tests.support.graphs import running_graph, split, unsplit
 from tests.support.processes import wait_until
-from tests.support.trtllm import CURRENT, EVERY_RELEASE, REAL, REAL_MODEL, fake_environment
+from tests.support.trtllm import CURRENT, EVERY_RELEASE, LEGACY, REAL, REAL_MODEL, fake_environment
 
 ARGS = {"engine": "trtllm", "device": None, "max-seq-len": 2048}
 PROMPT = list(range(10, 110))
 EXACT = {"max_tokens": 20, "extra_body": {"ignore_eos": True}}
 
 
-@pytest.fixture(scope="module", params=EVERY_RELEASE)
+@pytest.fixture(scope="module", params=[each for each in EVERY_RELEASE if each != LEGACY])
 def graph(request, tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("trtllm")
     violations = folder / "violations"

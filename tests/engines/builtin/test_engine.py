@@ -13,7 +13,8 @@ from tests.support.engines import BuiltinKit, answer, outcome, request, running,
 from tests.support.paged import random_prompts
 from tests.support.tiny_models import VOCAB_SIZE
 
-PROMPTS = random_prompts([1, 15, 16, 17, 200, 40, 3, 64], VOCAB_SIZE)
+# Along these answers the two best logits are at least 1e-3 apart, so rounding decides none.
+PROMPTS = random_prompts([1, 15, 16, 17, 201, 40, 3, 64], VOCAB_SIZE)
 SQUEEZES = {
     "roomy": {},
     "chunked": {"max_num_tokens": 24},
