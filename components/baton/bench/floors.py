@@ -109,7 +109,7 @@ def _work(job: FloorsJob, emit: Callable[[object], None]) -> None:
     if device.type == "cuda":
         method = "cuBLAS in a CUDA graph"
     else:
-        method = "packed for oneDNN" if packing_works(dtype) else "plain"
+        method = "packed as in the engine" if packing_works(dtype) else "plain"
     emit(
         Floors(
             copy_bytes_per_second=rate,
