@@ -45,12 +45,14 @@ async def test_answers_equal_transformers_through_chunks_and_preemption(kit, opt
     limits = {"max_num_tokens": 13, "num_blocks": blocks, "overlap": overlap}
     async with running(kit.spec(mm_processor_kwargs=options, **limits)) as engine:
         asked = [kit.request(*case, 40) for case in CASES * 2]
-        responses = await asyncio.gather(*(answer(engine, each) for each in asked))
-        await until_idle(engine)
-        assert list(map(seen, asked, responses)) == expected * 2
+        # A slow tower can space the first round out. The second finds every image cached.
+        for _ in range(2):
+            responses = await asyncio.gather(*(answer(engine, each) for each in asked))
+            await until_idle(engine)
+            assert list(map(seen, asked, responses)) == expected * 2
         assert engine.load.totals["preemptions"] > 0
-        assert engine.load.images == {"encoded": 3, "cached": 7, "transferred": 0}
-        assert sum(engine.load.prompt_tokens.values()) == 2 * sum(each[0] for each in expected)
+        assert engine.load.images == {"encoded": 3, "cached": 17, "transferred": 0}
+        assert sum(engine.load.prompt_tokens.values()) == 4 * sum(each[0] for each in expected)
 
 
 async def test_blocks_are_shared_by_content_and_the_router_hears_only_of_the_text_before(kit):
