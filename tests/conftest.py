@@ -1,4 +1,7 @@
-"""Fixtures for every part of the suite. Running graphs are in e2e/conftest.py."""
+"""Set-up for every part of the suite. Running graphs are in e2e/conftest.py."""
+
+import ctypes
+import os
 
 import pytest
 
@@ -8,10 +11,42 @@ _LASTING_GRAPHS = {
 }
 
 
+def _has_gpu():
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:  # no driver, so a small run is spared the seconds that torch takes to load
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+_HAS_GPU = _has_gpu()
+
+# Triton reads this as it is imported, which any test module may cause: each model of
+# `transformers` brings it in. Only this file is loaded before them all.
+if not _HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
 def pytest_collection_modifyitems(items):
     """Modules that share these graphs go last: even idle, they slow every other test's starts."""
     sharing = {item.path for item in items if _LASTING_GRAPHS.intersection(item.fixturenames)}
     items.sort(key=lambda item: item.path in sharing)
+
+
+def _restore_environment():
+    """Engines and commands set variables, which every later test's processes would inherit."""
+    before = dict(os.environ)
+    yield
+    # Only what differs is touched, since native threads may be reading the rest.
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before.items() - os.environ.items())
+
+
+_module_environment = pytest.fixture(autouse=True, scope="module")(_restore_environment)
+_test_environment = pytest.fixture(autouse=True)(_restore_environment)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,64 @@
+"""The suite's own set-up, tried on small suites that have a copy of its conftest.py."""
+
+import shutil
+import textwrap
+
+import pytest
+
+from tests.support.processes import ROOT, run_module
+
+
+@pytest.fixture
+def run_suite(tmp_path, monkeypatch):
+    for name in ("TRITON_INTERPRET", "OMP_NUM_THREADS", "PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+    def run(files, *flags):
+        for name, text in files.items():
+            path = tmp_path / "tests" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(textwrap.dedent(text))
+        shutil.copy(ROOT / "tests/conftest.py", tmp_path / "tests")
+        shutil.copy(ROOT / "pyproject.toml", tmp_path)
+        result = run_module("pytest", *flags, cwd=tmp_path)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+    return run
+
+
+def test_triton_is_interpreted_without_a_gpu_even_if_the_first_module_imports_it(run_suite):
+    first = """
+        import triton.language as tl
+        from triton.runtime.interpreter import InterpretedFunction
+
+        def test_it():
+            assert isinstance(tl.zeros, InterpretedFunction)
+    """
+    run_suite({"test_first.py": first})
+
+
+def test_no_test_inherits_the_variables_of_an_earlier_one(run_suite):
+    first = """
+        import os
+        import pytest
+
+        @pytest.fixture(scope="module")
+        def engine():
+            os.environ["OF_MODULE"] = "1"
+
+        def test_change(engine):
+            os.environ.update(OF_TEST="1", PYTHONPATH="changed")
+            del os.environ["PATH"]
+
+        def test_same_module(engine):
+            assert {"PATH", "OF_MODULE", "OF_TEST"} & set(os.environ) == {"PATH", "OF_MODULE"}
+            assert os.environ["PYTHONPATH"] != "changed"
+    """
+    second = """
+        import os
+
+        def test_next_module():
+            assert "OF_MODULE" not in os.environ
+    """
+    run_suite({"test_first.py": first, "test_second.py": second})
