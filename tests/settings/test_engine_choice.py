@@ -1,11 +1,14 @@
 """The probe runs for real, on small packages that stand where TensorRT-LLM and torch would."""
 
+import re
 import sys
 
 import pytest
 
 from baton.errors import BatonError
 from baton.settings.resolve import resolve
+from tests.support.plans import plan_of
+from tests.support.processes import run_module
 
 LLM_ARGS = """
 import enum
@@ -61,6 +64,37 @@ def test_auto_says_which_engine_and_why(install, installed, engine, reason):
     assert resolved.engine == engine
     assert reason in resolved.engine_reason
     assert "tensorrt_llm" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("init", "error"),
+    [
+        ("raise OSError('no libmpi')", "OSError: no libmpi"),
+        ("import a_missing_module", "No module named 'a_missing_module'"),
+        (
+            "import os; os.write(2, b'MPI_Init failed\\n-----\\n'); os._exit(7)",
+            "7: MPI_Init failed",
+        ),
+    ],
+)
+def test_a_package_that_does_not_import_is_never_passed_over_in_silence(install, init, error):
+    install(init=init)
+    [warning] = resolve(["--model", "m"], {}).notices
+    assert error in warning and "built-in engine" in warning
+    with pytest.raises(BatonError, match=error):
+        resolve(["--model", "m", "--engine", "trtllm"], {})
+    with pytest.raises(BatonError, match=f"cannot use 2 GPUs.*{error}"):
+        plan_of("workers: {d: {role: decode, gpus: 2}}", gpus="01")
+
+
+def test_the_worker_logs_that_warning(install, tmp_path):
+    install(init="raise OSError('no libmpi')")
+    result = run_module("worker", "--model=m", "--dry-run", env={"PYTHONPATH": tmp_path})
+    assert re.search("WARN.*OSError: no libmpi", result.stderr)
+
+
+def test_a_package_that_is_absent_gets_no_warning(worker):
+    assert not [notice for notice in worker(engine="auto").notices if "TensorRT-LLM" in notice]
 
 
 def test_auto_on_the_cpu_is_the_built_in_engine(install):

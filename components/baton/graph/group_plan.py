@@ -125,7 +125,7 @@ def _span_argv(group: Group, engine: EngineChoice) -> tuple[str, ...]:
         raise BatonError(
             f"the built-in engine runs on one device, so a worker cannot span "
             f"{group.nodes_per_worker} nodes; use TensorRT-LLM, or `replicas` in place of "
-            "`nodes-per-worker`"
+            f"`nodes-per-worker`{_import_failure(engine)}"
         )
     return ("--engine=trtllm",)
 
@@ -134,9 +134,13 @@ def _parallel_argv(gpus: int, engine: EngineChoice) -> tuple[str, ...]:
     if engine.name == "builtin":
         raise BatonError(
             f"the built-in engine runs on one device, so a worker cannot use {gpus} GPUs; "
-            "use TensorRT-LLM, or more `replicas` with `gpus: 1`"
+            f"use TensorRT-LLM, or more `replicas` with `gpus: 1`{_import_failure(engine)}"
         )
     return (f"--tensor-parallel-size={gpus}",)
+
+
+def _import_failure(engine: EngineChoice) -> str:
+    return f". {engine.import_failure}" if engine.import_failure else ""
 
 
 def _per_node_argv(group: Group, worker: ResolvedWorker, gpus: int | None) -> tuple[str, ...]:

@@ -16,6 +16,8 @@ from baton.settings.worker import WorkerSettings
 EngineName = Literal["trtllm", "builtin"]
 
 _PROBE_SECONDS = 300
+_ABSENT = "is not installed"
+_LAST_OUTPUT_CHARACTERS = 600
 
 
 class Installation(msgspec.Struct, frozen=True):
@@ -31,6 +33,7 @@ class EngineChoice(NamedTuple):
     name: EngineName
     reason: str
     keywords: dict[str, Any] | None = None  # those of the installed TensorRT-LLM
+    import_failure: str | None = None  # why `auto` passed over a TensorRT-LLM that is installed
 
 
 def choose_engine(settings: WorkerSettings, environ: Mapping[str, str]) -> EngineChoice:
@@ -41,13 +44,17 @@ def choose_engine(settings: WorkerSettings, environ: Mapping[str, str]) -> Engin
     found = probe(environ)
     if settings.engine == "trtllm":
         if found.problem and not settings.dry_run:
+            remedy = "repair its installation"
+            if found.problem == _ABSENT:
+                remedy = "install it with `pip install 'baton-llm[trtllm]'`"
             raise BatonError(
-                f"--engine trtllm: TensorRT-LLM {found.problem}; "
-                "install it with `pip install 'baton-llm[trtllm]'`, or use --engine builtin"
+                f"--engine trtllm: TensorRT-LLM {found.problem}; {remedy}, or use --engine builtin"
             )
         return EngineChoice("trtllm", "--engine asks for it", found.keywords)
     if found.problem:
-        return EngineChoice("builtin", f"TensorRT-LLM {found.problem}")
+        failure = f"TensorRT-LLM is installed, but it {found.problem}"
+        reason = f"TensorRT-LLM {found.problem}"
+        return EngineChoice("builtin", reason, None, None if found.problem == _ABSENT else failure)
     if not found.gpus:
         return EngineChoice("builtin", "TensorRT-LLM is installed, but no GPU is visible")
     reason = f"TensorRT-LLM {found.version} imports, and a GPU is visible"
@@ -57,7 +64,7 @@ def choose_engine(settings: WorkerSettings, environ: Mapping[str, str]) -> Engin
 def probe(environ: Mapping[str, str]) -> Installation:
     """Ask a child process: the import starts CUDA and MPI, and a broken one can crash."""
     if not _is_installed():
-        return Installation("is not installed")
+        return Installation(_ABSENT)
     try:
         child = subprocess.run(
             [sys.executable, "-m", trtllm_probe.__name__],
@@ -73,7 +80,9 @@ def probe(environ: Mapping[str, str]) -> Installation:
     for line in child.stdout.splitlines():
         if line.startswith(trtllm_probe.MARK):
             return msgspec.json.decode(line.removeprefix(trtllm_probe.MARK), type=Installation)
-    return Installation(f"ends its process on import, with status {child.returncode}")
+    problem = f"ends its process on import, with status {child.returncode}"
+    last_output = " ".join(child.stderr.split())[-_LAST_OUTPUT_CHARACTERS:]
+    return Installation(f"{problem}: {last_output}" if last_output else problem)
 
 
 def _is_installed() -> bool:

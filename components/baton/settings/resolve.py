@@ -58,6 +58,11 @@ def resolve(
     settings = dataclasses.replace(merged.settings, namespace=endpoint.partition(".")[0])
     spec, engine_notices = _spec(engine.name, merged, role)
     notices = [*worker_notices(settings, role, environ), *merged.notices, *engine_notices]
+    if engine.import_failure:
+        notices.append(
+            f"{engine.import_failure}. The built-in engine serves in its place; "
+            "pass --engine trtllm to make this an error, or --engine builtin to accept it"
+        )
     if given.endpoint and "namespace" in names and given.namespace != settings.namespace:
         notices.append(f"The endpoint dyn://{endpoint} overrules the namespace {given.namespace!r}")
     return ResolvedWorker(
