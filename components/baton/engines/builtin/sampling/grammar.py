@@ -12,11 +12,8 @@ import numpy.typing as npt
 from baton.contract import Guide
 
 # Free whitespace between JSON tokens lets a model fill its whole answer with blanks.
-_JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-}
+# llguidance 0.7 reads a separator as text and 1.x as a regex, so these must mean the same as both.
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class GuideError(Exception):
@@ -24,27 +21,36 @@ class GuideError(Exception):
 
 
 class Grammar:
-    """One choice's place in a guide. It follows from the output alone, so it needs no handoff."""
+    """One choice's place in a guide. It follows from the output alone, so it needs no handoff.
 
-    def __init__(self, matcher: llguidance.LLMatcher, vocab_size: int) -> None:
+    llguidance 0.7 knows one end token, so the matcher has the first of `end_ids` stand for all.
+    """
+
+    def __init__(self, matcher: llguidance.LLMatcher, vocab_size: int, end_ids: list[int]) -> None:
         self._matcher = matcher
         self._vocab_size = vocab_size
+        self._end_ids = end_ids
         self._consumed = 0
 
     def copy(self) -> "Grammar":
         """Another choice's grammar. Call it before any token is consumed."""
-        return Grammar(self._matcher.deep_copy(), self._vocab_size)
+        return Grammar(self._matcher.deep_copy(), self._vocab_size, self._end_ids)
 
     def allowed_after(self, output_ids: Sequence[int]) -> npt.NDArray[np.bool_]:
         matcher = self._matcher
         for token_id in output_ids[self._consumed :]:
-            if not matcher.is_stopped():  # with ignore_eos, an answer outlasts its guide
-                matcher.consume_token(token_id)
+            if matcher.is_stopped():  # with ignore_eos, an answer outlasts its guide
+                break
+            ends = token_id in self._end_ids and matcher.is_accepting()
+            matcher.consume_token(self._end_ids[0] if ends else token_id)
         self._consumed = len(output_ids)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
             raise GuideError(f"the guide cannot be followed further: {_brief(matcher.get_error())}")
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        if allowed[self._end_ids[0]] and (matcher.is_stopped() or matcher.is_accepting()):
+            allowed[self._end_ids] = True
+        return allowed
 
 
 class GrammarCompiler:
@@ -56,7 +62,10 @@ class GrammarCompiler:
         self._tokenizer: llguidance.LLTokenizer | str
         try:
             definition = (tokenizer / "tokenizer.json").read_text(encoding="utf-8")
-            self._tokenizer = llguidance.LLTokenizer(definition, vocab_size, _end_tokens(model))
+            end_ids = _end_tokens(model, vocab_size)
+            first_end = end_ids[0] if end_ids else None
+            self._tokenizer = llguidance.LLTokenizer(definition, vocab_size, first_end)
+            self._end_ids = end_ids or [self._tokenizer.eos_token]
         except (OSError, ValueError) as error:  # every other kind of request can still be served
             self._tokenizer = getattr(error, "strerror", str(error))
 
@@ -70,7 +79,7 @@ class GrammarCompiler:
             problem = str(error)
         if problem:
             raise GuideError(f"the {guide.kind} guide is not valid: {_brief(problem)}")
-        return Grammar(matcher, self._vocab_size)
+        return Grammar(matcher, self._vocab_size, self._end_ids)
 
 
 def _definition(guide: Guide) -> str:
@@ -81,11 +90,17 @@ def _definition(guide: Guide) -> str:
     return llguidance.grammar_from(guide.kind, guide.source)
 
 
-def _end_tokens(model: Path) -> int | list[int] | None:
+def _end_tokens(model: Path, vocab_size: int) -> list[int]:
     for path in (model / "generation_config.json", model / "config.json"):
         if path.exists() and (ids := json.loads(path.read_bytes()).get("eos_token_id")) is not None:
-            return ids  # type: ignore[no-any-return]
-    return None
+            end_ids: list[int] = ids if isinstance(ids, list) else [ids]
+            for token_id in end_ids:
+                if not 0 <= token_id < vocab_size:  # llguidance 0.7 would panic at the guide's end
+                    raise ValueError(
+                        f"{path.name}'s end token {token_id} is outside the {vocab_size} tokens"
+                    )
+            return end_ids
+    return []
 
 
 def _brief(problem: str) -> str:

@@ -1,0 +1,78 @@
+"""What a guide allows. `.ci/trtllm-pins` runs these on the oldest llguidance too."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from baton.bench.shapes import save_byte_tokenizer
+from baton.contract import Guide
+from baton.engines.builtin.sampling.grammar import GrammarCompiler, GuideError
+from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE
+
+A, B = 67, 68  # the letters a and b
+SCHEMAS = [
+    {"type": "array", "items": {"enum": ["cat", 1, None, {"a": [1, 2]}]}, "maxItems": 3},
+    {
+        "type": "object",
+        "properties": {"a": {"type": "boolean"}, "b": {"type": "integer", "const": 7}},
+        "required": ["b"],
+        "additionalProperties": False,
+    },
+]
+
+
+@pytest.fixture
+def compile_guide(tmp_path):
+    save_byte_tokenizer(tmp_path)
+
+    def run(kind, source, ends=EOS_TOKEN_ID):
+        (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+        return GrammarCompiler(tmp_path, tmp_path, VOCAB_SIZE).compile(Guide(kind, source))
+
+    return run
+
+
+def allowed(grammar, output):
+    return set(np.flatnonzero(grammar.allowed_after(output)).tolist())
+
+
+@pytest.mark.parametrize("ends", [2, [2], [2, 0], [1, 0, 2]], ids=str)
+def test_every_end_token_is_allowed_just_where_the_guide_may_end(compile_guide, ends):
+    grammar = compile_guide("regex", "ab?", ends).copy()
+    ends = set(np.atleast_1d(ends).tolist())
+    steps = [allowed(grammar, [A, B][:length]) for length in range(3)]
+    assert steps == [{A}, {B} | ends, ends]
+
+
+@pytest.mark.parametrize("end", [2, 0])
+def test_only_end_tokens_follow_an_end_token_that_was_ignored(compile_guide, end):
+    grammar = compile_guide("regex", "a+", [2, 0])
+    assert allowed(grammar, [A, end]) == allowed(grammar, [A, end, 0, 2]) == {0, 2}
+
+
+def test_an_end_token_that_is_also_text_can_be_written_inside_the_guide(compile_guide):
+    grammar = compile_guide("regex", "ba", [2, B])
+    assert [allowed(grammar, [B, A][:length]) for length in range(3)] == [{B}, {A}, {2, B}]
+
+
+@pytest.mark.parametrize("ends", [VOCAB_SIZE, [2, VOCAB_SIZE], -1], ids=str)
+def test_an_end_token_outside_the_vocabulary_is_named(compile_guide, ends):
+    with pytest.raises(GuideError, match=f"end token {np.ravel(ends)[-1]} is outside"):
+        compile_guide("regex", "a", ends)
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=["array", "object"])
+def test_any_path_through_a_schema_is_valid_json_on_one_line(compile_guide, tmp_path, schema):
+    start = compile_guide("json", json.dumps(schema))
+    tokenizer, choose = Tokenizer.from_file(str(tmp_path / "tokenizer.json")), random.Random(0)
+    for _ in range(30):
+        grammar, output = start.copy(), []
+        while EOS_TOKEN_ID not in output:
+            output.append(choose.choice(sorted(allowed(grammar, output))))
+        text = tokenizer.decode(output[:-1])
+        jsonschema.validate(json.loads(text), schema)
+        assert text == json.dumps(json.loads(text))
