@@ -11,16 +11,18 @@ PYTHON = """#!/bin/sh
 case "$2" in
   venv) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; touch "$4/bin/pip"
     echo venv >>"$LOG" ;;
-  pip) echo "pip ${7:-$5}" >>"$LOG"; exit "$PIP_STATUS" ;;
+  pip) shift 2; echo "$*" >>"$LOG"; exit "$PIP_STATUS" ;;
 esac
 """
+PLAIN = "install --constraint constraints.txt --editable ."
+DYNAMO = "install --no-deps ai-dynamo==1.6.1"
 
 
 @pytest.fixture
 def checkout(tmp_path):
     folder = tmp_path / "a checkout"
     shutil.copytree(ROOT / "launch", folder / "launch")
-    for name in ("pyproject.toml", "constraints.txt"):
+    for name in ("pyproject.toml", "constraints.txt", "constraints-trtllm.txt"):
         (folder / name).touch()
     (tmp_path / "python").write_text(PYTHON)
     (tmp_path / "python").chmod(0o755)
@@ -38,25 +40,36 @@ def set_up(checkout, *args, pip_status=0):
 
 
 def test_it_installs_only_what_is_missing_or_changed(checkout):
-    assert set_up(checkout) == ["venv", "pip ."]
+    assert set_up(checkout) == ["venv", PLAIN]
     assert set_up(checkout) == []
-    assert set_up(checkout, "dev") == ["pip .[dev]", "pip ai-dynamo==1.6.1"]
+    assert set_up(checkout, "dev") == [f"{PLAIN}[dev]", DYNAMO]
     (checkout / "pyproject.toml").write_text("changed")
-    assert set_up(checkout, "dev") == ["pip .[dev]", "pip ai-dynamo==1.6.1"]
+    assert set_up(checkout, "dev") == [f"{PLAIN}[dev]", DYNAMO]
     assert set_up(checkout) == []
 
 
 def test_an_interrupted_install_starts_again(checkout):
     set_up(checkout, pip_status=130)
-    assert set_up(checkout) == ["venv", "pip ."]
+    assert set_up(checkout) == ["venv", PLAIN]
 
 
 def test_the_users_own_environment_is_kept(checkout):
     set_up(checkout, pip_status=1)
     (checkout / ".venv" / "checkout").unlink()
-    assert set_up(checkout) == ["pip ."]
+    assert set_up(checkout) == [PLAIN]
 
 
 def test_a_moved_checkout_gets_a_new_environment(checkout):
     set_up(checkout)
-    assert set_up(checkout.rename(checkout.with_name("moved"))) == ["venv", "pip ."]
+    assert set_up(checkout.rename(checkout.with_name("moved"))) == ["venv", PLAIN]
+
+
+def test_tensorrt_llm_gets_its_own_pins_and_keeps_them(checkout):
+    assert set_up(checkout, "trtllm") == [
+        "venv",
+        "install --constraint constraints-trtllm.txt --editable .[trtllm]",
+        "uninstall --yes kernels",
+    ]
+    (checkout / ".venv/lib/python3.12/site-packages/tensorrt_llm").mkdir(parents=True)
+    assert set_up(checkout) == []
+    assert set_up(checkout, "dev") == ["install --editable .[dev]", DYNAMO]

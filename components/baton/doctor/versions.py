@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from baton.doctor.findings import Finding, failure, ok
+from baton.doctor.findings import Finding, failure, ok, warning
 from baton.doctor.libraries import Libraries
 
 _TOPIC = "versions"
@@ -28,6 +28,21 @@ def check_versions(wanted: Sequence[str]) -> Iterator[Finding]:
         elif not needed.specifier.contains(version, prereleases=True):
             text = f"{needed.name} is {version}, and Baton needs {needed.specifier}"
             yield failure(_TOPIC, text, fix)
+    yield from _check_kernels()
+
+
+def _check_kernels() -> Iterator[Finding]:
+    """pip leaves `kernels` behind when TensorRT-LLM's pin replaces a newer transformers."""
+    if (version := installed("kernels")) is None or installed("transformers") is None:
+        return
+    for needed in map(Requirement, metadata.requires("transformers") or []):
+        if needed.name == "kernels" and not needed.specifier.contains(version, prereleases=True):
+            text = (
+                f"kernels is {version}, and transformers may load no model beside it, "
+                f"since it expects {needed.specifier}"
+            )
+            yield warning(_TOPIC, text, "pip uninstall kernels")
+            return
 
 
 def check_imports(libraries: Libraries) -> Iterator[Finding]:
