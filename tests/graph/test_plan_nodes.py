@@ -1,5 +1,7 @@
 """Plans for several nodes, several frontends, a gateway, a balancer and an encoder."""
 
+import sys
+
 import pytest
 
 from baton.errors import BatonError
@@ -99,8 +101,14 @@ def test_stated_gpus_are_not_shared_and_set_the_parallel_size(with_trtllm):
 
 def test_a_worker_that_spans_nodes_starts_under_mpi_on_its_first(with_trtllm):
     (_, launch) = plan_of(SPANNING, gpus="01", node="a").launches
+    rank = f"{sys.executable} -P -m baton.graph.rank"
     assert " ".join(launch.wrapper) == (
-        "mpirun -n 4 --host 10.0.0.2:2,10.0.0.3:2 --bind-to none -x NCCL_DEBUG trtllm-llmapi-launch"
+        "mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 --host 10.0.0.2:2 "
+        f"-x BATON_RANK_SETUP_0 {rank} BATON_RANK_SETUP_0 trtllm-llmapi-launch"
+    )
+    assert " ".join(launch.wrapper_end) == (
+        ": -n 2 --host 10.0.0.3:2 "
+        f"-x BATON_RANK_SETUP_1 {rank} BATON_RANK_SETUP_1 trtllm-llmapi-launch true"
     )
     assert {"--tensor-parallel-size=4", "--gpus-per-node=2"} <= set(launch.argv)
     assert plan_of(SPANNING, gpus="01", node="b").launches == ()

@@ -9,7 +9,7 @@ from baton.settings.resolve import ResolvedWorker
 
 @dataclass(frozen=True)
 class Launch:
-    """`*wrapper python -m module *argv`, with `env` added to the supervisor's own."""
+    """`*wrapper python -m module *argv *wrapper_end`, with `env` added to the supervisor's own."""
 
     name: str
     role: str
@@ -28,6 +28,8 @@ class Launch:
     placement: Placement | None = None  # on its first node, if the GPUs there are known
     wrapper: tuple[str, ...] = ()
     secrets: dict[str, Secret] = field(default_factory=dict)
+    wrapper_end: tuple[str, ...] = ()
+    wrapper_env: dict[str, str] = field(default_factory=dict, repr=False)  # it may hold secrets
 
     @property
     def node(self) -> str | None:

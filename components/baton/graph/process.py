@@ -42,13 +42,13 @@ class Process:
         """`program` is a command to run in place of the launch's module."""
         # -P keeps a `worker.py` in the current directory from being run in our place.
         command = program or (*launch.wrapper, sys.executable, "-P", "-m", launch.module)
-        environ = {**environ, **launch.env}
+        environ = {**environ, **launch.env, **launch.wrapper_env}
         self = cls(log, verbose=bool(environ.get("DYN_LOG")))
         # Not asyncio's own pipe, with which `wait` would also wait for the process's children.
         ours, theirs = os.pipe()
         try:
             self._process = await asyncio.create_subprocess_exec(
-                *(*command, *launch.argv),
+                *(*command, *launch.argv, *launch.wrapper_end),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=theirs,
                 stderr=theirs,

@@ -7,6 +7,7 @@ from baton.errors import BatonError
 from baton.graph.group_plan import GroupPlan, plan_group
 from baton.graph.hardware import listed_gpus
 from baton.graph.launch import Launch
+from baton.graph.mpi import under_mpirun
 from baton.graph.parts import Group
 from baton.graph.placement import Demand, Placement, ShortageError, place
 from baton.graph.problems import Problems
@@ -42,7 +43,7 @@ def _unplaced(site: Site, group: Group, replicas: range) -> list[Launch]:
 def _launch(site: Site, group: Group, n: int, plans: Mapping[str | None, GroupPlan]) -> Launch:
     nodes = group.nodes_of(n)
     plan = plans[nodes[0] if nodes else None]
-    return Launch(
+    launch = Launch(
         name=f"{group.name}-{n}",
         role=group.role,
         module="worker",
@@ -55,22 +56,9 @@ def _launch(site: Site, group: Group, n: int, plans: Mapping[str | None, GroupPl
         nodes=nodes,
         gpus=plan.gpus,
         worker=plan.worker,
-        wrapper=_mpi_wrapper(site, group, nodes, plan) if len(nodes) > 1 else (),
         secrets=plan.environment.secrets,
     )
-
-
-def _mpi_wrapper(
-    site: Site, group: Group, nodes: Sequence[str], plan: GroupPlan
-) -> tuple[str, ...]:
-    """One rank for each GPU. The launcher runs the worker on rank 0 and an engine on every rank."""
-    assert plan.gpus
-    graph, slots = site.graph, plan.gpus // len(nodes)
-    hosts = ",".join(f"{graph.nodes[name].address}:{slots}" for name in nodes)
-    shared = {*graph.env, *graph.secrets, *group.env, *group.secrets}
-    passed = [word for name in plan.environment.values if name in shared for word in ("-x", name)]
-    mpirun = ("mpirun", "-n", str(plan.gpus), "--host", hosts, "--bind-to", "none")
-    return (*mpirun, *passed, "trtllm-llmapi-launch")
+    return under_mpirun(site, group, launch) if len(nodes) > 1 else launch
 
 
 def _place(
