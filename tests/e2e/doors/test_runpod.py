@@ -13,13 +13,49 @@ from baton.gateways.runpod.settings import RunpodSettings
 from tests.support.doc_examples import example, run_example
 from tests.support.graphs import LETTERS, SMOL, split
 from tests.support.processes import free_port, run_module, wait_until, wait_until_gone
-from tests.support.runpod_queue import MODULE, running_worker, sdk_environment
+from tests.support.runpod_queue import MODULE, JobQueue, Worker, running_worker, sdk_environment
 from tests.support.tiny_models import save_tiny_model
 
 PROMPT = "The capital of France is"
 MESSAGES = [{"role": "user", "content": "Name a river."}]
 GREEDY = {"max_tokens": 5, "temperature": 0}
 ENDLESS = {"prompt": PROMPT, "sampling_params": {"max_tokens": 4000, "ignore_eos": True}}
+
+# The SDK's fitness checks run, less the one that connects to a public address. The disk that they
+# see is full once a graph has started, as if the model's download had filled it.
+SITECUSTOMIZE = """
+import os, shutil, sys, traceback
+
+async def no_network_check():
+    pass
+
+def disk_usage(path, real=shutil.disk_usage):
+    is_full = os.path.exists(os.environ["BATON_STATE_DIR"])
+    return real(path)._replace(free=0 if is_full else real(path).total)
+
+if any("runpod" in word for word in sys.orig_argv[1:4]):
+    try:
+        os.environ.setdefault("RUNPOD_LOG_LEVEL", "INFO")
+        from runpod.serverless.modules import rp_system_fitness as checks
+
+        assert checks._check_network_connectivity
+        checks._check_network_connectivity = no_network_check
+        shutil.disk_usage = disk_usage
+    except BaseException:  # Python would go on, and the SDK would connect
+        traceback.print_exc()
+        os._exit(99)
+"""
+
+
+def fitness_checks(folder, memory_gb=0):
+    """The variables that turn them on."""
+    (folder / "site").mkdir()
+    (folder / "site" / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    return {
+        "PYTHONPATH": folder / "site",
+        "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "false",
+        "RUNPOD_MIN_MEMORY_GB": memory_gb,
+    }
 
 
 def text_of(choice):
@@ -153,6 +189,15 @@ def test_no_model_is_an_error(tmp_path):
     assert result.stderr.startswith("error: set TRTLLM_MODEL")
 
 
+def test_an_unfit_machine_is_given_up_before_the_graph_starts(tmp_path, tiny_model):
+    env = {"TRTLLM_MODEL": tiny_model} | fitness_checks(tmp_path, memory_gb=10**9)
+    with JobQueue() as queue, Worker(tmp_path, queue, env) as worker:
+        assert worker.wait(120) == 1
+    assert "Insufficient memory" in worker.output
+    assert "Starting the graph" not in worker.output
+    assert "error: this machine failed RunPod's fitness checks" in worker.output
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Its tokenizer would add a first token, and it has sampling defaults of its own."""
@@ -174,8 +219,14 @@ def split_worker(tmp_path_factory, model):
     graph = {"model": "overruled", "workers": split(restart="never")}
     (folder / "graph.yaml").write_text(yaml.safe_dump(graph))
     env = {"BATON_GRAPH": folder / "graph.yaml", "TRTLLM_MODEL": model}
-    with running_worker(folder, env) as split_worker:
+    with running_worker(folder, env | fitness_checks(folder)) as split_worker:
         yield split_worker
+
+
+def test_the_fitness_checks_run_once_before_the_model_fills_the_disk(split_worker):
+    before, _, after = split_worker.output.partition("Starting the graph")
+    assert "Disk space check passed" in before and "Baton is ready" in after
+    assert "fitness" not in after.lower()
 
 
 def test_a_job_is_split_and_python_reads_the_models_files_alike(split_worker, model):

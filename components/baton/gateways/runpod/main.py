@@ -15,6 +15,7 @@ from typing import Any
 from baton.errors import BatonError
 from baton.gateways.frontends import Frontends
 from baton.gateways.refusal import RefusalError
+from baton.gateways.runpod.fitness import check_fitness
 from baton.gateways.runpod.handler import Handler
 from baton.gateways.runpod.settings import RunpodSettings
 from baton.gateways.runpod.watch import cause_of_death
@@ -46,6 +47,8 @@ def _run() -> None:
     is_whole = _needs_whole_replies(sdk_flags)
     for number in (*STOP_SIGNALS, signal.SIGUSR1):
         signal.signal(number, lambda *_: sys.exit(0))  # so that the graph is stopped on the way
+    if not (is_whole or sdk_flags.rp_serve_api):  # the SDK checks only where it takes queued jobs
+        check_fitness()
     deployment = _Deployment(settings, model)
     try:
         with Hosted(deployment.running(), "graph") as host:
