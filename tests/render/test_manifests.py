@@ -21,7 +21,15 @@ from baton.settings.declare import parse
 from baton.settings.engine_choice import EngineChoice
 from baton.settings.resolve import resolve
 from tests.support.graphs import split, unsplit
-from tests.support.rendering import AWKWARD, as_started, port_of, render, write_graph
+from tests.support.rendering import (
+    AWKWARD,
+    SPANNING,
+    as_started,
+    port_of,
+    render,
+    validate,
+    write_graph,
+)
 
 both_targets = pytest.mark.parametrize("target", ["kubernetes", "dynamo"])
 
@@ -32,10 +40,6 @@ OPERATOR = {
     "DYN_NAMESPACE_WORKER_SUFFIX": "1a2b",
     "DYN_DISCOVERY_BACKEND": "kubernetes",
     "DYN_HTTP_PORT": "8000",
-}
-SPANNING = {
-    "nodes": {"a": {}, "b": {}},
-    "workers": {"w": {"role": "decode", "gpus": 16, "nodes": ["a", "b"], "nodes-per-worker": 2}},
 }
 
 
@@ -59,30 +63,6 @@ def full_graph(tmp_path):
             "spare": {"role": "decode", "gpus": 2, "replicas": 0},
         },
     )
-
-
-def validate(manifest, version="1.33"):
-    """Dynamo's own fields are checked by `check_component`, and its pods as Kubernetes' own."""
-    if manifest["kind"] != "DynamoGraphDeployment":
-        kubernetes_validate.validate(manifest, version, strict=True)
-        return
-    assert manifest["apiVersion"] == "nvidia.com/v1beta1"
-    assert manifest["spec"].keys() == {"backendFramework", "components"}
-    for component in manifest["spec"]["components"]:
-        check_component(component)
-        wrapped = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": manifest["metadata"]}
-        validate(wrapped | {"template": component["podTemplate"]}, version)
-
-
-def check_component(component):
-    """The rules of the v1beta1 resource for the fields that Baton writes."""
-    optional = {"sharedMemorySize", "multinode"}
-    required = {"name", "type", "replicas", "runtimeVersionOverride", "podTemplate"}
-    assert component.keys() - optional == required
-    assert re.fullmatch(r"[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?", component["name"])
-    assert component["type"] in ("frontend", "worker", "prefill", "decode")
-    assert component["runtimeVersionOverride"] == metadata.version("ai-dynamo-runtime")
-    assert component["podTemplate"]["spec"]["containers"][0]["name"] == "main"
 
 
 def worker_in(pod, target, engine="builtin", **options):

@@ -1,5 +1,6 @@
 """The sbatch script, read and then run on a real Slurm."""
 
+import resource
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,15 @@ OPEN = "--set=frontend.host=0.0.0.0"
 def slurm():
     with running_slurm() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def low_memory_lock_limit():
+    """As on a login node. Gives the hard limit, which is also that of the cluster's hosts."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, hard))
+    yield hard
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (soft, hard))
 
 
 def options(script):
@@ -82,6 +92,12 @@ def test_a_shipped_graph_asks_for_a_host_for_each_node_and_no_gpu(name):
 def test_each_host_gets_the_gpus_of_the_fullest_node(tmp_path, nodes, keys, gpus):
     graph = write_graph(tmp_path, nodes=nodes, workers={"w": {"role": "aggregated"} | keys})
     assert f"--gres=gpu:{gpus}" in options(render(graph, "slurm").text)
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_job_with_mpi_ranks_is_told_how_to_stop(tmp_path, gpus):
+    graph = write_graph(tmp_path, workers={"w": {"role": "aggregated", "gpus": gpus}})
+    assert ("--signal=USR1" in render(graph, "slurm").notes) == (gpus > 1)
 
 
 def test_a_json_file_is_found_beside_the_graph_and_named_in_full(tmp_path):
@@ -147,11 +163,13 @@ def test_three_nodes_on_two_hosts_answer_and_drain_on_scancel(slurm, tmp_path, t
 
 
 def test_a_graph_without_nodes_stops_in_order_on_the_time_limits_signal(
-    slurm, tmp_path, tiny_model
+    slurm, tmp_path, tiny_model, low_memory_lock_limit
 ):
     graph = write_graph(tmp_path, model=tiny_model, workers=unsplit())
     with slurm.submit(script_for(graph, OPEN, "--port=8123"), "--nodelist=oak2") as job:
         job.wait_for_output(READY)
+        [worker] = running(slurm, "--disaggregation-mode=aggregated")
+        assert worker.rlimit(resource.RLIMIT_MEMLOCK)[0] == low_memory_lock_limit
         client = openai_client(f"http://{HOSTS['oak2']}:8123")
         stream = client.completions.create(model=str(tiny_model), prompt="hello", **ENDLESS)
         next(stream)

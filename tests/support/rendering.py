@@ -7,11 +7,17 @@ import json
 import re
 from typing import NamedTuple
 
+import kubernetes_validate
 import yaml
 
 from baton.cli import render as command
+from tests.support.dynamo_crd import check_deployment
 
 AWKWARD = "a b 'c' \"d\" $(touch owned) $(ETCD_ENDPOINTS) `id` $$ $HOME \\n #é\nEND_OF_GRAPH\nz"
+SPANNING = {
+    "nodes": {"a": {}, "b": {}},
+    "workers": {"w": {"role": "decode", "gpus": 16, "nodes": ["a", "b"], "nodes-per-worker": 2}},
+}
 
 
 class Rendered(NamedTuple):
@@ -52,6 +58,17 @@ def render(graph, target, *flags):
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(notes):
         command.run(arguments)
     return Rendered(output.buffer.getvalue().decode(), notes.getvalue())
+
+
+def validate(manifest, version="1.33"):
+    """Dynamo's own fields are held to its CRD, and its pods to Kubernetes' schemas."""
+    if manifest["kind"] != "DynamoGraphDeployment":
+        kubernetes_validate.validate(manifest, version, strict=True)
+        return
+    check_deployment(manifest)
+    for component in manifest["spec"]["components"]:
+        wrapped = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": manifest["metadata"]}
+        validate(wrapped | {"template": component["podTemplate"]}, version)
 
 
 def as_started(container, address="10.1.2.3", secrets=None, injected=None):

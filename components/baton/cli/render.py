@@ -7,6 +7,7 @@ import sys
 from baton.cli.graph_flags import add_graph_arguments, graph_from
 from baton.errors import BatonError
 from baton.graph.render import dynamo, kubernetes, slurm
+from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import refuse_secrets
 from baton.graph.review import review
 
@@ -21,17 +22,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--model", help="a Hugging Face name or a folder, in place of the graph's")
     parser.add_argument("--port", type=int, help="the frontend's port, in place of the graph's")
+    parser.add_argument(
+        "--rdma",
+        metavar="RESOURCE[=N]",
+        help="give each worker's pod N of the cluster's RDMA devices, such as rdma/ib, and run it "
+        "as root with IPC_LOCK",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     graph = graph_from(arguments)
     plan = review(graph, None, {})  # this machine's GPUs and settings say nothing of a cluster's
+    rdma = None if arguments.rdma is None else Rdma.parse(arguments.rdma)
     if arguments.to == "slurm":
+        if rdma:
+            raise BatonError("--rdma goes only with pods: a Slurm job has its hosts' devices")
         rendering = slurm.render(plan, arguments.state_dir)
     elif arguments.state_dir:
         raise BatonError("--state-dir goes only with `--to slurm`: each pod keeps its own state")
     else:
-        rendering = (dynamo if arguments.to == "dynamo" else kubernetes).render(graph)
+        rendering = (dynamo if arguments.to == "dynamo" else kubernetes).render(graph, rdma)
     refuse_secrets(rendering, graph, os.environ)
     sys.stdout.buffer.write(os.fsencode(rendering.text))
     for note in rendering.notes:

@@ -7,6 +7,8 @@ from baton.graph.parts import Secret
 from baton.graph.render.manifests import Manifest
 from baton.runtime.binding import HOST_VARIABLES
 
+GPU_RESOURCE = "nvidia.com/gpu"
+
 _PROBE_SECONDS = 5
 _START_SECONDS = 7200  # a large model downloads, loads and compiles
 

@@ -1,5 +1,6 @@
 """A DynamoGraphDeployment. The operator supplies discovery, the namespace and the Services."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from baton.graph.parts import Discovery, Graph
 from baton.graph.render.manifests import Manifest, manifest, to_yaml
 from baton.graph.render.pod_plan import PodPlan, place_of, plan_pods, stated_in
 from baton.graph.render.pods import SHARED_MEMORY, Pod, Pods
+from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import Rendering
 
 # The operator would otherwise take the image's tag for it.
@@ -16,12 +18,16 @@ RUNTIME_VERSION = "1.6.1"
 _TYPES = {"prefill": "prefill", "decode": "decode", "aggregated": "worker", "encode": "worker"}
 _MAX_COMPONENTS = 25
 _SPANNING_NAME_LENGTH = 41  # of the graph's, and twice the group's
+_SHORTEST_GRAPH_NAME = 8  # the operator shortens a graph's name to fit, but no further
+# The operator quotes a word for its shell only if it has one of the first. The second are syntax.
+_QUOTED = re.compile(r"""[ \t\n'"\\{}\[\]`!]""")
+_SHELL_SYNTAX = re.compile(r"[;&|<>()]")
 _OF_THE_OPERATOR = ("namespace", "namespace_prefix", "endpoint", "discovery_backend")
 # Kubernetes fills in the operator's namespace. It has no suffix, so it outlasts a rolling update.
 _ENCODERS = "dyn://$(DYN_NAMESPACE).encode.generate"
 
 
-def render(graph: Graph) -> Rendering:
+def render(graph: Graph, rdma: Rdma | None = None) -> Rendering:
     if len(graph.groups) >= _MAX_COMPONENTS:
         raise BatonError(
             f"{graph.place('workers')}: a DynamoGraphDeployment has at most {_MAX_COMPONENTS - 1} "
@@ -29,7 +35,7 @@ def render(graph: Graph) -> Rendering:
         )
     plan = plan_pods(replace(graph, discovery=Discovery()), {})
     _check_settings(graph, plan)
-    pods = Pods(graph, plan)
+    pods = Pods(graph, plan, rdma)
     _connect_encoders(pods, plan)
     components = [_component(pods.name, pod) for pod in (pods.frontend, *pods.workers)]
     spec = {"backendFramework": "trtllm", "components": components}
@@ -83,11 +89,21 @@ def _component(graph: str, pod: Pod) -> Manifest:
 
 
 def _spanning_problem(graph: str, pod: Pod) -> str | None:
-    if len(graph) + 2 * len(pod.name) > _SPANNING_NAME_LENGTH:
-        return "the pods of a worker that spans nodes would have too long a name; shorten this one"
-    for word in (each for each in pod.spec["containers"][0]["args"] if "$" in each):
-        return (
-            "the operator starts a worker that spans nodes through a shell, which would change "
-            f"the `$` in {word.partition('=')[0]}; give that setting by its variable, under `env`"
-        )
+    longest = (_SPANNING_NAME_LENGTH - min(len(graph), _SHORTEST_GRAPH_NAME)) // 2
+    if len(pod.name) > longest:
+        return f"the name of a group that spans nodes has at most {longest} characters; shorten it"
+    for word in pod.spec["containers"][0]["args"]:
+        if character := _changed_by_shell(word):
+            return (
+                "the operator starts a worker that spans nodes through a shell, which would change "
+                f"the `{character}` in {word.partition('=')[0]}; give that setting by its "
+                "variable, under `env`"
+            )
     return None
+
+
+def _changed_by_shell(word: str) -> str | None:
+    if "$" in word:
+        return "$"
+    syntax = _SHELL_SYNTAX.search(word)
+    return syntax[0] if syntax and not _QUOTED.search(word) else None

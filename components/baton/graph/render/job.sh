@@ -12,13 +12,14 @@ done
 
 # Makes `command` run `baton` for node $1. MPI must see the job and not the step, or TensorRT-LLM
 # could start no ranks of its own. The pipe is made anew, since Slurm's may not open by name.
+# Slurm hands on the locked-memory limit of the host that submits, which is too low for RDMA.
 command_for() {
   command=(
     srun --overlap --nodes=1 --ntasks=1 --nodelist="${hosts[$1]}" --chdir="${workdirs[$1]}"
     --mpi=none --export=ALL
     env -u SLURM_STEP_ID -u SLURM_STEPID SLURM_OVERLAP=1 SLURM_NODELIST="$SLURM_JOB_NODELIST"
     SLURM_TASKS_PER_NODE="$SLURM_JOB_CPUS_PER_NODE" PYTHONUNBUFFERED=1
-    bash -c 'exec "$@" < <(cat)' bash "${pythons[$1]}" -P -m baton
+    bash -c 'ulimit -S -l hard; exec "$@" < <(cat)' bash "${pythons[$1]}" -P -m baton
   )
 }
 

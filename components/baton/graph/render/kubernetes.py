@@ -9,6 +9,7 @@ from baton.graph.render.manifests import Manifest, labels, manifest, to_yaml
 from baton.graph.render.names import label
 from baton.graph.render.pod_plan import plan_pods
 from baton.graph.render.pods import SHARED_MEMORY, Pod, Pods, add_volume
+from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import Rendering
 
 _ETCD_IMAGE = "registry.k8s.io/etcd:3.5.21-0"
@@ -17,7 +18,7 @@ _ETCD_PORT, _NATS_PORT, _NATS_MONITOR_PORT = 2379, 4222, 8222
 _LOOPBACK = re.compile(r"(\w+://)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/?")
 
 
-def render(graph: Graph) -> Rendering:
+def render(graph: Graph, rdma: Rdma | None = None) -> Rendering:
     for group in (each for each in graph.groups if each.nodes_per_worker > 1):
         raise BatonError(
             f"{graph.place('workers', group.name, 'nodes-per-worker')}: {group.name}: nothing in "
@@ -35,7 +36,7 @@ def render(graph: Graph) -> Rendering:
     if nats:
         env["NATS_SERVER"] = _given(nats) or f"nats://{name}-nats:{_NATS_PORT}"
         servers += [_nats()] if nats.started else []
-    pods = Pods(graph, plan_pods(graph, env))
+    pods = Pods(graph, plan_pods(graph, env), rdma)
     for pod in pods.workers:
         volume = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": SHARED_MEMORY}}
         mount = {"name": "shm", "mountPath": "/dev/shm"}

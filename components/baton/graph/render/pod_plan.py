@@ -13,6 +13,7 @@ from baton.graph.group_plan import plan_group
 from baton.graph.launch import Launch
 from baton.graph.parts import Graph, Group, Secret
 from baton.graph.problems import Problems
+from baton.graph.render.engines import engines_to_name, with_engine
 from baton.graph.secrets import DEFAULT_KUBERNETES_SECRET
 from baton.graph.site import Site
 from baton.settings.declare import parse, settings_of, stated
@@ -21,6 +22,7 @@ from baton.settings.worker import WorkerSettings
 SYSTEM_PORT = 9090  # the one that Dynamo's operator scrapes
 CONTROL_PORT = 9091
 
+_LAST_PORT = 65535
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _OF_A_MACHINE = (_VISIBLE_GPUS, "BATON_STATE_DIR")
 
@@ -47,7 +49,10 @@ def plan_pods(graph: Graph, shared_env: Mapping[str, str]) -> PodPlan:
         env=graph.env | dict(shared_env),
     )
     site, problems = Site(unplaced, None, {}), Problems()
-    workers = {group.name: _worker(site, group) for group in unplaced.groups}
+    # A pod that is not on the CPU has a GPU, and its image is TensorRT-LLM's by default.
+    engines = engines_to_name(site, lambda _: True)
+    groups = [with_engine(group, engines.get(group.name)) for group in unplaced.groups]
+    workers = {group.name: _worker(site, group) for group in groups}
     frontends = front_launches.frontend_launches(site, list(workers.values()), None, problems)
     problems.raise_any()
     frontend, gateway = frontends[0][0], None
@@ -111,6 +116,7 @@ def _worker(site: Site, group: Group) -> Launch:
     if not env.get("DYN_SYSTEM_PORT", "").strip().isdecimal() or not int(env["DYN_SYSTEM_PORT"]):
         env["DYN_SYSTEM_PORT"] = str(SYSTEM_PORT)
     port = settings.control_port or CONTROL_PORT
+    _check_ports(group, int(env["DYN_SYSTEM_PORT"]), port)
     argv = without(WorkerSettings, planned.argv, "control_host", "control_port", "migration_limit")
     launch = Launch(
         name=group.name,
@@ -127,6 +133,17 @@ def _worker(site: Site, group: Group) -> Launch:
         secrets=planned.environment.secrets,
     )
     return _with_optional_secret(launch, "HF_TOKEN")
+
+
+def _check_ports(group: Group, system: int, control: int) -> None:
+    where = f"{group.place}: {group.name}"
+    if system > _LAST_PORT:
+        raise BatonError(f"{where}: DYN_SYSTEM_PORT: {system} is not a port")
+    if system == control:
+        raise BatonError(
+            f"{where}: in a pod, `control-port` and DYN_SYSTEM_PORT would both be {control}; "
+            f"they are {CONTROL_PORT} and {SYSTEM_PORT} unless the graph sets them"
+        )
 
 
 def _with_optional_secret(launch: Launch, variable: str) -> Launch:

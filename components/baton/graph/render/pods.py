@@ -10,11 +10,13 @@ from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
 from baton.graph.launch import Launch
 from baton.graph.parts import Graph, Group
-from baton.graph.render.containers import container, http_get, loopback_get, probes
+from baton.graph.render import pre_stop
+from baton.graph.render.containers import GPU_RESOURCE, container, http_get, loopback_get, probes
 from baton.graph.render.files import Files
 from baton.graph.render.manifests import Manifest
 from baton.graph.render.names import check_distinct, label
 from baton.graph.render.pod_plan import PodPlan, differences, without
+from baton.graph.render.rdma import Rdma
 from baton.runtime.addresses import http_url
 from baton.settings.declare import parse
 from baton.settings.worker import WorkerSettings
@@ -24,6 +26,10 @@ SHARED_MEMORY = "8Gi"  # NCCL, MPI and UCX need more than a container's 64 MiB
 _EXIT_SECONDS = 10  # beyond the drain
 _UNLISTING_SECONDS = 5  # a Service sends connections to an ending pod for a moment longer
 _TLS_FOLDER = "/etc/baton-tls"
+# NVIDIA's image exports its library paths in a file that only a shell reads. launch/Dockerfile
+# needs neither of these, but an image that a graph names may have been built in another way.
+_THROUGH_BASH = ["bash", "-c", 'exec "$@"', "bash"]
+_BASH_ENV = {"BASH_ENV": "/etc/bash.bashrc"}
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,11 @@ class Pod:
 
 
 class Pods:
-    def __init__(self, graph: Graph, plan: PodPlan) -> None:
+    def __init__(self, graph: Graph, plan: PodPlan, rdma: Rdma | None = None) -> None:
         check_distinct(graph)
         self._graph = graph
         self._plan = plan
+        self._rdma = rdma
         self.name = label(graph.name)
         self.files = Files(self.name)
         self.frontend = self._frontend()
@@ -54,6 +61,13 @@ class Pods:
                 "launch/Dockerfile, or name yours with `--set image=NAME`."
             )
         plan = self._plan
+        if any(map(self._names_trtllm_image, self._graph.groups)):
+            yield (
+                "Workers with a GPU stop if TensorRT-LLM does not import. For an image without "
+                "it, give them `engine: builtin`."
+            )
+        if not self._rdma and any(w.gpus and w.role == "prefill" for w in plan.workers.values()):
+            yield "The KV cache moves between pods by TCP. For RDMA, add `--rdma RESOURCE`."
         launches = [plan.frontend, *plan.workers.values(), *filter(None, [plan.gateway])]
         needed = [each for one in launches for each in one.secrets.values() if not each.optional]
         for name, key in dict.fromkeys((each.name, each.key) for each in needed):
@@ -69,17 +83,30 @@ class Pods:
         own = f"baton:{_version()}{'-cpu' if on_cpu else ''}"
         return (group and group.image) or self._graph.image or own
 
+    def _names_trtllm_image(self, group: Group) -> bool:
+        worker = self._plan.workers[group.name].worker
+        return bool(worker and worker.engine == "trtllm" and (group.image or self._graph.image))
+
     def _worker(self, group: Group, launch: Launch) -> Pod:
         launch = replace(launch, argv=self.files.carry(WorkerSettings, launch.argv))
+        needs_shell, spans = self._names_trtllm_image(group), group.nodes_per_worker > 1
+        if needs_shell and spans:
+            # The operator starts each rank by bash, but over ssh with only the pod's own `env`.
+            launch = replace(launch, env=_BASH_ENV | launch.env)
         assert launch.port
         ports = {"system": int(launch.env["DYN_SYSTEM_PORT"]), "control": launch.port}
         ready, live = http_get("control", "/ready"), http_get("control", "/live")
         main = container("main", self._image(group), launch, ports)
         main |= probes(started=ready, ready=ready, live=live)
+        if spans:
+            main["lifecycle"] = _pre_stop("python3", "-m", pre_stop.__name__)
+        elif needs_shell:
+            main["command"] = _THROUGH_BASH + main["command"]
         if launch.gpus:
-            main["resources"] = {
-                "limits": {"nvidia.com/gpu": str(launch.gpus // group.nodes_per_worker)}
-            }
+            gpus = launch.gpus // group.nodes_per_worker
+            main["resources"] = {"limits": {GPU_RESOURCE: str(gpus)}}
+        if self._rdma:
+            self._rdma.add_to(main)
         spec = _spec([main], launch.drain_seconds)
         if self.files.are_read_by(launch.argv):
             add_volume(spec, main, self.files.volume, self.files.mount)
@@ -102,8 +129,7 @@ class Pods:
         if gateway:
             self._add_gateway(spec, gateway)
         for each in spec["containers"]:
-            pause = {"exec": {"command": ["sleep", str(_UNLISTING_SECONDS)]}}
-            each["lifecycle"] = {"preStop": pause}
+            each["lifecycle"] = _pre_stop("sleep", str(_UNLISTING_SECONDS))
         return Pod("frontend", len(self._graph.frontend_nodes), spec)
 
     def _ready_path(self) -> str:
@@ -147,6 +173,10 @@ def _spec(containers: list[Manifest], drain_seconds: float) -> Manifest:
         "terminationGracePeriodSeconds": math.ceil(drain_seconds) + _EXIT_SECONDS,
         "containers": containers,
     }
+
+
+def _pre_stop(*command: str) -> Manifest:
+    return {"preStop": {"exec": {"command": list(command)}}}
 
 
 def _has_tls(gateway: Launch) -> bool:

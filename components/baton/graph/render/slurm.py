@@ -1,5 +1,6 @@
 """An sbatch script, which carries the graph and runs `baton up` on each host of its allocation."""
 
+import importlib.util
 import os
 import shlex
 import sys
@@ -8,8 +9,9 @@ from pathlib import Path
 
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
-from baton.graph.parts import Graph
+from baton.graph.parts import Graph, Group
 from baton.graph.plan import Plan
+from baton.graph.render.engines import engines_to_name
 from baton.graph.render.names import label
 from baton.graph.render.rendering import Rendering
 from baton.graph.schema import parse_graph
@@ -29,6 +31,11 @@ def render(plan: Plan, state_dir: Path | None) -> Rendering:
     own_python = '"${BATON_PYTHON:-$python}"'
     pythons = [_path(node.python) if node.python else own_python for node in nodes]
     workdirs = [_path(node.workdir) if node.workdir else '"$PWD"' for node in nodes]
+    engines = engines_to_name(plan.site, lambda group: _finds_trtllm(plan, group))
+    sets = [f"workers.{name}.args.engine={engine}" for name, engine in engines.items()]
+    text = parse_graph(
+        graph.text, graph.path, graph.secret_values, sets + _absolute_paths(graph)
+    ).text
     lines = [
         "#!/usr/bin/env bash",
         "# Written by `baton render`. Submit it with `sbatch`, whose options win over these.",
@@ -37,7 +44,7 @@ def render(plan: Plan, state_dir: Path | None) -> Rendering:
         "",
         "graph() {",
         "  cat <<'END_OF_GRAPH'",  # no line of the text is a bare word
-        f"{_with_absolute_paths(graph)}END_OF_GRAPH",
+        f"{text}END_OF_GRAPH",
         "}",
         "",
         *(f': "${{{name}:?export this secret before sbatch}}"' for name in _needed_secrets(plan)),
@@ -75,7 +82,16 @@ def _gpus_per_host(plan: Plan) -> int:
     return max(map(needed, plan.graph.nodes or (None,)))
 
 
-def _with_absolute_paths(graph: Graph) -> str:
+def _finds_trtllm(plan: Plan, group: Group) -> bool:
+    """Only of this interpreter is it known what it has installed."""
+    nodes = [plan.graph.nodes[name] for name in group.nodes]
+    has_gpu = all(plan.site.gpus(name) != () for name in group.nodes or (None,))
+    if not (has_gpu and _gpus_per_host(plan)) or any(node.python for node in nodes):
+        return False
+    return importlib.util.find_spec("tensorrt_llm") is not None
+
+
+def _absolute_paths(graph: Graph) -> list[str]:
     """The job reads the graph from a pipe, with no folder to look for relative paths in."""
     sets = [
         *_paths("frontend", FrontendSettings, graph.frontend_argv),
@@ -89,7 +105,7 @@ def _with_absolute_paths(graph: Graph) -> str:
         sets += _paths(f"workers.{group.name}.args", WorkerSettings, group.argv)
         if is_beside and not any(word.startswith("--served-model-name=") for word in group.argv):
             sets.append(f"workers.{group.name}.args.served-model-name={graph.model}")
-    return parse_graph(graph.text, graph.path, graph.secret_values, sets).text
+    return sets
 
 
 def _paths(section: str, cls: type, argv: Sequence[str]) -> list[str]:
@@ -124,7 +140,15 @@ def _notes(plan: Plan) -> Iterator[str]:
     if names := _needed_secrets(plan):
         yield f"The script holds no secret: export {', '.join(names)} before `sbatch`."
     if not _gpus_per_host(plan) and any(each.gpus is None for each in plan.everywhere):
-        yield "The graph states no GPUs. To ask Slurm for some, add `--gres=gpu:N` to `sbatch`."
+        yield (
+            "The graph states no GPUs. To ask Slurm for some, give its groups `gpus`, or add "
+            "`--gres=gpu:N` to `sbatch`."
+        )
+    if any((launch.gpus or 0) > 1 for launch in plan.everywhere):
+        yield (
+            "A plain `scancel` ends a worker's MPI ranks before it has drained. Stop the job with "
+            "`scancel --batch --signal=USR1`."
+        )
     role = "frontend" if plan.graph.gateway_argv is None else "gateway"
     if all(is_loopback(each.host) for each in plan.everywhere if each.role == role and each.host):
         yield (
