@@ -35,6 +35,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path in sharing)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from tests.support.parallel import ServingScheduling
+
+    return ServingScheduling(config, log, _HAS_GPU)
+
+
 def _restore_environment():
     """Engines and commands set variables, which every later test's processes would inherit."""
     before = dict(os.environ)
@@ -47,6 +54,24 @@ def _restore_environment():
 
 _module_environment = pytest.fixture(autouse=True, scope="module")(_restore_environment)
 _test_environment = pytest.fixture(autouse=True)(_restore_environment)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_thread_beside_graphs(request, _module_environment):
+    """In a parallel run the other tests fill the graphs' waits, and must leave them a core."""
+    if not hasattr(request.config, "workerinput"):
+        yield
+        return
+    import torch
+
+    from tests.support.parallel import SERVING
+
+    threads = torch.get_num_threads()
+    if not request.node.nodeid.startswith(SERVING):
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

@@ -19,8 +19,9 @@ def run_suite(tmp_path, monkeypatch):
             path = tmp_path / "tests" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(textwrap.dedent(text))
-        shutil.copy(ROOT / "tests/conftest.py", tmp_path / "tests")
-        shutil.copy(ROOT / "pyproject.toml", tmp_path)
+        (tmp_path / "tests/support").mkdir()
+        for name in ("pyproject.toml", "tests/conftest.py", "tests/support/parallel.py"):
+            shutil.copy(ROOT / name, tmp_path / name)
         result = run_module("pytest", *flags, cwd=tmp_path)
         assert result.returncode == 0, result.stdout + result.stderr
 
@@ -62,3 +63,25 @@ def test_no_test_inherits_the_variables_of_an_earlier_one(run_suite):
             assert "OF_MODULE" not in os.environ
     """
     run_suite({"test_first.py": first, "test_second.py": second})
+
+
+def test_in_parallel_one_process_runs_the_tests_that_start_graphs_in_order(run_suite, tmp_path):
+    module = """
+        import os
+        import pytest
+
+        @pytest.mark.parametrize("number", range(4))
+        def test_it(request, number):
+            with open("log", "a") as log:
+                threads = os.environ.get("OMP_NUM_THREADS")
+                print(request.node.nodeid, os.getpid(), threads, file=log)
+    """
+    serving = ["chaos/test_a.py", "e2e/test_b.py", "e2e/test_c.py", "render/test_pods.py"]
+    run_suite(dict.fromkeys([*serving, "graph/test_d.py"], module), "--numprocesses=2")
+    runs = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
+    graphs = [run for run in runs if "test_d" not in run[0]]
+    pid = graphs[0][1]
+    assert graphs == [
+        [f"tests/{name}::test_it[{number}]", pid, "None"] for name in serving for number in range(4)
+    ]
+    assert [(run[1] == pid, run[2]) for run in runs if run not in graphs] == [(False, "1")] * 4

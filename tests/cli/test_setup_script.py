@@ -12,6 +12,7 @@ case "$2" in
   venv) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; touch "$4/bin/pip"
     echo venv >>"$LOG" ;;
   pip) shift 2; echo "$*" >>"$LOG"; exit "$PIP_STATUS" ;;
+  pytest) shift; echo "$*" >>"$LOG" ;;
 esac
 """
 PLAIN = "install --constraint constraints.txt --editable ."
@@ -29,12 +30,12 @@ def checkout(tmp_path):
     return folder
 
 
-def set_up(checkout, *args, pip_status=0):
+def set_up(checkout, *args, pip_status=0, script="setup.sh"):
     """What the script did."""
     log = checkout.parent / "log"
     log.write_text("")
     env = environment({"PYTHON": checkout.parent / "python", "LOG": log, "PIP_STATUS": pip_status})
-    command = [checkout / "launch" / "setup.sh", *args]
+    command = [checkout / "launch" / script, *args]
     assert subprocess.run(command, env=env, cwd="/", timeout=30).returncode == pip_status
     return log.read_text().splitlines()
 
@@ -73,3 +74,16 @@ def test_tensorrt_llm_gets_its_own_pins_and_keeps_them(checkout):
     (checkout / ".venv/lib/python3.12/site-packages/tensorrt_llm").mkdir(parents=True)
     assert set_up(checkout) == []
     assert set_up(checkout, "dev") == ["install --editable .[dev]", DYNAMO]
+
+
+@pytest.mark.parametrize(
+    ("args", "command"),
+    [
+        ([], "pytest --numprocesses=2"),
+        (["--all"], "pytest --numprocesses=2"),
+        (["--all", "-k", "name"], "pytest -k name"),
+        (["tests/cli"], "pytest tests/cli"),
+    ],
+)
+def test_the_test_script_runs_only_the_whole_suite_in_parallel(checkout, args, command):
+    assert set_up(checkout, *args, script="test.sh") == ["venv", f"{PLAIN}[dev]", DYNAMO, command]
