@@ -7,6 +7,7 @@ SERVING = (
     "tests/e2e/",
     "tests/chaos/",
     "tests/bench/test_command.py",
+    "tests/doctor/test_trtllm_",
     "tests/render/test_pods.py",
     "tests/render/test_slurm.py",
     "tests/render/test_spanning.py",
