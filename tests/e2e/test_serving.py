@@ -9,6 +9,7 @@ import openai
 import psutil
 import pytest
 
+from tests.support.forward_passes import check_one_split_request
 from tests.support.graphs import ENDLESS, http_get
 from tests.support.processes import run_module, wait_until
 
@@ -93,6 +94,10 @@ def test_a_refusal_is_a_400_that_holds_no_blocks(tiny_graph, options, message):
     assert message in refusal.value.response.text
     tiny_graph.wait_until_idle()
     assert "Traceback" not in tiny_graph.output
+
+
+def test_dynamos_planner_can_read_each_step(tiny_graph):
+    check_one_split_request(tiny_graph, list(range(150, 200)))
 
 
 def test_the_admin_route_is_off(tiny_graph):

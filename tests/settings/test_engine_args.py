@@ -37,7 +37,6 @@ def test_a_prefill_worker_gets_exactly_these_options(worker):
             "kv_cache_config": {
                 "event_buffer_max_size": 100000,
                 "free_gpu_memory_fraction": 0.9,
-                "tokens_per_block": 32,
             },
         },
     }

@@ -146,6 +146,7 @@ def test_json_flags(worker, tmp_path):
 
 def test_flags_that_the_runtime_reads_become_its_variables(worker):
     assert exported(worker("--engine-request-limit", "9", "--tcp-tls-insecure").settings) == {
+        "DYN_FPM_TRACE": "false",
         "DYN_ENGINE_REQUEST_LIMIT": "9",
         "DYN_TCP_TLS_INSECURE": "true",
         "DYN_RESPONSE_PLANE": "tcp",

@@ -84,7 +84,7 @@ def test_guides(guided, guide):
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ({"output_options": {"prompt_logprobs": 0}}, "prompt_logprobs"),
+        ({"priority": "high"}, "an option is invalid"),
         ({"multi_modal_data": {"audio_url": [{"Url": "data:,"}]}}, "audio_url"),
         ({"prompt_embeds": "AAAA"}, "prompt_embeds"),
         ({"stop_conditions": {"max_thinking_tokens": 5}}, "max_thinking_tokens"),
@@ -100,6 +100,14 @@ def test_guides(guided, guide):
 def test_what_cannot_be_honoured_is_refused_by_name(body, named):
     with pytest.raises(RefusedError, match=named):
         translate(**body)
+
+
+def test_a_priority_hint_keeps_its_order_between_0_and_1():
+    hints = [-(2**31), -100, -1, None, 1, 100, 2**31]
+    priorities = [translate(routing={"priority": hint}).priority for hint in hints]
+    assert priorities == sorted(set(priorities)) and 0 < priorities[0] < priorities[-1] < 1
+    assert (priorities[1], priorities[3], priorities[5]) == (0.25, 0.5, 0.75)
+    assert translate(priority=1, routing={"priority": -5}).priority == 1
 
 
 def test_a_canary_is_a_probe_whatever_its_payload():

@@ -20,6 +20,12 @@ class Choice(Record, frozen=True):
     token_ids: tuple[int, ...]
     logprobs: tuple[Logprobs, ...]
     finish: ChoiceFinish | None  # None if the request ended before this choice did
+    prompt_logprobs: tuple[Logprobs, ...] | None = None
+
+    @property
+    def stop_reason(self) -> int | None:
+        """The stop token that ended the choice, if one did."""
+        return self.token_ids[-1] if self.finish == "stop" and self.token_ids else None
 
 
 class Response(Record, frozen=True):
@@ -62,4 +68,5 @@ def _join(index: int, frames: list[Tokens]) -> Choice:
         tuple(token_id for frame in frames for token_id in frame.token_ids),
         tuple(entry for frame in frames for entry in frame.logprobs or ()),
         frames[-1].finish,
+        frames[0].prompt_logprobs,
     )

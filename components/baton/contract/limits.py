@@ -12,6 +12,7 @@ LANGUAGE_ROLES: tuple[EngineRole, ...] = ("aggregated", "prefill", "decode")
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+MAX_PROMPT_LOGPROBS = 2**18  # values in one request, which must fit into one of Dynamo's messages
 # An engine walks these at every step, or compiles them, while other requests share it.
 MAX_LISTED_TOKENS = 4096
 MAX_GUIDE_CHARACTERS = 2**17
@@ -29,6 +30,7 @@ _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (1e-6, 100),
     "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
 }
 
 
@@ -41,6 +43,8 @@ def refusal(request: Request, info: EngineInfo) -> str | None:
     problems = chain(
         _length_problems(request, info),
         _sampling_problems(request.sampling),
+        _priority_problems(request),
+        _prompt_logprobs_problems(request, info),
         _size_problems(request, info.vocab_size),
         _token_problems(request, info.vocab_size),
     )
@@ -112,6 +116,25 @@ def _sampling_problems(sampling: Sampling) -> Iterator[str]:
         yield "allowed_token_ids is empty; it needs at least 1 token"
     if () in sampling.banned_sequences:
         yield "a banned word has 0 tokens; each needs at least 1"
+
+
+def _priority_problems(request: Request) -> Iterator[str]:
+    if not 0 <= request.priority <= 1:
+        yield f"priority is {request.priority}; it must be between 0 and 1"
+
+
+def _prompt_logprobs_problems(request: Request, info: EngineInfo) -> Iterator[str]:
+    sampling = request.sampling
+    if sampling.prompt_logprobs is None:
+        return
+    option = "echo or prompt_logprobs"  # the frontend turns the first into the second
+    if not info.gives_prompt_logprobs:
+        yield f"this server does not support {option}"
+    if request.images:
+        yield f"{option} cannot be combined with images"
+    length = len(request.prompt) - request.resumed_tokens
+    if (values := length * (sampling.prompt_logprobs + 1) * sampling.n) > MAX_PROMPT_LOGPROBS:
+        yield f"{option} asks for {values:,} values; the limit is {MAX_PROMPT_LOGPROBS:,}"
 
 
 def _size_problems(request: Request, vocab_size: int) -> Iterator[str]:

@@ -52,6 +52,7 @@ class Logprobs(Record, frozen=True):
 
     chosen: float
     top: tuple[tuple[int, float], ...] = ()
+    rank: int | None = None  # of the chosen token, from 1; given for a prompt's tokens
 
 
 class FirstToken(Record, frozen=True):
@@ -98,6 +99,7 @@ class Ticket(Tagged, frozen=True):
     lease: Lease | None = None
     engine_state: bytes = b""  # for an engine that moves its KV cache by itself
     images: tuple[EncodedImage, ...] = ()
+    prompt_logprobs: tuple[Logprobs, ...] | None = None  # as in `Tokens`
 
 
 # Worker to engine
@@ -124,6 +126,7 @@ class Sampling(Record, frozen=True):
     allowed_token_ids: tuple[int, ...] | None = None
     banned_sequences: tuple[tuple[int, ...], ...] = ()
     guide: Guide | None = None
+    prompt_logprobs: int | None = None  # as `logprobs`, for the tokens of the client's prompt
 
 
 class Stopping(Record, frozen=True):
@@ -168,6 +171,8 @@ class Request(Tagged, frozen=True):
     resumed_tokens: int = 0
     images: tuple[Image, ...] = ()
     image_ticket: Ticket | None = None  # from an `encode` request with the same images
+    priority: float = 0.5  # 0 to 1; an engine that orders its queue takes the highest first
+    trace_headers: tuple[tuple[str, str], ...] = ()  # W3C trace context, for an engine's own spans
 
 
 class Abort(Tagged, frozen=True):
@@ -211,6 +216,13 @@ class Tokens(Tagged, frozen=True):
     finish: ChoiceFinish | None = None  # set on the choice's last frame
     cached_tokens: int = 0  # prompt tokens found in a prefix cache, never those merely transferred
     added_tokens: int = 0  # by how many the prompt grew when its images were expanded
+    # On each choice's first frame, if asked for: one for each prompt token after the first.
+    prompt_logprobs: tuple[Logprobs, ...] | None = None
+
+    @property
+    def stop_reason(self) -> int | None:
+        """The stop token that ended the choice, if this frame has one."""
+        return self.token_ids[-1] if self.finish == "stop" and self.token_ids else None
 
 
 class Failure(Record, frozen=True):
@@ -255,11 +267,27 @@ class TransferReport(Record, frozen=True):
     seconds: float | None = None
 
 
+class StepLoad(Record, frozen=True):
+    """The work in one step, and what waited meanwhile. KV tokens are read, not computed."""
+
+    prefill_requests: int = 0
+    prefill_tokens: int = 0
+    prefill_kv_tokens: int = 0
+    decode_requests: int = 0
+    decode_kv_tokens: int = 0
+    queued_prefill_requests: int = 0
+    queued_prefill_tokens: int = 0
+    queued_decode_requests: int = 0  # preempted, or waiting for their KV cache
+    queued_decode_kv_tokens: int = 0
+
+
 class StepReport(Record, frozen=True):
     """One pass of the model."""
 
     seconds: float
     batch_size: int  # sequences
+    load: StepLoad | None = None  # None if the engine does not tell all of it
+    dp_rank: int = 0
 
 
 class CacheCleared(Record, frozen=True):
@@ -281,6 +309,7 @@ class LoadSnapshot(Record, frozen=True):
     totals: dict[Total, int] = {}  # since the start
     images: dict[ImageSource, int] = {}  # since the start
     image_leases: int = 0  # embeddings that other engines have yet to pull
+    pending_handoffs: int = 0  # tickets that may still be pulled, where `leased` is not known
 
 
 Frame = Tokens | End
@@ -315,6 +344,8 @@ class EngineInfo(Tagged, frozen=True):
     takes_images: bool = False
     # An engine has no role of its own: at any time it takes the requests of every role but these.
     role_refusals: dict[EngineRole, str] = {}  # each with its reason
+    gives_prompt_logprobs: bool = False
+    reports_step_load: bool = False  # whether each `StepReport` has its `load`
 
 
 class Heartbeat(Tagged, frozen=True):

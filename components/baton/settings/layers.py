@@ -31,6 +31,12 @@ class Merged:
     args: dict[str, Any]
     written: tuple[Entry, ...]  # what the file and the overrides said, lowest precedence first
     notices: tuple[str, ...]
+    stated: Set[str]  # the settings that the user gave as flags or variables
+
+    def is_given(self, key: str) -> bool:
+        """Whether the user set this engine argument in any way."""
+        flagged = key in _BY_ENGINE_KEY and _BY_ENGINE_KEY[key].name in self.stated
+        return flagged or any(entry.key == key for entry in self.written)
 
     def get(self, key: str) -> Any:
         return entries.get(self.args, key)
@@ -56,10 +62,10 @@ def merge(settings: WorkerSettings, stated: Set[str], valid: keywords.Keywords) 
         notices += renamed
     args = _from_flags(settings)
     entries.apply(args, written)
-    merged = Merged(settings, args, tuple(written), ())
+    merged = Merged(settings, args, tuple(written), (), stated)
     final = dataclasses.replace(settings, **_final_flags(merged) | _final_pool_and_timeout(merged))
-    notices += _overruled_flags(merged, stated, final)
-    return Merged(final, args, merged.written, tuple(notices))
+    notices += _overruled_flags(merged, final)
+    return Merged(final, args, merged.written, tuple(notices), stated)
 
 
 def _layers(settings: WorkerSettings) -> Iterator[list[Entry]]:
@@ -147,10 +153,10 @@ def _at_least(merged: Merged, key: str, minimum: int) -> int | None:
     return value
 
 
-def _overruled_flags(merged: Merged, stated: Set[str], final: WorkerSettings) -> Iterator[str]:
+def _overruled_flags(merged: Merged, final: WorkerSettings) -> Iterator[str]:
     for each in settings_of(WorkerSettings):
         key = each.engine_key or _OTHER_UNITS.get(each.name)
         given = getattr(merged.settings, each.name)
-        if key and each.name in stated and given != getattr(final, each.name):
+        if key and each.name in merged.stated and given != getattr(final, each.name):
             value = shown(merged.get(key))
             yield f"{merged.where(key)} is {value}, and overrules {each.flag} {given}"

@@ -8,7 +8,6 @@ from baton.settings.worker import Role, WorkerSettings
 
 _UNREAD_VARIABLES = {
     "DYN_ROUTER_MODE": "routing is set on the frontend",
-    "DYN_FORWARDPASS_METRIC_PORT": "Baton publishes no forward-pass metrics",
     "DYN_ENABLE_TEST_LOGITS_PROCESSOR": "use --logits-processor",
     "DYN_SNAPSHOT_CONTROL_DIR": "Baton takes no snapshots",
     "DYN_TOPOLOGY_ENABLED": "Baton publishes no topology",

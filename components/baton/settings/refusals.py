@@ -77,11 +77,6 @@ REFUSALS = (
     ),
     Refusal(NO_GMS, _flags("DYN_TRTLLM_", "model-loader-extra-config"), harmless=("{}",)),
     Refusal(
-        "Baton publishes no forward-pass metrics; read the worker's Prometheus metrics",
-        _flags("DYN_", "fpm-trace"),
-        harmless=_OFF,
-    ),
-    Refusal(
         "each Baton worker keeps its KV events under its own endpoint",
         _flags("DYN_", "kv-state-endpoint"),
     ),

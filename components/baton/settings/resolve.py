@@ -105,6 +105,8 @@ def _spec(engine: EngineName, merged: Merged, role: Role) -> tuple[EngineSpec, l
         args, notices = trtllm_args(merged, role)
         processors = list(merged.settings.logits_processor)
         options = {"role": role, "engine_args": args, "logits_processors": processors}
+        if not merged.settings.publish_metrics:
+            options["time_requests"] = False
         if merged.settings.modality == "multimodal":
             kwargs = merged.settings.mm_processor_kwargs or {}
             options |= {"multimodal": True, "mm_processor_kwargs": kwargs}

@@ -14,13 +14,20 @@ from baton.settings.worker import Role, WorkerSettings
 _HANDOFF_ROLES = ("prefill", "decode")
 _TRANSFER_TIMEOUT_SECONDS = 60
 _EVENT_BUFFER_SIZE = 100_000
+# A model's own default for one of these applies only if the argument is not passed at all.
+_MODEL_DEFAULTS = ("kv_cache_config.tokens_per_block",)
 
 
 def trtllm_args(merged: Merged, role: Role) -> tuple[dict[str, Any], list[str]]:
     """The keywords, and notices about them."""
     settings = merged.settings
     args = _defaults(settings, role)
-    entries.apply(args, entries.flatten(merged.args, ""))
+    passed = (
+        entry
+        for entry in entries.flatten(merged.args, "")
+        if entry.key not in _MODEL_DEFAULTS or merged.is_given(entry.key)
+    )
+    entries.apply(args, passed)
     if settings.gpu_memory_share < 1:
         scaled = settings.free_gpu_memory_fraction * settings.gpu_memory_share
         args["kv_cache_config"]["free_gpu_memory_fraction"] = round(scaled, 6)
@@ -37,7 +44,7 @@ def _defaults(settings: WorkerSettings, role: Role) -> dict[str, Any]:
         "backend": "pytorch",
         # Some releases refuse context-only requests under the overlap scheduler.
         "disable_overlap_scheduler": role == "prefill",
-        "enable_iter_perf_stats": settings.publish_metrics,
+        "enable_iter_perf_stats": settings.publishes_forward_passes,
         "scheduler_config": {"capacity_scheduler_policy": "GUARANTEED_NO_EVICT"},
         "kv_cache_config": {},
     }

@@ -182,14 +182,15 @@ class WorkerSettings(RuntimeSettings):
     )
     kv_block_size: int = _memory(
         32,
-        "Tokens in one KV block. Prefill and decode must agree.",
+        "Tokens in one KV block. Prefill and decode must agree. Unless it is given, "
+        "TensorRT-LLM takes the model's own default, which for most models is this one.",
         env=("DYN_TRTLLM_KV_BLOCK_SIZE",),
         minimum=1,
         engine_key="kv_cache_config.tokens_per_block",
     )
     num_kv_blocks: int | None = _memory(
         None,
-        "Blocks in the KV pool. By default the pool is sized from free memory.",
+        "Blocks of `--kv-block-size` in the KV pool. By default it is sized from free memory.",
         env=("BATON_NUM_KV_BLOCKS",),
         minimum=1,
     )
@@ -357,9 +358,21 @@ class WorkerSettings(RuntimeSettings):
     )
     publish_metrics: bool = _operation(
         True,
-        "Report the engine's load and statistics.",
+        "Report the engine's load, its statistics and its forward-pass metrics.",
         aliases=("--publish-events-and-metrics",),
         env=("DYN_TRTLLM_PUBLISH_METRICS", "DYN_TRTLLM_PUBLISH_EVENTS_AND_METRICS"),
+    )
+    fpm_trace: bool = _operation(
+        False,
+        "Have Dynamo write the forward-pass metrics to trace files too.",
+        env=("DYN_FPM_TRACE",),
+        exported=True,
+    )
+    forwardpass_metric_port: int | None = _operation(
+        None,
+        "Any value publishes forward-pass metrics even without `--publish-metrics`, as Dynamo's "
+        "operator expects. No port is opened.",
+        env=("DYN_FORWARDPASS_METRIC_PORT",),
     )
     health_check_payload: dict[str, Any] | None = _operation(
         None, "The request that health checks send, or `@FILE`.", env=("DYN_HEALTH_CHECK_PAYLOAD",)
@@ -434,3 +447,7 @@ class WorkerSettings(RuntimeSettings):
         metavar="ENDPOINT",
         read=worker_values.to_endpoint,
     )
+
+    @property
+    def publishes_forward_passes(self) -> bool:
+        return self.publish_metrics or self.fpm_trace or self.forwardpass_metric_port is not None

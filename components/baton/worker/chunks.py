@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from baton.contract import ChoiceFinish, Logprobs
+from baton.contract import Choice, Logprobs, Request, Tokens
 from baton.worker.origins import Origin
 
 Chunk = dict[str, Any]
@@ -14,30 +14,34 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends 
 class ChunkWriter:
     """Writes one request's chunks, and keeps count of its usage."""
 
-    def __init__(self, origin: Origin, resumed_tokens: int = 0, added_tokens: int = 0) -> None:
+    def __init__(self, request: Request, origin: Origin, added_tokens: int = 0) -> None:
+        self._prompt = request.prompt
         self._prompt_tokens = origin.prompt_tokens + added_tokens
         self._cached_tokens = origin.cached_tokens
-        self._completion_tokens = resumed_tokens
+        self._completion_tokens = request.resumed_tokens
         self._has_written = False
+        self._engine_data: dict[int, dict[str, Any]] = {}  # by choice
 
-    def chunk(
-        self,
-        choice: int,
-        token_ids: Sequence[int],
-        logprobs: Sequence[Logprobs] | None,
-        finish: ChoiceFinish | None,
-    ) -> Chunk:
+    def chunk(self, choice: int, output: Tokens | Choice) -> Chunk:
         is_first, self._has_written = not self._has_written, True
-        self._completion_tokens += len(token_ids)
-        chunk: Chunk = {"token_ids": list(token_ids), "index": choice}
-        if logprobs:
+        self._completion_tokens += len(output.token_ids)
+        chunk: Chunk = {"token_ids": list(output.token_ids), "index": choice}
+        if logprobs := output.logprobs:
             chunk["log_probs"] = [max(entry.chosen, _LEAST_LOGPROB) for entry in logprobs]
             if any(entry.top for entry in logprobs):
                 chunk["top_logprobs"] = [_ranked(entry) for entry in logprobs]
-        if finish:
-            chunk["finish_reason"] = finish
+        # The frontend echoes them from a choice's first chunk, and lists them from its last.
+        if output.prompt_logprobs is not None:
+            positions = _prompt_positions(self._prompt, output.prompt_logprobs)
+            chunk["engine_data"] = self._engine_data[choice] = {"prompt_logprobs": positions}
+        if output.finish:
+            chunk["finish_reason"] = output.finish
+            if output.stop_reason is not None:
+                chunk["stop_reason"] = output.stop_reason
+            if choice in self._engine_data:
+                chunk["engine_data"] = self._engine_data.pop(choice)
         # The frontend ends a choice by itself at a stop string, and then never reads the last one.
-        if is_first or finish:
+        if is_first or output.finish:
             chunk["completion_usage"] = self._usage()
         return chunk
 
@@ -55,3 +59,18 @@ def _ranked(entry: Logprobs) -> list[dict[str, Any]]:
         {"rank": rank, "token_id": token_id, "logprob": max(logprob, _LEAST_LOGPROB)}
         for rank, (token_id, logprob) in enumerate(entry.top, start=1)
     ]
+
+
+def _prompt_positions(prompt: Sequence[int], entries: Sequence[Logprobs]) -> list[Any]:
+    """For each token, its own logprob and the likeliest ones by token id. The first has none."""
+    positions: list[Any] = [None]
+    for token_id, entry in zip(prompt[1:], entries, strict=False):
+        position = {str(token_id): _prompt_logprob(entry.chosen, entry.rank)}
+        for rank, (other_id, logprob) in enumerate(entry.top, start=1):
+            position[str(other_id)] = _prompt_logprob(logprob, rank)
+        positions.append(position)
+    return positions
+
+
+def _prompt_logprob(logprob: float, rank: int | None) -> dict[str, Any]:
+    return {"logprob": max(logprob, _LEAST_LOGPROB), "rank": rank}

@@ -72,7 +72,9 @@ class Desk:
                     "the answer cannot move to another worker: an image's URL has other content now"
                 )
             origin = None
-        return replace(request, resumed_tokens=resumed, images=images), origin
+        headers = tuple((context.trace_headers() or {}).items())
+        request = replace(request, resumed_tokens=resumed, images=images, trace_headers=headers)
+        return request, origin
 
     def check_room(self) -> None:
         if len(self._open) >= self._max_open:

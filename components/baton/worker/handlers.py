@@ -56,6 +56,9 @@ class Handler(ABC):
             return
         try:
             async for chunk in await self._prepare(body, context):
+                # As elsewhere, a model's one end-of-text token is not named as the reason.
+                if "stop_reason" in chunk and [chunk["stop_reason"]] == body.get("eos_token_ids"):
+                    del chunk["stop_reason"]
                 yield chunk
         except (InvalidArgument, HttpError):  # these are not migrated
             self._desk.forget(context)
@@ -92,8 +95,8 @@ class Handler(ABC):
                 if isinstance(frame, Tokens):
                     if writer is None:
                         origin = self._desk.remember(request, context, origin, frame.cached_tokens)
-                        writer = ChunkWriter(origin, request.resumed_tokens, frame.added_tokens)
-                    yield writer.chunk(frame.choice, frame.token_ids, frame.logprobs, frame.finish)
+                        writer = ChunkWriter(request, origin, frame.added_tokens)
+                    yield writer.chunk(frame.choice, frame)
                 elif frame.reason in ("cancelled", "error") and not context.is_stopped():
                     raise _dynamo_error(request, frame.failure)
         self._desk.forget(context)
@@ -133,13 +136,8 @@ class PrefillHandler(Handler):
             )
         # The frontend would pass on only one chunk of ours, so decode relays a whole answer.
         origin = origin or first_origin(request, response.cached_tokens)
-        writer = ChunkWriter(origin, request.resumed_tokens, response.added_tokens)
-        return _handoff(
-            answer=[
-                writer.chunk(choice.index, choice.token_ids, choice.logprobs, choice.finish)
-                for choice in response.choices
-            ]
-        )
+        writer = ChunkWriter(request, origin, response.added_tokens)
+        return _handoff(answer=[writer.chunk(choice.index, choice) for choice in response.choices])
 
 
 class DecodeHandler(Handler):

@@ -12,7 +12,7 @@ from baton.contract import EngineClient
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role, WorkerSettings
 from baton.worker.handlers import Handler
-from baton.worker.publishers import CachePublisher, LoadPublisher
+from baton.worker.publishers import CachePublisher, ForwardPassPublisher, LoadPublisher
 from baton.worker.registration import deregister, register
 
 _HOP_SECONDS = 0.05  # for a frontend to take a prefill worker's answer to a decode worker
@@ -42,6 +42,9 @@ class Posts:
         has_cache = settings.disaggregation_mode != "encode"
         self._cache = CachePublisher(client) if has_cache and settings.publish_kv_events else None
         self._load = LoadPublisher(client) if has_cache and settings.publish_metrics else None
+        # Without steps to publish, Dynamo would tell its planner that a busy worker is idle.
+        has_steps = client.info.reports_step_load and settings.publishes_forward_passes
+        self._steps = ForwardPassPublisher(client) if has_steps else None
 
     async def take(self, worker: ResolvedWorker) -> None:
         """The model is registered last, since requests follow it at once."""
@@ -56,6 +59,8 @@ class Posts:
             self._cache.start(endpoint)
         if self._load is not None:
             await self._load.start(endpoint)
+        if self._steps is not None:
+            self._steps.start(endpoint)
         if name in self.roles:
             await endpoint.register_endpoint_instance()
         else:
@@ -73,7 +78,7 @@ class Posts:
             await deregister(endpoint, self.roles[name])
         finally:  # so that a later `take` starts afresh
             self._listed.discard(name)
-            for publisher in (self._cache, self._load):
+            for publisher in (self._cache, self._load, self._steps):
                 if publisher is not None:
                     publisher.stop(endpoint)
 

@@ -1,10 +1,10 @@
-"""Tells Dynamo's router what the engine has cached, and how full it is."""
+"""Tells Dynamo what the engine has cached, how full it is, and what each of its steps does."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from dynamo.llm import KvEventPublisher, WorkerMetricsPublisher
+from dynamo.llm import FpmDirectPublisher, KvEventPublisher, WorkerMetricsPublisher
 from dynamo.runtime import Endpoint
 
 from baton.contract import BlocksRemoved, EngineClient, KvEvent, OutputBatch
@@ -77,6 +77,42 @@ class LoadPublisher:
                 self._published[rank] = used
                 for endpoint in self._listening:
                     self._publishers[endpoint].publish(dp_rank=rank, kv_used_blocks=used)
+
+
+class ForwardPassPublisher:
+    """Dynamo's planner reads these at each role's endpoint. Dynamo reports an idle rank itself."""
+
+    def __init__(self, client: EngineClient) -> None:
+        self._ranks = client.info.data_parallel_size
+        self._publishers: dict[Endpoint, FpmDirectPublisher] = {}
+        client.add_listener(self._observe)
+
+    def start(self, endpoint: Endpoint) -> None:
+        worker_id = str(endpoint.connection_id())
+        self._publishers[endpoint] = FpmDirectPublisher(endpoint, worker_id, self._ranks)
+
+    def stop(self, endpoint: Endpoint) -> None:
+        if (publisher := self._publishers.pop(endpoint, None)) is not None:
+            publisher.shutdown()
+
+    def _observe(self, batch: OutputBatch) -> None:
+        for step in batch.steps:
+            if (load := step.load) is None:
+                continue
+            for publisher in self._publishers.values():
+                publisher.publish(
+                    dp_rank=step.dp_rank,
+                    scheduled_num_prefill_requests=load.prefill_requests,
+                    scheduled_sum_prefill_tokens=load.prefill_tokens,
+                    scheduled_sum_prefill_kv_tokens=load.prefill_kv_tokens,
+                    scheduled_num_decode_requests=load.decode_requests,
+                    scheduled_sum_decode_kv_tokens=load.decode_kv_tokens,
+                    queued_num_prefill_requests=load.queued_prefill_requests,
+                    queued_sum_prefill_tokens=load.queued_prefill_tokens,
+                    queued_num_decode_requests=load.queued_decode_requests,
+                    queued_sum_decode_kv_tokens=load.queued_decode_kv_tokens,
+                    wall_time_secs=step.seconds,
+                )
 
 
 def _router_event(event: KvEvent, block_size: int) -> "KvStoredEventInput | KvRemovedEventInput":

@@ -30,6 +30,7 @@ _EXTRA_OPTIONS = {
 }
 _STOP_LISTS = ("stop_token_ids", "stop_token_ids_visible", "stop_token_ids_hidden")
 _GUIDE_KINDS = get_args(get_type_hints(Guide)["kind"])
+_PRIORITY_SCALE = 100  # the hint that lies halfway between the default and the highest priority
 
 
 class RefusedError(Exception):
@@ -58,6 +59,7 @@ def to_request(body: Body, request_id: str, defaults: Sampling) -> Request:
             cache_salt=routing.get("cache_salt"),
             dp_rank=routing.get("dp_rank"),
             probe=bool(body.get(HEALTH_CHECK)),
+            priority=_priority(body),
         )
     except msgspec.ValidationError as error:
         raise RefusedError(f"an option is invalid: {error}") from None
@@ -86,8 +88,6 @@ def _unsupported(body: Body) -> Iterator[str]:
     for name in ("mm_processor_kwargs", "media_io_kwargs"):  # the worker's flags decide
         if body.get(name) or _section(body, "extra_args").get(name):
             yield f"{name} in a request"
-    if _given(_section(body, "output_options"), ("prompt_logprobs",)):
-        yield "echo or prompt_logprobs"  # the frontend turns the first into the second
     yield from _given(_section(body, "stop_conditions"), ("max_thinking_tokens",))
     guided = _section(sampling, "guided_decoding")
     for name in _given(guided):
@@ -101,7 +101,7 @@ def _sampling(body: Body, defaults: Sampling) -> Sampling:
     return _sampling_from(
         msgspec.structs.asdict(defaults)
         | _given(given, _PLAIN_OPTIONS)
-        | _given(_section(body, "output_options"), ("logprobs",))
+        | _given(_section(body, "output_options"), ("logprobs", "prompt_logprobs"))
         | {_EXTRA_OPTIONS[name]: value for name, value in _extra_options(body).items()}
         | {"guide": _guide(_section(given, "guided_decoding"))}
     )
@@ -131,6 +131,14 @@ def _stopping(body: Body) -> Stopping:
         stop_ids.update(body.get("eos_token_ids") or ())
     limits = _given(conditions, ("max_tokens", "min_tokens"))
     return msgspec.convert(limits | {"stop_token_ids": sorted(stop_ids)}, Stopping)
+
+
+def _priority(body: Body) -> float:
+    """A direct caller gives a fraction. A client's `nvext.agent_hints.priority` is any integer."""
+    if (fraction := body.get("priority")) is not None:
+        return msgspec.convert(fraction, float)
+    hint = msgspec.convert(_section(body, "routing").get("priority") or 0, int)
+    return 0.5 + 0.5 * hint / (abs(hint) + _PRIORITY_SCALE)
 
 
 def _extra_options(body: Body) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import psutil
 from dynamo.runtime import DistributedRuntime
 
-from baton.contract import ChildProcessClient, EngineClient, InProcessClient
+from baton.contract import ChildProcessClient, EngineClient, InProcessClient, LoadSnapshot
 from baton.errors import BatonError
 from baton.runtime.addresses import http_url, reachable
 from baton.runtime.connection import connect
@@ -201,7 +201,7 @@ class Worker:
         await asyncio.sleep(_SPREAD_SECONDS)
         self._runtime.shutdown()
         await self._posts.wait_closed()
-        while client.load.blocks.get("leased") or client.load.image_leases:  # yet to be pulled
+        while _awaits_pulls(client.load):
             await asyncio.sleep(0.02)
 
     async def _close(self, seconds: float) -> None:
@@ -219,6 +219,10 @@ class Worker:
             for child in psutil.Process().children(recursive=True):  # a hung engine
                 with contextlib.suppress(psutil.NoSuchProcess):
                     child.kill()
+
+
+def _awaits_pulls(load: LoadSnapshot) -> bool:
+    return bool(load.blocks.get("leased") or load.pending_handoffs or load.image_leases)
 
 
 async def _fail_with(client: EngineClient) -> None:

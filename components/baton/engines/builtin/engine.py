@@ -21,6 +21,7 @@ from baton.contract import (
     Release,
     Request,
     Shutdown,
+    StepLoad,
     Ticket,
 )
 from baton.engines.builtin.handoff import Handoff, Transport
@@ -29,6 +30,7 @@ from baton.engines.builtin.job import Job
 from baton.engines.builtin.sampling.preparer import Prepared, Preparer
 from baton.engines.builtin.scheduler import Scheduler
 from baton.engines.builtin.step import Chunk, Drawn, Launched, Runner, Step
+from baton.engines.builtin.step_load import step_load
 from baton.engines.builtin.tally import Tally
 from baton.engines.builtin.vision.results import Embedded, ImagesChanged
 from baton.transfer.events import LeaseEnded, TransferCrashed, TransferEvent
@@ -65,7 +67,7 @@ class BuiltinEngine:
         self._inbox = inbox
         self._emit = emit
         self._overlap = overlap
-        self._in_flight: tuple[Step, float, Launched] | None = None
+        self._in_flight: tuple[Step, StepLoad, float, Launched] | None = None
         self._jobs: dict[str, Job] = {}
         self._probes: set[Job] = set()
         self._frames: list[Frame] = []
@@ -120,7 +122,7 @@ class BuiltinEngine:
             self._end(hopeless, "error", _NO_ROOM)  # or it would hold up all that wait behind it
         if step is not None and not self._overlap:
             self._report()  # the step may take long
-        landing = None if step is None else (step, time.monotonic(), self._runner.launch(step))
+        landing = None if step is None else self._launch(step)
         if self._overlap:
             landing, self._in_flight = self._in_flight, landing
         if landing is not None:
@@ -198,9 +200,13 @@ class BuiltinEngine:
         else:
             self._preparer.prepare(job, self._inbox.put)
 
-    def _land(self, step: Step, launched_at: float, launched: Launched) -> None:
+    def _launch(self, step: Step) -> tuple[Step, StepLoad, float, Launched]:
+        launched_at, launched = time.monotonic(), self._runner.launch(step)
+        return step, step_load(step, self._scheduler), launched_at, launched
+
+    def _land(self, step: Step, load: StepLoad, launched_at: float, launched: Launched) -> None:
         results: Iterator[Drawn] = iter(launched.wait())
-        self._tally.note_landed(step, launched_at, self._probes)
+        self._tally.note_landed(load, launched_at)
         self._scheduler.land(step)
         for chunk in step.chunks:
             drawn = list(islice(results, len(chunk.draws)))

@@ -146,6 +146,7 @@ def _warm_up_and_measure(decoder: Decoder, options: BuiltinOptions) -> EngineInf
         num_blocks=pool_size(options, device, decoder.new_cache(1, block_size).nbytes, useful),
         takes_images=options.multimodal,
         role_refusals={"encode": "an encode worker has to be started as one"},
+        reports_step_load=True,
     )
 
 

@@ -4,9 +4,8 @@ import time
 from collections import Counter
 from typing import Literal
 
-from baton.contract import StepReport
+from baton.contract import StepLoad, StepReport
 from baton.engines.builtin.job import Job
-from baton.engines.builtin.step import Step
 
 
 class Tally:
@@ -44,14 +43,11 @@ class Tally:
     def note_ended(self, job: Job) -> None:
         self._queued_since.pop(job, None)
 
-    def note_landed(self, step: Step, launched_at: float, probes: set[Job]) -> None:
+    def note_landed(self, load: StepLoad, launched_at: float) -> None:
         # A step that was launched ahead began when the one before it landed.
         began, self._landed_at = max(launched_at, self._landed_at), time.monotonic()
-        size = len(step.chunks)
-        if probes:
-            size -= sum(chunk.sequence.job in probes for chunk in step.chunks)
-        if size:
-            self._steps.append(StepReport(self._landed_at - began, size))
+        if size := load.prefill_requests + load.decode_requests:
+            self._steps.append(StepReport(self._landed_at - began, size, load))
 
     def take_timings(self) -> tuple[tuple[StepReport, ...], tuple[float, ...]]:
         """The steps and the queue times since the last call."""
