@@ -5,6 +5,7 @@ import json
 import pytest
 
 from baton.contract import InProcessClient, Request, Sampling, Stopping, assemble
+from baton.engines.trtllm.salts import PROBE_SALT
 from tests.support.trtllm import RELEASES, worker_spec
 
 _ids = itertools.count()
@@ -47,6 +48,15 @@ class Adapter:
         return await asyncio.wait_for(assemble(self.resume(ticket, *args, **keywords)), 30)
 
     @property
+    def calls(self):
+        """What the engine was asked, apart from the adapter's own probes."""
+        return [call for call in self.fake.calls if call["cache_salt"] != PROBE_SALT]
+
+    @property
+    def steps(self):
+        return [step for batch in self.batches for step in batch.steps]
+
+    @property
     def outcomes(self):
         return [report.outcome for batch in self.batches for report in batch.transfers]
 
@@ -77,9 +87,9 @@ async def start(release, tiny_model):
     """`await start(role, *worker flags, **engine arguments)`. A violation fails the test."""
     adapters = []
 
-    async def start(role="aggregated", *flags, **engine_args):
+    async def start(role="aggregated", *flags, model=tiny_model, **engine_args):
         overrides = ("--override-engine-args", json.dumps(engine_args))
-        spec = worker_spec(release, tiny_model, role, *flags, *overrides)
+        spec = worker_spec(release, model, role, *flags, *overrides)
         adapters.append(Adapter(await InProcessClient.start(spec)))
         return adapters[-1]
 

@@ -1,6 +1,7 @@
 """Split requests."""
 
 import asyncio
+import socket
 
 import pytest
 from msgspec.structs import replace
@@ -87,6 +88,7 @@ async def test_the_first_token_does_not_wait_and_an_abort_does(pair):
     first = await asyncio.wait_for(anext(stream), 10)
     assert first.token_ids == (ticket.first_tokens[0].token_id,)
     assert decode.client.load.requests["transferring"] == 1
+    await decode.until(lambda: decode.fake.sequences)
     (sequence,) = decode.fake.sequences
     stream.abort()
     assert (await asyncio.wait_for(assemble(stream), 10)).reason == "cancelled"
@@ -111,7 +113,7 @@ async def test_release_pulls_once_and_only_on_decode(pair):
         adapter.client.release(salted.ticket)
     await prefill.until_idle()
     await decode.until_idle()
-    assert (len(prefill.fake.calls), len(decode.fake.calls)) == (2, 2)  # with the warm-up
+    assert (len(prefill.calls), len(decode.calls)) == (1, 1)
     assert decode.client.load.generated_tokens == 0
 
 
@@ -167,3 +169,58 @@ async def test_a_used_broken_or_foreign_ticket_is_not_pulled(pair):
         assert (await decode.finish(bad)).choices == expected
     assert decode.outcomes == ["ok", *["recomputed"] * 3]
     await prefill.until_idle()
+
+
+@pytest.mark.parametrize("flags", [(), ("--tensor-parallel-size=2",)], ids=str)
+async def test_a_ticket_is_pending_until_its_blocks_have_been_pulled(start, flags):
+    prefill, decode = await start("prefill", *flags), await start("decode")
+    first, second = await prefill.ticket(), await prefill.ticket(range(60, 100))
+    assert prefill.client.load.pending_handoffs == 2
+    await decode.finish(first)
+    await prefill.until(lambda: prefill.client.load.blocks.get("active") == 2)
+    assert prefill.client.load.pending_handoffs
+    await decode.finish(second, range(60, 100))
+    await prefill.until(lambda: not prefill.client.load.pending_handoffs)
+    assert prefill.client.load.blocks["active"] == 0
+    assert [step.batch_size for step in prefill.steps] == [1, 1]
+
+
+async def test_without_statistics_a_ticket_is_pending_until_its_timeout(start):
+    prefill = await start("prefill", "--no-publish-metrics", "--kv-transfer-timeout-seconds=0.5")
+    await prefill.ticket()
+    assert prefill.client.load.pending_handoffs == 1
+    await prefill.until(lambda: not prefill.client.load.pending_handoffs)
+    await prefill.until_idle()
+
+
+@pytest.mark.parametrize("release", [CURRENT])
+async def test_a_prefill_worker_that_died_before_first_contact_stalls_nobody(pair, caplog):
+    prefill, decode = pair
+    ticket, unwanted = await prefill.ticket(), await prefill.ticket()
+    await prefill.client.close()
+    decode.client.release(unwanted)
+    response = await decode.finish(ticket)
+    assert response.choices[0].token_ids == await decode.tokens()
+    assert decode.outcomes == ["recomputed"] and "does not answer at tcp://" in caplog.text
+
+
+@pytest.mark.parametrize("release", [CURRENT])
+async def test_a_frozen_prefill_worker_is_not_contacted(pair):
+    prefill, decode = pair
+    with socket.create_server(("127.0.0.1", 0)) as frozen:  # the kernel still accepts for it
+        prefill.fake.transceiver._endpoint = f"tcp://127.0.0.1:{frozen.getsockname()[1]}"
+        response = await decode.finish(await prefill.ticket())
+    assert response.choices[0].token_ids == await decode.tokens()
+    assert decode.outcomes == ["recomputed"]
+
+
+async def test_a_transfer_that_the_engine_never_gives_up_is_computed_locally(start, caplog):
+    prefill, decode = await start("prefill", SHORT_TIMEOUT), await start("decode", SHORT_TIMEOUT)
+    decode.fake.transceiver._timeout = float("inf")
+    ticket = await prefill.ticket()
+    await prefill.until_idle()
+    response = await decode.finish(ticket)
+    assert response.choices[0].token_ids == await decode.tokens()
+    assert decode.outcomes == ["recomputed"] and "has not ended in 0.4 s" in caplog.text
+    await decode.until_idle()
+    assert decode.fake.violations.pop() == "a generation-only request was aborted before its output"

@@ -9,7 +9,7 @@ from baton.contract import InProcessClient, StartError, assemble
 from baton.engines.trtllm import image_inputs
 from tests.support.tiny_models import TINY_SHAPE
 from tests.support.tiny_vision import IMAGE_TOKEN_ID, contract_images, picture, save_processor
-from tests.support.trtllm import LEGACY, worker_spec
+from tests.support.trtllm import CURRENT, LEGACY, worker_spec
 
 PROMPT = (*range(40, 80), IMAGE_TOKEN_ID, *range(40, 80))
 RED, BLUE = (contract_images([picture(seed)]) for seed in (1, 2))
@@ -61,6 +61,18 @@ async def test_images_and_options_reach_the_processor(start):
     await tiled.tokens(text)
     await tiled.until(lambda: tiled.events)
     assert [event.token_ids for event in tiled.events] == [text[:32]]
+
+
+@pytest.mark.parametrize("release", [CURRENT])
+async def test_an_images_digest_in_an_event_is_not_published(start, caplog):
+    adapter = await start(
+        "aggregated", MULTIMODAL, kv_cache_config={"use_kv_cache_manager_v2": True}
+    )
+    assert (await ask(adapter)).failure is None
+    await adapter.tokens(range(100, 140))
+    await adapter.until(lambda: adapter.events)
+    assert [event.token_ids for event in adapter.events] == [tuple(range(100, 132))]
+    assert caplog.messages == []
 
 
 async def test_bad_requests_are_refused(start):

@@ -1,6 +1,7 @@
 """Clearing the cache, and telling an engine that hangs."""
 
 import asyncio
+from unittest.mock import Mock
 
 from baton.contract import BlocksRemoved, BlocksStored
 
@@ -26,6 +27,13 @@ async def test_a_reset_withdraws_every_published_block_but_waits_for_no_request(
     stream = adapter.submit(stopping={"max_tokens": 2000})
     assert "no request is open" in (await adapter.client.clear_cache()).refusal
     stream.abort()
+
+
+async def test_a_reset_that_fails_in_any_way_is_a_refusal(start):
+    adapter = await start()
+    adapter.client._engine._llm.reset_prefix_cache = Mock(side_effect=Exception("RPC timed out"))
+    assert "RPC timed out" in (await adapter.client.clear_cache()).refusal
+    assert len(await adapter.tokens()) == 12
 
 
 async def test_progress_moves_with_the_engine_and_stands_still_with_it(start):

@@ -1,10 +1,12 @@
 """KV events, load and the engine's own metrics."""
 
+import asyncio
+
 import pytest
 
-from baton.contract import BlocksRemoved, BlocksStored
+from baton.contract import BlocksRemoved, BlocksStored, StepLoad, assemble
 from baton.engines.trtllm.kv_events import EventTranslator
-from tests.support.trtllm import CURRENT
+from tests.support.trtllm import CURRENT, LEGACY
 
 
 def stored(adapter):
@@ -80,7 +82,7 @@ async def test_attention_dp_ranks_are_addressed_and_reported_apart(start):
     adapter = await start("prefill", "--tensor-parallel-size=2", "--enable-attention-dp")
     assert adapter.client.info.data_parallel_size == 2
     await adapter.answer(request={"phase": "prefill", "dp_rank": 1})
-    assert adapter.fake.calls[-1]["scheduling_params"].attention_dp_relax is False
+    assert adapter.calls[-1]["scheduling_params"].attention_dp_relax is False
     await adapter.until(lambda: adapter.client.load.used_blocks_by_rank == (0, 2))
     await adapter.until(lambda: [event.dp_rank for event in stored(adapter)] == [1])
 
@@ -103,3 +105,99 @@ async def test_the_engines_own_series_carry_its_prefix(start):
     await adapter.until(lambda: any("request_success_total{" in line for line in series()))
     assert all(line.startswith("trtllm_") for line in series())
     assert [line[-4:] for line in series() if "request_success_total{" in line] == [" 1.0"]
+
+
+V2 = {"use_kv_cache_manager_v2": True}
+
+
+def salts_by_first_token(adapter):
+    """Of the published chains, by the first token of their second block."""
+    return {event.token_ids[32]: event.cache_salt for event in stored(adapter)}
+
+
+@pytest.fixture(params=[(CURRENT, {}), (CURRENT, V2), (LEGACY, {})], ids=["v1", "v2", "1.2.1"])
+def manager(request):
+    return request.param
+
+
+class TestEveryCacheManager:
+    @pytest.fixture
+    def release(self, manager):
+        return manager[0]
+
+    @pytest.fixture
+    async def adapter(self, start, manager):
+        return await start(kv_cache_config=manager[1])
+
+    async def test_tenants_with_one_system_prompt_keep_their_salts(self, adapter):
+        salts = {100: "a", 101: None, 102: "b", 103: "c"}
+        with adapter.fake._changed:  # so that all are open before any is stored
+            streams = [
+                adapter.submit([*range(32), *[token] * 33], request={"cache_salt": salt})
+                for token, salt in salts.items()
+            ]
+        await asyncio.gather(*map(assemble, streams))
+        await adapter.until(lambda: len(stored(adapter)) == 4)
+        assert salts_by_first_token(adapter) == salts
+
+    async def test_one_prompt_is_published_once_under_each_salt(self, adapter):
+        for salt in ("a", "a", None, "a", "b"):
+            await adapter.tokens(range(40), request={"cache_salt": salt})
+        await adapter.until(lambda: len(stored(adapter)) == 3)
+        assert [event.cache_salt for event in stored(adapter)] == ["a", None, "b"]
+
+    async def test_a_first_block_that_the_answer_fills_keeps_the_salt(self, adapter):
+        await adapter.tokens(range(5), {"max_tokens": 40}, request={"cache_salt": "tenant"})
+        await adapter.until(lambda: stored(adapter))
+        assert [event.cache_salt for event in stored(adapter)] == ["tenant"]
+
+    async def test_a_long_probe_is_not_published(self, adapter):
+        await adapter.tokens(range(100, 170), request={"probe": True})
+        await adapter.tokens(range(40))
+        await adapter.until(lambda: stored(adapter))
+        assert [event.token_ids[0] for event in stored(adapter)] == [0]
+
+
+async def test_an_event_that_cannot_be_read_is_logged_and_stops_nothing(start, caplog):
+    adapter = await start()
+    block = {"block_hash": "ab12", "tokens": [{"token_id": 1}] * 32}
+    adapter.fake.pools[0]._report({"type": "stored", "parent_hash": None, "blocks": [block]})
+    await adapter.tokens()
+    await adapter.until(lambda: stored(adapter))
+    assert "'ab12' is not a 64-bit integer" in caplog.text
+
+
+async def test_statistics_that_fail_for_a_while_stop_nothing(start, caplog):
+    adapter = await start()
+    adapter.fake.failing_calls = 3
+    assert len(await adapter.tokens()) == 12
+    await adapter.until(lambda: len(adapter.steps) == 12)
+    assert caplog.text.count("fetch_stats_wait_async' timed out") == 1
+
+
+async def test_each_step_has_its_load_if_the_release_tells_all_of_it(start, release):
+    adapter = await start()
+    for _ in range(2):
+        await adapter.tokens(stopping={"max_tokens": 2})
+    await adapter.until(lambda: len(adapter.steps) == 4)
+    decode = StepLoad(decode_requests=1, decode_kv_tokens=40)
+    expected = [StepLoad(1, 40, 0), decode, StepLoad(1, 8, 32), decode]
+    assert adapter.client.info.reports_step_load == (release == CURRENT)
+    assert [step.load for step in adapter.steps] == (expected if release == CURRENT else [None] * 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "statistics", "timings"),
+    [
+        ((), True, True),
+        (("--no-publish-metrics",), False, False),
+        (("--no-publish-metrics", "--fpm-trace"), True, False),
+    ],
+)
+async def test_the_engine_measures_only_what_is_published(start, flags, statistics, timings):
+    adapter = await start("aggregated", *flags)
+    await adapter.tokens()
+    await adapter.tokens(request={"probe": True})
+    assert adapter.fake._args.enable_iter_perf_stats == statistics
+    timed = [call for call in adapter.fake.calls if call["sampling_params"].return_perf_metrics]
+    assert timed == (adapter.calls if timings else [])

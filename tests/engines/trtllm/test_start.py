@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from baton.contract import ChildProcessClient, InProcessClient, StartError
 from baton.engines.trtllm.environment import environment_defaults
@@ -25,10 +26,46 @@ async def test_every_shipped_engine_file_starts_unchanged(start, path, caplog):
 async def test_limits_come_from_the_engine_and_the_model(start):
     adapter = await start("aggregated", "--kv-block-size=16", "--num-kv-blocks=20")
     info = adapter.client.info
-    assert (info.layout.block_size, info.num_blocks, info.max_seq_len) == (16, 20, 320)
+    assert (info.layout.block_size, info.num_blocks, info.max_seq_len) == (16, 20, 2048)
     assert (info.vocab_size, info.layout.layers, info.layout.kv_heads) == (259, 2, 2)
     filled = await adapter.answer(range(3, 203), {"max_tokens": None})
     assert (len(filled.choices[0].token_ids), filled.reason) == (120, "length")
+
+
+async def test_replicas_with_unequal_pools_announce_one_context(start, caplog):
+    small, large = [await start("decode", f"--num-kv-blocks={n}") for n in (10, 11)]
+    assert replace(small.client.info, num_blocks=11) == large.client.info
+    assert "smaller than the context of 2,048 tokens" in caplog.text
+    assert len(await small.tokens([5] * 300, {"max_tokens": 20})) == 20
+    for prompt, most in (([5] * 300, 21), ([5] * 320, None)):
+        failure = (await small.answer(prompt, {"max_tokens": most})).failure
+        assert failure.kind == "invalid_request" and "KV cache holds 320 tokens" in failure.message
+
+
+@pytest.mark.parametrize("release", [CURRENT])
+@pytest.mark.parametrize(
+    ("flags", "size"),
+    [
+        ((), 128),
+        (("--no-publish-metrics",), 128),
+        (("--kv-block-size=32",), 32),
+        (("--trtllm.kv_cache_config.tokens_per_block", "64"), 64),
+    ],
+)
+async def test_a_models_own_block_size_holds_unless_one_is_given(
+    start, tiny_model, tmp_path, flags, size
+):
+    config = json.loads(Path(tiny_model, "config.json").read_text()) | {"model_type": "deepseek_v4"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    adapter = await start("aggregated", *flags, model=tmp_path)
+    assert adapter.client.info.layout.block_size == adapter.fake.pools[0].block_size == size
+    await adapter.tokens(range(130), {"max_tokens": 1})
+    await adapter.until(lambda: adapter.events)
+    assert len(adapter.events[0].block_hashes) == 128 // size
+
+
+async def test_the_samplers_kernels_are_compiled_before_the_watchdog_starts(start):
+    assert (await start()).fake._sampler.has_compiled
 
 
 @pytest.mark.parametrize("chunked", [False, True])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from baton.contract import EngineInfo, Request, Sampling
+from baton.engines.trtllm.description import longest_sequence
 from baton.engines.trtllm.library import Library
 
 _NEUTRAL = Sampling()
@@ -17,6 +18,7 @@ class Abilities:
     transfers: bool
     vocab_size: int
     longest_prefill: int
+    longest_sequence: int
     data_parallel_size: int
     guide_backend: str | None
     overlaps: bool
@@ -35,6 +37,7 @@ class Abilities:
             longest_prefill=info.max_seq_len
             if info.prefills_whole_context
             else info.max_num_tokens,
+            longest_sequence=longest_sequence(info),
             data_parallel_size=info.data_parallel_size,
             guide_backend=args.guided_decoding_backend,
             overlaps=not args.disable_overlap_scheduler,
@@ -61,6 +64,10 @@ class Abilities:
             return f"TensorRT-LLM {self.version} fails a transferred request that has logprobs"
         return None
 
+    def output_limit(self, request: Request) -> int:
+        """The most tokens that each choice may have."""
+        return request.stopping.max_tokens or self.longest_sequence - len(request.prompt)
+
     def prefill_problem(self, length: int) -> str | None:
         if length <= self.longest_prefill:
             return None
@@ -74,6 +81,13 @@ class Abilities:
             yield f"n is {request.sampling.n}, but TensorRT-LLM gives a split request 1 choice"
         if request.phase != "decode" and (problem := self.prefill_problem(len(request.prompt))):
             yield problem
+        length = len(request.prompt)
+        wanted = 1 if request.phase == "prefill" else request.stopping.max_tokens or 1
+        if length + wanted > self.longest_sequence:
+            yield (
+                f"the prompt has {length} tokens and the answer needs {wanted}, but the worker's "
+                f"whole KV cache holds {self.longest_sequence} tokens"
+            )
         if not 0 <= (request.dp_rank or 0) < self.data_parallel_size:
             yield f"dp_rank is {request.dp_rank}; it must be 0 to {self.data_parallel_size - 1}"
 

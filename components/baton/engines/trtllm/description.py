@@ -34,9 +34,8 @@ def describe(args: Any, config: dict[str, Any], pool: dict[str, int], version: s
     """`args` is `LLM.args`. `pool` has maxNumBlocks and tokensPerBlock if the engine told them."""
     block_size = pool.get("tokensPerBlock") or args.kv_cache_config.tokens_per_block
     num_blocks = pool.get("maxNumBlocks") or None
+    # Replicas must announce the same context, so the pool, whose size varies, has no say in it.
     max_seq_len = args.max_seq_len or _context_length(config) or 0
-    if num_blocks is not None:  # the engine lowers its own limit likewise, and cuts answers short
-        max_seq_len = min(max_seq_len, num_blocks * block_size)
     max_num_tokens = args.max_num_tokens or max_seq_len
     return EngineInfo(
         layout=_layout(args, config, block_size, version),
@@ -49,6 +48,13 @@ def describe(args: Any, config: dict[str, Any], pool: dict[str, int], version: s
         data_parallel_size=args.tensor_parallel_size if args.enable_attention_dp else 1,
         prefills_whole_context=args.enable_chunked_prefill or max_num_tokens >= max_seq_len - 1,
     )
+
+
+def longest_sequence(info: EngineInfo) -> int:
+    """The engine lowers its own context to the size of its pool, and cuts answers off there."""
+    if info.num_blocks is None:
+        return info.max_seq_len
+    return min(info.max_seq_len, info.num_blocks * info.layout.block_size)
 
 
 def _layout(args: Any, config: dict[str, Any], block_size: int, version: str) -> Layout:

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import uvloop
@@ -18,16 +20,22 @@ from baton.contract import (
     EngineInfo,
     Release,
     Request,
+    Sampling,
     Shutdown,
 )
+from baton.engines.causes import CauseLog
 from baton.engines.trtllm.abilities import Abilities
 from baton.engines.trtllm.image_inputs import ImageInputs
 from baton.engines.trtllm.images import Images
+from baton.engines.trtllm.iterations import Stats, rank_of
 from baton.engines.trtllm.kv_events import EventTranslator
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.native_metrics import NativeMetrics
+from baton.engines.trtllm.options import TrtllmOptions
 from baton.engines.trtllm.outbox import Outbox
+from baton.engines.trtllm.pending import PendingHandoffs
 from baton.engines.trtllm.phases import Phases
+from baton.engines.trtllm.polling import Poller
 from baton.engines.trtllm.progress import Progress
 from baton.engines.trtllm.pulls import Pulls
 from baton.engines.trtllm.reply import Reply
@@ -37,11 +45,13 @@ logger = logging.getLogger(__name__)
 
 _EVENTS_SECONDS = 0.01
 _STATS_SECONDS = 0.05
-_IDLE_SECONDS = 0.1
+_STATS_WAIT_SECONDS = 2
+_DEFAULT_TRANSFER_TIMEOUT_MS = 60_000
 _METRICS_SECONDS = 0.5
 _HEALTH_SECONDS = 1.0
 _SHUTDOWN_SECONDS = 20
 _DEAD_SECONDS = 2  # requests wait this long, at most twice, to hear of a death
+_PROBE = Request("", (1,), Sampling(temperature=0), probe=True)
 
 
 class TrtllmEngine:
@@ -50,7 +60,8 @@ class TrtllmEngine:
         library: Library,
         llm: Any,
         info: EngineInfo,
-        factory_names: tuple[str, ...],
+        options: TrtllmOptions,
+        first_stats: list[Stats],
         emit: Emit,
         image_inputs: ImageInputs | None = None,
     ) -> None:
@@ -68,20 +79,35 @@ class TrtllmEngine:
         abilities = Abilities.of(library, llm.args, info)
         timeout_ms = getattr(llm.args.cache_transceiver_config, "kv_transfer_timeout_ms", None)
         self._progress = Progress(timeout_ms)
-        self._launcher = Launcher(
-            library, llm, abilities, self._events, factory_names, self._progress
-        )
+        timeout_seconds = (timeout_ms or _DEFAULT_TRANSFER_TIMEOUT_MS) / 1000
+        self._launcher = Launcher(library, llm, abilities, self._events, options, self._progress)
         self._pulls = Pulls(
-            library, self._launcher, abilities, info.layout, timeout_ms, self._spawn
+            library, self._launcher, abilities, info.layout, timeout_seconds, self._spawn
         )
+        self._pending = PendingHandoffs(self._outbox, timeout_seconds)
         self._images = Images(image_inputs, info, self._outbox) if image_inputs else None
         self._phases = Phases(
-            library, info, abilities, self._launcher, self._pulls, self._metrics, self._images
+            library,
+            info,
+            abilities,
+            self._launcher,
+            self._pulls,
+            self._pending,
+            self._metrics,
+            self._images,
         )
-
-    def note_iterations(self, iterations: list[dict[str, Any]]) -> None:
-        for stats in iterations:
+        self._stats = Poller(
+            "statistics",
+            partial(llm.get_stats, timeout=0),
+            partial(self._call, self._take_stats),
+            _STATS_SECONDS,
+        )
+        self._bad_events = CauseLog(logger, "A KV event is left out of the router's picture: %s")
+        for stats in first_stats:
             self._outbox.note_iteration(stats)
+        self._blocks_at_rest = self._outbox.used_blocks
+        reporting_ranks = {rank_of(stats) for stats in first_stats}
+        self._sees_whole_pool = len(reporting_ranks) == info.data_parallel_size
 
     def send(self, command: Command) -> None:
         if isinstance(command, Shutdown):
@@ -115,14 +141,16 @@ class TrtllmEngine:
     async def _serve(self) -> None:
         self._outbox.schedule()
         self._spawn(self._publish_metrics())
+        self._spawn(self._pending.watch(self._is_pool_empty))
         llm = self._llm
-        # These calls block on the engine's processes, and each consumes what it returns.
         if llm.args.enable_iter_perf_stats:
-            self._poll(lambda: llm.get_stats(timeout=0), self._take_stats, _STATS_SECONDS)
+            self._stats.start(self._is_busy, self._stopping)
         if llm.args.kv_cache_config.event_buffer_max_size > 0:
-            self._poll(
-                lambda: llm.get_kv_cache_events(timeout=0), self._take_events, _EVENTS_SECONDS
+            fetch = partial(llm.get_kv_cache_events, timeout=0)
+            events = Poller(
+                "KV events", fetch, partial(self._call, self._take_events), _EVENTS_SECONDS
             )
+            events.start(self._is_busy, self._stopping)
         if hasattr(llm, "_check_health"):  # nothing public tells that an idle engine has died
             threading.Thread(target=self._watch_health, name="trtllm-health", daemon=True).start()
         await self._loop_ended
@@ -161,7 +189,7 @@ class TrtllmEngine:
             return "TensorRT-LLM clears its cache only while no request is open"
         try:
             self._llm.reset_prefix_cache()
-        except (RuntimeError, NotImplementedError) as error:
+        except Exception as error:  # its RPC errors share no base with the others
             return f"TensorRT-LLM refused: {error}"
         return None
 
@@ -179,15 +207,49 @@ class TrtllmEngine:
         if self._images is not None:
             self._images.close(request)
 
-    def _take_stats(self, iterations: list[dict[str, Any]]) -> None:
+    def _is_busy(self) -> bool:
+        return bool(self._open)
+
+    async def _is_pool_empty(self) -> bool:
+        """An idle engine frees pulled blocks without a word, so it is made to run an iteration."""
+        if self._open or not self._sees_whole_pool or not await self._read_stats():
+            return False
+        if self._outbox.used_blocks == 0:
+            return True
+        if self._open:
+            return False
+        self._outbox.counts_iterations = False
+        try:
+            async with asyncio.timeout(_STATS_WAIT_SECONDS):  # a full pool makes it wait
+                (await self._launcher.launch(_PROBE, 1).begin()).abort()
+        except (RequestFailed, TimeoutError):
+            return False
+        # The warm-up left the engine in the same state, and some blocks it keeps for itself.
+        return await self._read_stats() and self._outbox.used_blocks <= self._blocks_at_rest
+
+    async def _read_stats(self) -> bool:
+        """Wait until the statistics of all iterations so far have been taken, or give up."""
+        now = time.monotonic()
+        while self._stats.read_until < now:
+            if time.monotonic() > now + _STATS_WAIT_SECONDS:
+                return False
+            await asyncio.sleep(_STATS_SECONDS)
+        await asyncio.sleep(0)  # the poller's delivery is ahead of this on the loop
+        return True
+
+    def _take_stats(self, iterations: list[Stats]) -> None:
         self._progress.note()
-        self.note_iterations(iterations)
         for stats in iterations:
+            self._outbox.note_iteration(stats)
             self._metrics.record_iteration(stats)
         self._outbox.schedule()
 
     def _take_events(self, events: list[dict[str, Any]]) -> None:
-        self._outbox.add_kv_events(self._events.translate(events))
+        for event in events:
+            try:
+                self._outbox.add_kv_events(list(self._events.translate([event])))
+            except (ValueError, KeyError, TypeError) as error:  # routing is not worth the engine
+                self._bad_events.note(f"{type(error).__name__}: {error}")
 
     def _watch_health(self) -> None:
         while not self._stopping.wait(_HEALTH_SECONDS):
@@ -200,22 +262,6 @@ class TrtllmEngine:
             if (text := self._metrics.text_if_changed()) is not None:
                 self._outbox.set_native_metrics(text)
             await asyncio.sleep(_METRICS_SECONDS)
-
-    def _poll(self, fetch: Callable[[], Any], take: Callable[[Any], None], seconds: float) -> None:
-        """Call `fetch` on a thread of its own, and `take` on the loop with what it finds."""
-
-        def poll() -> None:
-            try:
-                while not self._stopping.is_set():
-                    if found := fetch():
-                        self._call(take, found)
-                    self._stopping.wait(
-                        seconds if found or self._open else max(seconds, _IDLE_SECONDS)
-                    )
-            except Exception as error:
-                self._die(error)
-
-        threading.Thread(target=poll, name="trtllm-poll", daemon=True).start()
 
     def _call(self, function: Callable[[Any], None], argument: Any) -> None:
         """From any thread: run `function` on the loop. An error there is fatal."""

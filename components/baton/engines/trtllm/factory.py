@@ -1,29 +1,29 @@
 """Builds the TensorRT-LLM engine from an `EngineSpec`'s options."""
 
+import contextlib
 import logging
 import os
 from typing import Any
 
 import msgspec
 
-from baton.contract import Emit, Engine, Request, Sampling, StartError
+from baton.contract import Emit, Engine, EngineInfo, StartError
 from baton.contract.limits import LANGUAGE_ROLES
 from baton.engines.logits_processors import resolve_factories
 from baton.engines.trtllm.arguments import adapt_arguments, check_arguments
-from baton.engines.trtllm.description import describe, read_model_config
+from baton.engines.trtllm.description import describe, longest_sequence, read_model_config
 from baton.engines.trtllm.encoder import TrtllmEncoder
 from baton.engines.trtllm.engine import TrtllmEngine, shut_down
 from baton.engines.trtllm.environment import environment_defaults
 from baton.engines.trtllm.image_inputs import ImageInputs
-from baton.engines.trtllm.kv_events import PROBE_SALT
+from baton.engines.trtllm.iterations import Stats, step_load
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.options import TrtllmOptions
 from baton.engines.trtllm.roles import role_refusals
-from baton.engines.trtllm.sampling import sampling_keywords
+from baton.engines.trtllm.warm_up import warm_up
 
 logger = logging.getLogger(__name__)
 
-_FIRST_STATS_SECONDS = 5
 # The rest of an engine file is about the language model.
 _ENCODER_ARGUMENTS = (
     "model",
@@ -56,24 +56,37 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
     llm = _load(library, library.LLM, adapt_arguments(options, library))
     try:
         inputs = ImageInputs(library, llm, options) if options.multimodal else None
-        stats = _warm_up(library, llm)
-        info = describe(llm.args, config, _pool(llm, stats), library.version)
-        refusals = role_refusals(options.role, library, llm.args, info)
+        stats = warm_up(library, llm)
+        info = describe(llm.args, config, _pool(llm, options, stats), library.version)
         info = msgspec.structs.replace(
-            info, takes_images=options.multimodal, role_refusals=refusals
+            info,
+            takes_images=options.multimodal,
+            role_refusals=role_refusals(options.role, library, llm.args, info),
+            gives_prompt_logprobs=library.reports_sampled_logprob,
+            reports_step_load=bool(stats) and step_load(stats[-1]) is not None,
         )
-        engine = TrtllmEngine(library, llm, info, options.logits_processors, emit, inputs)
+        engine = TrtllmEngine(library, llm, info, options, stats, emit, inputs)
     except BaseException:
         shut_down(llm)
         raise
-    engine.note_iterations(stats)
+    _warn_of_limits(options, info)
+    return engine
+
+
+def _warn_of_limits(options: TrtllmOptions, info: EngineInfo) -> None:
     if options.role == "decode" and not info.prefills_whole_context:
         logger.warning(
             "This worker cannot compute prompts of over %d tokens, so it will not serve alone, "
             "and loses such a request if its transfer fails; set enable_chunked_prefill: true",
             info.max_num_tokens,
         )
-    return engine
+    if (tokens := longest_sequence(info)) < info.max_seq_len:
+        logger.warning(
+            "The KV cache holds %s tokens and is smaller than the context of %s tokens, so this "
+            "worker refuses longer requests; give it more memory, or lower --max-seq-len",
+            f"{tokens:,}",
+            f"{info.max_seq_len:,}",
+        )
 
 
 def _create_encoder(
@@ -109,17 +122,15 @@ def _load(library: Library, kind: Any, engine_args: dict[str, Any]) -> Any:
         raise StartError(f"TensorRT-LLM {library.version} did not start: {error}{cause}") from None
 
 
-def _warm_up(library: Library, llm: Any) -> list[dict[str, Any]]:
-    """Prove that the engine answers, and return its statistics, which begin with a request."""
-    request = Request("", (1,), Sampling(temperature=0))
-    params = library.SamplingParams(max_tokens=1, **sampling_keywords(request, choice=0))
-    try:
-        llm.generate_async(list(request.prompt), params, cache_salt=PROBE_SALT).result()
-    except (ValueError, RuntimeError) as error:
-        raise StartError(f"TensorRT-LLM loaded, but failed its first request: {error}") from None
-    return llm.get_stats(timeout=_FIRST_STATS_SECONDS) if llm.args.enable_iter_perf_stats else []
-
-
-def _pool(llm: Any, stats: list[dict[str, Any]]) -> dict[str, int]:
-    capacity = llm.get_kv_cache_capacity() if hasattr(llm, "get_kv_cache_capacity") else None
-    return capacity or (stats[-1].get("kvCacheStats") if stats else None) or {}
+def _pool(llm: Any, options: TrtllmOptions, stats: list[Stats]) -> dict[str, int]:
+    """What the engine has allocated. `LLM.args` does not show a model's own block size."""
+    has_call = hasattr(llm, "get_kv_cache_capacity")
+    pool: dict[str, int] = {}
+    with contextlib.suppress(Exception):  # the statistics tell the same
+        pool = llm.get_kv_cache_capacity() if has_call else {}
+    pool = pool or (stats[-1].get("kvCacheStats") if stats else None) or {}
+    is_given = "tokens_per_block" in (options.engine_args.get("kv_cache_config") or {})
+    # Releases without that call have no defaults by model either.
+    if has_call and not is_given and not pool.get("tokensPerBlock"):
+        raise StartError("TensorRT-LLM does not tell its KV block size; pass --kv-block-size")
+    return pool

@@ -14,9 +14,9 @@ from baton.contract import EngineInfo, Request, Ticket
 from baton.contract.limits import expansion_refusal
 from baton.engines.causes import CauseLog
 from baton.engines.trtllm.image_inputs import Handles, ImageInputs, unpack_handles
-from baton.engines.trtllm.kv_events import IMAGE_SALT
 from baton.engines.trtllm.outbox import Outbox
 from baton.engines.trtllm.runs import RequestFailed, Run
+from baton.engines.trtllm.salts import IMAGE_SALT
 
 # `Launcher.launch`, lacking only `inputs` and `embedding_params`.
 Launch = Callable[..., Run]

@@ -1,21 +1,39 @@
 """TensorRT-LLM's KV cache events as the contract's."""
 
 import logging
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
 from baton.contract import BlocksRemoved, BlocksStored, KvEvent
+from baton.engines.trtllm.salts import PROBE_SALT, RecentPrompts, is_published
 
 logger = logging.getLogger(__name__)
 
-# The engine caches every prompt. Under this salt nobody finds a probe's, and none is published.
-PROBE_SALT = "baton-probe"
-# Nor is a prompt with images, whose salt begins like this: the router sees it unexpanded.
-IMAGE_SALT = "baton-images-"
 
-_REMEMBERED_PROMPTS = 4096
+class _CachedBlocks:
+    """The whole blocks in one rank's cache."""
+
+    def __init__(self) -> None:
+        self.salts: dict[int, str | None] = {}  # by hash
+        self._first_blocks: dict[int, tuple[int, ...]] = {}  # the tokens of those with no parent
+        self._hashes_by_first_block: dict[tuple[int, ...], set[int]] = {}
+
+    def add_first_block(self, block_hash: int, token_ids: tuple[int, ...]) -> None:
+        self._first_blocks[block_hash] = token_ids
+        self._hashes_by_first_block.setdefault(token_ids, set()).add(block_hash)
+
+    def salts_of_first_block(self, token_ids: tuple[int, ...]) -> set[str | None]:
+        return {self.salts[h] for h in self._hashes_by_first_block.get(token_ids, ())}
+
+    def remove(self, block_hash: int) -> bool:
+        """Return whether the block was published. A partial one is unknown here, and was not."""
+        if (token_ids := self._first_blocks.pop(block_hash, None)) is not None:
+            self._hashes_by_first_block[token_ids].discard(block_hash)
+            if not self._hashes_by_first_block[token_ids]:
+                del self._hashes_by_first_block[token_ids]
+        return is_published(self.salts.pop(block_hash, PROBE_SALT))
 
 
 class EventTranslator:
@@ -23,16 +41,14 @@ class EventTranslator:
         self._block_size = block_size
         self._largest_window = 0
         self._next_ids: dict[int, int] = {}
-        self._salts_by_rank: defaultdict[int, dict[int, str | None]] = defaultdict(dict)
-        self._salt_of_first_block: OrderedDict[tuple[int, ...], str | None] = OrderedDict()
+        self._ranks: defaultdict[int, _CachedBlocks] = defaultdict(_CachedBlocks)
+        self._recent = RecentPrompts(block_size)
+        # 1.2.1 leaves salts out, and the V2 cache manager always sends null.
+        self._engine_names_salts = False
 
-    def expect(self, prompt: Sequence[int], cache_salt: str | None) -> None:
-        """Note a request's salt, which older releases leave out of their events."""
-        first_block = tuple(prompt[: self._block_size])
-        self._salt_of_first_block[first_block] = cache_salt
-        self._salt_of_first_block.move_to_end(first_block)
-        if len(self._salt_of_first_block) > _REMEMBERED_PROMPTS:
-            self._salt_of_first_block.popitem(last=False)
+    def expect(self, prompt: Sequence[int], cache_salt: str | None) -> Callable[[], None]:
+        """Note a request's salt. Return what to call, once, when the request ends."""
+        return self._recent.add(prompt, cache_salt)
 
     def translate(self, events: Iterable[dict[str, Any]]) -> Iterator[KvEvent]:
         for event in events:
@@ -46,12 +62,12 @@ class EventTranslator:
             if data["type"] == "stored":
                 yield from self._stored(rank, data)
             elif data["type"] == "removed":
-                yield from self._removed(rank, data)
+                yield from self._removed(rank, data["block_hashes"])
 
     def remove_all(self) -> Iterator[BlocksRemoved]:
         """A reset of the engine's cache gives no events of its own. Children go before parents."""
-        for rank, salts in self._salts_by_rank.items():
-            yield from self._removed(rank, {"block_hashes": list(reversed(salts))})
+        for rank, cached in self._ranks.items():
+            yield from self._removed(rank, list(reversed(cached.salts)))
 
     def _check_id(self, rank: int, event_id: int) -> None:
         if (lost := event_id - self._next_ids.get(rank, event_id)) > 0:
@@ -64,34 +80,46 @@ class EventTranslator:
         self._next_ids[rank] = event_id + 1
 
     def _stored(self, rank: int, data: dict[str, Any]) -> Iterator[BlocksStored]:
-        size = self._block_size
+        size, cached = self._block_size, self._ranks[rank]
         if (longest := max((len(block["tokens"]) for block in data["blocks"]), default=0)) > size:
             raise ValueError(f"a KV block has {longest} tokens, but the block size is {size}")
-        blocks = list(takewhile(lambda block: len(block["tokens"]) == size, data["blocks"]))
+        salt = _named_salt(data)
+        self._engine_names_salts |= salt is not None
+        blocks = list(takewhile(self._is_whole_text, data["blocks"]))
         if not blocks:
             return
         hashes = tuple(_signed(block["block_hash"]) for block in blocks)
         token_ids = tuple(token["token_id"] for block in blocks for token in block["tokens"])
         parent = None if data["parent_hash"] is None else _signed(data["parent_hash"])
-        salts = self._salts_by_rank[rank]
-        likely = (
-            self._salt_of_first_block.get(token_ids[:size]) if parent is None else salts.get(parent)
-        )
-        salt = blocks[0].get("cache_salt", data.get("cache_salt", likely))
-        salts.update(dict.fromkeys(hashes, salt))
-        if _is_published(salt):
+        if parent is not None:
+            # The router could not attach the children of a block that it has never heard of.
+            salt = cached.salts.get(parent, PROBE_SALT)
+        elif hashes[0] in cached.salts:
+            salt = cached.salts[hashes[0]]
+        else:
+            if not self._engine_names_salts:
+                taken = cached.salts_of_first_block(token_ids[:size])
+                salt = self._recent.salt_of(token_ids, taken)
+            cached.add_first_block(hashes[0], token_ids[:size])
+        cached.salts.update(dict.fromkeys(hashes, salt))
+        if is_published(salt):
             yield BlocksStored(hashes, token_ids, parent, salt, rank)
 
-    def _removed(self, rank: int, data: dict[str, Any]) -> Iterator[BlocksRemoved]:
-        salts = self._salts_by_rank[rank]
-        # A partial block is unknown here, and like a probe's it was never published.
-        hashes = map(_signed, data["block_hashes"])
-        if published := tuple(h for h in hashes if _is_published(salts.pop(h, PROBE_SALT))):
+    def _is_whole_text(self, block: dict[str, Any]) -> bool:
+        """The V2 cache manager puts an image's digest, a string, in place of a token id."""
+        tokens = block["tokens"]
+        is_whole = len(tokens) == self._block_size
+        return is_whole and all(isinstance(token["token_id"], int) for token in tokens)
+
+    def _removed(self, rank: int, block_hashes: Iterable[object]) -> Iterator[BlocksRemoved]:
+        hashes = [_signed(block_hash) for block_hash in block_hashes]
+        if published := tuple(filter(self._ranks[rank].remove, hashes)):
             yield BlocksRemoved(published, rank)
 
 
-def _is_published(salt: str | None) -> bool:
-    return salt != PROBE_SALT and not (salt or "").startswith(IMAGE_SALT)
+def _named_salt(data: dict[str, Any]) -> str | None:
+    holders = (*data["blocks"][:1], data)
+    return next((holder["cache_salt"] for holder in holders if holder.get("cache_salt")), None)
 
 
 def _signed(block_hash: object) -> int:

@@ -15,3 +15,4 @@ class TrtllmOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     logits_processors: tuple[str, ...] = ()
     multimodal: bool = False
     mm_processor_kwargs: dict[str, Any] = {}
+    time_requests: bool = True  # it costs time in each step, and needs enable_iter_perf_stats

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Literal
 
 from baton.contract import (
     BlocksRemoved,
@@ -19,6 +19,7 @@ from baton.contract import (
     Total,
     TransferReport,
 )
+from baton.engines.trtllm.iterations import Stats, rank_of, step_report
 
 RequestState = Literal["waiting", "transferring", "running"]
 
@@ -34,6 +35,7 @@ class Outbox:
             {"computed": 0, "cached": 0, "transferred": 0}
         )
         self.generated_tokens = 0
+        self.pending_handoffs = 0
         # Statistics do not say whose an iteration was, but a health check comes only in a rest.
         self.counts_iterations = False
         self._totals: Counter[Total] = Counter()
@@ -53,6 +55,11 @@ class Outbox:
         self._cleared: list[CacheCleared] = []
         self._native_metrics: str | None = None
         self._due = False
+
+    @property
+    def used_blocks(self) -> int:
+        """On all ranks, as of their latest statistics."""
+        return sum(self._used_blocks)
 
     def add_frame(self, frame: Frame) -> None:
         self._frames.append(frame)
@@ -88,18 +95,17 @@ class Outbox:
         self._native_metrics = text
         self.schedule()
 
-    def note_iteration(self, stats: dict[str, Any]) -> None:
+    def note_iteration(self, stats: Stats) -> None:
         """Take the pool's state and the step from an iteration's statistics. Schedules nothing."""
         used = (stats.get("kvCacheStats") or {}).get("usedNumBlocks")
-        rank = stats.get("attentionDpRank") or 0
+        rank = rank_of(stats)
         if used is not None and rank < len(self._used_blocks):
             self._used_blocks[rank] = used
             self._knows_blocks = True
         if batching := stats.get("inflightBatchingStats"):
             self._totals["preemptions"] += batching.get("numPausedRequests", 0)
-            size, milliseconds = batching.get("numScheduledRequests"), stats.get("iterLatencyMS")
-            if self.counts_iterations and size and milliseconds is not None:
-                self._steps.append(StepReport(milliseconds / 1000, size))
+        if self.counts_iterations and (step := step_report(stats)) is not None:
+            self._steps.append(step)
 
     def schedule(self) -> None:
         if not self._due:
@@ -126,7 +132,7 @@ class Outbox:
         # The engine counts reusable blocks as free, and those that await a pull as used.
         blocks: dict[Literal["free", "cached", "active", "leased"], int] = {}
         if self._knows_blocks and self._num_blocks is not None:
-            used = sum(self._used_blocks)
+            used = self.used_blocks
             blocks = {"free": self._num_blocks * len(self._used_blocks) - used, "active": used}
         return LoadSnapshot(
             blocks=blocks,
@@ -136,4 +142,5 @@ class Outbox:
             used_blocks_by_rank=tuple(self._used_blocks) if self._knows_blocks else (),
             totals=dict(self._totals),
             images=dict(self._images),
+            pending_handoffs=self.pending_handoffs,
         )

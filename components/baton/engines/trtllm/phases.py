@@ -5,6 +5,8 @@ import logging
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton.contract import (
     ChoiceFinish,
     EngineInfo,
@@ -13,17 +15,19 @@ from baton.contract import (
     Request,
     Ticket,
     TransferReport,
-    output_limit,
 )
+from baton.engines.causes import CauseLog
 from baton.engines.trtllm.abilities import Abilities
 from baton.engines.trtllm.handoff import Handoff, context_params, generation_params, pack
 from baton.engines.trtllm.images import Images
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.native_metrics import NativeMetrics
+from baton.engines.trtllm.pending import PendingHandoffs
 from baton.engines.trtllm.pulls import Pulls
 from baton.engines.trtllm.reply import Reply
 from baton.engines.trtllm.runs import Launcher, RequestFailed, Run
-from baton.engines.trtllm.sampling import to_logprobs
+from baton.engines.trtllm.salts import single_use_salt
+from baton.engines.trtllm.sampling import to_logprobs, to_prompt_logprobs
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +40,7 @@ class Phases:
         abilities: Abilities,
         launcher: Launcher,
         pulls: Pulls,
+        pending: PendingHandoffs,
         metrics: NativeMetrics,
         images: Images | None,
     ) -> None:
@@ -44,9 +49,10 @@ class Phases:
         self._abilities = abilities
         self._launcher = launcher
         self._pulls = pulls
+        self._pending = pending
         self._metrics = metrics
         self._images = images
-        self._logged_reasons: set[str] = set()
+        self._causes = CauseLog(logger, "Computing prompts on the decode worker: %s")
 
     async def serve(self, request: Request, reply: Reply) -> Ticket | None:
         """Add the request's tokens to `reply`, or return its ticket. Raises `RequestFailed`."""
@@ -80,9 +86,12 @@ class Phases:
     async def _compute(
         self, request: Request, reply: Reply, choice: int = 0, answered: tuple[int, ...] = ()
     ) -> None:
-        limit = output_limit(request, self._info) - len(answered)
+        limit = self._abilities.output_limit(request) - len(answered)
+        request = _uncached_if_scored(request)
         run = await self._begin(request, limit, answered, choice=choice)
         try:
+            if (scores := _prompt_logprobs(request, run)) is not None:
+                reply.prompt_logprobs[choice] = scores
             if choice == 0:
                 cached = reply.count_computed_prompt(run.handle.cached_tokens)
                 if not answered:  # else the ticket's figure has gone out already
@@ -102,13 +111,19 @@ class Phases:
     async def _prefill(self, request: Request, reply: Reply) -> Ticket | None:
         splits = not (request.probe or self._abilities.reason_not_to_split(request.sampling))
         params = context_params(self._library) if splits else None
+        request = _uncached_if_scored(request)
         run = await self._begin(request, 1, handoff_params=params)
         run.abort()
         output = run.output
         reply.cached_tokens = reply.count_computed_prompt(run.handle.cached_tokens)
         # The engine holds blocks unless it says `stop`, whatever the token is.
         holds_blocks = splits and output.finish_reason != "stop"
+        if holds_blocks:
+            self._pending.add()
+        scores = _prompt_logprobs(request, run)
         if not holds_blocks and output.token_ids[0] in request.stopping.stop_token_ids:
+            if scores is not None:
+                reply.prompt_logprobs[0] = scores
             await self._relay(request, reply, run)
             return None
         self._record(request, reply, run)
@@ -120,17 +135,26 @@ class Phases:
                 self._library, output.disaggregated_params, request, self._pulls.engine_name
             )
         layout, length = self._info.layout, len(request.prompt)
-        return Ticket(layout, length, reply.cached_tokens, (first,), engine_state=state)
+        return Ticket(
+            layout,
+            length,
+            reply.cached_tokens,
+            (first,),
+            engine_state=state,
+            prompt_logprobs=scores,
+        )
 
     async def _decode(self, request: Request, ticket: Ticket, reply: Reply) -> None:
-        limit = output_limit(request, self._info)
+        limit = self._abilities.output_limit(request)
         handoff = self._pulls.claim(request, ticket)
         if isinstance(handoff, str):
-            if handoff not in self._logged_reasons:
-                self._logged_reasons.add(handoff)
-                logger.warning("Computing prompts on the decode worker: %s", handoff)
+            self._causes.note(handoff)
             await self._recompute(request, reply, handoff)
             return
+        if request.sampling.prompt_logprobs is not None and ticket.prompt_logprobs is not None:
+            reply.prompt_logprobs[0] = ticket.prompt_logprobs
+            # This engine has no logits of the prompt, and would die if it were asked for them.
+            request = replace(request, sampling=replace(request.sampling, prompt_logprobs=None))
         first = ticket.first_tokens[0]
         reply.cached_tokens = ticket.cached_tokens
         finish = _finish(request, first.token_id, "length" if limit == 1 else None)
@@ -143,16 +167,21 @@ class Phases:
     async def _continue(
         self, request: Request, reply: Reply, handoff: Handoff, first: FirstToken
     ) -> None:
-        wanted = None if request.sampling.logprobs is None else first
-        params = generation_params(self._library, handoff, wanted)
-        run = self._launcher.launch(
-            request, output_limit(request, self._info), handoff_params=params
-        )
         # A guide cannot resume in mid-answer, so its first token waits for the transfer's outcome.
         answered = (first.token_id,) if request.sampling.guide is None else ()
         if answered:
             _add_first_token(request, reply, first, None)
         reply.enter("transferring")
+        if problem := await self._pulls.check_peer(handoff):
+            self._causes.note(problem)
+            await self._recompute(request, reply, problem, answered)
+            return
+        wanted = None if request.sampling.logprobs is None else first
+        run = self._launcher.launch(
+            replace(request, cache_salt=handoff.cache_salt),
+            self._abilities.output_limit(request),
+            handoff_params=generation_params(self._library, handoff, wanted),
+        )
         try:
             await self._pulls.pull(run)
         except RequestFailed as error:
@@ -216,6 +245,23 @@ def _logprobs(request: Request, run: Run, start: int) -> tuple[Logprobs, ...] | 
         raise RequestFailed("invalid_request", "logprobs are not available from this worker")
     pairs = zip(token_ids, entries, strict=False)
     return tuple(to_logprobs(token_id, entry, alternatives) for token_id, entry in pairs)
+
+
+def _uncached_if_scored(request: Request) -> Request:
+    """The engine gives no logits for a cached prefix, and then shifts the prompt's logprobs."""
+    if request.sampling.prompt_logprobs is None:
+        return request
+    return replace(request, cache_salt=single_use_salt())
+
+
+def _prompt_logprobs(request: Request, run: Run) -> tuple[Logprobs, ...] | None:
+    if (alternatives := request.sampling.prompt_logprobs) is None:
+        return None
+    prompt = request.prompt[: len(request.prompt) - request.resumed_tokens]
+    try:
+        return to_prompt_logprobs(prompt, run.output.prompt_logprobs or (), alternatives)
+    except ValueError as error:
+        raise RequestFailed("internal", f"prompt_logprobs failed: {error}") from None
 
 
 def _add_first_token(

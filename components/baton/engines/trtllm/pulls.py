@@ -5,21 +5,22 @@ import contextlib
 import logging
 import secrets
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from baton.contract import Layout, Request, Sampling, Ticket
 from baton.engines.trtllm.abilities import Abilities
 from baton.engines.trtllm.handoff import Handoff, generation_params, unpack
 from baton.engines.trtllm.library import Library
+from baton.engines.trtllm.peers import PeerChecks
 from baton.engines.trtllm.runs import Launcher, RequestFailed, Run
+from baton.engines.trtllm.salts import is_single_use
 
 logger = logging.getLogger(__name__)
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 _REMEMBERED_HANDOFFS = 65536
-_DEFAULT_TIMEOUT_MS = 60_000
 
 
 class Pulls:
@@ -29,7 +30,7 @@ class Pulls:
         launcher: Launcher,
         abilities: Abilities,
         layout: Layout,
-        timeout_ms: int | None,
+        timeout_seconds: float,
         spawn: Spawn,
     ) -> None:
         self.engine_name = secrets.token_hex(8)
@@ -38,8 +39,9 @@ class Pulls:
         self._abilities = abilities
         self._layout = layout
         # By then the engine's own timeout has had its turn, on both sides.
-        self._patience = 2 * (timeout_ms or _DEFAULT_TIMEOUT_MS) / 1000
+        self._patience = 2 * timeout_seconds
         self._spawn = spawn
+        self._peers = PeerChecks()
         self._claimed: OrderedDict[str, None] = OrderedDict()
 
     def claim(self, request: Request, ticket: Ticket) -> Handoff | str:
@@ -50,16 +52,28 @@ class Pulls:
             return reason
         if (handoff := self._pullable(ticket)) is None:
             return "the ticket holds no blocks that this engine can still pull"
-        if (handoff.prompt, handoff.cache_salt) != (request.prompt, request.cache_salt):
+        if request.sampling.prompt_logprobs is None:
+            has_its_salt = handoff.cache_salt == request.cache_salt
+        else:
+            has_its_salt = is_single_use(handoff.cache_salt) and ticket.prompt_logprobs is not None
+        if handoff.prompt != request.prompt or not has_its_salt:
             return "the ticket was issued for another prompt or cache_salt"
         if request.sampling.logprobs is not None and ticket.first_tokens[0].logprobs is None:
             return "the ticket lacks its first token's logprobs"
         self._remember(handoff)
         return handoff
 
+    async def check_peer(self, handoff: Handoff) -> str | None:
+        """Why a claimed handoff must not be pulled. If cancelled, its blocks are still freed."""
+        try:
+            return await self._peers.problem(handoff)
+        except asyncio.CancelledError:
+            self.discard(handoff)
+            raise
+
     async def pull(self, run: Run) -> None:
         """Wait until the blocks have arrived. If cancelled, abort the run once they have."""
-        arrival = asyncio.create_task(run.first_output())
+        arrival = asyncio.create_task(self._arrival(run))
         try:
             await asyncio.shield(arrival)
         except asyncio.CancelledError:
@@ -94,7 +108,16 @@ class Pulls:
         if len(self._claimed) > _REMEMBERED_HANDOFFS:
             self._claimed.popitem(last=False)
 
+    async def _arrival(self, run: Run) -> None:
+        try:
+            async with asyncio.timeout(self._patience):
+                await run.first_output()
+        except TimeoutError:
+            raise RequestFailed("internal", f"it has not ended in {self._patience:g} s") from None
+
     async def _discard(self, handoff: Handoff) -> None:
+        if await self._peers.problem(handoff):
+            return
         request = Request(
             "", handoff.prompt, Sampling(temperature=0), cache_salt=handoff.cache_salt
         )
@@ -104,10 +127,10 @@ class Pulls:
         except RequestFailed as error:
             logger.warning("An unused ticket's blocks stay held until their timeout: %s", error)
         else:
-            await self._abort_after(asyncio.create_task(run.first_output()), run)
+            await self._abort_after(self._arrival(run), run)
 
-    async def _abort_after(self, arrival: asyncio.Task[None], run: Run) -> None:
+    async def _abort_after(self, arrival: Awaitable[None], run: Run) -> None:
         """An abort in mid-transfer would leave the blocks pinned on the prefill side."""
-        with contextlib.suppress(RequestFailed, TimeoutError):
-            await asyncio.wait_for(arrival, self._patience)
+        with contextlib.suppress(RequestFailed):
+            await arrival
         run.abort()

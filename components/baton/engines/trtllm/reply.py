@@ -17,6 +17,7 @@ from baton.engines.trtllm.outbox import Outbox, RequestState
 class Reply:
     def __init__(self, request: Request, outbox: Outbox) -> None:
         self.cached_tokens = 0
+        self.prompt_logprobs: dict[int, tuple[Logprobs, ...]] = {}  # until a choice's first frame
         self._added_tokens = 0
         self._ended = False
         self._request = request
@@ -71,9 +72,18 @@ class Reply:
     ) -> None:
         if self._ended:  # another choice can take one more step before it is cancelled
             return
-        request_id, counts = self._request.request_id, (self.cached_tokens, self._added_tokens)
         self._outbox.add_frame(
-            Tokens(request_id, self._number, token_ids, choice, logprobs, finish, *counts)
+            Tokens(
+                self._request.request_id,
+                self._number,
+                token_ids,
+                choice,
+                logprobs,
+                finish,
+                self.cached_tokens,
+                self._added_tokens,
+                self.prompt_logprobs.pop(choice, None),
+            )
         )
         self._number += 1
         self._finishes.add(finish)

@@ -4,6 +4,7 @@ import dataclasses
 import tempfile
 import threading
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +12,11 @@ from typing import Any, Self
 from baton.contract import ErrorKind, Failure, Request, TransferReport
 from baton.engines.logits_processors import ProcessorInfo
 from baton.engines.trtllm.abilities import Abilities
-from baton.engines.trtllm.kv_events import PROBE_SALT, EventTranslator
+from baton.engines.trtllm.kv_events import EventTranslator
 from baton.engines.trtllm.library import Library
+from baton.engines.trtllm.options import TrtllmOptions
 from baton.engines.trtllm.progress import Progress
+from baton.engines.trtllm.salts import PROBE_SALT
 from baton.engines.trtllm.sampling import guide_keywords, sampling_keywords
 from baton.engines.trtllm.steering import Steering
 
@@ -35,6 +38,7 @@ class Run:
     request_error: type[Exception]
     stopping: threading.Event
     progress: Progress
+    on_end: Callable[[], None] | None
     has_output: bool = False
 
     @property
@@ -78,7 +82,10 @@ class Run:
         return self
 
     def abort(self) -> None:
-        """Nothing else frees the request: the engine runs on when its reader leaves."""
+        """Every run ends with this call. The engine runs on when a reader merely leaves."""
+        on_end, self.on_end = self.on_end, None
+        if on_end is not None:
+            on_end()
         if not self.handle.finished and not self.stopping.is_set():
             self.handle.abort()
 
@@ -105,7 +112,7 @@ class Launcher:
         llm: Any,
         abilities: Abilities,
         events: EventTranslator,
-        factory_names: tuple[str, ...],
+        options: TrtllmOptions,
         progress: Progress,
     ) -> None:
         self._progress = progress
@@ -114,7 +121,8 @@ class Launcher:
         self._llm = llm
         self._abilities = abilities
         self._events = events
-        self._factory_names = factory_names
+        self._factory_names = options.logits_processors
+        self._times_requests = options.time_requests and llm.args.enable_iter_perf_stats
         self._failures = tempfile.TemporaryDirectory(prefix="baton-", ignore_cleanup_errors=True)
 
     def launch(
@@ -145,22 +153,26 @@ class Launcher:
             request.resumed_tokens,
         )
         keywords = self._call_keywords(request, handoff_params)
-        self._events.expect(request.prompt, keywords["cache_salt"])
+        is_timed = self._times_requests and not (request.probe or discarded)
         try:
-            params = self._sampling_params(request, max_tokens, steering)
+            params = self._sampling_params(request, max_tokens, steering, is_timed)
             handle = self._llm.generate_async(
                 inputs or [*request.prompt, *answered], params, **keywords
             )
         except (self._library.RequestError, ValueError, NotImplementedError) as error:
             raise RequestFailed("invalid_request", str(error)) from None
-        return Run(handle, steering, self._library.RequestError, self._stopping, self._progress)
+        on_end = self._events.expect(request.prompt, keywords["cache_salt"])
+        request_error = self._library.RequestError
+        return Run(handle, steering, request_error, self._stopping, self._progress, on_end)
 
     def close(self) -> None:
         """From any thread. No run is aborted after this: a send to a dead engine can block."""
         self._stopping.set()
         self._failures.cleanup()
 
-    def _sampling_params(self, request: Request, max_tokens: int, steering: Steering) -> Any:
+    def _sampling_params(
+        self, request: Request, max_tokens: int, steering: Steering, is_timed: bool
+    ) -> Any:
         """A new object each time, because the engine changes it."""
         keywords = sampling_keywords(request, steering.info.choice)
         if (guide := request.sampling.guide) is not None:
@@ -171,7 +183,7 @@ class Launcher:
             max_tokens=max_tokens,
             add_special_tokens=False,  # a prompt that goes in as text has had them
             logits_processor=steering if steering.needed else None,
-            return_perf_metrics=self._llm.args.enable_iter_perf_stats,
+            return_perf_metrics=is_timed,
             **keywords,
         )
 
@@ -183,11 +195,12 @@ class Launcher:
             "streaming": request.phase != "prefill",
             "disaggregated_params": handoff_params,
             "cache_salt": PROBE_SALT if request.probe else request.cache_salt or None,
+            "trace_headers": dict(request.trace_headers) or None,
         }
         if request.dp_rank is not None and self._abilities.data_parallel_size > 1:
             keywords["scheduling_params"] = library.SchedulingParams(
                 attention_dp_rank=request.dp_rank, attention_dp_relax=False
             )
-        if request.probe and library.takes_priority:
-            keywords["priority"] = 1.0
+        if library.takes_priority:
+            keywords["priority"] = 1.0 if request.probe else request.priority
         return keywords

@@ -3,8 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from baton.contract import Guide, Logprobs, Request
 from baton.engines.trtllm.abilities import is_greedy
@@ -23,6 +25,7 @@ def sampling_keywords(request: Request, choice: int) -> dict[str, Any]:
         # As in OpenAI's API, presence and frequency count the output only.
         "prompt_ignore_length": len(request.prompt) - request.resumed_tokens,
         "logprobs": None if sampling.logprobs is None else max(1, sampling.logprobs),
+        "prompt_logprobs": sampling.prompt_logprobs,
         # Any end_id keeps the engine from adding the tokenizer's own stop tokens.
         "end_id": stop_ids[0] if stop_ids else 0,
         "stop_token_ids": list(stop_ids[1:]),
@@ -66,3 +69,17 @@ def to_logprobs(token_id: int, entry: Mapping[int, Any], alternatives: int) -> L
     # A greedy token is missing only when it ties with the listed best.
     chosen = entry[token_id].logprob if token_id in entry else ranked[0][1]
     return Logprobs(chosen, tuple(pair for pair in ranked[:alternatives] if pair[1] > -math.inf))
+
+
+def to_prompt_logprobs(
+    prompt: Sequence[int], entries: Sequence[Mapping[int, Any]], alternatives: int
+) -> tuple[Logprobs, ...]:
+    """Entry i is for token i + 1. Raises `ValueError` unless every token has its own."""
+    targets = prompt[1:]
+    pairs = list(zip(targets, entries, strict=False))
+    if len(pairs) < len(targets) or not all(token_id in entry for token_id, entry in pairs):
+        raise ValueError(f"TensorRT-LLM scored {len(pairs)} of {len(targets)} tokens, or others")
+    return tuple(
+        replace(to_logprobs(token_id, entry, alternatives), rank=entry[token_id].rank)
+        for token_id, entry in pairs
+    )

@@ -11,14 +11,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from ..executor import utils
+from ..executor.rpc import RPCError
 from .pool import Pool
 from .release import LEGACY
 from .sampler import GuideError, Sampler, extend_cache
 from .transceiver import Transceiver
 
-_DEFAULT_POOL_TOKENS = 16384
+_DEFAULT_POOL_TOKENS = 65536
 _STEP_SECONDS = 0.001
 BYTES_PER_TOKEN = 64
+# By model_type. They apply in the engine's processes, so `LLM.args` does not show them.
+_MODEL_DEFAULTS = {"deepseek_v4": {"tokens_per_block": 128, "use_kv_cache_manager_v2": True}}
 
 
 @dataclass(eq=False)
@@ -57,19 +60,25 @@ class Executor:
         self.stats = deque(maxlen=args.max_stats_len if args.enable_iter_perf_stats else 0)
         self.events = deque(maxlen=args.kv_cache_config.event_buffer_max_size)
         self.transfers_paused = False
+        self.failing_calls = 0  # so many of the next calls for statistics miss their deadline
         self.stopped = False
         self._fatal_error = None
         self._args = args
         self._changed = threading.Condition()
-        kv, transceiver = args.kv_cache_config, args.cache_transceiver_config
+        kv, transceiver = _with_model_defaults(args, config), args.cache_transceiver_config
         size = -(-(kv.max_tokens or _DEFAULT_POOL_TOKENS) // kv.tokens_per_block)
         context = args.max_seq_len or config["max_position_embeddings"]
         self._max_seq_len = min(context, size * kv.tokens_per_block)
         ranks = range(args.tensor_parallel_size) if args.enable_attention_dp else [None]
-        self.pools = [Pool(size, kv, self._max_seq_len, rank, self.events) for rank in ranks]
+        self.pools = [
+            Pool(size, kv, self._max_seq_len, rank, self.events, config["vocab_size"])
+            for rank in ranks
+        ]
         self._sampler = Sampler(args, config["vocab_size"])
         has_backend = transceiver is not None and transceiver.backend is not None
-        self.transceiver = Transceiver(transceiver, self.violate) if has_backend else None
+        self.transceiver = (
+            Transceiver(transceiver, self.violate, self._changed.wait) if has_backend else None
+        )
         threading.Thread(target=self._run, name="fake-trtllm", daemon=True).start()
 
     def violate(self, message):
@@ -95,6 +104,7 @@ class Executor:
             processors = [processors] if processors else []
         with self._changed:
             self.calls.append(call)
+            _log_call(kind, call)
             self.sequences += [
                 Sequence(
                     handle, i, kind, call["streaming"], call["cache_salt"], rank, processors, images
@@ -112,6 +122,9 @@ class Executor:
                         self.violate("a generation-only request was aborted before its output")
 
     def drain(self, buffer, timeout):
+        if buffer is self.stats and self.failing_calls:
+            self.failing_calls -= 1
+            raise RPCError("Request 'fetch_stats_wait_async' timed out")
         deadline = time.monotonic() + (timeout or 0)
         while not buffer and time.monotonic() < deadline:
             time.sleep(0.1)
@@ -142,10 +155,11 @@ class Executor:
 
     def _iterate(self):
         began = time.monotonic()
-        before = [pool.used for pool in self.pools]
         for sequence in self.transceiver.finished_offers() if self.transceiver else ():
             self.pools[sequence.rank].used -= sequence.blocks
         batch = self.sequences[: self._args.max_batch_size]
+        ranks = range(1 if LEGACY else len(self.pools))
+        work = [self._batching_stats(batch, rank) for rank in ranks]
         for sequence in [s for s in self.sequences if s.aborted or s in batch]:
             assert self.transceiver or sequence.kind == "context_and_generation", "no transceiver"
             try:
@@ -153,17 +167,43 @@ class Executor:
             except (utils.RequestError, GuideError) as error:
                 self._retire(sequence)
                 sequence.handle._put(utils.RequestError(str(error)))
-        if batch or before != [pool.used for pool in self.pools]:
-            for rank, pool in enumerate(self.pools[:1] if LEGACY else self.pools):
-                kv = {"maxNumBlocks": pool.size, "tokensPerBlock": pool.block_size}
-                kv |= {"usedNumBlocks": pool.used, "freeNumBlocks": pool.size - pool.used}
-                size = sum(sequence.rank == rank for sequence in batch)
-                stats = {
-                    "kvCacheStats": kv,
-                    "iterLatencyMS": (time.monotonic() - began) * 1000,
-                    "inflightBatchingStats": {"numScheduledRequests": size, "numPausedRequests": 0},
-                }
-                self.stats.append(stats | ({"attentionDpRank": rank} if rank else {}))
+        # Only a batch gives statistics, so blocks that an idle engine frees go unreported.
+        for rank in ranks if batch else ():
+            pool = self.pools[rank]
+            kv = {"maxNumBlocks": pool.size, "tokensPerBlock": pool.block_size}
+            kv |= {"usedNumBlocks": pool.used, "freeNumBlocks": pool.size - pool.used}
+            stats = {
+                "kvCacheStats": kv,
+                "iterLatencyMS": (time.monotonic() - began) * 1000,
+                "inflightBatchingStats": work[rank],
+            }
+            self.stats.append(stats | ({"attentionDpRank": rank} if rank else {}))
+
+    def _batching_stats(self, batch, rank):
+        own = [s for s in self.sequences if s.rank == rank]
+        running = [s for s in own if s in batch and s.cache is not None]
+        prompts = [s for s in running if not s.output]
+        answers = [s for s in running if s.output]
+        waiting = [s for s in own if s not in running]
+        pulls = [s for s in waiting if s.kind == "generation_only"]
+        queued = [s for s in waiting if s not in pulls]
+        stats = {
+            "numScheduledRequests": len(running),
+            "numContextRequests": len(prompts),
+            "numCtxTokens": sum(len(s.prompt) - s.cached_tokens for s in prompts),
+            "numGenRequests": len(answers),
+            "numPausedRequests": 0,
+        }
+        later_keys = {
+            "numCtxKvTokens": sum(s.cached_tokens for s in prompts),
+            "numGenKvTokens": sum(len(s.prompt) + len(s.output) - 1 for s in answers),
+            "numQueuedContextRequests": len(queued),
+            "numQueuedCtxTokens": sum(len(s.prompt) for s in queued),
+            "numQueuedGenRequests": len(pulls),
+            "numQueuedGenKvTokens": sum(len(s.prompt) for s in pulls),
+            "numPausedKvTokens": 0,
+        }
+        return stats if LEGACY else stats | later_keys
 
     def _advance(self, sequence):
         if sequence.aborted:
@@ -193,6 +233,7 @@ class Executor:
         sequence.admitted_at = time.monotonic()
         sequence.stream = self._sampler.stream_for(params)
         if sequence.kind == "generation_only":
+            assert params.prompt_logprobs is None, "context_logits must not be None"
             sequence.cached_tokens = len(prompt)
             sequence.transfer_deadline = self.transceiver.deadline()
         else:
@@ -258,6 +299,7 @@ class Executor:
             index=sequence.index,
             token_ids=sequence.output[sequence.sent :],
             logprobs=sequence.logprobs,
+            prompt_logprobs=None if sequence.sent else self._sampler.prompt_logprobs(sequence),
             logprobs_must_match=LEGACY and bool(sequence.params.logprobs) and reason != "cancelled",
             finish_reason=reason,
             stop_word=stop_word,
@@ -267,3 +309,17 @@ class Executor:
         )
         sequence.sent, sequence.logprobs = len(sequence.output), []
         sequence.handle._put(response)
+
+
+def _with_model_defaults(args, config):
+    kv = args.kv_cache_config
+    defaults = {} if LEGACY else _MODEL_DEFAULTS.get(config.get("model_type"), {})
+    return kv.model_copy(update={k: v for k, v in defaults.items() if k not in kv.model_fields_set})
+
+
+def _log_call(kind, call):
+    """For a test in another process."""
+    if log := os.environ.get("FAKE_TRTLLM_CALLS"):
+        shown = {name: call.get(name) for name in ("priority", "trace_headers", "cache_salt")}
+        with Path(log).open("a") as file:
+            print(json.dumps(shown | {"kind": kind}), file=file)

@@ -9,11 +9,13 @@ _SMALL_WINDOW = 4
 
 
 class Pool:
-    def __init__(self, size, config, window, rank, events):
+    def __init__(self, size, config, window, rank, events, vocab_size):
         self.size = size
         self.block_size = config.tokens_per_block
         self.used = 0
         self._reuses = config.enable_block_reuse
+        self._is_v2 = getattr(config, "use_kv_cache_manager_v2", False) is True
+        self._vocab_size = vocab_size
         self._window = window
         self._rank = rank
         self._events = events
@@ -38,7 +40,7 @@ class Pool:
         known = list(itertools.takewhile(lambda block: block[0] in self._reusable, blocks))
         if fresh := blocks[len(known) :]:
             parent = known[-1][0] if known else None
-            described = [_describe(block_hash, tokens, salt) for block_hash, tokens in fresh]
+            described = [self._describe(block_hash, tokens, salt) for block_hash, tokens in fresh]
             self._report({"type": "stored", "parent_hash": parent, "blocks": described})
             local = [block | {"block_hash": block["block_hash"] ^ 1} for block in described]
             self._report({"type": "stored", "parent_hash": None, "blocks": local}, _SMALL_WINDOW)
@@ -64,8 +66,10 @@ class Pool:
             rank = {} if self._rank is None else {"attention_dp_rank": self._rank}
             self._events.append(event | rank | {"data": data})
 
-
-def _describe(block_hash, tokens, salt):
-    unique = [{"type": "unique_token", "token_id": t, "token_extra_id": 0} for t in tokens]
-    block = {"type": "stored_block", "block_hash": block_hash, "tokens": unique, "cache_level": 0}
-    return block if LEGACY else block | {"cache_salt": salt}
+    def _describe(self, block_hash, tokens, salt):
+        """The V2 manager names no salt, and puts an image's digest in place of a token id."""
+        if self._is_v2:
+            salt, tokens = None, ["ab" * 32 if t >= self._vocab_size else t for t in tokens]
+        unique = [{"type": "unique_token", "token_id": t, "token_extra_id": 0} for t in tokens]
+        block = {"type": "stored_block", "block_hash": block_hash, "tokens": unique}
+        return block | {"cache_level": 0} | ({} if LEGACY else {"cache_salt": salt})

@@ -28,6 +28,7 @@ class Sampler:
         self._vocab_size = vocab_size
         self._complete = not LEGACY or args.sampler_type == "TRTLLMSampler"
         self._shared_stream = np.random.default_rng()
+        self.has_compiled = False  # the first draw compiles kernels, within its step
 
     def stream_for(self, params):
         """A seed's stream starts with the request's first draw on this engine."""
@@ -39,8 +40,7 @@ class Sampler:
 
     def sample(self, sequence):
         params = sequence.params
-        model = np.random.default_rng(int.from_bytes(sequence.cache))
-        logits = 3 * model.standard_normal(self._vocab_size, dtype=np.float32)
+        logits = self._logits(sequence.cache)
         self._run_processors(sequence, logits)
         if params.guided_decoding and self._args.guided_decoding_backend:
             self._apply_guide(sequence, logits)
@@ -52,6 +52,26 @@ class Sampler:
             _penalize(sequence, logits)
         token_id = int(logits.argmax()) if params._greedy_decoding else self._draw(sequence, logits)
         return token_id, _entry(token_id, logprobs, params.logprobs)
+
+    def prompt_logprobs(self, sequence):
+        """One for each computed position, paired from the start with the tokens after the first.
+
+        So a prefix that was found in the cache shifts them all.
+        """
+        if sequence.params.prompt_logprobs is None or not sequence.output:
+            return None
+        prompt, cached, entries = sequence.prompt, sequence.cached_tokens, []
+        cache = extend_cache(sequence.images, prompt[:cached])
+        for read, target in zip(prompt[cached:], prompt[1:] + sequence.output[:1], strict=False):
+            cache = extend_cache(cache, [read])
+            logits = self._logits(cache)
+            logprobs = logits - np.logaddexp.reduce(logits)
+            entries.append(_entry(target, logprobs, sequence.params.prompt_logprobs))
+        return entries
+
+    def _logits(self, cache):
+        model = np.random.default_rng(int.from_bytes(cache))
+        return 3 * model.standard_normal(self._vocab_size, dtype=np.float32)
 
     def _run_processors(self, sequence, logits):
         if not sequence.processors:
@@ -84,6 +104,7 @@ class Sampler:
             logits[~np.array(allowed)] = -np.inf
 
     def _draw(self, sequence, logits):
+        self.has_compiled = True
         params = sequence.params
         order = np.argsort(-logits)[: params.top_k or None]
         weights = np.exp((logits[order] - logits.max()) / (params.temperature or 1))

@@ -5,8 +5,11 @@ import itertools
 import json
 import os
 import tempfile
+import threading
 import time
 from pathlib import Path
+
+import zmq
 
 from ..executor.result import Logprob
 from .release import LEGACY
@@ -15,7 +18,7 @@ _NOT_UTF8 = b"\xff\xfe"
 
 
 class Transceiver:
-    def __init__(self, config, violate):
+    def __init__(self, config, violate, wait):
         self.held = {}  # file: (sequence, deadline)
         self._timeout = (config.kv_transfer_timeout_ms or float("inf")) / 1000
         self._python = not LEGACY and config.transceiver_runtime != "CPP"
@@ -23,6 +26,14 @@ class Transceiver:
         self._folder = tempfile.TemporaryDirectory(prefix="fake-trtllm-")
         self._own_ids = itertools.count(1)
         self._shared_ids = set()
+        self._wait = wait
+        self._peer_folders = {}
+        self._closed = threading.Event()
+        if self._python:
+            server = zmq.Context.instance().socket(zmq.ROUTER)
+            self._endpoint = f"tcp://127.0.0.1:{server.bind_to_random_port('tcp://127.0.0.1')}"
+            self._server = threading.Thread(target=self._introduce, args=(server,), daemon=True)
+            self._server.start()
 
     def deadline(self):
         return time.monotonic() + self._timeout
@@ -36,7 +47,7 @@ class Transceiver:
         self._shared_ids.add(request_id)
         changes = {"first_gen_tokens": list(sequence.output), "ctx_request_id": request_id}
         if self._python:
-            changes |= {"ctx_info_endpoint": self._folder.name, "ctx_dp_rank": sequence.rank}
+            changes |= {"ctx_info_endpoint": self._endpoint, "ctx_dp_rank": sequence.rank}
         else:
             changes["opaque_state"] = _NOT_UTF8 + os.fsencode(self._folder.name)
         if entry is not None and not LEGACY:
@@ -65,7 +76,7 @@ class Transceiver:
             if not all(isinstance(k, int) and isinstance(v, Logprob) for k, v in entry.items()):
                 raise TypeError("first_gen_log_probs must map token ids to Logprob")
         if self._python:
-            folder = params.ctx_info_endpoint
+            folder = params.ctx_info_endpoint and self._meet(params.ctx_info_endpoint)
         else:
             folder = os.fsdecode((params.opaque_state or b"").removeprefix(_NOT_UTF8))
         if not folder or not params.first_gen_tokens:
@@ -82,7 +93,31 @@ class Transceiver:
         return bytes.fromhex(cache)
 
     def close(self):
+        self._closed.set()
+        if self._python:
+            self._server.join()
         self._folder.cleanup()
+
+    def _meet(self, endpoint):
+        """At first contact the executor's loop waits for the peer's answer, with no limit."""
+        if endpoint not in self._peer_folders:
+            with zmq.Context.instance().socket(zmq.DEALER) as dealer:
+                dealer.linger = 0
+                dealer.connect(endpoint)
+                dealer.send(b"")
+                while not dealer.poll(0):
+                    if self._closed.is_set():
+                        raise RuntimeError("the engine is shutting down")
+                    self._wait(0.002)
+                self._peer_folders[endpoint] = os.fsdecode(dealer.recv())
+        return self._peer_folders[endpoint]
+
+    def _introduce(self, server):
+        with server:
+            while not self._closed.is_set():
+                if server.poll(20):
+                    sender, _ = server.recv_multipart()
+                    server.send_multipart([sender, os.fsencode(self._folder.name)])
 
 
 def _identity(params, sequence):

@@ -66,6 +66,7 @@ class RequestOutput:
         output = self.outputs[response.index]
         output.token_ids += response.token_ids
         output.logprobs += response.logprobs
+        output.prompt_logprobs = response.prompt_logprobs or output.prompt_logprobs
         output.finish_reason = response.finish_reason
         output.request_perf_metrics = response.perf_metrics
         self.disaggregated_params = response.handoff or self.disaggregated_params

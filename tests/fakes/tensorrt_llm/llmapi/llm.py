@@ -55,6 +55,8 @@ class LLM:
         bound.apply_defaults()
         call = bound.arguments
         self._executor.raise_if_down()
+        if not 0 <= call.get("priority", 0.5) <= 1:
+            raise ValueError("priority must be in [0, 1]")
         prompt, handoff = call["inputs"], call["disaggregated_params"]
         params = self._prepare(call["sampling_params"] or SamplingParams())
         handles, embeddings = getattr(handoff, "multimodal_embedding_handles", None), []

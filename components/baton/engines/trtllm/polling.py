@@ -1,0 +1,51 @@
+"""Reads TensorRT-LLM's statistics or KV events on a thread, since each call blocks."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from baton.engines.causes import CauseLog
+
+logger = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.1
+
+
+class Poller:
+    """`fetch` consumes what it returns, so there is one poller for each of the engine's calls."""
+
+    def __init__(
+        self,
+        subject: str,
+        fetch: Callable[[], list[Any]],
+        deliver: Callable[[list[Any]], None],
+        busy_seconds: float,
+    ) -> None:
+        # All that the engine had recorded by this time has been delivered.
+        self.read_until = 0.0
+        self._fetch = fetch
+        self._deliver = deliver
+        self._busy_seconds = busy_seconds
+        self._causes = CauseLog(logger, f"TensorRT-LLM gave no {subject}; it is asked again: %s")
+
+    def start(self, is_busy: Callable[[], bool], stopping: threading.Event) -> None:
+        threading.Thread(
+            target=self._run, args=(is_busy, stopping), name="trtllm-poll", daemon=True
+        ).start()
+
+    def _run(self, is_busy: Callable[[], bool], stopping: threading.Event) -> None:
+        while not stopping.is_set():
+            began, found = time.monotonic(), None
+            try:
+                found = self._fetch()
+            # A busy engine can miss the call's deadline. A dead one fails its health checks.
+            except Exception as error:
+                if not stopping.is_set():
+                    self._causes.note(f"{type(error).__name__}: {error}")
+            else:
+                if found:
+                    self._deliver(found)
+                self.read_until = began
+            stopping.wait(self._busy_seconds if found or is_busy() else _IDLE_SECONDS)

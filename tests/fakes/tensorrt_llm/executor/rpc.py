@@ -1,0 +1,2 @@
+class RPCError(Exception):
+    """It is no RuntimeError."""
