@@ -9,6 +9,7 @@ from baton.doctor.devices import check_engines, check_gpus
 from baton.doctor.discovery import check_discovery
 from baton.doctor.findings import Finding, failure, failures, note, ok
 from baton.doctor.libraries import Libraries
+from baton.doctor.memlock import check_memlock
 from baton.doctor.ports import check_default_port, check_ports
 from baton.doctor.share import Share
 from baton.doctor.transfer import check_transfer
@@ -35,6 +36,7 @@ def examine(
     else:
         yield check_default_port()
     yield from check_discovery(share, state_dir, environ)
+    yield check_memlock()
     if libraries.problems.keys() & {"torch", "nixl"}:
         yield note("transfer", "not tried, since it needs torch and nixl")
     else:
