@@ -7,7 +7,7 @@ from baton.doctor.findings import Finding, failure, note, ok, warning
 from baton.doctor.libraries import Libraries
 from baton.settings.engine_choice import Installation
 
-_INSTALL_TRTLLM = "pip install 'baton-llm[trtllm]', or use the image of launch/Dockerfile"
+INSTALL_TRTLLM = "pip install 'baton-llm[trtllm]', or use the image of launch/Dockerfile"
 
 
 def check_gpus(listed: Sequence[str], libraries: Libraries, needed_by: str | None) -> Finding:
@@ -45,7 +45,7 @@ def check_engines(libraries: Libraries, trtllm: Installation) -> Iterator[Findin
     if trtllm.problem == "is not installed":
         yield note("engines", "TensorRT-LLM is not installed")
     elif trtllm.problem:
-        yield warning("engines", f"TensorRT-LLM {trtllm.problem}", _INSTALL_TRTLLM)
+        yield warning("engines", f"TensorRT-LLM {trtllm.problem}", INSTALL_TRTLLM)
     elif trtllm.gpus:
         yield ok("engines", f"TensorRT-LLM {trtllm.version}, which `--engine auto` takes")
     else:

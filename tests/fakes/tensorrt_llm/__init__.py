@@ -5,7 +5,10 @@ raises where that release raises, and ignores what that release ignores. Misuse 
 engine does not report is a violation: see `Executor.violate`.
 """
 
+from ._fake import faults
 from ._fake.release import VERSION as __version__
 from .llmapi import LLM, SamplingParams
 
 __all__ = ["LLM", "SamplingParams", "__version__"]
+
+faults.apply()

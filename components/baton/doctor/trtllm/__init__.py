@@ -1,0 +1,1 @@
+"""`baton doctor --engine trtllm`: serves a model, and tries what the adapter assumes."""
