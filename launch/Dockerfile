@@ -15,6 +15,7 @@ FROM ${TRTLLM_IMAGE} AS trtllm
 # Dynamo's operator starts a worker that spans pods over ssh, with host keys of its own.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends openssh-server librdmacm1 rdma-core \
+    && mkdir -p /run/sshd \
     && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_*
 COPY constraints-trtllm.txt launch/prepare-trtllm-image.sh /opt/baton/
 RUN bash /opt/baton/prepare-trtllm-image.sh
