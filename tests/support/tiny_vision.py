@@ -120,14 +120,14 @@ def contract_images(files):
 @functools.cache
 def reference_processor(folder):
     """Its tokenizer and chat template make the unexpanded prompt too."""
-    from transformers import AutoProcessor
+    from transformers import AutoTokenizer, Idefics3Processor
 
     from baton.engines.builtin.vision.processor import pillow_class
 
-    processor = AutoProcessor.from_pretrained(folder)
-    # Where torchvision imports, the default would be its resampling, which rounds otherwise.
-    processor.image_processor = pillow_class().from_pretrained(folder)
-    return processor
+    # AutoProcessor would take torchvision's resampling, which rounds otherwise, or fail without it.
+    parts = [pillow_class().from_pretrained(folder), AutoTokenizer.from_pretrained(folder)]
+    settings, _ = Idefics3Processor.get_processor_dict(folder)
+    return Idefics3Processor.from_args_and_dict(parts, settings)
 
 
 @functools.cache
