@@ -105,6 +105,15 @@ class BuiltinEngine:
             return self._turns
         return None if self._images is None else self._images.service.progress()
 
+    def thread_progress(self) -> dict[str, int]:
+        """A count for each helper thread that has work due, which rises while it gets on."""
+        counts: dict[str, int] = {}
+        if self._transport is not None:
+            counts |= self._transport.thread_progress()
+        if self._images is not None:
+            counts |= self._images.service.thread_progress()
+        return counts
+
     def iterate(self) -> bool:
         """One turn of the loop. False if nothing more can happen until something arrives."""
         self._turns += 1
