@@ -6,11 +6,12 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 import torch
 
 from baton.contract import Lease
+from baton.contract.background import start_thread
 from baton.transfer.events import Pull, TransferCrashed, TransferEvent
 from baton.transfer.leases import LeaseTable
 from baton.transfer.link import Link, LinkError, PoolMemory
@@ -57,9 +58,11 @@ class TransferAgent:
         self._renewals: dict[Lease, float] = {}
         self._busy_until = 0.0
         self._closing = False
-        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="transfer", daemon=True)
-        self._thread.start()
+        self._turns = 0
+        self._tasks: Queue[Callable[[], None]] = Queue()
+        self._thread = start_thread(
+            "transfer", self._run, lambda error: post(TransferCrashed(error))
+        )
 
     def grant(self, blocks: Sequence[int]) -> Lease:
         """Lease out blocks whose writes are complete. They come back in a `LeaseEnded`."""
@@ -80,22 +83,24 @@ class TransferAgent:
         """End a lease, whoever granted it."""
         self._tasks.put(lambda: self._release(lease))
 
+    def thread_progress(self) -> dict[str, int]:
+        """A count that grows while the thread is well, even when it has nothing to do."""
+        return {"transfer": self._turns}
+
     def close(self) -> None:
         self._closing = True
         self._tasks.put(lambda: None)
         self._thread.join(timeout=5)
 
     def _run(self) -> None:
-        try:
-            if self._pool.is_cuda:
-                torch.cuda.set_device(self._pool.device)
-            while not (self._closing and self._tasks.empty()):
-                with contextlib.suppress(Empty):
-                    self._tasks.get(timeout=self._poll_seconds())()
-                    self._busy_until = time.monotonic() + _BUSY_FOR_SECONDS
-                self._poll()
-        except BaseException as error:
-            self._post(TransferCrashed(error))
+        if self._pool.is_cuda:
+            torch.cuda.set_device(self._pool.device)
+        while not (self._closing and self._tasks.empty()):
+            with contextlib.suppress(Empty):
+                self._tasks.get(timeout=self._poll_seconds())()
+                self._busy_until = time.monotonic() + _BUSY_FOR_SECONDS
+            self._poll()
+            self._turns += 1
 
     def _poll_seconds(self) -> float:
         if self._puller.busy or time.monotonic() < self._busy_until:
