@@ -102,6 +102,11 @@ def test_without_max_tokens_an_answer_may_fill_the_context(split_parrot):
     assert (reply.completion_tokens, reply.choices[0].finish) == (8, "length")
 
 
+def test_without_max_tokens_an_answer_may_fill_a_pool_that_is_smaller(tiny_graph):
+    reply = ask(tiny_graph, prompt="x" * 1530, max_tokens=None, ignore_eos=True)
+    assert (reply.completion_tokens, reply.choices[0].finish) == (7, "length")
+
+
 REFUSALS = {
     "empty": ({"prompt": ""}, ["empty"]),
     "beyond-context": ({"prompt": "x" * 3000}, ["3000", "2048"]),

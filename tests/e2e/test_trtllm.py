@@ -99,6 +99,13 @@ def test_a_chat_that_ends_at_a_stop_string_keeps_its_prompt_logprobs(graph):
     assert len(stopped.prompt_logprobs) == stopped.usage.prompt_tokens
 
 
+def test_the_frontend_does_not_echo_a_prompt_as_the_docs_warn(graph):
+    plain, echoed = [
+        graph.complete("hi", echo=echo, extra_body=LETTERS, max_tokens=4) for echo in (False, True)
+    ]
+    assert echoed.choices[0].text == plain.choices[0].text
+
+
 def test_the_stop_reason_is_the_clients_token_and_not_the_end_of_text(graph):
     fields = {"nvext": {"extra_fields": ["stop_reason"]}}
     stop = {"allowed_token_ids": [70], "stop_token_ids": [70]}

@@ -30,7 +30,8 @@ class ChunkWriter:
             chunk["log_probs"] = [max(entry.chosen, _LEAST_LOGPROB) for entry in logprobs]
             if any(entry.top for entry in logprobs):
                 chunk["top_logprobs"] = [_ranked(entry) for entry in logprobs]
-        # The frontend echoes them from a choice's first chunk, and lists them from its last.
+        # A chat keeps them from the first chunk, which a stop string cannot cut off.
+        # The frontend fills `nvext` from the last chunk alone.
         if output.prompt_logprobs is not None:
             positions = _prompt_positions(self._prompt, output.prompt_logprobs)
             chunk["engine_data"] = self._engine_data[choice] = {"prompt_logprobs": positions}

@@ -56,6 +56,9 @@ class Desk:
             urls = image_urls(body)
         except RefusedError as error:
             raise InvalidArgument(str(error)) from None
+        # The frontend writes this for a completion that sets no limit. The pool may hold less.
+        if request.stopping.max_tokens == self.client.info.max_seq_len - len(request.prompt):
+            request = replace(request, stopping=replace(request.stopping, max_tokens=None))
         origin = told
         can_migrate = request.sampling.n == 1 and request.sampling.guide is None
         if can_migrate and (origin is None or origin.prompt_tokens == len(request.prompt)):

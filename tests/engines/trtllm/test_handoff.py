@@ -185,6 +185,16 @@ async def test_a_ticket_is_pending_until_its_blocks_have_been_pulled(start, flag
     assert [step.batch_size for step in prefill.steps] == [1, 1]
 
 
+async def test_a_ticket_whose_statistics_were_lost_is_still_pending(start):
+    prefill = await start("prefill")
+    prefill.fake.failing_calls, prefill.fake.failing_calls_consume = 10**6, True
+    await prefill.ticket()
+    await prefill.until(lambda: not prefill.fake.stats)
+    prefill.fake.failing_calls = 0
+    await prefill.until(lambda: prefill.client.load.blocks["active"] == 2)
+    assert prefill.client.load.pending_handoffs == 1
+
+
 async def test_without_statistics_a_ticket_is_pending_until_its_timeout(start):
     prefill = await start("prefill", "--no-publish-metrics", "--kv-transfer-timeout-seconds=0.5")
     await prefill.ticket()

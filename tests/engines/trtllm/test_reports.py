@@ -201,3 +201,47 @@ async def test_the_engine_measures_only_what_is_published(start, flags, statisti
     assert adapter.fake._args.enable_iter_perf_stats == statistics
     timed = [call for call in adapter.fake.calls if call["sampling_params"].return_perf_metrics]
     assert timed == (adapter.calls if timings else [])
+
+
+class Unsalted:
+    """A translator behind an engine whose events name no salt. Every prompt is (1, 2)."""
+
+    def __init__(self):
+        self.translator, self._hashes = EventTranslator(2), iter(range(1, 99))
+
+    def ask(self, salt, rank=None, has_output=True):
+        self.translator.expect((1, 2), salt, rank)(has_output)
+
+    def report(self, data, rank=0):
+        event = {"event_id": 0, "attention_dp_rank": rank, "data": data}
+        return list(self.translator.translate([event]))
+
+    def store(self, rank=0):
+        block = {"block_hash": next(self._hashes), "tokens": [{"token_id": 1}, {"token_id": 2}]}
+        (event,) = self.report({"type": "stored", "parent_hash": None, "blocks": [block]}, rank)
+        return event.cache_salt
+
+
+def test_a_request_on_one_rank_lends_no_salt_to_another():
+    engine = Unsalted()
+    for _ in range(2):
+        engine.ask(None, rank=0)
+    engine.ask("tenant", rank=1)
+    assert (engine.store(rank=1), engine.store(rank=0)) == ("tenant", None)
+
+
+def test_the_salt_of_an_evicted_prompt_is_not_used_again():
+    engine = Unsalted()
+    engine.ask(None)
+    assert engine.store() is None
+    engine.ask(None)  # it finds the block
+    engine.report({"type": "removed", "block_hashes": [1]})
+    engine.ask("tenant")
+    assert engine.store() == "tenant"
+
+
+def test_a_request_that_was_aborted_early_yields_to_one_that_was_answered():
+    engine = Unsalted()
+    engine.ask(None, has_output=False)
+    engine.ask("tenant")
+    assert engine.store() == "tenant"

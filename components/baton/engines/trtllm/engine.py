@@ -105,6 +105,7 @@ class TrtllmEngine:
         self._bad_events = CauseLog(logger, "A KV event is left out of the router's picture: %s")
         for stats in first_stats:
             self._outbox.note_iteration(stats)
+        self._iterations = 0
         self._blocks_at_rest = self._outbox.used_blocks
         reporting_ranks = {rank_of(stats) for stats in first_stats}
         self._sees_whole_pool = len(reporting_ranks) == info.data_parallel_size
@@ -212,20 +213,18 @@ class TrtllmEngine:
 
     async def _is_pool_empty(self) -> bool:
         """An idle engine frees pulled blocks without a word, so it is made to run an iteration."""
-        if self._open or not self._sees_whole_pool or not await self._read_stats():
+        if not self._sees_whole_pool or not await self._read_stats() or self._open:
             return False
-        if self._outbox.used_blocks == 0:
-            return True
-        if self._open:
-            return False
-        self._outbox.counts_iterations = False
+        iterations = self._iterations
         try:
             async with asyncio.timeout(_STATS_WAIT_SECONDS):  # a full pool makes it wait
                 (await self._launcher.launch(_PROBE, 1).begin()).abort()
         except (RequestFailed, TimeoutError):
             return False
+        # A call that misses its deadline loses the statistics that it took.
+        is_current = await self._read_stats() and self._iterations > iterations
         # The warm-up left the engine in the same state, and some blocks it keeps for itself.
-        return await self._read_stats() and self._outbox.used_blocks <= self._blocks_at_rest
+        return is_current and self._outbox.used_blocks <= self._blocks_at_rest
 
     async def _read_stats(self) -> bool:
         """Wait until the statistics of all iterations so far have been taken, or give up."""
@@ -239,6 +238,7 @@ class TrtllmEngine:
 
     def _take_stats(self, iterations: list[Stats]) -> None:
         self._progress.note()
+        self._iterations += len(iterations)
         for stats in iterations:
             self._outbox.note_iteration(stats)
             self._metrics.record_iteration(stats)

@@ -12,9 +12,11 @@ def rank_of(stats: Stats) -> int:
 
 
 def step_report(stats: Stats) -> StepReport | None:
-    size = (stats.get("inflightBatchingStats") or {}).get("numScheduledRequests")
-    milliseconds = stats.get("iterLatencyMS")
-    if not size or milliseconds is None:
+    counts = stats.get("inflightBatchingStats") or {}
+    size, milliseconds = counts.get("numScheduledRequests"), stats.get("iterLatencyMS")
+    # Statistics do not say whose an iteration was. A lone prompt of one token is a probe's.
+    is_probe = size == counts.get("numCtxTokens") == 1 and not counts.get("numCtxKvTokens")
+    if not size or milliseconds is None or is_probe:
         return None
     return StepReport(milliseconds / 1000, size, step_load(stats), rank_of(stats))
 

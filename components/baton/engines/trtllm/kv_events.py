@@ -2,12 +2,12 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
 from baton.contract import BlocksRemoved, BlocksStored, KvEvent
-from baton.engines.trtllm.salts import PROBE_SALT, RecentPrompts, is_published
+from baton.engines.trtllm.salts import PROBE_SALT, OnEnd, RecentPrompts, is_published
 
 logger = logging.getLogger(__name__)
 
@@ -17,11 +17,11 @@ class _CachedBlocks:
 
     def __init__(self) -> None:
         self.salts: dict[int, str | None] = {}  # by hash
-        self._first_blocks: dict[int, tuple[int, ...]] = {}  # the tokens of those with no parent
+        self.first_blocks: dict[int, tuple[int, ...]] = {}  # the tokens of those with no parent
         self._hashes_by_first_block: dict[tuple[int, ...], set[int]] = {}
 
     def add_first_block(self, block_hash: int, token_ids: tuple[int, ...]) -> None:
-        self._first_blocks[block_hash] = token_ids
+        self.first_blocks[block_hash] = token_ids
         self._hashes_by_first_block.setdefault(token_ids, set()).add(block_hash)
 
     def salts_of_first_block(self, token_ids: tuple[int, ...]) -> set[str | None]:
@@ -29,7 +29,7 @@ class _CachedBlocks:
 
     def remove(self, block_hash: int) -> bool:
         """Return whether the block was published. A partial one is unknown here, and was not."""
-        if (token_ids := self._first_blocks.pop(block_hash, None)) is not None:
+        if (token_ids := self.first_blocks.pop(block_hash, None)) is not None:
             self._hashes_by_first_block[token_ids].discard(block_hash)
             if not self._hashes_by_first_block[token_ids]:
                 del self._hashes_by_first_block[token_ids]
@@ -46,9 +46,11 @@ class EventTranslator:
         # 1.2.1 leaves salts out, and the V2 cache manager always sends null.
         self._engine_names_salts = False
 
-    def expect(self, prompt: Sequence[int], cache_salt: str | None) -> Callable[[], None]:
-        """Note a request's salt. Return what to call, once, when the request ends."""
-        return self._recent.add(prompt, cache_salt)
+    def expect(
+        self, prompt: Sequence[int], cache_salt: str | None, rank: int | None = None
+    ) -> OnEnd:
+        """Note a request's salt, for the events that leave it out."""
+        return self._recent.add(prompt, cache_salt, rank)
 
     def translate(self, events: Iterable[dict[str, Any]]) -> Iterator[KvEvent]:
         for event in events:
@@ -99,7 +101,7 @@ class EventTranslator:
         else:
             if not self._engine_names_salts:
                 taken = cached.salts_of_first_block(token_ids[:size])
-                salt = self._recent.salt_of(token_ids, taken)
+                salt = self._recent.take_salt(token_ids, rank, taken)
             cached.add_first_block(hashes[0], token_ids[:size])
         cached.salts.update(dict.fromkeys(hashes, salt))
         if is_published(salt):
@@ -113,7 +115,10 @@ class EventTranslator:
 
     def _removed(self, rank: int, block_hashes: Iterable[object]) -> Iterator[BlocksRemoved]:
         hashes = [_signed(block_hash) for block_hash in block_hashes]
-        if published := tuple(filter(self._ranks[rank].remove, hashes)):
+        cached = self._ranks[rank]
+        for block_hash in cached.first_blocks.keys() & hashes:
+            self._recent.note_evicted(cached.first_blocks[block_hash], cached.salts[block_hash])
+        if published := tuple(filter(cached.remove, hashes)):
             yield BlocksRemoved(published, rank)
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +15,7 @@ from baton.engines.trtllm.kv_events import EventTranslator
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.options import TrtllmOptions
 from baton.engines.trtllm.progress import Progress
-from baton.engines.trtllm.salts import PROBE_SALT
+from baton.engines.trtllm.salts import PROBE_SALT, OnEnd
 from baton.engines.trtllm.sampling import guide_keywords, sampling_keywords
 from baton.engines.trtllm.steering import Steering
 
@@ -38,7 +37,7 @@ class Run:
     request_error: type[Exception]
     stopping: threading.Event
     progress: Progress
-    on_end: Callable[[], None] | None
+    on_end: OnEnd | None
     has_output: bool = False
 
     @property
@@ -85,7 +84,7 @@ class Run:
         """Every run ends with this call. The engine runs on when a reader merely leaves."""
         on_end, self.on_end = self.on_end, None
         if on_end is not None:
-            on_end()
+            on_end(self.has_output)
         if not self.handle.finished and not self.stopping.is_set():
             self.handle.abort()
 
@@ -161,7 +160,7 @@ class Launcher:
             )
         except (self._library.RequestError, ValueError, NotImplementedError) as error:
             raise RequestFailed("invalid_request", str(error)) from None
-        on_end = self._events.expect(request.prompt, keywords["cache_salt"])
+        on_end = self._events.expect(request.prompt, keywords["cache_salt"], request.dp_rank)
         request_error = self._library.RequestError
         return Run(handle, steering, request_error, self._stopping, self._progress, on_end)
 

@@ -1,10 +1,12 @@
 """The cache salts that the adapter uses itself, and the salt of blocks whose events name none."""
 
+import operator
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 # The engine caches every prompt. Under this salt nobody finds a probe's.
 PROBE_SALT = "baton-probe"
@@ -13,6 +15,9 @@ IMAGE_SALT = "baton-images-"
 _SINGLE_USE_SALT = "baton-single-use-"
 
 _EVENT_DELAY_SECONDS = 10  # a request's last event is read well within this time of its end
+
+# Call it once, when a request ends, with whether it had any output.
+OnEnd = Callable[[bool], None]
 
 
 def single_use_salt() -> str:
@@ -31,10 +36,12 @@ def is_published(salt: str | None) -> bool:
     )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Prompt:
     token_ids: Sequence[int]
     salt: str | None
+    rank: int | None  # None if the engine chooses
+    state: Literal["open", "answered", "aborted"] = "open"
 
 
 class RecentPrompts:
@@ -45,34 +52,53 @@ class RecentPrompts:
         self._by_first_block: dict[tuple[int, ...], dict[_Prompt, None]] = {}
         self._ended: deque[tuple[float, _Prompt]] = deque()
 
-    def add(self, token_ids: Sequence[int], salt: str | None) -> Callable[[], None]:
-        """Return what to call, once, when the request ends."""
-        self._forget_old()
-        prompt = _Prompt(token_ids, salt)
+    def add(self, token_ids: Sequence[int], salt: str | None, rank: int | None) -> OnEnd:
+        while self._ended and self._ended[0][0] < time.monotonic() - _EVENT_DELAY_SECONDS:
+            self._forget(self._ended.popleft()[1])
+        prompt = _Prompt(token_ids, salt, rank)
         self._by_first_block.setdefault(self._key(prompt), {})[prompt] = None
-        return lambda: self._ended.append((time.monotonic(), prompt))
 
-    def salt_of(self, token_ids: tuple[int, ...], taken: Container[str | None]) -> str | None:
+        def end(has_output: bool) -> None:
+            prompt.state = "answered" if has_output else "aborted"
+            self._ended.append((time.monotonic(), prompt))
+
+        return end
+
+    def take_salt(
+        self, token_ids: tuple[int, ...], rank: int, taken: Container[str | None]
+    ) -> str | None:
         """The salt of a new chain of blocks, or `PROBE_SALT` if no request explains it.
 
         The first block is already cached under the `taken` salts, so it is none of those.
         """
         # A prompt that is shorter than a block shares its first block with its answer.
-        for length in range(self._block_size, 0, -1):
-            for prompt in self._by_first_block.get(token_ids[:length], ()):
-                shared = min(len(prompt.token_ids), len(token_ids))
-                agrees = tuple(prompt.token_ids[:shared]) == token_ids[:shared]
-                if agrees and prompt.salt not in taken:
-                    return prompt.salt
-        return PROBE_SALT
+        candidates = [
+            prompt
+            for length in range(self._block_size, 0, -1)
+            for prompt in self._by_first_block.get(token_ids[:length], ())
+            if prompt.salt not in taken
+            and prompt.rank in (None, rank)
+            and all(map(operator.eq, prompt.token_ids, token_ids))
+        ]
+        if not candidates:
+            return PROBE_SALT
+        # An aborted request may never have been computed.
+        oldest = min(candidates, key=lambda prompt: prompt.state == "aborted")
+        self._forget(oldest)
+        return oldest.salt
+
+    def note_evicted(self, first_block: tuple[int, ...], salt: str | None) -> None:
+        """The requests that found this block in the cache explain no later chain."""
+        for prompt in list(self._by_first_block.get(first_block, ())):
+            if prompt.salt == salt and prompt.state != "open":
+                self._forget(prompt)
 
     def _key(self, prompt: _Prompt) -> tuple[int, ...]:
         return tuple(prompt.token_ids[: self._block_size])
 
-    def _forget_old(self) -> None:
-        while self._ended and self._ended[0][0] < time.monotonic() - _EVENT_DELAY_SECONDS:
-            _, prompt = self._ended.popleft()
-            key = self._key(prompt)
-            del self._by_first_block[key][prompt]
-            if not self._by_first_block[key]:
-                del self._by_first_block[key]
+    def _forget(self, prompt: _Prompt) -> None:
+        key = self._key(prompt)
+        prompts = self._by_first_block.get(key, {})
+        prompts.pop(prompt, None)
+        if not prompts:
+            self._by_first_block.pop(key, None)

@@ -61,6 +61,7 @@ class Executor:
         self.events = deque(maxlen=args.kv_cache_config.event_buffer_max_size)
         self.transfers_paused = False
         self.failing_calls = 0  # so many of the next calls for statistics miss their deadline
+        self.failing_calls_consume = False  # as when only their answer is late
         self.stopped = False
         self._fatal_error = None
         self._args = args
@@ -124,6 +125,8 @@ class Executor:
     def drain(self, buffer, timeout):
         if buffer is self.stats and self.failing_calls:
             self.failing_calls -= 1
+            if self.failing_calls_consume:
+                buffer.clear()
             raise RPCError("Request 'fetch_stats_wait_async' timed out")
         deadline = time.monotonic() + (timeout or 0)
         while not buffer and time.monotonic() < deadline:
