@@ -5,6 +5,8 @@ import os
 import queue
 import signal
 import sys
+import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -31,7 +33,7 @@ from tests.support.engines import answer, request, running, until
 
 INFO = EngineInfo(Layout("scripted", "none", "float32", 16), "cpu", 100, 64, 4, 64)
 TICKET = Ticket(INFO.layout, 1, 0, ())
-HANGS, CRASHES, EXITS, BREAKS_SEND = range(4)
+HANGS, CRASHES, EXITS, BREAKS_SEND, BLOCKS_SEND, BREAKS_PROGRESS = range(6)
 
 either_client = pytest.mark.parametrize("client_type", [InProcessClient, ChildProcessClient])
 
@@ -49,6 +51,10 @@ class ScriptedEngine:
     def send(self, command):
         if isinstance(command, Request) and command.prompt[0] == BREAKS_SEND:
             raise KeyError("no such slot")
+        if isinstance(command, Request) and command.prompt[0] == BLOCKS_SEND:
+            time.sleep(2)
+        if isinstance(command, Request) and command.prompt[0] == BREAKS_PROGRESS:
+            self.progress = lambda: 1 // 0
         self._commands.put(command)
 
     def progress(self):
@@ -157,3 +163,32 @@ async def test_a_broken_listener_costs_no_frame():
     async with running(scripted()) as client:
         client.add_listener(lambda batch: 1 / 0)
         assert (await anext(client.submit(request([HANGS])))).token_ids == (7,)
+
+
+@either_client
+async def test_a_heartbeat_that_fails_ends_the_engine(client_type):
+    async with running(scripted(), client_type) as client:
+        response = await asyncio.wait_for(answer(client, request([BREAKS_PROGRESS])), 20)
+    assert response.failure.kind == "engine_dead" and "ZeroDivision" in response.failure.message
+
+
+@either_client
+async def test_a_client_that_fails_on_a_report_ends_its_requests(client_type):
+    async with running(scripted(), client_type) as client:
+        client._router.route = Mock(side_effect=KeyError("lost"))
+        response = await asyncio.wait_for(answer(client, request([HANGS])), 20)
+    assert response.failure.kind == "engine_dead" and "KeyError" in response.failure.message
+
+
+async def test_a_child_that_a_signal_without_a_name_kills_is_reported():
+    async with running(scripted(), ChildProcessClient) as client:
+        os.kill(client.pid, signal.SIGRTMIN + 1)
+        cause = await asyncio.wait_for(client.wait_ended(), 20)
+    assert cause == f"the engine process ended with signal {signal.SIGRTMIN + 1}"
+
+
+async def test_a_command_that_the_child_is_stuck_in_shows_in_its_heartbeats():
+    async with running(scripted(), ChildProcessClient) as client:
+        client.submit(request([BLOCKS_SEND]))
+        await until(lambda: client.thread_progress == {"commands": 1})
+        await until(lambda: client.thread_progress == {})

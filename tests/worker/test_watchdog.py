@@ -1,6 +1,10 @@
+import asyncio
+import threading
+
 import pytest
 
-from baton.worker.watchdog import LOOK_SECONDS, Signs, Watchdog
+from baton.worker.watchdog import LOOK_SECONDS, Signs, Watchdog, watch_engine
+from tests.support.engines import BuiltinKit, running
 
 
 def verdict(signs_at, freeze_seconds=5, step_seconds=60):
@@ -44,3 +48,28 @@ def test_verdicts(signs_at, expected):
 def test_zero_is_no_limit():
     assert verdict(lambda n: (0, 0, 7), freeze_seconds=0) == (60, "a step has not")
     assert verdict(lambda n: (0, 0, 7), freeze_seconds=0, step_seconds=0) is None
+
+
+@pytest.mark.parametrize(
+    ("threads_at", "expected"),
+    [
+        (lambda n: {"transfer": n // 200}, None),
+        (lambda n: {"tower": 7} if n % 200 else {}, None),
+        (lambda n: {"images": n, "transfer": 7}, (60, "its transfer thread has")),
+    ],
+    ids=["slow", "idle-now-and-then", "one-of-two-stalls"],
+)
+def test_each_thread_is_watched_by_itself_while_steps_go_on(threads_at, expected):
+    assert verdict(lambda n: (n, n, n, threads_at(n))) == expected
+
+
+async def test_a_stalled_transfer_thread_ends_an_idle_engine(tiny_model):
+    async with running(BuiltinKit(tiny_model).spec("decode")) as client:
+        watching = asyncio.create_task(watch_engine(client, Watchdog(0, 1)))
+        wake = threading.Event()
+        client._engine._transport._tasks.put(wake.wait)
+        try:
+            await asyncio.wait_for(watching, 20)
+        finally:
+            wake.set()
+        assert "its transfer thread has stood still for 1 s" in await client.wait_ended()

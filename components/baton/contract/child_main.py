@@ -12,10 +12,21 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
+from msgspec.structs import replace
+
+from baton.contract.background import start_thread
 from baton.contract.codec import StreamDecoder, encode_framed
 from baton.contract.engine import Engine, host_engine
 from baton.contract.log_format import start_logging
-from baton.contract.messages import Command, EngineFailed, EngineSpec, Message, Report, Shutdown
+from baton.contract.messages import (
+    Command,
+    EngineFailed,
+    EngineSpec,
+    Heartbeat,
+    Message,
+    Report,
+    Shutdown,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -27,13 +38,14 @@ class _EngineHost:
         self._connection = connection
         self._write_lock = threading.Lock()
         self._engine: Engine | None = None
+        self._commands_begun = self._commands_ended = 0
 
     def serve(self) -> NoReturn:
         messages = self._messages()
         spec = next(messages, None)
         if not isinstance(spec, EngineSpec):
             _exit(1)
-        threading.Thread(target=self._forward, args=(messages,), daemon=True).start()
+        start_thread("commands", lambda: self._forward(messages), self._fail)
         gc.disable()  # or a third of an engine's import goes into scanning objects that last
         _exit(0 if host_engine(spec, self._report, self._adopt, _resume_collecting) else 1)
 
@@ -47,20 +59,30 @@ class _EngineHost:
                 yield from decoder.feed(data)
 
     def _report(self, report: Report) -> None:
+        if isinstance(report, Heartbeat) and self._commands_begun != self._commands_ended:
+            report = replace(report, threads=report.threads | {"commands": self._commands_begun})
         data = encode_framed(report)
         with self._write_lock, contextlib.suppress(ConnectionError):
             self._connection.sendall(data)
 
     def _forward(self, messages: Iterator[Message]) -> None:
+        for message in messages:
+            if not isinstance(message, Command):
+                raise TypeError(f"the worker sent a {type(message).__name__}")
+            if self._engine is not None:
+                self._commands_begun += 1
+                self._engine.send(message)
+                self._commands_ended += 1
+        self._stop()
+
+    def _fail(self, error: BaseException) -> NoReturn:
         try:
-            for message in messages:
-                if not isinstance(message, Command):
-                    raise TypeError(f"the worker sent a {type(message).__name__}")
-                if self._engine is not None:
-                    self._engine.send(message)
-        except Exception as error:
-            logger.exception("The engine failed")
+            logger.error("The engine failed", exc_info=error)
             self._report(EngineFailed(f"{type(error).__name__}: {error}"))
+        finally:
+            self._stop()
+
+    def _stop(self) -> NoReturn:
         try:
             if self._engine is not None:
                 self._engine.send(Shutdown())

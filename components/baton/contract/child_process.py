@@ -9,12 +9,14 @@ import socket
 import subprocess
 import sys
 
+from baton.contract.background import Tasks
 from baton.contract.client import EngineClient
 from baton.contract.codec import CodecError, StreamDecoder, encode_framed
 from baton.contract.log_format import logs_json
 from baton.contract.messages import Command, EngineSpec
 
 _EXIT_SECONDS = 30
+_KILL_SECONDS = 5
 _READ_BYTES = 2**20
 
 
@@ -42,7 +44,8 @@ class ChildProcessClient(EngineClient):
             )
         reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=_READ_BYTES)
         self._writer.write(first_message)
-        self._reading = asyncio.create_task(self._read(reader, self._process))
+        self._tasks = Tasks(self._fail)
+        self._tasks.spawn(self._read(reader, self._process))
 
     async def _read(self, reader: asyncio.StreamReader, process: subprocess.Popen[bytes]) -> None:
         decoder = StreamDecoder()
@@ -55,8 +58,7 @@ class ChildProcessClient(EngineClient):
             self._end(f"the engine broke the protocol: {error}")
             process.kill()
         status = await _wait_or_kill(process)
-        how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
-        self._end(f"the engine process ended with {how}")
+        self._end(f"the engine process {_describe_end(status)}")
 
     def _send(self, command: Command) -> None:
         if self._writer is not None and not self._writer.is_closing():
@@ -69,9 +71,27 @@ class ChildProcessClient(EngineClient):
             await _wait_or_kill(self._process)
 
 
-async def _wait_or_kill(process: subprocess.Popen[bytes]) -> int:
-    try:
-        return await asyncio.to_thread(process.wait, _EXIT_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        return await asyncio.to_thread(process.wait)
+async def _wait_or_kill(process: subprocess.Popen[bytes]) -> int | None:
+    """Its status, or None if even SIGKILL does not end it, as when it waits for a hung driver."""
+    if (status := await _wait(process, _EXIT_SECONDS)) is not None:
+        return status
+    process.kill()
+    return await _wait(process, _KILL_SECONDS)
+
+
+async def _wait(process: subprocess.Popen[bytes], seconds: float) -> int | None:
+    # Polled, since a wait on another thread would hold up this process's own exit.
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while process.poll() is None:
+                await asyncio.sleep(0.005)
+    return process.returncode
+
+
+def _describe_end(status: int | None) -> str:
+    if status is None:
+        return "does not end"
+    if status >= 0:
+        return f"ended with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"ended with signal {names.get(-status, -status)}"

@@ -41,6 +41,7 @@ class EngineClient(ABC):
         self.load = LoadSnapshot()
         self.heartbeats = 0
         self.progress: int | None = None  # in the latest heartbeat
+        self.thread_progress: dict[str, int] = {}  # likewise
         self._router = FrameRouter(self._send_if_alive)
         self.dropped_frames = self._router.dropped
         self._listeners: list[Callable[[OutputBatch], None]] = []
@@ -139,7 +140,7 @@ class EngineClient(ABC):
                 self._receive_batch(message)
             case Heartbeat():
                 self.heartbeats += 1
-                self.progress = message.progress
+                self.progress, self.thread_progress = message.progress, message.threads
             case EngineInfo():
                 self.info = message
                 self._started.set()
@@ -161,6 +162,11 @@ class EngineClient(ABC):
         for cleared in batch.cleared:
             if self._clearings:
                 self._clearings.popleft().set_result(cleared)
+
+    def _fail(self, error: BaseException) -> None:
+        """For the failure of a thread or task without which the engine cannot be reached."""
+        logger.error("The engine's client failed", exc_info=error)
+        self.give_up(f"the engine's client failed: {type(error).__name__}: {error}")
 
     def _end(self, cause: str) -> None:
         if not self._ended.is_set():

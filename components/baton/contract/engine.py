@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
+from baton.contract.background import start_thread
 from baton.contract.messages import (
     Command,
     EngineFailed,
@@ -32,6 +33,9 @@ class Engine(Protocol):
 
     `emit` may be called from any thread once `run` or `send` has been; batches arrive in the order
     of the calls. Requests have passed `limits.refusal`, and no two open ones share an id.
+
+    An engine with threads beside `run`'s may also have `thread_progress() -> dict[str, int]`, which
+    says of each by name what `progress` says of the steps, and leaves out those that are idle.
     """
 
     info: EngineInfo
@@ -54,21 +58,23 @@ def host_engine(
 ) -> bool:
     """Build and run an engine on this thread. Return whether it ended cleanly."""
     ended = threading.Event()
+
+    def fail(error: BaseException) -> None:
+        logger.error("The engine failed", exc_info=error)
+        report(EngineFailed(f"{type(error).__name__}: {error}"))
+
     try:
         factory = pkgutil.resolve_name(spec.factory)
         on_imported()
         engine: Engine = factory(spec.options, report)
         on_built(engine)
         report(engine.info)
-        threading.Thread(
-            target=_beat, args=(engine, report, ended), name="heartbeat", daemon=True
-        ).start()
+        start_thread("heartbeat", lambda: _beat(engine, report, ended), fail)
         engine.run()
     except StartError as error:
         report(EngineFailed(str(error)))
     except BaseException as error:  # even SystemExit: open requests still need their last frame
-        logger.exception("The engine failed")
-        report(EngineFailed(f"{type(error).__name__}: {error}"))
+        fail(error)
     else:
         return True
     finally:
@@ -77,5 +83,6 @@ def host_engine(
 
 
 def _beat(engine: Engine, report: Callable[[Report], None], ended: threading.Event) -> None:
+    thread_progress = getattr(engine, "thread_progress", dict)
     while not ended.wait(_HEARTBEAT_SECONDS):
-        report(Heartbeat(engine.progress()))
+        report(Heartbeat(engine.progress(), thread_progress()))

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
-import threading
 
+from baton.contract.background import start_thread
 from baton.contract.client import EngineClient
 from baton.contract.engine import Engine, host_engine
 from baton.contract.messages import Command, EngineFailed, EngineSpec, Report, Shutdown
@@ -19,8 +19,7 @@ class InProcessClient(EngineClient):
 
     async def _launch(self, spec: EngineSpec) -> None:
         self._loop = asyncio.get_running_loop()
-        self._thread = threading.Thread(target=self._host, args=(spec,), name="engine", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("engine", lambda: self._host(spec), self._report_failure)
 
     def _host(self, spec: EngineSpec) -> None:
         host_engine(spec, self._report, self._adopt)
@@ -34,7 +33,17 @@ class InProcessClient(EngineClient):
 
     def _report(self, report: Report) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody listens
-            self._loop.call_soon_threadsafe(self._receive, report)
+            self._loop.call_soon_threadsafe(self._receive_or_fail, report)
+
+    def _receive_or_fail(self, report: Report) -> None:
+        try:
+            self._receive(report)
+        except Exception as error:  # the batch's other frames are lost with it
+            self._fail(error)
+
+    def _report_failure(self, error: BaseException) -> None:
+        logger.error("The engine failed", exc_info=error)
+        self._report(EngineFailed(f"{type(error).__name__}: {error}"))
 
     def _send(self, command: Command) -> None:
         if (engine := self._engine) is None:
@@ -42,8 +51,7 @@ class InProcessClient(EngineClient):
         try:
             engine.send(command)
         except Exception as error:
-            logger.exception("The engine failed")
-            self._report(EngineFailed(f"{type(error).__name__}: {error}"))
+            self._report_failure(error)
             with contextlib.suppress(Exception):
                 engine.send(Shutdown())
 

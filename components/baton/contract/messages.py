@@ -352,6 +352,7 @@ class Heartbeat(Tagged, frozen=True):
     """Sent for a running engine several times a second, even in mid-step."""
 
     progress: int | None = None  # see `Engine.progress`
+    threads: dict[str, int] = {}  # the same for each other thread that has work due, by its name
 
 
 class EngineFailed(Tagged, frozen=True):

@@ -1,7 +1,7 @@
 """What every encode worker's engine does alike."""
 
 from abc import ABC, abstractmethod
-from queue import SimpleQueue
+from queue import Queue
 
 from baton.contract import (
     CacheCleared,
@@ -21,7 +21,7 @@ class EncoderLoop(ABC):
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
-        self._inbox: SimpleQueue[object] = SimpleQueue()
+        self._inbox: Queue[object] = Queue()
 
     def send(self, command: Command) -> None:
         self._inbox.put(command)

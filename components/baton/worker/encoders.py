@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 SIGN_OF_LIFE_SECONDS = 0.5  # an encoder at work sends an empty chunk this often
 _SILENCE_SECONDS = 3
+_ANSWER_SECONDS = 60  # with its queue; after that this worker is likely to be quicker by itself
 _SHUN_SECONDS = 10
 
 
@@ -50,7 +51,9 @@ class Encoders:
         except Exception as error:  # Dynamo raises no narrower type
             context.stop_generating()
             self._shunned_until[encoder] = time.monotonic() + _SHUN_SECONDS
-            cause = f"the encode worker {encoder} failed: {str(error) or 'it fell silent'}"
+            cause = (
+                f"the encode worker {encoder} failed: {str(error) or 'it did not answer in time'}"
+            )
         self._fall_back(images, cause)
         return None
 
@@ -59,7 +62,7 @@ class Encoders:
             "token_ids": list(request.prompt),  # TensorRT-LLM's encoder reads them
             "images": [base64.b64encode(image.data).decode() for image in request.images],
         }
-        async with asyncio.timeout(_SILENCE_SECONDS) as silence:
+        async with asyncio.timeout(_ANSWER_SECONDS), asyncio.timeout(_SILENCE_SECONDS) as silence:
             chunks = await self._client.direct(body, encoder, annotated=False, context=context)
             async for chunk in chunks:
                 if chunk:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import psutil
@@ -15,6 +16,7 @@ class Signs(NamedTuple):
     heartbeats: int
     cpu_seconds: float  # a call that keeps the interpreter to itself stops heartbeats, but not this
     progress: int | None
+    threads: Mapping[str, int] = {}  # the progress of the engine's other threads
 
 
 class Watchdog:
@@ -25,6 +27,7 @@ class Watchdog:
         self._step_seconds = step_seconds
         self._last: Signs | None = None
         self._frozen_for = self._stuck_for = 0.0
+        self._threads_stuck_for: dict[str, float] = {}
 
     def look(self, signs: Signs) -> str | None:
         """Call it every `LOOK_SECONDS`. Return what is wrong with the engine, if anything."""
@@ -36,10 +39,20 @@ class Watchdog:
         stuck = signs.progress == last.progress and (silent or signs.progress is not None)
         self._frozen_for = self._frozen_for + LOOK_SECONDS if frozen else 0
         self._stuck_for = self._stuck_for + LOOK_SECONDS if stuck else 0
+        self._threads_stuck_for = {
+            name: self._threads_stuck_for.get(name, 0) + LOOK_SECONDS
+            for name, progress in signs.threads.items()
+            if last.threads.get(name) == progress
+        }
         if 0 < self._freeze_seconds <= self._frozen_for:
             return f"it has been frozen for {self._freeze_seconds:g} s (--engine-freeze-seconds)"
         if 0 < self._step_seconds <= self._stuck_for:
             return f"a step has not ended in {self._step_seconds:g} s (--engine-step-seconds)"
+        for name, seconds in self._threads_stuck_for.items():
+            if 0 < self._step_seconds <= seconds:
+                return (
+                    f"its {name} thread has stood still for {seconds:g} s (--engine-step-seconds)"
+                )
         return None
 
 
@@ -56,4 +69,4 @@ def _signs(client: EngineClient) -> Signs:
         with contextlib.suppress(psutil.Error):  # its client reports a death
             times = psutil.Process(client.pid).cpu_times()
             cpu_seconds = times.user + times.system
-    return Signs(client.heartbeats, cpu_seconds, client.progress)
+    return Signs(client.heartbeats, cpu_seconds, client.progress, client.thread_progress)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from baton.contract import (
     Sampling,
     Shutdown,
 )
+from baton.contract.background import Tasks, start_thread
 from baton.engines.causes import CauseLog
 from baton.engines.trtllm.abilities import Abilities
 from baton.engines.trtllm.image_inputs import ImageInputs
@@ -71,9 +72,10 @@ class TrtllmEngine:
         self._loop_ended: asyncio.Future[None] = self._loop.create_future()
         self._stopping = threading.Event()
         self._cause_of_death: BaseException | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._open: dict[str, tuple[Request, Reply, asyncio.Task[None]]] = {}
-        self._outbox = Outbox(emit, info)
+        self._spawn = Tasks(self._die).spawn
+        self._turns = 0
+        self._open: dict[str, tuple[Request, Reply, asyncio.Future[None]]] = {}
+        self._outbox = Outbox(emit, info, self._die)
         self._events = EventTranslator(info.layout.block_size)
         self._metrics = NativeMetrics(library, str(llm.args.model))
         abilities = Abilities.of(library, llm.args, info)
@@ -119,10 +121,12 @@ class TrtllmEngine:
     def progress(self) -> int | None:
         return self._progress.mark() if self._open else None
 
+    def thread_progress(self) -> dict[str, int]:
+        return {"adapter": self._turns}
+
     def run(self) -> None:
         # The loop has a thread of its own: a call into a dead engine can block it for good.
-        thread = threading.Thread(target=self._run_loop, name="trtllm-loop", daemon=True)
-        thread.start()
+        thread = start_thread("trtllm-loop", self._run_loop, self._die)
         self._stopping.wait()
         self._launcher.close()
         self._call(self._loop_ended.set_result, None)
@@ -133,11 +137,8 @@ class TrtllmEngine:
         shut_down(self._llm)
 
     def _run_loop(self) -> None:
-        try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-                runner.run(self._serve())
-        except BaseException as error:
-            self._die(error)
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve())
 
     async def _serve(self) -> None:
         self._outbox.schedule()
@@ -145,15 +146,15 @@ class TrtllmEngine:
         self._spawn(self._pending.watch(self._is_pool_empty))
         llm = self._llm
         if llm.args.enable_iter_perf_stats:
-            self._stats.start(self._is_busy, self._stopping)
+            self._stats.start(self._is_busy, self._stopping, self._die)
         if llm.args.kv_cache_config.event_buffer_max_size > 0:
             fetch = partial(llm.get_kv_cache_events, timeout=0)
             events = Poller(
                 "KV events", fetch, partial(self._call, self._take_events), _EVENTS_SECONDS
             )
-            events.start(self._is_busy, self._stopping)
+            events.start(self._is_busy, self._stopping, self._die)
         if hasattr(llm, "_check_health"):  # nothing public tells that an idle engine has died
-            threading.Thread(target=self._watch_health, name="trtllm-health", daemon=True).start()
+            start_thread("trtllm-health", self._watch_health, self._die)
         await self._loop_ended
 
     def _handle(self, command: Command) -> None:
@@ -259,6 +260,7 @@ class TrtllmEngine:
 
     async def _publish_metrics(self) -> None:
         while True:
+            self._turns += 1
             if (text := self._metrics.text_if_changed()) is not None:
                 self._outbox.set_native_metrics(text)
             await asyncio.sleep(_METRICS_SECONDS)
@@ -275,17 +277,6 @@ class TrtllmEngine:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(guarded)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
-        return task
-
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()) is not None:
-            self._die(error)
-
     def _die(self, error: BaseException) -> None:
         if not self._stopping.is_set():
             self._cause_of_death = error
@@ -294,8 +285,8 @@ class TrtllmEngine:
 
 def shut_down(llm: Any, seconds: int = _SHUTDOWN_SECONDS) -> None:
     """`LLM.shutdown` joins the engine's processes, which never ends if one of them is stuck."""
-    thread = threading.Thread(target=llm.shutdown, name="trtllm-shutdown", daemon=True)
-    thread.start()
+    on_failure = partial(logger.warning, "TensorRT-LLM did not stop cleanly: %s")
+    thread = start_thread("trtllm-shutdown", llm.shutdown, on_failure)
     thread.join(seconds)
     if thread.is_alive():
         logger.warning("TensorRT-LLM did not stop within %d s", seconds)

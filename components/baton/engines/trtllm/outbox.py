@@ -19,6 +19,7 @@ from baton.contract import (
     Total,
     TransferReport,
 )
+from baton.contract.background import OnFailure
 from baton.engines.trtllm.iterations import Stats, rank_of, step_report
 
 RequestState = Literal["waiting", "transferring", "running"]
@@ -27,7 +28,7 @@ RequestState = Literal["waiting", "transferring", "running"]
 class Outbox:
     """Use it on the event loop only. A change of the counters goes out with the next batch."""
 
-    def __init__(self, emit: Emit, info: EngineInfo) -> None:
+    def __init__(self, emit: Emit, info: EngineInfo, on_failure: OnFailure) -> None:
         self.requests: Counter[RequestState] = Counter(
             {"waiting": 0, "transferring": 0, "running": 0}
         )
@@ -44,6 +45,7 @@ class Outbox:
             self._images.update({"encoded": 0, "transferred": 0})
             self._totals["image_fallbacks"] = 0
         self._emit = emit
+        self._on_failure = on_failure
         self._num_blocks = info.num_blocks
         self._used_blocks = [0] * info.data_parallel_size
         self._knows_blocks = False
@@ -126,7 +128,10 @@ class Outbox:
         self._steps, self._queue_seconds, self._cleared = [], [], []
         self._frames, self._kv_events, self._transfers = [], [], []
         self._native_metrics, self._due = None, False
-        self._emit(batch)
+        try:
+            self._emit(batch)
+        except Exception as error:  # its requests would wait for these frames for ever
+            self._on_failure(error)
 
     def _load(self) -> LoadSnapshot:
         # The engine counts reusable blocks as free, and those that await a pull as used.

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from baton.contract.background import OnFailure, start_thread
 from baton.engines.causes import CauseLog
 
 logger = logging.getLogger(__name__)
@@ -30,10 +31,10 @@ class Poller:
         self._busy_seconds = busy_seconds
         self._causes = CauseLog(logger, f"TensorRT-LLM gave no {subject}; it is asked again: %s")
 
-    def start(self, is_busy: Callable[[], bool], stopping: threading.Event) -> None:
-        threading.Thread(
-            target=self._run, args=(is_busy, stopping), name="trtllm-poll", daemon=True
-        ).start()
+    def start(
+        self, is_busy: Callable[[], bool], stopping: threading.Event, on_failure: OnFailure
+    ) -> None:
+        start_thread("trtllm-poll", lambda: self._run(is_busy, stopping), on_failure)
 
     def _run(self, is_busy: Callable[[], bool], stopping: threading.Event) -> None:
         while not stopping.is_set():

@@ -5,8 +5,7 @@ import contextlib
 import logging
 import secrets
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from baton.contract import Layout, Request, Sampling, Ticket
 from baton.engines.trtllm.abilities import Abilities
@@ -18,7 +17,7 @@ from baton.engines.trtllm.salts import is_single_use
 
 logger = logging.getLogger(__name__)
 
-Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+Spawn = Callable[[Awaitable[None]], object]
 
 _REMEMBERED_HANDOFFS = 65536
 

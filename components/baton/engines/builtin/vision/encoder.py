@@ -30,6 +30,9 @@ class EncoderEngine(EncoderLoop):
     def progress(self) -> int | None:
         return self._service.progress()
 
+    def thread_progress(self) -> dict[str, int]:
+        return self._service.thread_progress()
+
     def _handle(self, item: object) -> End | None:
         match item:
             case Request():

@@ -27,7 +27,7 @@ class PullFailed(Exception):
 
 
 class Exchange:
-    """Use it on `loop`, except for `release` and `close`."""
+    """Use it on `loop`, except for `release`, `thread_progress` and `close`."""
 
     def __init__(
         self,
@@ -74,6 +74,9 @@ class Exchange:
 
     def release(self, lease: Lease) -> None:
         self._agent.release(lease)
+
+    def thread_progress(self) -> dict[str, int]:
+        return {f"image {name}": turns for name, turns in self._agent.thread_progress().items()}
 
     def close(self) -> None:
         self._agent.close()

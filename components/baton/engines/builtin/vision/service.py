@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
-import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from baton.contract import EncodedImage, Failure, LoadSnapshot, Request, Ticket
+from baton.contract.background import Tasks, start_thread
 from baton.engines.builtin.vision.cache import Embedding
 from baton.engines.builtin.vision.embedder import Embedder, ImagesRefused, LengthCheck
 from baton.engines.builtin.vision.exchange import Exchange
@@ -16,6 +17,9 @@ from baton.engines.builtin.vision.results import Embedded, ImagesChanged, Post
 from baton.transfer.events import TransferCrashed
 
 logger = logging.getLogger(__name__)
+
+_TURN_SECONDS = 0.2
+_CLOSE_SECONDS = 5
 
 
 class ImageService:
@@ -26,9 +30,13 @@ class ImageService:
         self._post = post
         self._loop = asyncio.new_event_loop()
         self._exchange: Exchange | None = None
-        self._tasks: dict[object, asyncio.Task[None]] = {}
-        self._thread = threading.Thread(target=self._loop.run_forever, name="images", daemon=True)
-        self._thread.start()
+        self._tasks: dict[object, asyncio.Future[None]] = {}
+        self._background = Tasks(self._crash)
+        self._turns = 0
+        # An error in a callback would otherwise leave a request waiting for its result.
+        self._loop.set_exception_handler(self._handle_loop_error)
+        self._loop.call_soon(self._turn)
+        self._thread = start_thread("images", self._loop.run_forever, self._crash)
 
     def connect(self, lease_seconds: float, timeout_seconds: float) -> None:
         """Start NIXL, without which embeddings neither come nor go."""
@@ -38,10 +46,10 @@ class ImageService:
         """One `Embedded` follows, unless cancelled. Its image ticket is released either way."""
 
         def start() -> None:
-            task = self._tasks[owner] = self._loop.create_task(self._serve(owner, request, check))
+            task = self._tasks[owner] = self._background.spawn(self._serve(owner, request, check))
             task.add_done_callback(finish)
 
-        def finish(task: asyncio.Task[None]) -> None:
+        def finish(task: asyncio.Future[None]) -> None:
             if self._tasks.get(owner) is task:
                 del self._tasks[owner]
             self.release(request.image_ticket.images if request.image_ticket else ())
@@ -63,6 +71,12 @@ class ImageService:
     def progress(self) -> int | None:
         return self.embedder.calls if self.embedder.busy else None
 
+    def thread_progress(self) -> dict[str, int]:
+        threads = {"images": self._turns}
+        if (calls := self.progress()) is not None:
+            threads["vision tower"] = calls
+        return threads if self._exchange is None else threads | self._exchange.thread_progress()
+
     def add_to(self, load: LoadSnapshot) -> LoadSnapshot:
         totals = load.totals.copy()
         totals["image_fallbacks"] = self.embedder.fallbacks
@@ -74,13 +88,15 @@ class ImageService:
         return replace(load, totals=totals, images=counts, image_leases=open_leases)
 
     def close(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result()
+        with contextlib.suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result(_CLOSE_SECONDS)
         self._call(self._loop.stop)
-        self._thread.join()
+        self._thread.join(_CLOSE_SECONDS)
         self.embedder.close()
         if self._exchange is not None:
             self._exchange.close()
-        self._loop.close()
+        if not self._thread.is_alive():
+            self._loop.close()
 
     async def _serve(self, owner: object, request: Request, check: LengthCheck) -> None:
         ticket: Ticket | None = request.image_ticket
@@ -106,6 +122,21 @@ class ImageService:
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    def _turn(self) -> None:
+        self._turns += 1
+        self._loop.call_later(_TURN_SECONDS, self._turn)
+
+    def _handle_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if "handle" in context and "exception" in context:
+            self._crash(context["exception"])
+        else:
+            loop.default_exception_handler(context)
+
+    def _crash(self, error: BaseException) -> None:
+        """The engine takes this as it takes the failure of the thread that moves embeddings."""
+        logger.error("The images thread failed", exc_info=error)
+        self._post(TransferCrashed(error))
 
     def _changed(self, crash: TransferCrashed | None) -> None:
         self._post(crash or ImagesChanged())
