@@ -1,4 +1,7 @@
+import pytest
+
 from baton.worker.origins import Origin, Origins
+from tests.support.disks import can_mount, filled, small_disk
 
 PROMPT = list(range(100))
 
@@ -24,3 +27,13 @@ def test_a_full_disk_costs_one_warning_and_no_request(caplog):
         origins.note(request_id, PROMPT, Origin(100, 0))
     assert origins.recall("a", PROMPT) is None
     assert len(caplog.records) == 1
+
+
+def test_a_disk_that_fills_later_loses_no_record(tmp_path):
+    if not can_mount():
+        pytest.skip("needs the right to mount a file system")
+    with small_disk(tmp_path, 256):
+        origins = Origins(tmp_path / "origins")
+        with filled(tmp_path):
+            origins.note("a", PROMPT, Origin(100, 64))
+            assert origins.recall("a", PROMPT) == (100, 64, 0)

@@ -4,9 +4,11 @@ Dynamo migrates a request by sending it again under the same id, with the answer
 the prompt and nothing to mark it. Penalties and usage need to know where the client's part ends.
 """
 
+import contextlib
 import hashlib
 import logging
 import os
+import shutil
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 _RECORD = struct.Struct("<8sIIQ")  # a check value, and an `Origin`
 _SLOTS = 2**20
+_FILE_BYTES = _SLOTS * _RECORD.size
+_ROOM_TO_SPARE = 10  # on a disk with less than this many times the size, the file stays sparse
 _CHECKED_TOKENS = 32
 
 
@@ -26,7 +30,7 @@ class Origin(NamedTuple):
 
 
 class Origins:
-    """A hash table of fixed size in a sparse file, which all workers of a state directory share.
+    """A hash table of fixed size in a file, which all workers of a state directory share.
 
     So it outlives the worker that died, and needs no cleaning: a new record overwrites an old one.
     Nor does it need a lock, since a torn or foreign record fails its check.
@@ -35,6 +39,10 @@ class Origins:
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._has_failed = False
+        # A file that has its room already can still be written when the disk is full.
+        with contextlib.suppress(OSError):
+            if shutil.disk_usage(path).free >= _ROOM_TO_SPARE * _FILE_BYTES:
+                os.posix_fallocate(self._descriptor, 0, _FILE_BYTES)
 
     def note(self, request_id: str, prompt: Sequence[int], origin: Origin) -> None:
         self._write(request_id, _RECORD.pack(_check(request_id, prompt, origin), *origin))
