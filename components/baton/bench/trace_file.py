@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from baton.bench.trace_values import CellError, read_counts, read_hash_ids, read_seconds
+from baton.bench.trace_values import TIME_UNITS, CellError, read_counts, read_hash_ids, read_seconds
 from baton.bench.workload import MAX_REQUESTS
 from baton.errors import BatonError
 
@@ -29,8 +29,11 @@ _REQUIRED = {
     "input": "ContextTokens or input_length",
     "output": "GeneratedTokens or output_length",
 }
+MAX_BYTES = 2 << 30
+MAX_YEARS = 100  # far beyond, a simulated step no longer moves the clock
+_MAX_CELL_LENGTH = 1000
 _HEADER_LINES = 50
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]|(?:#|//|```).*)*")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]|(?:#|//|```).*)*+")
 
 _Record = tuple[int, dict[str, Any]]  # a line number, and the values by column
 
@@ -65,6 +68,9 @@ def _rows(records: list[_Record], unit: str | None, usual_unit: str | None) -> l
         for line, values in records:
             if values.get(name) in (None, ""):
                 raise CellError(line, f"this row has no {_REQUIRED[name]}")
+            if isinstance(values[name], dict | list) or len(str(values[name])) > _MAX_CELL_LENGTH:
+                problem = f"one value of up to {_MAX_CELL_LENGTH:,} characters"
+                raise CellError(line, f"expected {problem} as {_REQUIRED[name]}")
         return [(line, str(values[name]).strip()) for line, values in records]
 
     times = read_seconds(column("time"), unit, usual_unit)
@@ -75,14 +81,22 @@ def _rows(records: list[_Record], unit: str | None, usual_unit: str | None) -> l
             records, times, counts[: len(records)], counts[len(records) :], strict=True
         )
     ]
-    return sorted(rows, key=lambda row: row.seconds)
+    rows.sort(key=lambda row: row.seconds)
+    if rows[-1].seconds > MAX_YEARS * 365 * TIME_UNITS["days"]:
+        raise CellError(rows[-1].line, f"this time is over {MAX_YEARS} years after the earliest")
+    return rows
 
 
 def _read_text(path: Path) -> str:
+    data = bytearray()
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:  # in pieces, since a pipe or a device has no size
+            while len(data) <= MAX_BYTES and (piece := file.read(1 << 20)):
+                data += piece
     except OSError as error:
         raise BatonError(f"cannot read the trace {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise BatonError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB; keep its first rows")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Every value that counts is ASCII, so the rest may be in any code page.
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")

@@ -43,6 +43,6 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         rendering = (dynamo if arguments.to == "dynamo" else kubernetes).render(graph, rdma)
     refuse_secrets(rendering, graph, os.environ)
-    sys.stdout.buffer.write(os.fsencode(rendering.text))
+    sys.stdout.buffer.write(rendering.text.encode(errors="surrogateescape"))  # UTF-8 anywhere
     for note in rendering.notes:
         print(f"note: {note}", file=sys.stderr)

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from baton.errors import BatonError
 from baton.gateways.settings import API_KEY_VARIABLE
 from baton.graph.keys import SECRETS
 from baton.graph.overrides import apply_override
@@ -18,7 +19,7 @@ from baton.graph.secrets import Secrets
 from baton.graph.variables import escape, expand, mask, names_in, unmask
 from baton.settings.declare import settings_of
 from baton.settings.worker import WorkerSettings
-from baton.settings.yaml_file import Section, parse_yaml, read_scalar, spelling_of
+from baton.settings.yaml_file import MAX_CHARACTERS, Section, parse_yaml, read_scalar, spelling_of
 
 KeyPath = tuple[Any, ...]
 
@@ -36,6 +37,7 @@ def load(
     for assignment in sets:
         with problems.noted():
             apply_override(top, assignment)
+    _check_size(top, environ)
     names = [name for *_, written in _scalars(top) for name in names_in(written)]
     stored = Section(top.place)
     if "secrets" in top:  # first, since they decide how the rest is filled in
@@ -56,6 +58,18 @@ def portable_text(top: Section, default_name: str) -> str:
     if named.get("name") in (None, ""):
         named["name"] = default_name
     return str(yaml.serialize(_node(named, ()), Dumper=yaml.BaseDumper, width=sys.maxsize))
+
+
+def _check_size(top: Section, environ: Mapping[str, str]) -> None:
+    """Before any variable is filled in, since each use of one is a copy."""
+    lengths, size = {name: len(value) for name, value in environ.items()}, 0
+    for *_, place, written in _scalars(top):
+        size += len(written) + sum(lengths.get(name, 0) for name in names_in(written))
+        if size > MAX_CHARACTERS:
+            raise BatonError(
+                f"{place}: with its variables and --set, the graph expands to more than "
+                f"{MAX_CHARACTERS >> 20} MiB of text"
+            )
 
 
 def _add_from_environment(top: Section, environ: Mapping[str, str], key_declared: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from baton.errors import BatonError
 from baton.graph.variables import escape
 from baton.settings.spelling import suggestion
-from baton.settings.yaml_file import Section
+from baton.settings.yaml_file import MAX_DEPTH, Section
 
 
 def apply_override(top: Section, assignment: str) -> None:
@@ -14,6 +14,8 @@ def apply_override(top: Section, assignment: str) -> None:
     keys = path.split(".")
     if not equals or not all(keys):
         raise BatonError(f"--set {path}: expected PATH=VALUE, as in workers.decode.replicas=2")
+    if len(keys) > MAX_DEPTH:
+        raise BatonError(f"--set {path}: nested more than {MAX_DEPTH} levels deep")
     place, section, name = f"--set {path}", top, ""
     removes = not value and keys[-2:-1] != ["env"]
     for depth in range(len(keys)):

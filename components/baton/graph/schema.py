@@ -29,6 +29,21 @@ __all__ = [
 ]
 
 DEFAULT_HEARTBEAT_SECONDS = 5
+MAX_GROUPS = 256
+MAX_NODES = MAX_WORKERS = 1024
+MAX_PROBLEMS = 100
+
+
+class _FirstProblems(Problems):
+    """Ends the reading after many mistakes, since each one costs a search for the nearest name."""
+
+    class TooMany(Exception):
+        """No `BatonError`, which would only be noted as one more."""
+
+    def append(self, problem: str) -> None:
+        if len(self) == MAX_PROBLEMS:
+            raise self.TooMany
+        super().append(problem)
 
 
 def shipped_graphs() -> dict[str, Path]:
@@ -40,7 +55,7 @@ def shipped_graphs() -> dict[str, Path]:
 
 def find_graph(name: str) -> Path:
     path, shipped = Path(name), shipped_graphs()
-    if path.exists() and not path.is_dir():
+    if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path's raises on a long name)
         return path
     if name not in shipped:
         raise BatonError(
@@ -60,9 +75,22 @@ def parse_graph(
     text: str, path: Path, environ: Mapping[str, str] | None = None, sets: Sequence[str] = ()
 ) -> Graph:
     """Like `read_graph`. `path` need not exist: it names the text, and its folder holds files."""
-    problems = Problems()
-    environ = os.environ if environ is None else environ
+    problems = _FirstProblems()
+    try:
+        return _parse(text, path, os.environ if environ is None else environ, sets, problems)
+    except _FirstProblems.TooMany:
+        last = f"{path}: stopped after {MAX_PROBLEMS} mistakes"
+        raise BatonError("\n".join(dict.fromkeys([*problems, last]))) from None
+
+
+def _parse(
+    text: str, path: Path, environ: Mapping[str, str], sets: Sequence[str], problems: Problems
+) -> Graph:
     document, secrets = load(text, str(path), environ, sets, problems)
+    for key, limit, what in (("workers", MAX_GROUPS, "groups"), ("nodes", MAX_NODES, "nodes")):
+        if isinstance(document.get(key), Section) and len(document[key]) > limit:
+            problems.add(document, key, f"a graph has at most {limit:,} {what}")
+            problems.raise_any()
     top = keys.GRAPH.read_keys(document, problems)
     frontend, gateway, balance = _section(top, "frontend"), top.get("gateway"), top.get("balance")
     nodes = {name: _node(name, _section(top["nodes"], name)) for name in top.get("nodes", ())}
@@ -93,6 +121,8 @@ def parse_graph(
     problems.raise_any()
     if not any(group.replicas and group.role in ("decode", "aggregated") for group in graph.groups):
         problems.add(document, "workers", "no worker could answer; add a decode or aggregated one")
+    if sum(group.replicas for group in graph.groups) > MAX_WORKERS:
+        problems.add(document, "workers", f"a graph has at most {MAX_WORKERS:,} workers")
     if (etcd := graph.discovery.etcd) and etcd.started and graph.env.get("ETCD_ENDPOINTS"):
         problem = "Baton would start an etcd that no worker uses; give this one as `discovery.etcd`"
         problems.add(document["env"], "ETCD_ENDPOINTS", problem)

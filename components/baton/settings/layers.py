@@ -11,7 +11,7 @@ from baton.settings.declare import settings_of
 from baton.settings.entries import Entry
 from baton.settings.values import shown
 from baton.settings.worker import WorkerSettings
-from baton.settings.yaml_file import parse_yaml, read_scalar, read_yaml
+from baton.settings.yaml_file import MAX_DEPTH, parse_yaml, read_scalar, read_yaml
 
 _BY_ENGINE_KEY = {each.engine_key: each for each in settings_of(WorkerSettings) if each.engine_key}
 # Flags whose engine arguments count in tokens and in milliseconds.
@@ -79,6 +79,8 @@ def _dotted_flag(key: str, text: str) -> Iterator[Entry]:
     flag, path = f"--trtllm.{key}", tuple(key.split("."))
     if not all(path):
         raise BatonError(f"{flag}: expected --trtllm.section.key VALUE")
+    if len(path) > MAX_DEPTH:
+        raise BatonError(f"{flag}: nested more than {MAX_DEPTH} levels deep")
     if text.startswith(("[", "{")):
         value = parse_yaml(f"value: {text}", flag)["value"]
     else:
@@ -108,8 +110,13 @@ def _with_older_model(
 
 def _without_nulled(written: list[Entry], layer: list[Entry]) -> list[Entry]:
     """A null section takes back what the layers below wrote in it."""
-    nulled = tuple(f"{entry.key}." for entry in layer if entry.value is None)
-    return [entry for entry in written if not entry.key.startswith(nulled)]
+    nulled = {tuple(entry.key.split(".")) for entry in layer if entry.value is None}
+    depths = set(map(len, nulled))
+
+    def is_nulled(keys: tuple[str, ...]) -> bool:
+        return any(keys[:depth] in nulled for depth in depths if depth < len(keys))
+
+    return [entry for entry in written if not is_nulled(tuple(entry.key.split(".")))]
 
 
 def _in_range(entry: Entry) -> Entry:

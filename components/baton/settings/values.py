@@ -7,10 +7,23 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, NoReturn
 
-from baton.settings.yaml_file import read_text
+from baton.errors import BatonError
+from baton.settings.yaml_file import (
+    MAX_DEPTH,
+    MAX_KEY_LENGTH,
+    MAX_VALUES,
+    read_text,
+    whole_characters,
+)
 
 _TRUE = ("true", "1", "yes", "on")
 _FALSE = ("false", "0", "no", "off")
+_TOO_DEEP = f"the JSON is nested too deeply, at more than {MAX_DEPTH} levels"
+_MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4095
+
+
+class _PathTooLong(BatonError, ValueError):
+    """Also for the callers that expect no error from a path."""
 
 
 def to_bool(value: object) -> bool:
@@ -37,7 +50,14 @@ def to_float(value: object) -> float:
 
 
 def to_path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises on `~unknown`)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises on `~unknown`)
+    spelled = str(path).encode(errors="replace")
+    if len(spelled) > _MAX_PATH_BYTES or max(map(len, spelled.split(b"/"))) > _MAX_NAME_BYTES:
+        raise _PathTooLong(
+            f"the path is too long: it may have {_MAX_PATH_BYTES:,} bytes, "
+            f"and each name in it {_MAX_NAME_BYTES}"
+        )
+    return path
 
 
 def to_object(text: str) -> dict[str, Any]:
@@ -50,9 +70,10 @@ def to_object(text: str) -> dict[str, Any]:
         place = f"line {error.lineno}, column {error.colno}"
         raise ValueError(f"not valid JSON at {place}: {error.msg}") from None
     except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
+        raise ValueError(_TOO_DEEP) from None
     if not isinstance(value, dict):
         raise ValueError('expected a JSON object, such as {"key": 1}')
+    _check_limits(value)
     return value
 
 
@@ -71,6 +92,24 @@ def _decimal(value: object, expected: str) -> Decimal:
     if not number.is_finite():
         raise ValueError(f"expected {expected}, got {shown(value)}")
     return number
+
+
+def _check_limits(top: dict[str, Any]) -> None:
+    """JSON has the limits of a YAML file."""
+    pending: list[tuple[object, int]] = [(top, 0)]
+    for value, depth in pending:
+        if depth > MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        if isinstance(value, str):
+            whole_characters(value)
+        elif isinstance(value, list):
+            pending += [(item, depth + 1) for item in value]
+        elif isinstance(value, dict):
+            if any(len(key) > MAX_KEY_LENGTH for key in value):
+                raise ValueError(f"a key has more than {MAX_KEY_LENGTH:,} characters")
+            pending += [(item, depth + 1) for item in (*value, *value.values())]
+        if len(pending) > MAX_VALUES:
+            raise ValueError(f"the JSON has more than {MAX_VALUES:,} values")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

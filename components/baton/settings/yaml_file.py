@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
@@ -14,7 +14,9 @@ from baton.settings.spelling import suggestion
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 200_000  # counted after aliases are expanded
+MAX_CHARACTERS = MAX_BYTES  # likewise
 MAX_DEPTH = 50
+MAX_KEY_LENGTH = 1024  # YAML's own limit for a key that is written in the usual way
 
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _MARKS = {
@@ -27,6 +29,9 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99})")
 _DECIMAL = re.compile(r"[-+]?(0|[1-9][0-9]{0,99}|(?=\.[0-9]))(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _LINE_START = re.compile(r"^([ \xa0]*)([\w.-]+:[ \t\xa0]+)?")
+_SURROGATE_PAIR = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
+# Those from U+DC80 to U+DCFF stand for bytes of a path or a variable that are not UTF-8.
+_LONE_SURROGATE = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
 _FOREIGN_LINES = {
     "\t": "indent with spaces, not with a tab",
     "```": "remove the Markdown fence",
@@ -64,6 +69,8 @@ def read_text(path: Path) -> str:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BatonError(f"{path}: cannot read the file: {error.strerror}") from None
+    except ValueError as error:  # a NUL, or a character that the locale lacks
+        raise BatonError(f"{str(path)!r} cannot name a file here: {error}") from None
     if len(data) > MAX_BYTES:
         raise BatonError(f"{path}: the file is larger than the limit of {MAX_BYTES >> 20} MiB")
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
@@ -121,11 +128,67 @@ def read_scalar(text: str) -> bool | int | float | str | None:
     return float(text) if _DECIMAL.fullmatch(text) else text
 
 
+def whole_characters(text: str) -> str:
+    """Join the two escapes in which JSON writes an emoji. Raises ValueError for half of one."""
+    text = _SURROGATE_PAIR.sub(
+        lambda pair: pair[0].encode("utf-16", "surrogatepass").decode("utf-16"), text
+    )
+    if half := _LONE_SURROGATE.search(text):
+        raise ValueError(f"\\u{ord(half[0]):x} is only half of a character; write the whole one")
+    return text
+
+
+class _Composer(yaml.BaseLoader):
+    """Adds up the expanded size as it reads, so that it stops as soon as a limit is passed."""
+
+    def __init__(self, text: str, source: str) -> None:
+        super().__init__(text)
+        self._source = source
+        self._values = self._characters = self._depth = 0
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}
+
+    def documents(self) -> list[yaml.Node]:
+        nodes: list[Any] = []
+        try:
+            while self.check_node():
+                nodes.append(self.get_node())
+        except (ValueError, OverflowError):  # PyYAML passes these on from `chr` and `int`
+            self._refuse(self.line, "not valid YAML: an escape or a number is out of range")
+        return nodes
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
+        event, values, characters = self.peek_event(), self._values, self._characters
+        line = event.start_mark.line
+        if self._depth > MAX_DEPTH:
+            raise RecursionError
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        assert node is not None
+        if not isinstance(event, yaml.AliasEvent):
+            self._values += 1
+            self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+            self._sizes[node] = self._values - values, self._characters - characters
+        elif node in self._sizes:
+            self._values += self._sizes[node][0]
+            self._characters += self._sizes[node][1]
+        else:
+            self._refuse(line, "this nests without end: an alias contains itself")
+        if self._values > MAX_VALUES:
+            self._refuse(line, f"the file expands to more than {MAX_VALUES:,} values")
+        if self._characters > MAX_CHARACTERS:
+            self._refuse(line, f"the file expands to more than {MAX_CHARACTERS >> 20} MiB of text")
+        return node
+
+    def _refuse(self, line: int, problem: str) -> NoReturn:
+        raise BatonError(f"{self._source}:{line + 1}: {problem}") from None
+
+
 def _compose(text: str, source: str) -> list[yaml.Node]:
     """Parse to nodes. Errors never quote the file, since a line may hold a secret."""
     try:
         text = _tidy(text)
-        return list(yaml.compose_all(text, yaml.BaseLoader))
+        return _Composer(text, source).documents()
     except yaml.MarkedYAMLError as error:
         raise BatonError(_syntax_message(error, text, source)) from None
     except yaml.reader.ReaderError as error:
@@ -169,7 +232,6 @@ class _Builder:
 
     def __init__(self, source: str) -> None:
         self._source = source
-        self._values = 0
 
     def place(self, node: yaml.Node) -> str:
         return f"{self._source}:{node.start_mark.line + 1}"
@@ -181,14 +243,15 @@ class _Builder:
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
         assert isinstance(node, yaml.ScalarNode)
+        try:
+            node.value = whole_characters(node.value)
+        except ValueError as error:
+            raise BatonError(f"{self.place(node)}: {error}") from None
         return node.value if node.style else read_scalar(node.value)
 
     def _check(self, node: yaml.Node, depth: int) -> None:
-        self._values += 1
-        if depth > MAX_DEPTH:
-            problem = f"nested more than {MAX_DEPTH} levels deep, or an alias contains itself"
-        elif self._values > MAX_VALUES:
-            problem = f"the file expands to more than {MAX_VALUES:,} values"
+        if depth > MAX_DEPTH:  # through aliases
+            problem = f"nested more than {MAX_DEPTH} levels deep"
         elif node.tag.removeprefix("tag:yaml.org,2002:") not in _PLAIN_TAGS:
             problem = f"the tag {node.tag!r} is not supported; write a plain value"
         else:
@@ -202,6 +265,8 @@ class _Builder:
             place = self.place(key_node)
             if not isinstance(key_node, yaml.ScalarNode):
                 raise BatonError(f"{place}: a key must be a plain name; quote values with braces")
+            if len(key_node.value) > MAX_KEY_LENGTH:
+                raise BatonError(f"{place}: a key has more than {MAX_KEY_LENGTH:,} characters")
             key, value = self.build(key_node, depth), self.build(value_node, depth + 1)
             if key == "<<":
                 merged += value if isinstance(value, list) else [value]
