@@ -117,7 +117,7 @@ class TransferAgent:
         with self._leases_lock:
             for ended in self._leases.expire(now):
                 self._post(ended)
-        self._link.drop_stale_peers(now)
+        self._link.drop_stale_peers(now, keep=self._puller.peer_names)
 
     def _renew(self, lease: Lease) -> None:
         self._renewals[lease] = time.monotonic() + lease.seconds / _RENEWALS_PER_LEASE

@@ -27,7 +27,7 @@ class PullEnded:
 
 @dataclass(frozen=True)
 class PullSettled:
-    """Nothing writes to the targets any more. It precedes the verdict, unless that is a timeout."""
+    """Nothing writes to the targets any more. After a timeout or an error, it can come last."""
 
     pull: Pull
 

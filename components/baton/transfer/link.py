@@ -2,25 +2,36 @@
 
 import contextlib
 import ctypes
+import logging
 import os
+import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 
 from baton.contract import Peer
 from baton.transfer import cuda_ipc
 from baton.transfer.words import WORD_BYTES, WordTable
 
+logger = logging.getLogger(__name__)
+
 _IDLE_PEER_SECONDS = 300
 _KNOCK, _KNOCK_SECONDS = b"?", 1
+# UCX shuts the lanes of a failed connection over its next few polls, and does not say when it has.
+_SHUTDOWN_POLLS, _SHUTDOWN_POLL_SECONDS = 20, 0.001
 
 
 class LinkError(Exception):
-    """NIXL refused or failed an operation. Nothing of it is still under way."""
+    """NIXL refused or failed an operation."""
+
+
+class ReadFailed(LinkError):
+    """A read failed after it had begun. Its pieces may still land, and NIXL cannot stop them."""
 
 
 class PoolMemory(NamedTuple):
@@ -63,6 +74,7 @@ class Link:
         import nixl  # it reads the variables above as it loads
 
         self.pool = pool
+        self._disconnect_error = nixl.nixlRemoteDisconnectError
         name = f"baton-{uuid.uuid4().hex[:12]}"
         with _as_link_error():
             # NIXL's own progress thread would spin a whole core while idle.
@@ -78,7 +90,10 @@ class Link:
         self._used_peers: set[str] = set()  # since the last sweep
         self._known_peers: set[str] = set()
         self._broken_peers: set[str] = set()
+        self._disconnected_peers: set[str] = set()
+        self._shut_peers: set[str] = set()  # disconnected, and UCX has had its time to shut down
         self._open_reads: Counter[str] = Counter()
+        self._notices: list[bytes] = []
         self._next_sweep = self._next_knock = 0.0
 
     def read_blocks(self, peer: Peer, sources: Sequence[int], targets: Sequence[int]) -> Read:
@@ -102,10 +117,13 @@ class Link:
         return self._read(peer, local, remote)
 
     def is_done(self, read: Read) -> bool:
-        """Once this has returned True or raised, the read is over and must not be asked again."""
+        """Once this has returned True or raised `ReadFailed`, do not ask again.
+
+        NIXL ends each read with a flush, so all earlier reads of that peer are then over too.
+        """
         state = "ERR"
         try:
-            with self._talking_to(read.peer_name):
+            with self._talking_to(read.peer_name, ReadFailed):
                 state = str(self._agent.check_xfer_state(read.handle))
                 if state == "ERR":
                     raise LinkError("NIXL reported an error")
@@ -114,6 +132,22 @@ class Link:
                 self._close(read)
         return state == "DONE"
 
+    def is_cut_off(self, peer: Peer) -> bool:
+        """Whether the connection has failed and is shut, so that no more pieces come over it."""
+        if peer.name not in self._disconnected_peers:
+            return False
+        if peer.name not in self._shut_peers:
+            for _ in range(_SHUTDOWN_POLLS):
+                time.sleep(_SHUTDOWN_POLL_SECONDS)
+                self._progress()
+            self._shut_peers.add(peer.name)
+        return True
+
+    def finish_copies(self) -> None:
+        """UCX queues copies on CUDA streams of its own, where they outlive their connection."""
+        if self.pool.memory == "VRAM":
+            torch.cuda.synchronize(self.pool.device_index)
+
     def notify(self, peer: Peer, notice: bytes) -> None:
         with self._talking_to(peer.name):
             self._meet(peer)
@@ -121,12 +155,15 @@ class Link:
 
     def take_notices(self) -> list[bytes]:
         """Also drives NIXL forward: a peer's read of this side can wait on it."""
-        with _as_link_error():
-            by_peer = self._agent.get_new_notifs()
-        return [notice for each in by_peer.values() for notice in each if notice != _KNOCK]
+        self._progress()
+        notices, self._notices = self._notices, []
+        return notices
 
-    def drop_stale_peers(self, now: float) -> None:
-        """Forget peers that failed, so that they are met afresh, and those long unused."""
+    def drop_stale_peers(self, now: float, keep: Set[str] = frozenset()) -> None:
+        """Forget peers that failed, so that they are met afresh, and those long unused.
+
+        `keep` names those whose failed reads may go on. A new connection would say nothing of them.
+        """
         if now >= self._next_knock:  # a mapping keeps a dead peer's GPU memory, so look for those
             self._next_knock = now + _KNOCK_SECONDS
             for name in self._mapped_pools:
@@ -136,8 +173,10 @@ class Link:
             self._broken_peers |= self._known_peers - self._used_peers
             self._used_peers.clear()
             self._next_sweep = now + _IDLE_PEER_SECONDS
-        for name in self._broken_peers - self._open_reads.keys():
+        for name in self._broken_peers - self._open_reads.keys() - keep:
             self._broken_peers.remove(name)
+            self._disconnected_peers.discard(name)
+            self._shut_peers.discard(name)
             if name in self._known_peers:
                 self._known_peers.remove(name)
                 with contextlib.suppress(Exception):  # NIXL drops a disconnected peer by itself
@@ -145,22 +184,33 @@ class Link:
             if address := self._mapped_pools.pop(name, None):
                 cuda_ipc.unmap_pool(address)
 
+    def _progress(self) -> None:
+        with _as_link_error():
+            by_peer = self._agent.get_new_notifs()
+        self._notices += [
+            notice for sent in by_peer.values() for notice in sent if notice != _KNOCK
+        ]
+
     def _read(self, peer: Peer, local: Any, remote: Any) -> Read:
         with self._talking_to(peer.name):
             self._meet(peer)
             read = Read(peer.name, self._agent.initialize_xfer("READ", local, remote, peer.name))
-            self._open_reads[peer.name] += 1
-            try:
+        self._open_reads[peer.name] += 1
+        try:
+            with self._talking_to(peer.name, ReadFailed):
                 self._agent.transfer(read.handle)
-            except Exception:
-                self._close(read)
-                raise
+        except ReadFailed:
+            self._close(read)
+            raise
         return read
 
     def _close(self, read: Read) -> None:
+        """Free the handle. NIXL calls that an abort, but it stops nothing, even if it succeeds."""
         self._open_reads -= Counter([read.peer_name])
-        with contextlib.suppress(Exception):  # its peer may be gone
+        try:
             read.handle.release()
+        except Exception as error:  # the handle tries again when it is collected
+            logger.warning("NIXL did not release a read of %s: %s", read.peer_name, error)
 
     def _meet(self, peer: Peer) -> None:
         self._used_peers.add(peer.name)
@@ -171,18 +221,20 @@ class Link:
                 self._mapped_pools[peer.name] = address
 
     @contextlib.contextmanager
-    def _talking_to(self, peer_name: str) -> Iterator[None]:
+    def _talking_to(self, peer_name: str, kind: type[LinkError] = LinkError) -> Iterator[None]:
         try:
-            with _as_link_error():
+            with _as_link_error(kind):
                 yield
-        except LinkError:
+        except LinkError as error:
             self._broken_peers.add(peer_name)
+            if isinstance(error.__cause__, self._disconnect_error):
+                self._disconnected_peers.add(peer_name)
             raise
 
 
 @contextlib.contextmanager
-def _as_link_error() -> Iterator[None]:
+def _as_link_error(kind: type[LinkError] = LinkError) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # NIXL's exceptions have no common base
-        raise LinkError(str(error) or type(error).__name__) from error
+        raise kind(str(error) or type(error).__name__) from error

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.transfer.events import Pull, PullEnded, PullSettled, TransferEvent
-from baton.transfer.link import Link, LinkError, Read
+from baton.transfer.link import Link, LinkError, Read, ReadFailed
 from baton.transfer.words import WordTable
+
+_FLUSH_RETRY_SECONDS = 1
 
 
 @dataclass(eq=False)
@@ -15,6 +17,8 @@ class _Progress:
     read: Read | None = None
     word_address: int | None = None  # where the lease word lands, once the blocks have
     judged: bool = False
+    failure: str | None = None  # of a read whose pieces may still land
+    next_flush: float = 0.0
 
 
 class Puller:
@@ -35,23 +39,60 @@ class Puller:
 
     @property
     def busy(self) -> bool:
-        """Whether a request waits for a pull. Those that timed out are only watched."""
+        """Whether a request waits for a pull. Those that have failed are only watched."""
         return any(not progress.judged for progress in self._open)
+
+    @property
+    def peer_names(self) -> set[str]:
+        """The peers of the pulls that have not settled."""
+        return {progress.pull.lease.peer.name for progress in self._open}
 
     def start(self, pull: Pull) -> None:
         self._open.append(_Progress(pull, self._clock()))
 
     def poll(self) -> None:
         for progress in list(self._open):
-            source = f"the {progress.pull.source} worker"
-            try:
-                if self._advance(progress):
-                    self._settle(progress, self._word_failure(progress))
-                elif self._clock() - progress.started > self._timeout_seconds:
-                    seconds = f"{self._timeout_seconds:g} s"
-                    self._judge(progress, f"{source} did not answer within {seconds}")
-            except LinkError as error:
-                self._settle(progress, f"{source} could not be read ({error})")
+            if progress.failure is None:
+                self._follow(progress)
+            if progress.failure is not None:
+                self._drain(progress)
+
+    def _follow(self, progress: _Progress) -> None:
+        source = f"the {progress.pull.source} worker"
+        try:
+            if self._advance(progress):
+                self._settle(progress, self._word_failure(progress))
+            elif self._clock() - progress.started > self._timeout_seconds:
+                seconds = f"{self._timeout_seconds:g} s"
+                self._judge(progress, f"{source} did not answer within {seconds}")
+        except LinkError as error:
+            failure = f"{source} could not be read ({error})"
+            if isinstance(error, ReadFailed):
+                progress.read, progress.failure = None, failure
+            else:
+                self._settle(progress, failure)
+
+    def _drain(self, progress: _Progress) -> None:
+        """Keep the targets and the word until no piece of the failed read can land."""
+        if self._is_flushed(progress) or (
+            progress.read is None and self._link.is_cut_off(progress.pull.lease.peer)
+        ):
+            self._link.finish_copies()
+            self._settle(progress, progress.failure)
+        else:
+            self._judge(progress, progress.failure)
+
+    def _is_flushed(self, progress: _Progress) -> bool:
+        """Read the word once more: that read ends only after all earlier ones have."""
+        try:
+            if progress.read is None:
+                if self._clock() < progress.next_flush:
+                    return False
+                progress.read = self._read_word(progress)
+            return self._link.is_done(progress.read)
+        except LinkError:
+            progress.read, progress.next_flush = None, self._clock() + _FLUSH_RETRY_SECONDS
+            return False
 
     def _advance(self, progress: _Progress) -> bool:
         """Go as far as is possible now, and return whether nothing is left to read."""
@@ -64,10 +105,14 @@ class Puller:
             return False
         if progress.word_address is not None or progress.judged:
             return True
-        progress.word_address = self._words.take()
-        lease = pull.lease
-        progress.read = link.read_word(lease.peer, lease.word_address, progress.word_address)
+        progress.read = self._read_word(progress)
         return link.is_done(progress.read)
+
+    def _read_word(self, progress: _Progress) -> Read:
+        if progress.word_address is None:
+            progress.word_address = self._words.take()
+        lease = progress.pull.lease
+        return self._link.read_word(lease.peer, lease.word_address, progress.word_address)
 
     def _word_failure(self, progress: _Progress) -> str | None:
         address = progress.word_address
