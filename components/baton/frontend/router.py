@@ -14,6 +14,7 @@ def router_config(settings: FrontendSettings) -> RouterConfig:
         decode_active_request_weight=settings.router_decode_active_request_weight,
         router_temperature=settings.router_temperature,
         use_kv_events=settings.router_kv_events,
+        router_event_threads=settings.router_event_threads,
         router_replica_sync=settings.router_replica_sync,
         conditional_disagg_enabled=settings.conditional_disagg,
         conditional_disagg_eff_isl_threshold=settings.conditional_disagg_tokens,

@@ -55,6 +55,14 @@ class FrontendSettings(RuntimeSettings):
         "Serve Dynamo's `/busy_threshold` route, which asks for no credentials.",
         env=("BATON_ENABLE_ADMIN_API",),
     )
+    tokenizer_cache_bytes: int = _http(
+        64 * 2**20,
+        "How much memory may hold the tokens of earlier prompts, to spare tokenizing them again.",
+        env=("DYN_TOKENIZER_CACHE_BYTES",),
+        minimum=1,
+        maximum=2**63 - 1,
+        exported=True,
+    )
     router_mode: Literal["kv", "round-robin", "random"] = _routing(
         "kv",
         "How a worker is chosen. `kv` weighs its cached prefix against its load.",
@@ -126,6 +134,13 @@ class FrontendSettings(RuntimeSettings):
         "Learn the caches from the workers' events. Otherwise guess them from past routing.",
         aliases=("--kv-events",),
         env=("DYN_ROUTER_USE_KV_EVENTS",),
+    )
+    router_event_threads: int = _kv(
+        4,
+        "The threads that keep the index of the workers' caches. With 1 it takes less memory.",
+        env=("DYN_ROUTER_EVENT_THREADS",),
+        minimum=1,
+        maximum=1024,
     )
     router_replica_sync: bool = _kv(
         False,
