@@ -4,7 +4,7 @@ python -m baton.doctor.peer source|target cpu|cuda
 """
 
 import sys
-from queue import SimpleQueue
+from queue import Queue
 
 import msgspec
 import torch
@@ -19,13 +19,13 @@ _ROUNDS = 6  # the first also meets the peer, and is not timed
 _LEASE_SECONDS = 600
 _PULL_SECONDS = 20
 
-Inbox = SimpleQueue[TransferEvent | TransferCrashed]
+Inbox = Queue[TransferEvent | TransferCrashed]
 
 
 def _main(side: str, device: str) -> None:
     shape = (BLOCKS[device], BLOCK_BYTES // torch.int32.itemsize)
     pool = torch.empty(shape, dtype=torch.int32, device=device)
-    inbox: Inbox = SimpleQueue()
+    inbox: Inbox = Queue()
     agent = TransferAgent(pool, inbox.put, _LEASE_SECONDS, _PULL_SECONDS)
     if side == "source":
         for block in range(len(pool)):

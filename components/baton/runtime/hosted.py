@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import queue
 import threading
 from collections.abc import Callable, Coroutine, Generator
@@ -9,7 +10,10 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Self, TypeVar
 
+from baton.contract.background import start_thread
 from baton.errors import BatonError
+
+logger = logging.getLogger(__name__)
 
 Resource = TypeVar("Resource")
 Item = TypeVar("Item")
@@ -26,8 +30,7 @@ class Hosted(Generic[Resource]):
         self._entered: Future[Resource] = Future()
         self._loop = asyncio.new_event_loop()
         self._holding = self._loop.create_task(self._hold(manager))
-        self._thread = threading.Thread(target=self._run, name=f"baton-{name}", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(f"baton-{name}", self._run, self._fail)
         try:
             self.resource = self._entered.result()
         except BaseException:
@@ -44,7 +47,7 @@ class Hosted(Generic[Resource]):
         self, work: Callable[[Callable[[Item], None]], Coroutine[Any, Any, None]]
     ) -> Generator[Item, None, None]:
         """Yield what `work` passes to its argument. Leaving early, or Ctrl-C, cancels `work`."""
-        items: queue.SimpleQueue[tuple[Item] | None] = queue.SimpleQueue()
+        items: queue.Queue[tuple[Item] | None] = queue.Queue()
         with self._lock:
             if self._is_closed or not self._thread.is_alive():  # a fork has no such thread
                 raise BatonError(f"this {self._name} is closed")
@@ -79,6 +82,13 @@ class Hosted(Generic[Resource]):
         except Exception as error:
             if self._entered.done():
                 raise
+            self._entered.set_exception(error)
+
+    def _fail(self, error: BaseException) -> None:
+        """The loop's end has cancelled all work, and `iterate` refuses more."""
+        if self._entered.done():
+            logger.error("The %s failed", self._name, exc_info=error)
+        else:
             self._entered.set_exception(error)
 
     def _run(self) -> None:

@@ -12,13 +12,18 @@ import sys
 from baton.errors import BatonError
 
 _SKIPPED = {"RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true", "RUNPOD_SKIP_GPU_CHECK": "true"}
+_CHECK_SECONDS = 600
 
 
 def check_fitness() -> None:
     """They run in a child, since they exit hard and would keep a CUDA context on every GPU."""
     if all(os.environ.get(name) == value for name, value in _SKIPPED.items()):
         return
-    child = subprocess.run([sys.executable, "-P", "-m", __name__], stdin=subprocess.DEVNULL)
+    command = [sys.executable, "-P", "-m", __name__]
+    try:
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, timeout=_CHECK_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise BatonError(f"RunPod's fitness checks did not end in {_CHECK_SECONDS} s") from None
     if child.returncode:
         raise BatonError(
             "this machine failed RunPod's fitness checks, as the lines above say; "

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.gateways.frontends import Frontends
 from baton.gateways.refusal import RefusalError
@@ -22,7 +23,8 @@ from baton.gateways.runpod.watch import cause_of_death
 from baton.graph.background import RunningGraph, running_graph
 from baton.graph.schema import shipped_graphs
 from baton.runtime.hosted import Hosted
-from baton.runtime.lifecycle import STOP_SIGNALS, exit_status
+from baton.runtime.lifecycle import STOP_SIGNALS, exit_status, stop_on_failure
+from baton.runtime.log_relay import relay_logs
 from baton.runtime.state import StateDir
 from baton.settings.declare import parse
 from baton.settings.worker import WorkerSettings
@@ -49,6 +51,7 @@ def _run() -> None:
         signal.signal(number, lambda *_: sys.exit(0))  # so that the graph is stopped on the way
     if not (is_whole or sdk_flags.rp_serve_api):  # the SDK checks only where it takes queued jobs
         check_fitness()
+    relay_logs()
     deployment = _Deployment(settings, model)
     try:
         with Hosted(deployment.running(), "graph") as host:
@@ -113,7 +116,8 @@ class _Deployment:
             handler = Handler(
                 graph.url, await _served_model(graph), self._settings, lambda: self.death
             )
-            watching = asyncio.create_task(self._end_with(graph))
+            watching = Tasks(stop_on_failure("watching the graph"))
+            watching.spawn(self._end_with(graph))
             try:
                 yield handler
             finally:

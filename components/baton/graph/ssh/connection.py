@@ -3,15 +3,16 @@
 import contextlib
 import json
 import math
+import queue
 import shlex
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
 
+from baton.contract.background import start_thread
 from baton.errors import BatonError
 from baton.graph.console import SUPERVISOR
 from baton.graph.schema import Node
@@ -52,8 +53,8 @@ class Connection:
         self.name = node.name
         self._take = take
         self._last_error = ""
-        self._lock = threading.Lock()
-        self._has_ended = threading.Event()
+        self._failure: str | None = None
+        self._outbox: queue.Queue[bytes] = queue.Queue()
         command = command_for(node, order.silence_seconds)
         try:
             self._process = subprocess.Popen(
@@ -66,27 +67,24 @@ class Connection:
             )
         except OSError as error:
             raise BatonError(f"{node.name}: cannot run {command[0]}: {error.strerror}") from None
-        # Threads, so that a terminal which takes no output does not end the heartbeats.
-        threading.Thread(target=self._beat, args=(order,), daemon=True).start()
+        # Threads, so that neither a busy launcher nor a stalled link holds up the other.
+        self.send(order.encode())
+        start_thread("ssh-input", lambda: self._write(order.silence_seconds / _BEATS), self._fail)
         self._readers = [
-            threading.Thread(target=read, daemon=True)
-            for read in (self._read_reports, self._read_errors)
+            start_thread("ssh-reports", self._read_reports, self._fail),
+            start_thread("ssh-errors", self._read_errors, self._fail),
         ]
-        for reader in self._readers:
-            reader.start()
 
     def send(self, data: bytes) -> None:
-        assert self._process.stdin is not None
-        with self._lock, contextlib.suppress(OSError):
-            self._process.stdin.write(data)
-            self._process.stdin.flush()
+        self._outbox.put(data)
 
     def wait(self) -> str | None:
         """Block until the node has ended. Return why, unless it was stopped in order."""
         status = self._process.wait()
-        self._has_ended.set()
         for reader in self._readers:
             reader.join(_LAST_OUTPUT_SECONDS)
+        if self._failure:
+            return self._failure
         if status == 0:
             return None
         detail = self._last_error or f"exit status {status}"
@@ -99,10 +97,19 @@ class Connection:
     def kill(self) -> None:
         self._process.kill()
 
-    def _beat(self, order: Order) -> None:
-        self.send(order.encode())
-        while not self._has_ended.wait(order.silence_seconds / _BEATS):
-            self.send(b"\n")
+    def _fail(self, error: BaseException) -> None:
+        self._failure = f"the link to the node {self.name} failed: {type(error).__name__}: {error}"
+        self.kill()
+
+    def _write(self, beat_seconds: float) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:  # `wait` says why
+            while self._process.returncode is None:
+                try:
+                    pipe.write(self._outbox.get(timeout=beat_seconds))
+                except queue.Empty:
+                    pipe.write(b"\n")
+                pipe.flush()
 
     def _read_reports(self) -> None:
         for line in self._process.stdout or ():

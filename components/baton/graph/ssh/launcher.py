@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.graph import roster
 from baton.graph.announcement import announcement
@@ -15,13 +17,14 @@ from baton.graph.peers import Peer, PeerList, write_peers
 from baton.graph.plan import Plan
 from baton.graph.ssh.connection import Connection
 from baton.graph.ssh.messages import KILL, STOP, Line, Order, Report, Status, forwarded
-from baton.graph.stopping import StopSignals
+from baton.graph.stopping import STOP_ORDER, StopSignals
 from baton.graph.targets import TargetFile
 from baton.runtime.control import TOKEN_VARIABLE, control_token
 from baton.runtime.lifecycle import first_of, in_thread
 from baton.runtime.state import StateDir
 
 _KILL_SECONDS = 3
+_STAGE_SECONDS = 10  # beyond the drain time of the processes that stop together
 
 
 def launch_graph(
@@ -62,11 +65,12 @@ class _Launcher:
 
     async def run(self, orders: list[Order], targets: TargetFile) -> None:
         signals, connections = StopSignals(), []
+        tasks = Tasks(lambda error: self._failures.append(f"the launcher failed: {error!r}"))
         try:
             for order in orders:
                 node = self._plan.graph.nodes[order.node]
                 connections.append(Connection(node, order, os.environ, self._taker(node.name)))
-            ends = [asyncio.create_task(self._until_ended(each)) for each in connections]
+            ends = [tasks.spawn(self._until_ended(connection)) for connection in connections]
             one_ends = asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             await first_of(
                 signals.first.wait(), signals.down.wait(), one_ends, targets.keep_current()
@@ -75,7 +79,11 @@ class _Launcher:
             self._console.log("Stopping every node. Press Ctrl-C to stop at once.")
             for connection in connections:
                 connection.send(STOP)
-            await first_of(signals.second.wait(), asyncio.wait(ends))
+            seconds = _stop_seconds(self._plan)
+            await first_of(signals.second.wait(), asyncio.wait(ends, timeout=seconds))
+            for connection, end in zip(connections, ends, strict=True):
+                if not end.done() and not signals.second.is_set():
+                    self._failures.append(f"the node {connection.name} did not stop in {seconds} s")
             failures = self._failures[:1]  # the cause, and not what follows from it
             for connection in connections:
                 connection.send(KILL)
@@ -108,8 +116,20 @@ class _Launcher:
         if isinstance(report, Status):
             self._peers[node] = report.peer
             peers = [self._peers[name] for name in self._plan.graph.nodes if name in self._peers]
-            write_peers(self._state_dir, PeerList(os.getpid(), None, report.cluster, peers))
+            try:
+                write_peers(self._state_dir, PeerList(os.getpid(), None, report.cluster, peers))
+            except OSError as error:
+                self._console.log(f"Cannot record the nodes for `baton ps`: {error}")
         elif node in self._waiting:
             self._waiting.remove(node)
             if not self._waiting:
                 self._console.show(announcement(self._plan))
+
+
+def _stop_seconds(plan: Plan) -> int:
+    """The longest that an orderly stop can take."""
+    stages = (
+        [launch.drain_seconds for launch in plan.everywhere if launch.role in roles]
+        for roles in STOP_ORDER
+    )
+    return sum(math.ceil(max(drains, default=0)) + _STAGE_SECONDS for drains in stages)

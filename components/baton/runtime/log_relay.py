@@ -1,0 +1,100 @@
+"""Keeps a server that was started by hand from waiting for the reader of its log.
+
+Dynamo and the engines write to the descriptors themselves, so those are pointed at a process that
+always reads. A thread would not do: native code can log while it holds the interpreter's lock, and
+a crash would take the last lines with it.
+"""
+
+import atexit
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+
+from baton.contract.background import start_thread
+from baton.contract.log_format import json_line, logs_json
+from baton.runtime.members import RECORD_VARIABLE
+from baton.runtime.output import FLUSH_SECONDS, Output
+
+_START_SECONDS = 60
+_READ_BYTES = 2**16
+
+
+def relay_logs() -> None:
+    """Call this once logging is configured, and before the process makes its record."""
+    if os.environ.get(RECORD_VARIABLE):  # a supervisor always reads
+        return
+    descriptors = [stream.fileno() for stream in (sys.__stdout__, sys.__stderr__) if stream]
+    if len(descriptors) == 2 and os.path.sameopenfile(*descriptors):
+        _start_relay(descriptors)  # one, to keep the lines in order
+    else:
+        for descriptor in descriptors:
+            _start_relay([descriptor])
+
+
+def _start_relay(descriptors: Sequence[int]) -> None:
+    original = os.dup(descriptors[0])
+    starter = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, str(int(logs_json()))],
+        stdin=subprocess.PIPE,
+        stdout=original,
+        stderr=subprocess.PIPE,  # it closes when the relay ends
+        start_new_session=True,
+    )
+    assert starter.stdin is not None
+    starter.wait(_START_SECONDS)
+    with starter.stdin as pipe:
+        _point(descriptors, pipe.fileno())
+
+    def watch() -> None:
+        assert starter.stderr is not None
+        with starter.stderr as life:
+            life.read()
+        _point(descriptors, original)  # a log that can block is better than none
+
+    def finish() -> None:
+        with contextlib.suppress(OSError):
+            print(end="", flush=True)
+        _point(descriptors, os.open(os.devnull, os.O_WRONLY))
+        watcher.join(FLUSH_SECONDS)
+
+    watcher = start_thread("log-relay", watch, lambda _: _point(descriptors, original))
+    atexit.register(finish)
+
+
+def _point(descriptors: Sequence[int], target: int) -> None:
+    for descriptor in descriptors:
+        os.dup2(target, descriptor)
+
+
+def _relay(as_json: bool) -> None:
+    """Runs until every process that writes to it has ended."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # a stop's own lines are still to come
+        signal.signal(number, signal.SIG_IGN)
+    if os.fork():  # a worker takes its children for its engine, and may kill them
+        os._exit(0)
+
+    def format_notice(text: str) -> bytes:
+        return f"{json_line('WARN', text) if as_json else text}\n".encode()
+
+    output = Output(sys.stdout.fileno(), format_notice)
+    for piece in _pieces():
+        output.write(piece)
+
+
+def _pieces() -> Iterator[bytes]:
+    """Whole lines, so that a gap splits none. A progress bar's line ends with a return."""
+    rest = b""
+    while data := os.read(sys.stdin.fileno(), _READ_BYTES):
+        rest += data
+        end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
+        if end := end or (len(rest) if len(rest) > _READ_BYTES else 0):
+            yield rest[:end]
+            rest = rest[end:]
+    yield rest
+
+
+if __name__ == "__main__":
+    _relay(as_json=sys.argv[1] == "1")
