@@ -2,22 +2,21 @@
 
 import asyncio
 import contextlib
-import ctypes
-import functools
+import errno
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from baton.errors import BatonError
+from baton.graph import tether
 from baton.graph.console import LineSplitter
 from baton.graph.plan import Launch
 from baton.runtime.lifecycle import ERROR_PREFIX
 from baton.runtime.logs import is_routine
 
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
 _LAST_OUTPUT_SECONDS = 1
 
 
@@ -39,22 +38,26 @@ class Process:
         log: Callable[[str], None],
         program: Sequence[str] = (),
     ) -> Self:
-        """`program` is a command to run in place of the launch's module."""
+        """`program` is a server, such as etcd, to run in place of the launch's module."""
         # -P keeps a `worker.py` in the current directory from being run in our place.
         command = program or (*launch.wrapper, sys.executable, "-P", "-m", launch.module)
         environ = {**environ, **launch.env, **launch.wrapper_env}
+        if program:  # it downloads nothing, and etcd would ask a proxy for its own address
+            environ |= {"no_proxy": "*", "NO_PROXY": "*"}
+        if not shutil.which(command[0], os.F_OK, environ.get("PATH", os.defpath)):
+            raise BatonError(f"cannot run {command[0]}: {os.strerror(errno.ENOENT)}")
         self = cls(log, verbose=bool(environ.get("DYN_LOG")))
         # Not asyncio's own pipe, with which `wait` would also wait for the process's children.
         ours, theirs = os.pipe()
         try:
             self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-S", tether.__file__, str(os.getpid())),
                 *(*command, *launch.argv, *launch.wrapper_end),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=theirs,
                 stderr=theirs,
                 env=environ,
                 start_new_session=True,  # Ctrl-C is for the supervisor, which stops them in order
-                preexec_fn=functools.partial(_die_with, os.getpid()),
             )
         except OSError as error:
             os.close(ours)
@@ -109,10 +112,3 @@ class Process:
             asyncio.get_running_loop().remove_reader(descriptor)
             os.close(descriptor)
             self._output_ended.set()
-
-
-def _die_with(supervisor: int) -> None:
-    """Runs in the child. The kernel sends the signal even if the supervisor gets SIGKILL."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != supervisor:
-        os._exit(1)
