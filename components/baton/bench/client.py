@@ -1,7 +1,6 @@
 """Sends a workload's calls to an OpenAI server."""
 
 import contextlib
-import resource
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -15,6 +14,7 @@ from baton.bench.prompts import PromptWriter
 from baton.bench.stream import StreamError, StreamReader, error_message
 from baton.bench.workload import Call
 from baton.errors import BatonError
+from baton.runtime.descriptors import raise_descriptor_limit
 
 _CONNECT_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 2  # below any server's, so that no request meets a closing connection
@@ -115,9 +115,7 @@ class Server:
 
 @contextlib.asynccontextmanager
 async def connect(url: str, style: RequestStyle) -> AsyncIterator[Server]:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # an open loop needs a socket for each request
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_descriptor_limit()  # an open loop needs a socket for each request
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
     if style.api_key:
         headers["Authorization"] = f"Bearer {style.api_key}"

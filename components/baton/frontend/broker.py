@@ -3,21 +3,23 @@
 Without one, every publisher of Dynamo's would listen on a port of every interface.
 """
 
-import threading
 from pathlib import Path
 
 import zmq
 
+from baton.contract.background import start_thread
 from baton.runtime import locks
 from baton.runtime.environment import broker_addresses
+from baton.runtime.lifecycle import stop_on_failure
 
 
 def start_broker(sockets: Path) -> None:
-    threading.Thread(target=_relay, args=(sockets,), name="broker", daemon=True).start()
+    start_thread("broker", lambda: _relay(sockets), stop_on_failure("the event broker"))
 
 
 def start_cluster_broker(addresses: tuple[str, str]) -> None:
-    threading.Thread(target=zmq.proxy, args=_bind(addresses), name="broker", daemon=True).start()
+    ends = _bind(addresses)
+    start_thread("broker", lambda: zmq.proxy(*ends), stop_on_failure("the event broker"))
 
 
 def _relay(sockets: Path) -> None:

@@ -8,8 +8,10 @@ import uvloop
 from baton.frontend.broker import start_broker
 from baton.frontend.settings import FrontendSettings
 from baton.runtime.addresses import check_free
-from baton.runtime.environment import broker_url, prepare_dynamo
+from baton.runtime.descriptors import raise_descriptor_limit
+from baton.runtime.environment import broker_url, prepare_dynamo, without_proxy_for_addresses
 from baton.runtime.lifecycle import exit_status
+from baton.runtime.log_relay import relay_logs
 from baton.runtime.logs import FRONTEND_REQUESTS, QUIET_DYNAMO, configure_logging
 from baton.runtime.members import Membership
 from baton.runtime.state import StateDir
@@ -47,9 +49,11 @@ def _run() -> None:
     state_dir = StateDir.of_process(settings.state_dir)
     os.environ.pop("DYN_SYSTEM_PORT", None)  # it is meant for a worker that shares our environment
     prepare_dynamo(settings, state_dir, _dynamo_defaults(settings))
+    os.environ.update(without_proxy_for_addresses(os.environ))
+    relay_logs()
     if os.environ.get("DYN_ZMQ_BROKER_URL") == broker_url(state_dir.sockets):
         start_broker(state_dir.sockets)
 
     from baton.frontend.server import serve  # imports dynamo
 
-    uvloop.run(serve(settings, Membership(state_dir, "frontend")))
+    uvloop.run(serve(settings, Membership(state_dir, "frontend"), raise_descriptor_limit()))

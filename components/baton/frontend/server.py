@@ -7,10 +7,12 @@ from dynamo._core import EngineType, make_engine, run_input
 from dynamo.llm import EntrypointArgs
 from dynamo.runtime import DistributedRuntime
 
+from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.frontend.no_delay import send_without_delay
 from baton.frontend.router import router_config
 from baton.frontend.settings import FrontendSettings
+from baton.frontend.shedding import shed_connections
 from baton.runtime.addresses import accepts, http_url, reachable
 from baton.runtime.connection import connect
 from baton.runtime.lifecycle import first_of, stop_event
@@ -18,19 +20,27 @@ from baton.runtime.members import Membership
 
 logger = logging.getLogger(__name__)
 
+_EXIT_SECONDS = 10  # beyond the drain time
 
-async def serve(settings: FrontendSettings, membership: Membership) -> None:
+
+async def serve(settings: FrontendSettings, membership: Membership, file_limit: int) -> None:
     runtime = connect(settings)
     stop = stop_event()
     serving = asyncio.create_task(_run_http(runtime, settings))
-    announcing = asyncio.create_task(_announce(settings, membership))
+    chores = Tasks()
+    chores.spawn(_announce(settings, membership))
+    chores.spawn(shed_connections(settings.port, file_limit))
     try:
-        await first_of(stop.wait(), asyncio.shield(serving))
+        await first_of(stop.wait(), asyncio.shield(serving), chores.failed())
     finally:
-        announcing.cancel()
+        chores.cancel()
         membership.update(state="draining")
         runtime.shutdown()
-    await serving
+    seconds = settings.drain_seconds + _EXIT_SECONDS
+    try:
+        await asyncio.wait_for(serving, seconds)
+    except TimeoutError:
+        raise BatonError(f"Dynamo's HTTP server did not stop within {seconds} s") from None
     if not stop.is_set():
         raise BatonError("Dynamo's runtime stopped by itself; the lines above say why")
 

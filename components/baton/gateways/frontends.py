@@ -14,14 +14,17 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from baton.contract.background import Tasks
 from baton.gateways.events import json_chunks, whole_events
 from baton.gateways.refusal import RefusalError
+from baton.runtime.descriptors import out_of_room, request_capacity
 
 logger = logging.getLogger(__name__)
 
 Headers = Sequence[tuple[str, str]]
 
 _CONNECT_SECONDS = 3
+_LIST_SECONDS = 10  # for the list of models, on which the health routes wait
 _LARGE_BODY = 2**20  # aiohttp wants a larger one as a file, to send it in pieces
 _PROBE_SECONDS = 0.5
 _NOT_SERVING = (404, 503)  # what a frontend says while it starts or drains, among other times
@@ -34,7 +37,7 @@ class _Frontend:
     url: str
     open_requests: int = 0
     last_used: float = 0
-    watcher: asyncio.Task[None] | None = None  # while it is down, and so is tried last
+    watcher: asyncio.Future[None] | None = None  # while it is down, and so is tried last
 
     def cost(self) -> tuple[bool, int, float]:
         return self.watcher is not None, self.open_requests, self.last_used
@@ -43,7 +46,10 @@ class _Frontend:
 class Frontends:
     """Create it inside the event loop. Leaving a request early, by any way, cancels it."""
 
-    def __init__(self, urls: Sequence[str]) -> None:
+    def __init__(self, urls: Sequence[str], file_limit: int | None = None) -> None:
+        """With a limit on open files, it refuses the requests that would not fit in that."""
+        self._file_limit = file_limit
+        self._watchers = Tasks(lambda error: logger.error("A probe failed", exc_info=error))
         self._frontends = [_Frontend(url) for url in urls]
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -72,6 +78,10 @@ class Frontends:
         self, method: str, target: str, body: bytes = b"", headers: Headers = ()
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """The reply of the least busy frontend that answers. `target` is sent as it is written."""
+        if self._file_limit and target != _MODELS:  # a full gateway is still healthy
+            open_requests = sum(frontend.open_requests for frontend in self._frontends)
+            if open_requests >= request_capacity(self._file_limit):
+                raise RefusalError(503, out_of_room(self._file_limit))
         candidates = sorted(self._frontends, key=_Frontend.cost)
         for frontend in candidates:
             frontend.open_requests += 1
@@ -133,22 +143,25 @@ class Frontends:
         url = URL(frontend.url + target, encoded=True)
         data = io.BytesIO(body) if len(body) > _LARGE_BODY else body or None
         try:
-            return await self._session.request(
-                method, url, data=data, headers=headers, allow_redirects=False
-            )
-        except aiohttp.ClientError as error:
-            self._shun(frontend, str(error))
+            async with asyncio.timeout(_LIST_SECONDS if target == _MODELS else None):
+                return await self._session.request(
+                    method, url, data=data, headers=headers, allow_redirects=False
+                )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            self._shun(frontend, str(error) or f"no answer in {_LIST_SECONDS} s")
             return None
 
     def _shun(self, frontend: _Frontend, reason: str) -> None:
         if frontend.watcher is None:
             logger.warning("The frontend at %s does not serve: %s", frontend.url, reason)
-            frontend.watcher = asyncio.create_task(self._await_return(frontend))
+            frontend.watcher = self._watchers.spawn(self._await_return(frontend))
 
     async def _await_return(self, frontend: _Frontend) -> None:
-        while not await self._serves(frontend):
-            await asyncio.sleep(_PROBE_SECONDS)
-        frontend.watcher = None
+        try:
+            while not await self._serves(frontend):
+                await asyncio.sleep(_PROBE_SECONDS)
+        finally:
+            frontend.watcher = None
         logger.info("The frontend at %s serves", frontend.url)
 
     async def _serves(self, frontend: _Frontend) -> bool:

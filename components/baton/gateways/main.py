@@ -1,9 +1,7 @@
 """`python -m baton.gateways`."""
 
-import contextlib
 import logging
 import os
-import resource
 import ssl
 import sys
 
@@ -13,7 +11,9 @@ from baton.errors import BatonError
 from baton.gateways.server import serve
 from baton.gateways.settings import GatewaySettings
 from baton.runtime.addresses import check_free
+from baton.runtime.descriptors import raise_descriptor_limit
 from baton.runtime.lifecycle import exit_status
+from baton.runtime.log_relay import relay_logs
 from baton.runtime.logs import configure_logging
 from baton.runtime.members import Membership
 from baton.runtime.state import StateDir
@@ -33,9 +33,9 @@ def _run() -> None:
     if warning := settings.exposure_warning():
         logger.warning("Warning: %s", warning)
     check_free(settings.host, settings.port)
-    _allow_many_connections()
+    relay_logs()
     membership = Membership(StateDir.of_process(settings.state_dir), "gateway")
-    uvloop.run(serve(settings, tls, membership))
+    uvloop.run(serve(settings, tls, membership, raise_descriptor_limit()))
 
 
 def _tls_context(settings: GatewaySettings) -> ssl.SSLContext | None:
@@ -53,10 +53,3 @@ def _tls_context(settings: GatewaySettings) -> ssl.SSLContext | None:
             f"cannot use the certificate {certificate} with the key {key}: {reason}"
         ) from None
     return context
-
-
-def _allow_many_connections() -> None:
-    """Each request holds two sockets, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

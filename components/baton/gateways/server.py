@@ -9,17 +9,15 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from baton.errors import BatonError
 from baton.gateways.app import make_app
 from baton.gateways.frontends import Frontends
+from baton.gateways.listener import listen
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings
 from baton.runtime.lifecycle import stop_event
 from baton.runtime.members import Membership
 
 logger = logging.getLogger(__name__)
-
-_BACKLOG = 4096
 
 
 class _Drain:
@@ -47,11 +45,11 @@ class _Drain:
 
 
 async def serve(
-    settings: GatewaySettings, tls: ssl.SSLContext | None, membership: Membership
+    settings: GatewaySettings, tls: ssl.SSLContext | None, membership: Membership, file_limit: int
 ) -> None:
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     stop, drain = stop_event(), _Drain()
-    async with Frontends(settings.frontend_url) as frontends:
+    async with Frontends(settings.frontend_url, file_limit) as frontends:
         app = make_app(settings, frontends)
         app.middlewares.append(drain.track)
         runner = web.AppRunner(
@@ -63,27 +61,17 @@ async def serve(
         )
         await runner.setup()
         try:
-            site = await _listen(runner, settings, tls)
+            assert runner.server is not None
+            listener = await listen(runner.server, settings, tls, file_limit)
             membership.update(state="ready")
             membership.beat()
             logger.info("Listening at %s", settings.url())
             await stop.wait()
             membership.update(state="draining")
-            await site.stop()
+            listener.close()
             await drain.run(settings.drain_seconds)
         finally:
             await runner.cleanup()
-
-
-async def _listen(
-    runner: web.AppRunner, settings: GatewaySettings, tls: ssl.SSLContext | None
-) -> web.TCPSite:
-    site = web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=_BACKLOG)
-    try:
-        await site.start()
-    except OSError as error:
-        raise BatonError(f"cannot listen at {settings.url()}: {error.strerror}") from None
-    return site
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

@@ -36,6 +36,16 @@ def dynamo_defaults(settings: RuntimeSettings, state_dir: StateDir) -> dict[str,
     return defaults
 
 
+def without_proxy_for_addresses(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that take Dynamo's HTTP client straight to any IP address.
+
+    Workers serve their tokenizers at such addresses, and a hub has a name.
+    """
+    given = environ.get("NO_PROXY") or environ.get("no_proxy")
+    hosts = ",".join(filter(None, [given, "localhost,0.0.0.0/0,::/0"]))
+    return {"NO_PROXY": hosts, "no_proxy": hosts}
+
+
 def prepare_dynamo(settings: RuntimeSettings, state_dir: StateDir, more: Mapping[str, str]) -> None:
     """Call this before importing `dynamo`, which sets up its logging as it loads."""
     for name in [name for name in os.environ if name.startswith(("DYN_", "NATS_", "ETCD_"))]:

@@ -6,8 +6,10 @@ import sys
 
 import uvloop
 
+from baton.runtime.descriptors import raise_descriptor_limit
 from baton.runtime.environment import prepare_dynamo
 from baton.runtime.lifecycle import exit_status
+from baton.runtime.log_relay import relay_logs
 from baton.runtime.logs import configure_logging, tracebacks_only_in_the_log
 from baton.runtime.members import Membership
 from baton.runtime.state import StateDir
@@ -38,6 +40,8 @@ def _run() -> None:
         worker.settings, state_dir, {"DYN_SYSTEM_PORT": "0"} | media_variables(worker.settings)
     )
     os.environ.pop("DYN_HEALTH_CHECK_ENABLED", None)  # the worker runs that check itself
+    raise_descriptor_limit()
+    relay_logs()
 
     from baton.worker.server import Worker  # imports dynamo
 
