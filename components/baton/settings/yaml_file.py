@@ -156,9 +156,9 @@ class _Composer(yaml.BaseLoader):
             self._refuse(self.line, "not valid YAML: an escape or a number is out of range")
         return nodes
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
-        event, values, characters = self.peek_event(), self._values, self._characters
-        line = event.start_mark.line
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        line, values, characters = event.start_mark.line, self._values, self._characters
         if self._depth > MAX_DEPTH:
             raise RecursionError
         self._depth += 1
