@@ -8,7 +8,7 @@ effect late, as they do on a device.
 
 import random
 import zlib
-from queue import SimpleQueue
+from queue import Queue
 from types import SimpleNamespace
 
 from baton.contract import EngineInfo, Layout, Peer
@@ -74,7 +74,7 @@ class Node:
         self.pool = BlockPool(num_blocks, BLOCK_SIZE)
         self.scheduler = Scheduler(self.pool, max_batch_size, max_num_tokens)
         self.batches, self.steps = [], []
-        self._inbox, self._asleep, self._drawn = SimpleQueue(), False, []
+        self._inbox, self._asleep, self._drawn = Queue(), False, []
         self.transport = Transport(world, name, self.memory, self._inbox.put)
         layout = Layout("simulated", "checksum", "int", BLOCK_SIZE)
         self.info = EngineInfo(

@@ -6,7 +6,7 @@ python -m baton.bench.growth
 import random
 import time
 import tracemalloc
-from queue import SimpleQueue
+from queue import Queue
 from typing import NamedTuple
 
 from baton.contract import EngineInfo, Layout, Request, Stopping
@@ -59,9 +59,7 @@ def step_seconds(load: Load) -> float:
     )
     scheduler = Scheduler(BlockPool(load.blocks, _BLOCK_SIZE), _BATCH_SIZE, _BUDGET)
     runner, preparer = _NoModel(), Preparer("", compiler=None)
-    engine = BuiltinEngine(
-        info, scheduler, runner, preparer, None, SimpleQueue(), lambda _: None, False
-    )
+    engine = BuiltinEngine(info, scheduler, runner, preparer, None, Queue(), lambda _: None, False)
     for index in range(load.requests):
         prompt = tuple(random.Random(index).randbytes(load.prompt_tokens))
         engine.send(Request(str(index), prompt, stopping=Stopping(_OUTPUT_TOKENS)))

@@ -1,6 +1,7 @@
 """The scheduler's policy, step by step. test_simulation.py covers its safety."""
 
-from baton.contract import Request, Sampling, Stopping
+from baton.contract import Guide, Request, Sampling, Stopping
+from baton.engines.builtin.job import Job
 from tests.support.simulation import Node, World
 
 
@@ -82,3 +83,18 @@ def test_many_choices_need_one_free_seat_and_then_take_turns():
         ["a", "b"],
         ["b"],
     ]
+
+
+def test_a_preempted_sequence_draws_nothing_until_it_has_its_mask():
+    scheduler = node().scheduler
+    job = Job(Request("a", (1, 2), Sampling(guide=Guide("regex", "a+"))), output_limit=9)
+    (sequence,) = job.sequences
+    sequence.mask = b"first"
+    scheduler.add(job)
+    scheduler.land(scheduler.schedule())
+    job.append(sequence, 3, None)
+    assert scheduler.schedule() is None
+    scheduler.requeue(sequence)
+    assert [scheduler.schedule(), scheduler.schedule()] == [None, None]
+    sequence.mask = b"second"
+    assert [(chunk.end, chunk.draws) for chunk in scheduler.schedule().chunks] == [(3, (sequence,))]

@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import random
 import re
 import shutil
+import sys
 import threading
 from collections import Counter
 from pathlib import Path
+from queue import Queue
 
 import pytest
 import torch
@@ -14,9 +17,11 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
-from baton.contract import ChildProcessClient, Guide, Sampling, assemble
+from baton.contract import ChildProcessClient, Guide, Sampling
 from baton.contract.limits import MAX_GUIDE_CHARACTERS
-from baton.engines.builtin.sampling.grammar import GrammarCompiler
+from baton.engines.builtin.job import Job
+from baton.engines.builtin.sampling.bans import Bans
+from baton.engines.builtin.sampling.preparer import Preparer
 from tests.support.engines import GREEDY, BuiltinKit, answer, outcome, request, running, until_idle
 
 PROMPT = tuple(range(40, 60))
@@ -98,19 +103,31 @@ async def test_min_tokens_holds_back_exactly_that_many(engine):
     assert min(lengths) == 5
 
 
-async def test_compiling_a_guide_stalls_no_other_request(engine, monkeypatch):
-    may_finish, compile_now = threading.Event(), GrammarCompiler.compile
-    monkeypatch.setattr(
-        GrammarCompiler, "compile", lambda *args: may_finish.wait(20) and compile_now(*args)
-    )
-    guided = replace(GREEDY, guide=Guide("regex", "a{3}"))
-    kept, left = (engine.submit(request(PROMPT, 9, guided, stop=[2])) for _ in "12")
-    left.abort()
-    assert len(await tokens(engine, request(PROMPT, 9))) == 9
-    assert (await assemble(left)).reason == "cancelled"
-    assert engine.load.requests["waiting"] == 1
+def test_a_factory_that_hangs_shows_as_a_count_that_stands_still():
+    may_finish, posted = threading.Event(), Queue()
+    preparer = Preparer("any", None, [lambda _: may_finish.wait(20) and None])
+    preparer.prepare(Job(request(PROMPT), 1), posted.put)
+    assert preparer.thread_progress() == {"logits processor": 0}
     may_finish.set()
-    assert outcome(await assemble(kept)) == [((67, 67, 67, 2), "stop")]
+    assert posted.get(timeout=20).failure is None
+    assert preparer.thread_progress() == {}
+    preparer.close()
+
+
+def test_a_factory_that_exits_fails_its_request():
+    posted, preparer = Queue(), Preparer("any", None, [sys.exit])
+    preparer.prepare(Job(request(PROMPT), 1), posted.put)
+    assert "SystemExit" in posted.get(timeout=20).failure.message
+    preparer.close()
+
+
+def test_the_index_of_banned_words_agrees_with_a_search():
+    rng = random.Random(0)
+    for _ in range(300):
+        words = [tuple(rng.choices(range(3), k=rng.randint(1, 4))) for _ in range(rng.randrange(9))]
+        prompt, output = rng.choices(range(3), k=3), rng.choices(range(3), k=rng.randrange(6))
+        banned = {w[-1] for w in words if (*output, w[-1])[-len(w) :] == w}
+        assert set(Bans(words).after(prompt + output, len(prompt))) == banned
 
 
 async def test_a_processor_that_raises_fails_its_own_request(tiny_model):

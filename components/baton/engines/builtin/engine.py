@@ -1,9 +1,10 @@
 """The engine loop: take what has arrived, launch a step, land a step, report."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from itertools import islice
-from queue import SimpleQueue
+from queue import Empty, Queue
 from typing import TYPE_CHECKING
 
 from baton.contract import (
@@ -26,7 +27,8 @@ from baton.contract import (
 )
 from baton.engines.builtin.handoff import Handoff, Transport
 from baton.engines.builtin.intake import Arrival, Intake
-from baton.engines.builtin.job import Job
+from baton.engines.builtin.job import Job, Sequence
+from baton.engines.builtin.sampling.masks import Masks, MasksReady
 from baton.engines.builtin.sampling.preparer import Prepared, Preparer
 from baton.engines.builtin.scheduler import Scheduler
 from baton.engines.builtin.step import Chunk, Drawn, Launched, Runner, Step
@@ -39,7 +41,11 @@ if TYPE_CHECKING:
     from baton.engines.builtin.vision.jobs import ImageJobs
 
 _NO_ROOM = Failure("overloaded", "reads from a silent prefill worker hold the blocks that it needs")
-_News = Prepared | Embedded | ImagesChanged | TransferEvent | TransferCrashed
+# The next step waits for the masks that the last one made due, but only for this share of that
+# step's time. An ordinary guide then misses no step, and a costly one delays it but little.
+_MASK_WAIT_SHARE = 0.5
+_MAX_MASK_WAIT_SECONDS = 0.05
+_News = Prepared | MasksReady | Embedded | ImagesChanged | TransferEvent | TransferCrashed
 InboxItem = Arrival | Abort | ClearCache | Shutdown | _News
 
 
@@ -51,7 +57,7 @@ class BuiltinEngine:
         runner: Runner,
         preparer: Preparer,
         transport: Transport | None,
-        inbox: SimpleQueue[InboxItem],
+        inbox: Queue[InboxItem],
         emit: Emit,
         overlap: bool,
         images: "ImageJobs | None" = None,
@@ -60,6 +66,9 @@ class BuiltinEngine:
         self._scheduler = scheduler
         self._runner = runner
         self._preparer = preparer
+        self._masks = None if preparer.compiler is None else Masks(preparer.compiler, inbox.put)
+        self._masks_due: dict[Job, list[Sequence]] = {}
+        self._masks_deadline = 0.0
         self._transport = transport
         self._handoff = Handoff(info, scheduler, transport)
         self._images = images
@@ -95,6 +104,8 @@ class BuiltinEngine:
                     self._handle(self._await_item())
         finally:
             self._preparer.close()
+            if self._masks is not None:
+                self._masks.close()
             if self._images is not None:
                 self._images.service.close()
             if self._transport is not None:
@@ -107,7 +118,7 @@ class BuiltinEngine:
 
     def thread_progress(self) -> dict[str, int]:
         """A count for each helper thread that has work due, which rises while it gets on."""
-        counts: dict[str, int] = {}
+        counts = self._preparer.thread_progress()
         if self._transport is not None:
             counts |= self._transport.thread_progress()
         if self._images is not None:
@@ -117,6 +128,7 @@ class BuiltinEngine:
     def iterate(self) -> bool:
         """One turn of the loop. False if nothing more can happen until something arrives."""
         self._turns += 1
+        self._await_masks()
         while not self._inbox.empty():
             self._handle(self._inbox.get())
         step = self._scheduler.schedule()
@@ -127,6 +139,8 @@ class BuiltinEngine:
             self._order_embeddings(job)
         if self._scheduler.starved:
             self._handoff.break_deadlock()
+            for job in self._masks.queued if self._masks else ():
+                self._handoff.abandon(job)  # its lease may fill the pool likewise
         if hopeless := self._scheduler.hopeless(self._handoff.stuck_blocks):
             self._end(hopeless, "error", _NO_ROOM)  # or it would hold up all that wait behind it
         if step is not None and not self._overlap:
@@ -146,6 +160,12 @@ class BuiltinEngine:
         self._asleep = False
         return item
 
+    def _await_masks(self) -> None:
+        with contextlib.suppress(Empty):
+            while self._masks_due and (seconds := self._masks_deadline - time.monotonic()) > 0:
+                self._handle(self._inbox.get(timeout=seconds))
+        self._masks_due.clear()
+
     def _handle(self, item: InboxItem) -> None:
         match item:
             case Arrival():
@@ -156,8 +176,12 @@ class BuiltinEngine:
             case Prepared(job, failure):
                 if failure is not None:
                     self._end(job, "error", failure)
+                elif job.guided:
+                    self._order_masks(job, job.unfinished)
                 elif not job.ended:
                     self._scheduler.add(job)
+            case MasksReady():
+                self._take_masks(item)
             case Abort():
                 if aborted := self._jobs.get(item.request_id):
                     self._end(aborted, "cancelled")
@@ -193,6 +217,21 @@ class BuiltinEngine:
         else:
             self._end(job, job.natural_end())
 
+    def _order_masks(self, job: Job, sequences: list[Sequence]) -> None:
+        assert self._masks is not None
+        if not job.ended:
+            self._masks.order(job, sequences)
+
+    def _take_masks(self, ready: MasksReady) -> None:
+        job = ready.job
+        self._masks_due.pop(job, None)
+        if ready.failure is not None:
+            self._end(job, "error", ready.failure)
+        for sequence, mask in ready.masks.items():
+            sequence.mask = mask
+        if not job.ended and all(sequence.state == "new" for sequence in job.unfinished):
+            self._scheduler.add(job)
+
     def _order_embeddings(self, job: Job) -> None:
         assert self._images is not None
         self._images.order(job)
@@ -222,6 +261,11 @@ class BuiltinEngine:
             # A step launched ahead may draw for a sequence that has ended since.
             if drawn and chunk.sequence.state != "retired":
                 self._accept(chunk, drawn)
+        for job, sequences in self._masks_due.items():
+            self._order_masks(job, sequences)
+        now = time.monotonic()
+        wait = min((now - launched_at) * _MASK_WAIT_SHARE, _MAX_MASK_WAIT_SECONDS)
+        self._masks_deadline = now + wait
 
     def _accept(self, chunk: Chunk, drawn: list[Drawn]) -> None:
         job = chunk.sequence.job
@@ -238,6 +282,8 @@ class BuiltinEngine:
                     self._scheduler.retire(sequence)
                     if not job.unfinished:
                         self._end(job, job.natural_end())
+                elif job.guided:
+                    self._masks_due.setdefault(job, []).append(sequence)
 
     def _end(
         self,
@@ -249,6 +295,9 @@ class BuiltinEngine:
         if job.ended:
             return
         self._handoff.abandon(job)
+        if self._masks is not None:
+            self._masks.abandon(job)
+            self._masks_due.pop(job, None)
         if job.request.images and self._images is not None:
             self._images.abandon(job)
         for sequence in job.sequences:

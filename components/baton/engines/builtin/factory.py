@@ -1,7 +1,7 @@
 """Builds the built-in engine from its options."""
 
 import logging
-from queue import SimpleQueue
+from queue import Queue
 from typing import Any
 
 import msgspec
@@ -18,7 +18,7 @@ from baton.engines.builtin.model.decoder import Decoder
 from baton.engines.builtin.model.weights import load_weights
 from baton.engines.builtin.options import BuiltinOptions
 from baton.engines.builtin.runner import ModelRunner
-from baton.engines.builtin.sampling.grammar import GrammarCompiler
+from baton.engines.builtin.sampling.guide_process import GuideProcesses
 from baton.engines.builtin.sampling.preparer import Preparer
 from baton.engines.builtin.scheduler import Scheduler
 from baton.engines.builtin.warm_up import warm_up
@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 # (batch size, token budget). On a CPU a larger budget would stall running streams for seconds.
 _DEFAULT_LIMITS = {"cpu": (64, 512), "cuda": (256, 8192)}
+_GUIDES_AHEAD = 16  # guided requests that may get ready beside a full batch
 _NO_NIXL = "NIXL cannot start ({}); check the UCX_* variables"
 
 
@@ -84,13 +85,18 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
         graphs = DecodeGraphs(decoder, cache, info.max_batch_size)
     if on_gpu:
         torch.cuda.synchronize()  # NIXL must not write into the cache before it is zeroed
-    inbox: SimpleQueue[InboxItem] = SimpleQueue()
+    inbox: Queue[InboxItem] = Queue()
     transport, problem = _start_transport(options, cache, inbox)
     if problem is not None:
         refusals = info.role_refusals | {"prefill": problem, "decode": problem}
         info = msgspec.structs.replace(info, role_refusals=refusals)
     pool = BlockPool(len(cache), options.block_size)
-    compiler = GrammarCompiler(model_files(options), tokenizer_files(options), info.vocab_size)
+    compiler = GuideProcesses(
+        model_files(options),
+        tokenizer_files(options),
+        info.vocab_size,
+        info.max_batch_size + _GUIDES_AHEAD,
+    )
     _log_summary(info, cache.nbytes)
     return BuiltinEngine(
         info,
@@ -106,7 +112,7 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
 
 
 def _start_transport(
-    options: BuiltinOptions, cache: torch.Tensor, inbox: SimpleQueue[InboxItem]
+    options: BuiltinOptions, cache: torch.Tensor, inbox: Queue[InboxItem]
 ) -> tuple[TransferAgent | None, str | None]:
     """The agent, or why there is none."""
     if not options.handoff:

@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -19,11 +19,9 @@ from baton.contract import (
     Tokens,
 )
 from baton.engines.builtin.block_pool import Digest, block_digest, root_digest
+from baton.engines.builtin.sampling.bans import Bans
 from baton.engines.builtin.vision.prompt import PlacedImage
 from baton.engines.logits_processors import Processor
-
-if TYPE_CHECKING:
-    from baton.engines.builtin.sampling.grammar import Grammar
 
 SequenceState = Literal["new", "waiting", "parked", "transferring", "running", "retired"]
 
@@ -36,6 +34,8 @@ class Job:
         seed = request.sampling.seed
         self.seed = secrets.randbits(64) if seed is None else seed
         self.stop_token_ids = frozenset(request.stopping.stop_token_ids)
+        self.guided = request.sampling.guide is not None
+        self.allowed_mask: npt.NDArray[np.bool_] | None = None  # from its first draw on
         self.images: tuple[PlacedImage, ...] = ()  # once the prompt is expanded
         self.images_end = 0  # no embedding is needed from this position on
         self.added_tokens = 0
@@ -70,8 +70,12 @@ class Job:
         return np.unique(np.array(self.client_prompt, np.int64))
 
     @functools.cached_property
-    def allowed_token_ids(self) -> npt.NDArray[np.int64]:
-        return np.array(self.request.sampling.allowed_token_ids, np.int64)
+    def stop_tokens(self) -> npt.NDArray[np.int64]:
+        return np.array(self.request.stopping.stop_token_ids, np.int64)
+
+    @functools.cached_property
+    def bans(self) -> Bans:
+        return Bans(self.request.sampling.banned_sequences)
 
     @property
     def unfinished(self) -> list["Sequence"]:
@@ -79,6 +83,7 @@ class Job:
 
     def append(self, sequence: "Sequence", token_id: int, logprobs: Logprobs | None) -> Tokens:
         sequence.token_ids.append(token_id)
+        sequence.mask = None
         if token_id in self.stop_token_ids:
             sequence.finish = "stop"
         elif len(sequence.token_ids) - self.prompt_len >= self.output_limit:
@@ -132,7 +137,7 @@ class Sequence:
         self.steps_in_flight = 0
         self.draw_row = 0  # where its latest step puts its next token
         self.processors: tuple[Processor, ...] = ()
-        self.grammar: Grammar | None = None
+        self.mask: bytes | None = None  # a bit for each token that its guide allows next
         self._digests: list[Digest] = []
 
     @property
@@ -145,12 +150,20 @@ class Sequence:
         return self.launched == len(self.token_ids)
 
     @property
+    def awaits_mask(self) -> bool:
+        return self.job.guided and self.mask is None
+
+    @property
     def tokens_due(self) -> int:
         return max(1, len(self.token_ids) - self.launched)
 
     @property
     def seats(self) -> int:
         return 1 + len(self.followers)
+
+    def share_digests(self, other: "Sequence", blocks: int) -> None:
+        """Take over the digests that another choice has for the first blocks."""
+        self._digests = other._digests[:blocks]
 
     def digests(self, start: int, end: int, block_size: int) -> list[Digest]:
         """The digests of its full blocks from `start` to `end`."""

@@ -43,11 +43,11 @@ class Scheduler:
         for sequence in sorted(ready, key=lambda sequence: sequence.tokens_due > 1):
             if budget:
                 budget -= self._add_chunk(step, sequence, budget)
-        seats = sum(sequence.seats for sequence in self.running + self.transferring)
+        seats = self._taken_seats()
         while self.waiting and (admitted := self._admit(seats, budget)):
             seats += admitted.seats
             self.admitted.append(admitted.job)
-            if admitted.state == "running":
+            if admitted.state == "running" and not admitted.awaits_mask:
                 budget -= self._add_chunk(step, admitted, budget)
         return self._sealed(step) if step.chunks else None
 
@@ -98,10 +98,17 @@ class Scheduler:
             return False
         return not self.parked and self.pool.counts()["leased"] > 0
 
+    def _taken_seats(self) -> int:
+        """The choices of a job that wait for their masks share one seat."""
+        held_back = {sequence.job for sequence in self.running if sequence.awaits_mask}
+        residents = self.running + self.transferring
+        return len(held_back) + sum(seq.seats for seq in residents if not seq.awaits_mask)
+
     def _make_room(self) -> list[Sequence] | None:
         """The running sequences that the next step takes, after preempting until they fit."""
         while True:
-            ready = [each for each in self.running[: self._max_batch_size] if _can_go_on(each)]
+            seated = [sequence for sequence in self.running if not sequence.awaits_mask]
+            ready = list(filter(_can_go_on, seated[: self._max_batch_size]))
             if any(each.awaits_token and each.job.reads_history for each in ready):
                 return None
             if sum(map(self._needs_block, ready)) <= self.pool.available:
@@ -194,6 +201,7 @@ class Scheduler:
         for follower in leader.followers:
             follower.blocks = self.pool.hold(leader.blocks[: self.pool.blocks_for(length)])
             follower.stored_blocks = length // self.pool.block_size
+            follower.share_digests(leader, follower.stored_blocks)
             follower.computed = follower.launched = length
             self._move(follower, "running")
         leader.followers = []

@@ -1,4 +1,7 @@
-"""Structured output: which tokens keep an answer inside its guide, by llguidance."""
+"""Structured output: which tokens keep an answer inside its guide, by llguidance.
+
+The engine runs this only in other processes: see `guide_process`.
+"""
 
 import json
 from collections.abc import Sequence
@@ -54,11 +57,8 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """`compile` is safe from several threads, and lets the others run."""
-
     def __init__(self, model: Path, tokenizer: Path, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        # Now, since reading it holds the interpreter lock and so would stall running requests.
         self._tokenizer: llguidance.LLTokenizer | str
         try:
             definition = (tokenizer / "tokenizer.json").read_text(encoding="utf-8")

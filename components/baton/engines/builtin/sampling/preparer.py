@@ -1,22 +1,17 @@
-"""Builds a request's grammar and logits processors, off the engine's thread."""
+"""Builds a request's logits processors, off the engine's thread."""
 
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from baton.contract import Failure
 from baton.engines.builtin.job import Job
-from baton.engines.builtin.sampling.grammar import GrammarCompiler, GuideError
+from baton.engines.builtin.sampling.guide_process import GuideProcesses
 from baton.engines.builtin.sampling.steering import reads_history
 from baton.engines.logits_processors import ProcessorFactory, ProcessorInfo, build_processors
 
 logger = logging.getLogger(__name__)
-
-_COMPILER_THREADS = 4
-# llguidance recurses along a guide's references, and the usual 8 MiB end in a segmentation fault.
-_COMPILER_STACK_BYTES = 2**29
 
 
 class Prepared(NamedTuple):
@@ -28,49 +23,45 @@ class Preparer:
     def __init__(
         self,
         model: str,
-        compiler: GrammarCompiler | None,
+        compiler: GuideProcesses | None,
         factories: Sequence[ProcessorFactory] = (),
     ) -> None:
+        self.compiler = compiler
         self._model = model
-        self._compiler = compiler
         self._factories = factories
-        self._guide_threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
-        self._factory_thread = ThreadPoolExecutor(1, "processors")  # never behind a slow guide
+        self._factory_thread = ThreadPoolExecutor(1, "processors")
+        self._submitted = 0
+        self._built = 0
 
     def prepare(self, job: Job, post: Callable[[Prepared], None]) -> None:
         def build() -> None:
-            post(Prepared(job, self._build(job)))
+            failure = self._build(job)
+            self._built += 1
+            post(Prepared(job, failure))
 
-        if job.request.sampling.guide is not None:
-            usual = threading.stack_size(_COMPILER_STACK_BYTES)
-            try:
-                self._guide_threads.submit(build)  # may start a thread
-            finally:
-                threading.stack_size(usual)
-        elif self._factories and not job.request.probe:
+        if self._factories and not job.request.probe:
+            self._submitted += 1
             self._factory_thread.submit(build)
         else:
-            build()
+            post(Prepared(job, self._build(job)))
+
+    def thread_progress(self) -> dict[str, int]:
+        """A factory that hangs holds up every request but the health checks."""
+        built = self._built
+        return {"logits processor": built} if built < self._submitted else {}
 
     def close(self) -> None:
-        for threads in (self._guide_threads, self._factory_thread):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self._factory_thread.shutdown(wait=False, cancel_futures=True)
 
     def _build(self, job: Job) -> Failure | None:
         sampling = job.request.sampling
+        if sampling.guide is not None and self.compiler is None:
+            return Failure("invalid_request", "this engine has no tokenizer to follow a guide with")
         try:
-            if sampling.guide is not None and not job.ended:
-                if self._compiler is None:
-                    raise GuideError("this engine has no tokenizer, and so follows no guide")
-                grammar = self._compiler.compile(sampling.guide)
-                for sequence in job.sequences:
-                    sequence.grammar = grammar.copy()
             for sequence in () if job.request.probe else job.sequences:
                 info = ProcessorInfo(self._model, sampling, sequence.choice)
                 sequence.processors = build_processors(self._factories, info)
-        except GuideError as error:
-            return Failure("invalid_request", str(error))
-        except Exception as error:  # a user's factory can raise anything
+        except BaseException as error:  # a user's factory can raise anything, even `SystemExit`
             logger.exception("Request %s could not be prepared", job.request.request_id)
             return Failure("internal", f"preparing the request failed: {error!r}")
         job.reads_history = any(map(reads_history, job.sequences))

@@ -12,10 +12,14 @@ import torch
 
 from baton.contract import Failure, Sampling
 from baton.engines.builtin.job import Sequence
-from baton.engines.builtin.sampling.grammar import GuideError
+from baton.engines.builtin.sampling.bans import NO_TOKENS
 from baton.engines.builtin.staging import upload
 
 logger = logging.getLogger(__name__)
+
+_NOTHING_ALLOWED = Failure(
+    "invalid_request", "the guide, allowed_token_ids and the banned words leave no next token"
+)
 
 
 class Draw(NamedTuple):
@@ -27,9 +31,9 @@ def reads_history(sequence: Sequence) -> bool:
     sampling = sequence.job.request.sampling
     return (
         _has_penalty(sampling)
-        or sequence.grammar is not None
+        or sequence.job.guided
         or bool(sequence.processors)
-        or any(len(banned) > 1 for banned in sampling.banned_sequences)
+        or sequence.job.bans.longest_start > 0
     )
 
 
@@ -56,7 +60,7 @@ def _is_steered(draw: Draw) -> bool:
     return (
         job.reads_history
         or sampling.allowed_token_ids is not None
-        or bool(sampling.banned_sequences or _premature_stops(draw))
+        or bool(sampling.banned_sequences or len(_premature_stops(draw)))
     )
 
 
@@ -98,21 +102,22 @@ def _run_processors(logits: torch.Tensor, draws: dict[int, Draw]) -> dict[int, F
 
 def _forbid(logits: torch.Tensor, draws: dict[int, Draw]) -> dict[int, Failure]:
     vocab_size, device = logits.shape[1], logits.device
-    failures, masks = {}, {}
-    places: list[int] = []
+    failures, masks, places = {}, {}, []
     for row, draw in draws.items():
-        sequence = draw.sequence
-        if sequence.grammar is None and sequence.job.request.sampling.allowed_token_ids is None:
-            banned = _banned_now(sequence) + _premature_stops(draw)
+        job = draw.sequence.job
+        if not job.guided and job.request.sampling.allowed_token_ids is None:
+            banned = np.concatenate((_banned_now(draw.sequence), _premature_stops(draw)))
             if len(banned) < vocab_size:
-                places += [row * vocab_size + token_id for token_id in banned]
+                places.append(row * vocab_size + banned)
                 continue
-        try:
-            masks[row] = ~_allowed(draw, vocab_size)
-        except GuideError as error:
-            failures[row] = Failure("invalid_request", str(error))
-    if places:
-        logits.view(-1).index_fill_(0, upload(places, np.int64, device), -torch.inf)
+        allowed = _allowed(draw, vocab_size)
+        if allowed.any():
+            masks[row] = ~allowed
+        else:
+            failures[row] = _NOTHING_ALLOWED
+    if any(map(len, places)):
+        index = upload(np.concatenate(places), np.int64, device)
+        logits.view(-1).index_fill_(0, index, -torch.inf)
     if masks:
         rows = upload(list(masks), np.int64, device)
         forbidden = upload(list(masks.values()), np.bool_, device)
@@ -121,33 +126,30 @@ def _forbid(logits: torch.Tensor, draws: dict[int, Draw]) -> dict[int, Failure]:
 
 
 def _allowed(draw: Draw, vocab_size: int) -> npt.NDArray[np.bool_]:
-    sequence = draw.sequence
-    allowed = np.ones(vocab_size, np.bool_)
-    if sequence.job.request.sampling.allowed_token_ids is not None:
-        allowed[:] = False
-        allowed[sequence.job.allowed_token_ids] = True
-    if sequence.grammar is not None:
-        allowed &= sequence.grammar.allowed_after(sequence.output_ids)
+    sequence, job = draw.sequence, draw.sequence.job
+    if job.guided:
+        assert sequence.mask is not None
+        bits = np.frombuffer(sequence.mask, np.uint8)
+        allowed = np.unpackbits(bits, count=vocab_size).view(np.bool_)
+    else:
+        allowed = np.ones(vocab_size, np.bool_)
+    if (listed := job.request.sampling.allowed_token_ids) is not None:
+        if job.allowed_mask is None:
+            job.allowed_mask = np.zeros(vocab_size, np.bool_)
+            job.allowed_mask[list(listed)] = True
+        allowed &= job.allowed_mask
     allowed[_banned_now(sequence)] = False
-    if not allowed.any():
-        raise GuideError("the guide, allowed_token_ids and the banned words leave no next token")
     unstopped = allowed.copy()
     unstopped[_premature_stops(draw)] = False
     # Where a guide can only end, it outranks min_tokens.
     return unstopped if unstopped.any() else allowed
 
 
-def _banned_now(sequence: Sequence) -> list[int]:
-    """The tokens that would complete a banned word inside the answer."""
-    answered = len(sequence.token_ids) - sequence.job.answer_start
-    return [
-        last
-        for *start, last in sequence.job.request.sampling.banned_sequences
-        if not start or (len(start) <= answered and sequence.token_ids[-len(start) :] == start)
-    ]
+def _banned_now(sequence: Sequence) -> npt.NDArray[np.int64]:
+    return sequence.job.bans.after(sequence.token_ids, sequence.job.answer_start)
 
 
-def _premature_stops(draw: Draw) -> list[int]:
+def _premature_stops(draw: Draw) -> npt.NDArray[np.int64]:
     job = draw.sequence.job
     too_early = draw.position - job.prompt_len < job.request.stopping.min_tokens
-    return list(job.stop_token_ids) if too_early else []
+    return job.stop_tokens if too_early else NO_TOKENS
