@@ -31,12 +31,10 @@ def control_token(state_dir: StateDir) -> str:
     place, token = TOKEN_VARIABLE, os.environ.get(TOKEN_VARIABLE, "").strip()
     if not token:
         path = state_dir.graph / _TOKEN_FILE
-        if not path.exists():
-            draft = _draft(state_dir, secrets.token_urlsafe(32))
-            with contextlib.suppress(FileExistsError):  # of several that race, the first wins
-                os.link(draft, path)
-            draft.unlink()
-        place, token = str(path), path.read_text(errors="replace").strip()
+        try:
+            place, token = str(path), _stored_token(state_dir, path)
+        except OSError as error:
+            raise BatonError(f"cannot use {path}: {error.strerror}") from None
     if not _TOKEN.fullmatch(token):
         raise BatonError(f"{place}: a token has 16 to 1,024 ASCII characters and no space")
     return token
@@ -45,6 +43,15 @@ def control_token(state_dir: StateDir) -> str:
 def keep_token(state_dir: StateDir, token: str) -> None:
     """Make a cluster's token this directory's, for the commands that are run on this node."""
     _draft(state_dir, token).replace(state_dir.graph / _TOKEN_FILE)
+
+
+def _stored_token(state_dir: StateDir, path: Path) -> str:
+    if not path.exists():
+        draft = _draft(state_dir, secrets.token_urlsafe(32))
+        with contextlib.suppress(FileExistsError):  # of several that race, the first wins
+            os.link(draft, path)
+        draft.unlink()
+    return path.read_text(errors="replace").strip()
 
 
 def _draft(state_dir: StateDir, token: str) -> Path:
@@ -77,6 +84,8 @@ def call(
         answer = dict(json.loads(text))
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise NoAnswerError(f"{who} did not answer: {error}") from None
+    if status == 503:
+        raise NoAnswerError(f"{who} could not answer: {answer.get('error')}")
     if status != 200:
         advice = f"; {TOKEN_VARIABLE} must be as it was when that started" if status == 401 else ""
         raise BatonError(f"{who} refused: {answer.get('error')}{advice}")

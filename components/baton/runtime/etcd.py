@@ -30,8 +30,15 @@ class Etcd:
             for entry in self._range(prefix)
         }
 
-    def put(self, key: str, value: bytes) -> None:
-        self._call("kv/put", {"key": _encoded(key), "value": _encoded(value)})
+    def put(self, key: str, value: bytes, lease: int = 0) -> None:
+        self._call("kv/put", {"key": _encoded(key), "value": _encoded(value), "lease": str(lease)})
+
+    def keys_of_lease(self, lease: int) -> list[str] | None:
+        """None if the lease has ended."""
+        answer = self._call("lease/timetolive", {"ID": str(lease), "keys": True})
+        if not int(answer.get("grantedTTL", 0)):
+            return None
+        return [base64.b64decode(key).decode() for key in answer.get("keys", ())]
 
     def put_first(self, key: str, value: bytes) -> bytes:
         """Store the value unless the key has one. Return the one that it has now."""

@@ -39,6 +39,23 @@ def is_held(path: Path) -> bool:
     return False
 
 
+class Anchor:
+    """Tells whether a path still leads to the same file or folder, for this process's life."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # While it is open, no new file can get its inode number.
+        self._status = os.fstat(os.open(path, os.O_PATH))
+
+    def holds(self) -> bool:
+        try:
+            return os.path.samestat(self._status, self.path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # no sign either way
+            return True
+
+
 def keep_from_cleaners(folder: Path) -> None:
     """systemd-tmpfiles spares a locked folder. The lock lasts as long as this process."""
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import errno
+import logging
 import os
 import secrets
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
@@ -15,9 +18,22 @@ from baton.runtime import locks
 from baton.runtime.etcd import ENDPOINTS_VARIABLE, Etcd
 from baton.runtime.state import StateDir
 
-State = Literal["starting", "ready", "draining", "restarting", "stopped", "failed", "unreachable"]
+logger = logging.getLogger(__name__)
+
+State = Literal[
+    "starting",
+    "ready",
+    "unlisted",
+    "frozen",
+    "draining",
+    "restarting",
+    "stopped",
+    "failed",
+    "unreachable",
+]
 WORKER_ROLES = ("prefill", "decode", "aggregated", "encode")
 HEARTBEAT_SECONDS = 0.5
+FROZEN_SECONDS = 10  # after which Dynamo drops a stopped process from discovery
 # By this a supervisor finds the record of what it started, even through an MPI launcher.
 RECORD_VARIABLE = "BATON_RECORD"
 
@@ -48,7 +64,8 @@ class Membership:
         self.state_dir = state_dir
         self._path = record_path(state_dir, os.environ.pop(RECORD_VARIABLE, "") or new_record())
         self._member = Member(f"{role}-{os.getpid()}", role, os.getpid(), "starting")
-        locks.hold(self._path.with_suffix(".lock"))
+        self._folder = locks.Anchor(self._path.parent)
+        self._is_written = True
         self.update()
 
     @property
@@ -57,26 +74,46 @@ class Membership:
 
     def beat(self) -> None:
         """From now on, show the supervisor that this process's event loop still turns."""
-        with contextlib.suppress(FileNotFoundError):
-            os.utime(self._path)
         asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self.beat)
+        with contextlib.suppress(OSError):  # the next beat tries again
+            if not (self._is_written and self._path.exists()):
+                self.update()
+            os.utime(self._path)
 
     def update(self, **changes: object) -> None:
         self._member = msgspec.structs.replace(self._member, **changes)
-        # Serving matters more than the record, whose folder someone may have cleaned away.
-        with contextlib.suppress(FileNotFoundError):
+        if not self._folder.holds():  # a new folder of that name is another deployment's
+            return
+        try:
+            if not (lock := self._path.with_suffix(".lock")).exists():
+                locks.hold(lock)
             write_json(self._path, self._member)
+        except OSError as error:  # serving matters more than the record
+            if self._is_written:
+                logger.warning(
+                    "Cannot write %s, and will try again: %s", self._path, error.strerror
+                )
+            self._is_written = False
+        else:
+            self._is_written = True
 
 
 def write_json(path: Path, value: object) -> None:
-    """A reader sees the old content or the new, never a part."""
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(msgspec.json.encode(value))
-    draft.replace(path)
+    """A reader sees the old content or the new. Only on a full disk may it see a mixture."""
+    draft, data = path.with_suffix(".draft"), msgspec.json.encode(value)
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not path.exists():
+            raise
+        with path.open("r+b") as file:  # the blocks that it has already cost no space
+            file.write(data.ljust(path.stat().st_size))
 
 
 def live_members(state_dir: StateDir) -> list[Member]:
-    return [member for path, member in _records(state_dir) if _is_alive(path)]
+    return [_as_seen(path, member) for path, member in _records(state_dir) if _is_alive(path)]
 
 
 def new_record() -> str:
@@ -105,6 +142,14 @@ def forget_dead(state_dir: StateDir, environ: Mapping[str, str] = os.environ) ->
                         Etcd(environ).evict(member.worker_id)
             path.unlink(missing_ok=True)
             path.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def _as_seen(record: Path, member: Member) -> Member:
+    """A process that stands still cannot correct its record."""
+    with contextlib.suppress(FileNotFoundError):
+        if member.state == "ready" and time.time() - record.stat().st_mtime > FROZEN_SECONDS:
+            return msgspec.structs.replace(member, state="frozen")
+    return member
 
 
 def _is_alive(record: Path) -> bool:

@@ -80,6 +80,8 @@ class ControlServer:
             answer = await self._calls[name](arguments)
         except BatonError as error:
             return _refusal(409, str(error))
+        except OSError as error:  # such as a lack of descriptors
+            return _refusal(503, str(error))
         logger.info("Control call %s: %s", name, json.dumps(answer))
         return web.json_response(answer)
 

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import logging
 import random
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import msgspec
 from dynamo.runtime import Client, Context, DistributedRuntime
 
+from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.runtime.members import Membership
 from baton.worker.profile import Profile, differences
@@ -30,12 +32,21 @@ class Peers:
     _client: Client
     step_aside: StepAside = contextlib.nullcontext
 
-    def __init__(self, runtime: DistributedRuntime, own: Profile, membership: Membership) -> None:
+    def __init__(
+        self, runtime: DistributedRuntime, own: Profile, membership: Membership, tasks: Tasks
+    ) -> None:
         self.own = own
+        self.stopping_until = 0.0  # on the monotonic clock; until then no peer counts on this one
+        self._tasks = tasks
         self._membership = membership
         self._endpoint = runtime.endpoint(f"{own.endpoint.partition('.')[0]}.baton.profile")
         self._own_id = self._endpoint.connection_id()
         self._changing = False
+
+    @property
+    def state(self) -> str:
+        state = self._membership.state
+        return "stopping" if state == "ready" and time.monotonic() < self.stopping_until else state
 
     async def meet(self, *, may_move: bool) -> None:
         """Raise if Dynamo would leave this worker without traffic; warn if handoffs will fail.
@@ -43,11 +54,13 @@ class Peers:
         With `may_move`, `own` may have another endpoint afterwards.
         """
         # Served first: of two workers that start together, at least one then sees the other.
-        asyncio.ensure_future(self._endpoint.serve_endpoint(self._answer))  # noqa: RUF006
+        self._tasks.spawn(self._endpoint.serve_endpoint(self._answer))
         try:
-            self._client = await self._endpoint.client()
+            self._client = await asyncio.wait_for(self._endpoint.client(), _TURN_SECONDS)
         except Exception as error:  # Dynamo raises no narrower type
-            raise BatonError(f"cannot open Dynamo's request plane: {error}") from None
+            raise BatonError(
+                f"cannot open Dynamo's request plane: {str(error) or 'timed out'}"
+            ) from None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_ANSWER_SECONDS):
                 while self._own_id not in self._client.instance_ids():
@@ -119,12 +132,12 @@ class Peers:
     async def _answer(self, body: dict[str, Any], context: Context) -> AsyncIterator[object]:
         if body.get("step_aside"):
             # A task, since Dynamo abandons the generator of a caller that left.
-            staying = asyncio.create_task(self._stay_aside(context, is_aside := asyncio.Event()))
+            staying = self._tasks.spawn(self._stay_aside(context, is_aside := asyncio.Event()))
             await is_aside.wait()
             yield {}
             await asyncio.shield(staying)
             return
-        now = {"state": self._membership.state, "changing": self._changing}
+        now = {"state": self.state, "changing": self._changing}
         yield msgspec.to_builtins(msgspec.structs.replace(self.own, **now))
 
     async def _ask_all(self) -> dict[int, Profile]:

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 from dynamo.runtime import DistributedRuntime, Endpoint
 
 from baton.contract import EngineClient
+from baton.contract.background import Tasks
+from baton.errors import BatonError
+from baton.runtime.listing import Listing
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role, WorkerSettings
 from baton.worker.handlers import Handler
@@ -18,6 +21,7 @@ from baton.worker.registration import deregister, register
 _HOP_SECONDS = 0.05  # for a frontend to take a prefill worker's answer to a decode worker
 _LULL_SECONDS = 0.4
 _LOADING_SECONDS = 10
+_DISCOVERY_SECONDS = 60
 
 
 class Posts:
@@ -30,6 +34,8 @@ class Posts:
         settings: WorkerSettings,
         model_files: Path,
         handlers: Mapping[Role, Handler],
+        listing: Listing,
+        tasks: Tasks,
     ) -> None:
         self.serving: list[asyncio.Future[None]] = []
         self.roles: dict[str, Role] = {}  # of every endpoint ever served
@@ -37,6 +43,8 @@ class Posts:
         self._info = client.info
         self._model_files = model_files
         self._handlers = handlers
+        self._listing = listing
+        self._tasks = tasks
         self._endpoints: dict[str, Endpoint] = {}
         self._listed: set[str] = set()
         has_cache = settings.disaggregation_mode != "encode"
@@ -47,10 +55,14 @@ class Posts:
         self._steps = ForwardPassPublisher(client) if has_steps else None
 
     async def take(self, worker: ResolvedWorker) -> None:
+        if worker.endpoint not in self._listed:
+            async with _in_time():
+                await self._take(worker)
+            await self._listing.repair()  # which learns of the new entries
+
+    async def _take(self, worker: ResolvedWorker) -> None:
         """The model is registered last, since requests follow it at once."""
         name = worker.endpoint
-        if name in self._listed:
-            return
         if name not in self._endpoints:
             self._endpoints[name] = self._runtime.endpoint(name)
         endpoint = self._endpoints[name]
@@ -66,7 +78,7 @@ class Posts:
         else:
             self.roles[name] = worker.role
             generate = self._handlers[worker.role].generate
-            self.serving.append(asyncio.ensure_future(endpoint.serve_endpoint(generate)))
+            self.serving.append(self._tasks.spawn(endpoint.serve_endpoint(generate)))
         if worker.role != "encode":  # which other workers call, and no frontend
             await register(endpoint, worker, self._info, self._model_files)
 
@@ -74,13 +86,14 @@ class Posts:
         if name not in self._listed:
             return
         endpoint = self._endpoints[name]
-        try:
-            await deregister(endpoint, self.roles[name])
-        finally:  # so that a later `take` starts afresh
-            self._listed.discard(name)
-            for publisher in (self._cache, self._load, self._steps):
-                if publisher is not None:
-                    publisher.stop(endpoint)
+        async with self._listing.withdrawing(name), _in_time():
+            try:
+                await deregister(endpoint, self.roles[name])
+            finally:  # so that a later `take` starts afresh
+                self._listed.discard(name)
+                for publisher in (self._cache, self._load, self._steps):
+                    if publisher is not None:
+                        publisher.stop(endpoint)
 
     async def leave_all(self) -> None:
         await asyncio.gather(*map(self.leave, list(self._listed)))
@@ -107,3 +120,12 @@ class Posts:
         """After the runtime's shutdown: until the last open stream has ended."""
         if self.serving:
             await asyncio.wait(self.serving)
+
+
+@contextlib.asynccontextmanager
+async def _in_time() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_DISCOVERY_SECONDS):
+            yield
+    except TimeoutError:
+        raise BatonError(f"Dynamo's discovery did not answer in {_DISCOVERY_SECONDS} s") from None

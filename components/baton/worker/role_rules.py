@@ -37,14 +37,8 @@ def endpoint_for(role: str, own: Mapping[str, str], peers: Sequence[Profile]) ->
 def change_problem(old: Profile, new: Profile, peers: Sequence[Profile]) -> str | None:
     """`peers` are the other workers of the model that answered and are not leaving."""
     ready = [peer for peer in peers if peer.state == "ready"]
-    before, after = [old, *ready], [new, *ready]
-    if not any(each.answers for each in after) and any(each.answers for each in before):
-        return "it is the last worker that can decode; give another that role first"
-    if _lacks_prefill(after) and not _lacks_prefill(before):
-        return (
-            "that would leave no prefill worker, and a decode worker whose engine cannot compute "
-            "a prompt as long as its context"
-        )
+    if problem := _loss([old, *ready], [new, *ready]):
+        return problem
     for peer in peers:
         if peer.endpoint == new.endpoint and (found := differences(new.card, peer.card)):
             return f"Dynamo would send it no traffic beside the other {new.role} workers: {found}"
@@ -56,10 +50,27 @@ def change_problem(old: Profile, new: Profile, peers: Sequence[Profile]) -> str 
     return None
 
 
+def stop_problem(own: Profile, peers: Sequence[Profile]) -> str | None:
+    """Why the model cannot do without this worker."""
+    ready = [peer for peer in peers if peer.state == "ready"]
+    return _loss([own, *ready], ready)
+
+
 def strands_prefills(old_role: str, new_role: str, peers: Sequence[Profile]) -> bool:
     """Whether the change leaves prefill workers with no decode worker to hand over to."""
     roles = {new_role, *(peer.role for peer in peers if peer.state == "ready")}
     return old_role == "decode" and "prefill" in roles and "decode" not in roles
+
+
+def _loss(before: Sequence[Profile], after: Sequence[Profile]) -> str | None:
+    if not any(worker.answers for worker in after) and any(worker.answers for worker in before):
+        return "it is the last worker that can decode; give another that role first"
+    if _lacks_prefill(after) and not _lacks_prefill(before):
+        return (
+            "that would leave no prefill worker, and a decode worker whose engine cannot compute "
+            "a prompt as long as its context"
+        )
+    return None
 
 
 def _is_rival(own: Profile, peer: Profile) -> bool:

@@ -15,11 +15,12 @@ from baton.settings.worker import CHANGEABLE_ROLES, Role
 from baton.worker.peers import ASIDE_SECONDS, Peers
 from baton.worker.posts import Posts
 from baton.worker.profile import Profile
-from baton.worker.role_rules import change_problem, endpoint_for, strands_prefills
+from baton.worker.role_rules import change_problem, endpoint_for, stop_problem, strands_prefills
 
 logger = logging.getLogger(__name__)
 
 _OVERLAP_SECONDS = 0.2  # for frontends to route to the new role
+_STOPPING_SECONDS = 120  # in case the supervisor that announced a stop never sends the signal
 
 
 class Roles:
@@ -54,9 +55,28 @@ class Roles:
         async with self._one_at_a_time:
             previous = self._worker.role
             if role != previous:
+                if (state := self._peers.state) != "ready":
+                    raise BatonError(f"the worker is {state}")
                 async with self._peers.turn() as peers:
                     await self._move(self._planned(role, peers), peers)
         return {"previous": previous, "role": role}
+
+    async def prepare_stop(self, arguments: dict[str, Any]) -> dict[str, str | None]:
+        """Unless there is a problem, no later change of role counts on this worker.
+
+        It takes the same turn as a change of role, so the two cannot both pass their checks.
+        """
+        async with self._one_at_a_time:
+            self._peers.stopping_until = 0
+            if arguments.get("cancel"):
+                return {"problem": None}
+            try:
+                async with self._peers.turn() as peers:
+                    if not (problem := stop_problem(self._peers.own, peers)):
+                        self._peers.stopping_until = time.monotonic() + _STOPPING_SECONDS
+            except BatonError as error:
+                problem = str(error)
+        return {"problem": problem}
 
     async def leave(self) -> None:
         """For good, whatever change is under way."""

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 import time
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,11 +14,13 @@ import psutil
 from dynamo.runtime import DistributedRuntime
 
 from baton.contract import ChildProcessClient, EngineClient, InProcessClient, LoadSnapshot
+from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.runtime.addresses import http_url, reachable
 from baton.runtime.connection import connect
 from baton.runtime.control import control_token
 from baton.runtime.lifecycle import first_of, stop_event
+from baton.runtime.listing import DiscoveryLostError, Listing, store_of
 from baton.runtime.members import Membership
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role
@@ -52,10 +55,11 @@ _EXIT_SECONDS = 0.5  # the end of that, kept for the interpreter
 class Worker:
     _runtime: DistributedRuntime
     _metrics: WorkerMetrics
+    _listing: Listing
     _posts: Posts
     _client: EngineClient | None = None
     _roles: Roles | None = None  # set once the worker may be listed
-    _watching: asyncio.Task[None] | None = None
+    _watching: asyncio.Future[None] | None = None
     _health_check: HealthCheck | None = None
     _has_failed = False
 
@@ -67,28 +71,41 @@ class Worker:
         check_parsers(self._settings)
         self._model_files = frontend_files(self._settings)
         self._defaults = sampling_defaults(self._model_files)
-        calls: dict[str, Call] = {"clear-cache": self._clear_cache, "role": self._change_role}
+        self._tasks = Tasks()
+        calls: dict[str, Call] = {
+            "clear-cache": self._clear_cache,
+            "role": self._change_role,
+            "prepare-stop": self._prepare_stop,
+        }
         self._control = ControlServer(control_token(membership.state_dir), self._health, calls)
 
     async def run(self) -> None:
-        """Return after a signal and a drain. Raise `BatonError` when the engine fails."""
+        """Return after a signal and a drain. Raise `BatonError` when it cannot serve."""
         control_url = await self._control.start(
             self._settings.control_host, self._settings.control_port
         )
         self._runtime = connect(self._settings)
+        worker_id = self._runtime.endpoint(self._resolved.endpoint).connection_id()
         self._membership.update(
-            worker_id=self._runtime.endpoint(self._resolved.endpoint).connection_id(),
-            metrics_url=_metrics_url(self._runtime),
-            control_url=control_url,
+            worker_id=worker_id, metrics_url=_metrics_url(self._runtime), control_url=control_url
         )
+        store = store_of(self._settings.discovery_backend, worker_id, os.environ)
+        self._listing = Listing(store, self._show_listed)
         stop = stop_event()
-        deadline = 0.0
+        deadline, lost = 0.0, None
         try:
-            await first_of(stop.wait(), self._serve())
+            try:
+                await first_of(stop.wait(), self._serve(), self._listing.keep(), self._fail())
+            except DiscoveryLostError as error:  # its open requests can still finish
+                lost = BatonError(f"no request can reach this worker any longer: {error}")
+                logger.error("No request can reach this worker any longer: %s", error)
             deadline = time.monotonic() + self._settings.drain_seconds - _EXIT_SECONDS
             await self._drain()
-        except BatonError:
+            if lost is not None:
+                raise lost
+        except Exception:
             self._has_failed = True
+            self._membership.update(state="draining")
             await self._leave_router()
             raise
         finally:
@@ -101,10 +118,9 @@ class Worker:
         watchdog = Watchdog(
             self._settings.engine_freeze_seconds, self._settings.engine_step_seconds
         )
-        self._watching = asyncio.create_task(watch_engine(client, watchdog))
+        self._watching = self._tasks.spawn(watch_engine(client, watchdog))
         health_check = await self._join(client)
-        self._runtime.set_health_status(True)
-        self._membership.update(state="ready")
+        self._show_serving(self._listing.is_whole)
         self._membership.beat()
         logger.info(
             "Serving %s as %s on %s, with a context of %d tokens",
@@ -115,8 +131,22 @@ class Worker:
         )
         interval = self._settings.health_check_seconds
         checks = [health_check.repeat(interval)] if interval else []
-        await first_of(_fail_with(client), asyncio.shield(self._posts.serving[0]), *checks)
+        await first_of(_fail_with(client), asyncio.wait(self._posts.serving[:1]), *checks)
         raise BatonError("Dynamo's runtime stopped by itself; the lines above say why")
+
+    async def _fail(self) -> None:
+        try:
+            await self._tasks.failed()
+        except Exception as error:  # Dynamo raises no narrower type
+            raise BatonError(f"a task of the worker failed: {error!r}") from error
+
+    def _show_listed(self, is_listed: bool) -> None:
+        if self._membership.state in ("ready", "unlisted"):
+            self._show_serving(is_listed)
+
+    def _show_serving(self, is_listed: bool) -> None:
+        self._runtime.set_health_status(is_listed)
+        self._membership.update(state="ready" if is_listed else "unlisted")
 
     async def _join(self, client: EngineClient) -> HealthCheck:
         runtime, worker, settings = self._runtime, self._resolved, self._settings
@@ -128,7 +158,9 @@ class Worker:
         self._announce(worker.role)
         desk = await self._open_desk(client)
         handlers = {role: kind(desk, metrics) for role, kind in HANDLERS.items()}
-        self._posts = Posts(runtime, client, settings, self._model_files, handlers)
+        self._posts = Posts(
+            runtime, client, settings, self._model_files, handlers, self._listing, self._tasks
+        )
         body = canary(settings.health_check_payload, client.info)
         self._health_check = HealthCheck(
             client, handlers[worker.role].generate, body, settings.engine_step_seconds
@@ -140,7 +172,7 @@ class Worker:
             model_files=self._model_files,
             serves_files=_metrics_url(runtime) is not None,
         )
-        peers = Peers(runtime, describe(worker), self._membership)
+        peers = Peers(runtime, describe(worker), self._membership, self._tasks)
         await peers.meet(may_move=settings.endpoint is None)
         worker = dataclasses.replace(worker, endpoint=peers.own.endpoint)
         self._roles = Roles(worker, client.info, self._posts, peers, describe, self._announce)
@@ -163,6 +195,10 @@ class Worker:
     async def _change_role(self, arguments: dict[str, Any]) -> dict[str, str]:
         assert self._roles is not None
         return await self._roles.change(arguments)
+
+    async def _prepare_stop(self, arguments: dict[str, Any]) -> dict[str, str | None]:
+        assert self._roles is not None
+        return await self._roles.prepare_stop(arguments)
 
     def _health(self) -> Health:
         state = "failed" if self._has_failed else self._membership.state
