@@ -28,15 +28,16 @@ class Crew:
         self.sizes: dict[str, int] = {}
         self.resizes = 0
         self.is_stopping = False
-        self._shared = (environ, state_dir, console, self._write_roster)
+        self._shared = (environ, state_dir, console, self.write_roster)
         self._state_dir = state_dir
         self._console = console
         self._before_start = before_start
+        self._roster_problem: str | None = None
 
     def start_servers(self, programs: Iterable[Program]) -> None:
         for program in programs:
             self.services[program.launch.name] = ServerService(program, *self._shared)
-        self._write_roster()
+        self.write_roster()
 
     def start(self, role: str | None = None) -> list[Service]:
         """Start what the plan has gained, in `role` if one is given."""
@@ -48,7 +49,7 @@ class Crew:
         for group, replicas in sizes.items():
             plan = rescale(plan, group, replicas)
         self.plan, self.sizes, self.resizes = plan, dict(sizes), resizes
-        self._write_roster()
+        self.write_roster()
 
     async def resize(self, sizes: Mapping[str, int], resizes: int, role: str | None) -> None:
         self._refuse_if_stopping()
@@ -78,20 +79,21 @@ class Crew:
 
     def _start(self, launch: Launch) -> Service:
         service = self.services[launch.name] = Service(launch, *self._shared, self._before_start)
-        self._write_roster()
+        self.write_roster()
         return service
 
     async def _remove(self, name: str) -> None:
         self._console.log(f"Removing {name}")
         await self.services[name].stop()
         del self.services[name]
-        self._write_roster()
+        self.write_roster()
 
     def _refuse_if_stopping(self) -> None:
         if self.is_stopping:
             raise BatonError("it is stopping")
 
-    def _write_roster(self) -> None:
+    def write_roster(self) -> None:
+        """Supervision matters more than the file, so a failure is only logged."""
         rows = {
             each.name: Member(
                 each.name, each.role, None, "starting", group=each.group, node=each.node
@@ -99,7 +101,14 @@ class Crew:
             for each in self.plan.launches
         }
         rows |= {name: service.member for name, service in self.services.items()}
-        roster.write_roster(self._state_dir, list(rows.values()))
+        problem = None
+        try:
+            roster.write_roster(self._state_dir, list(rows.values()))
+        except (OSError, BatonError) as error:
+            problem = str(error)
+        if problem and not self._roster_problem:
+            self._console.log(f"`baton ps` may be out of date until this is mended: {problem}")
+        self._roster_problem = problem
 
 
 async def _until_serving(service: Service) -> None:

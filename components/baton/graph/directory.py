@@ -81,7 +81,9 @@ class Directory:
     async def keep_current(self, own: Callable[[], Peer], on_reset: Callable[[], None]) -> None:
         self._has_joined = True
         while True:
-            with contextlib.suppress(BatonError):  # the last list serves until etcd is back
+            with contextlib.suppress(
+                BatonError, OSError
+            ):  # the last list serves until etcd is back
                 peers = await in_thread(self._read)
                 if self._can_reset and self._is_among(self.peers) and not self._is_among(peers):
                     self.peers = peers

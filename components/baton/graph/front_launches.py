@@ -151,6 +151,7 @@ def _launch(
         restart="on-failure",
         drain_seconds=0,
         heartbeat_seconds=site.graph.heartbeat_seconds,
+        start_seconds=site.graph.start_seconds,
         group=role,
         nodes=(node,) if node else (),
         gpus=0,

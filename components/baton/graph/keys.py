@@ -160,6 +160,9 @@ GRAPH = Record(
         "heartbeat-seconds": Number(
             "A process that stands still for this long is killed. 0 watches none.", 0, 3600, False
         ),
+        "start-seconds": Number(
+            "A process that is not ready after this long is killed. 0 is no limit.", 0, 86400, False
+        ),
     },
     also=", and any that starts with x-, to hold anchors",
 )

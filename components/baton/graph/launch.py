@@ -30,6 +30,7 @@ class Launch:
     secrets: dict[str, Secret] = field(default_factory=dict)
     wrapper_end: tuple[str, ...] = ()
     wrapper_env: dict[str, str] = field(default_factory=dict, repr=False)  # it may hold secrets
+    start_seconds: float = 0  # 0 is no limit
 
     @property
     def node(self) -> str | None:

@@ -7,10 +7,11 @@ from typing import Any
 
 from baton.errors import BatonError
 from baton.graph.crew import Crew
-from baton.graph.peers import Peer, ask, current_peers
+from baton.graph.peers import Peer, ask_patiently, current_peers
 from baton.graph.plan import Plan, rescale
 from baton.graph.readiness import until_routable
 from baton.graph.spares import check_removable, needs_stand_in
+from baton.runtime.control import call_worker, control_token
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
@@ -19,6 +20,7 @@ from baton.settings.spelling import suggestion
 
 class Operations:
     def __init__(self, crew: Crew, state_dir: StateDir) -> None:
+        self.stand_in: str | None = None
         self._crew = crew
         self._state_dir = state_dir
         self._under_way: str | None = None
@@ -72,9 +74,10 @@ class Operations:
                 await self._crew.resize(latest.sizes, latest.resizes, None)
             yield peers
         finally:
-            self._under_way = None
+            self._under_way = self.stand_in = None
 
     async def _restart_behind_stand_in(self, worker: Member, group: str, size: int) -> None:
+        self.stand_in = f"{group}-{size}"
         try:
             await self._resize(group, size + 1, worker.role)
         except BatonError as error:
@@ -86,12 +89,16 @@ class Operations:
             await self._restart(worker)
         except BatonError as error:
             raise BatonError(f"{error}. {group}-{size} goes on serving in its place") from None
-        await self._resize(group, size)
+        try:
+            await self._resize(group, size)
+        except BatonError as error:
+            raise BatonError(f"{worker.name} has restarted, but {error}") from None
 
     async def _restart(self, worker: Member) -> None:
         peers = [peer for peer in await self._peers() if peer.node == (worker.node or "")]
-        await self._tell(peers, "replace", {"name": worker.name})
-        await until_routable(self._state_dir)
+        async with self._stopping([worker.name]):
+            await self._tell(peers, "replace", {"name": worker.name})
+        await self._until_routable()
 
     async def _resize(self, group: str, replicas: int, role: str | None = None) -> None:
         """A group that cannot grow goes back to the size that it had."""
@@ -104,15 +111,47 @@ class Operations:
         def change(size: int, step: int) -> dict[str, Any]:
             return {"sizes": sizes | {group: size}, "resizes": count + step, "role": role}
 
+        added = _names(larger, group)[len(before) :]
         try:
-            await self._tell(peers, "resize", change(replicas, 1))
-            if replicas > len(before):
-                await until_routable(self._state_dir)
+            async with self._stopping(before[replicas:]):
+                await self._tell(peers, "resize", change(replicas, 1))
+            if added:
+                await self._until_routable()
         except BatonError:
-            if replicas > len(before):
+            if added:
                 with contextlib.suppress(BatonError):
-                    await self._tell(peers, "resize", change(len(before), 2))
+                    async with self._stopping(added):
+                        await self._tell(peers, "resize", change(len(before), 2))
             raise
+
+    @contextlib.asynccontextmanager
+    async def _stopping(self, names: Sequence[str]) -> AsyncIterator[None]:
+        """For the block that stops these workers. Raise if a change of role has made one needed.
+
+        Only the workers can tell: a role changes by a call to one, which no supervisor sees.
+        """
+        asked = []
+        try:
+            for worker in _members(await self._peers()) if names else ():
+                if worker.name in names and worker.state == "ready":
+                    asked.append(worker)
+                    if problem := await self._prepare_stop(worker, cancel=False):
+                        raise BatonError(f"{worker.name} cannot stop: {problem}")
+            yield
+        except BatonError:
+            await asyncio.gather(*(self._prepare_stop(worker, cancel=True) for worker in asked))
+            raise
+
+    async def _prepare_stop(self, worker: Member, *, cancel: bool) -> str | None:
+        token = control_token(self._state_dir)
+        try:
+            answer = await in_thread(call_worker, worker, token, "prepare-stop", {"cancel": cancel})
+        except BatonError:  # it is no longer ready, so no other worker counts on it
+            return None
+        return str(answer["problem"]) if answer["problem"] else None
+
+    async def _until_routable(self) -> None:
+        await until_routable(self._state_dir, self._crew.plan.graph.start_seconds)
 
     def _check_reachable(self, plan: Plan, names: Sequence[str], peers: Sequence[Peer]) -> None:
         answering = {peer.node for peer in peers}
@@ -123,7 +162,7 @@ class Operations:
                 )
 
     async def _tell(self, peers: Iterable[Peer], name: str, arguments: dict[str, Any]) -> None:
-        calls = (in_thread(ask, self._state_dir, peer, name, arguments, None) for peer in peers)
+        calls = (ask_patiently(self._state_dir, peer, name, arguments) for peer in peers)
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome

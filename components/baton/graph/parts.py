@@ -4,7 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from baton.runtime.addresses import http_url
+from baton.settings.values import to_float
 from baton.settings.yaml_file import Section
+
+DEFAULT_START_SECONDS = 3600  # a large model loads and compiles for many minutes
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,11 @@ class Graph:
     text: str = field(repr=False)  # for another machine: nothing is left to fill in but secrets
     secret_values: dict[str, str] = field(repr=False)  # the variables that `text` needs
     document: Section = field(repr=False, compare=False)
+
+    @property
+    def start_seconds(self) -> float:
+        written = self.document.get("start-seconds")
+        return DEFAULT_START_SECONDS if written in (None, "") else to_float(written)
 
     def group(self, name: str) -> Group:
         return next(each for each in self.groups if each.name == name)

@@ -1,5 +1,6 @@
 """The supervisors of a running graph, one for each node: what each reports, and calls to them."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
@@ -8,13 +9,16 @@ from typing import Any
 
 import msgspec
 
+from baton.errors import BatonError
 from baton.runtime import locks
 from baton.runtime.control import NoAnswerError, call, control_token
+from baton.runtime.lifecycle import first_of, in_thread
 from baton.runtime.members import Member, write_json
 from baton.runtime.state import StateDir
 
 LOCK = "supervisor.lock"
 ANSWER_SECONDS = 1.5
+SILENT_SECONDS = 30  # after which a command gives a supervisor up
 
 _FILE = "peers.json"
 _MAX_AT_ONCE = 64
@@ -29,6 +33,7 @@ class Peer(msgspec.Struct, frozen=True):
     answers: bool = True
     sizes: dict[str, int] = {}  # of the groups that were scaled
     resizes: int = 0  # the highest count has the current sizes
+    stand_in: str | None = None  # the worker that a restart, led by this node, will remove again
 
     @property
     def title(self) -> str:
@@ -53,12 +58,12 @@ def is_supervised(state_dir: StateDir) -> bool:
 
 
 def write_peers(state_dir: StateDir, peers: PeerList) -> None:
-    with contextlib.suppress(OSError):  # serving matters more
+    with contextlib.suppress(OSError, BatonError):  # serving matters more
         write_json(state_dir.graph / _FILE, peers)
 
 
 def read_peers(state_dir: StateDir) -> PeerList | None:
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
         if is_supervised(state_dir):
             return msgspec.json.decode((state_dir.graph / _FILE).read_bytes(), type=PeerList)
     return None
@@ -73,6 +78,24 @@ def ask(
 ) -> dict[str, Any]:
     url = f"{peer.url}/control/{name}"
     return call(peer.title, url, control_token(state_dir), arguments, seconds)
+
+
+async def ask_patiently(
+    state_dir: StateDir, peer: Peer, name: str, arguments: Mapping[str, Any]
+) -> dict[str, Any]:
+    """For a call that is as long as a start. The peer limits that, so it need only stay awake."""
+    asking = asyncio.ensure_future(in_thread(ask, state_dir, peer, name, arguments, None))
+    await first_of(asking, _fail_in_silence(state_dir, peer))
+    return asking.result()
+
+
+async def _fail_in_silence(state_dir: StateDir, peer: Peer) -> None:
+    silent_looks = 0  # not time, which a pause of this process would use up
+    while silent_looks * 2 * ANSWER_SECONDS < SILENT_SECONDS:
+        await asyncio.sleep(ANSWER_SECONDS)
+        answers = (await in_thread(_refreshed, state_dir, peer)).answers
+        silent_looks = 0 if answers else silent_looks + 1
+    raise NoAnswerError(f"{peer.title} has not answered for {SILENT_SECONDS} s")
 
 
 def refreshed(state_dir: StateDir, peers: Sequence[Peer]) -> list[Peer]:

@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -28,17 +29,27 @@ _REQUEST_SECONDS = 5
 _ROUTING_SECONDS = 30
 
 
-async def until_routable(state_dir: StateDir) -> None:
-    """Until each frontend, on whichever node, routes to every worker that is ready."""
+async def until_routable(state_dir: StateDir, start_seconds: float = 0) -> None:
+    """Until each frontend, on whichever node, routes to every worker that is ready.
+
+    It waits longer while some process is starting, but no more than `start_seconds`, if given.
+    """
     deadline = time.monotonic() + _ROUTING_SECONDS
+    latest = deadline + (start_seconds or math.inf)
     while True:
-        peers = await in_thread(current_peers, state_dir)
-        if not (problem := await in_thread(_problem_of, peers, state_dir)):
+        peers: list[Peer] = []
+        try:
+            peers = await in_thread(current_peers, state_dir)
+            problem = await in_thread(_problem_of, peers, state_dir)
+        except OSError as error:
+            problem = str(error)
+        if not problem:
             return
         if any(each.group and each.state in COMING for peer in peers for each in peer.members):
-            deadline = time.monotonic() + _ROUTING_SECONDS
-        elif time.monotonic() > deadline:
-            raise BatonError(f"every worker has started, but {problem}")
+            deadline = min(time.monotonic() + _ROUTING_SECONDS, latest)
+        if time.monotonic() > deadline:
+            started = "every worker has started" if deadline < latest else "the time to start is up"
+            raise BatonError(f"{started}, but {problem}")
         await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -52,7 +63,7 @@ def _problem_of(peers: Sequence[Peer], state_dir: StateDir) -> str | None:
         return "none is ready to decode"
     for peer in (peer for peer in peers if peer.node in nodes):
         try:
-            answer = ask(state_dir, peer, "routing", {"roles": roles}, None)
+            answer = ask(state_dir, peer, "routing", {"roles": roles}, _ROUTING_SECONDS)
         except NoAnswerError as error:
             return str(error)
         if answer["problem"]:
@@ -72,25 +83,29 @@ def routing_problem(
     """
     frontend = frontend or plan.frontend
     roles = {each.name: each.role for each in plan.everywhere} if roles is None else roles
-    served = [
-        (each.worker, roles[each.name])
-        for each in plan.everywhere
-        if each.worker and each.worker.settings.endpoint_types != "none"
-        if roles.get(each.name) not in (None, "encode")  # an encoder is called by other workers
-    ]
-    answering = {w.served_model_name: w for w, role in served if role in ANSWERING_ROLES}
     # The router turns to a prefill worker a moment after it has listed one.
     can_ask = environ.get("DYN_DISABLE_FRONTEND_NVEXT", "0").lower() in ("", "0", "false")
     try:
-        for model, worker in answering.items():
-            counts = Counter(role for each, role in served if each.served_model_name == model)
-            if problem := _missing_workers(frontend, model, counts):
-                return problem
+        if problem := listing_problem(plan, roles, frontend):
+            return problem
+        for worker, counts in _models(plan, roles):
             if counts["prefill"] and counts["decode"] and can_ask and not _splits(frontend, worker):
                 return "the frontend does not send requests through a prefill worker"
     except (OSError, ValueError, http.client.HTTPException) as error:
         return f"the frontend does not answer: {error}"
     return None
+
+
+def listing_problem(plan: Plan, roles: Mapping[str, str], frontend: FrontendSettings) -> str | None:
+    """Like `routing_problem`, but it sends no trial request, and raises if there is no answer."""
+    for worker, counts in _models(plan, roles):
+        if problem := _missing_workers(frontend, worker.served_model_name, counts):
+            return problem
+    return None
+
+
+def listed_models(frontend: FrontendSettings) -> list[str]:
+    return [model["id"] for model in _ask(frontend, "/v1/models").get("data", ())]
 
 
 def example_request(worker: ResolvedWorker) -> tuple[str, dict[str, Any]]:
@@ -102,11 +117,26 @@ def example_request(worker: ResolvedWorker) -> tuple[str, dict[str, Any]]:
     return "/v1/completions", body | {"prompt": question}
 
 
+def _models(plan: Plan, roles: Mapping[str, str]) -> list[tuple[ResolvedWorker, Counter[str]]]:
+    """For each model, a worker that answers, and how many workers have each role."""
+    served = [
+        (launch.worker, roles[launch.name])
+        for launch in plan.everywhere
+        if launch.worker and launch.worker.settings.endpoint_types != "none"
+        if roles.get(launch.name) not in (None, "encode")  # an encoder is called by other workers
+    ]
+    answering = {w.served_model_name: w for w, role in served if role in ANSWERING_ROLES}
+    return [
+        (worker, Counter(role for other, role in served if other.served_model_name == model))
+        for model, worker in answering.items()
+    ]
+
+
 def _missing_workers(
     frontend: FrontendSettings, model: str, roles: Mapping[Any, int]
 ) -> str | None:
     # Asked first, since the frontend logs an error for each question about an unknown model.
-    if model not in (each["id"] for each in _ask(frontend, "/v1/models").get("data", ())):
+    if model not in listed_models(frontend):
         return f"the frontend does not list the model {model}; its lines above may say why"
     # Dynamo drops one slash from the start of the name, which may be a path.
     report = _ask(frontend, f"/v1/models//{quote(model, safe='')}/ready")

@@ -1,15 +1,24 @@
 """The caller's side of `baton scale`, `baton restart` and `baton down`."""
 
+import asyncio
 import contextlib
 import os
 import time
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from baton.errors import BatonError
-from baton.graph.peers import PeerList, is_supervised, read_peers, refreshed
+from baton.graph.peers import (
+    SILENT_SECONDS,
+    PeerList,
+    ask_patiently,
+    is_supervised,
+    read_peers,
+    refreshed,
+)
 from baton.graph.roster import DOWN_SIGNAL
-from baton.runtime.control import call, control_token
 from baton.runtime.state import StateDir
 
 _POLL_SECONDS = 0.05
@@ -23,8 +32,9 @@ def operate(state_dir: StateDir, name: str, arguments: Mapping[str, Any]) -> dic
     answering = [peer for peer in peers if peer.answers]
     if not answering:
         raise BatonError(f"no node answers from here, such as the one at {peers[0].url}")
-    url = f"{min(answering, key=lambda peer: peer.node).url}/control/{name}"
-    return call("the graph", url, control_token(state_dir), arguments, None)
+    # It answers for the whole graph, so an error does not name its node.
+    leader = msgspec.structs.replace(min(answering, key=lambda peer: peer.node), node="")
+    return asyncio.run(ask_patiently(state_dir, leader, name, arguments))
 
 
 def bring_down(state_dir: StateDir) -> None:
@@ -37,14 +47,31 @@ def bring_down(state_dir: StateDir) -> None:
     except PermissionError:
         raise BatonError(f"the graph's process {listed.pid} belongs to another user") from None
     lost = [peer.node for peer in others if not peer.answers]
+    heard = time.monotonic()
     while is_supervised(state_dir) or others:
         time.sleep(_POLL_SECONDS)
+        # Each supervisor limits its own drain, so it need only stay awake.
+        if others or _any_answers(state_dir, listed):
+            heard = time.monotonic()
+        elif time.monotonic() - heard > SILENT_SECONDS:
+            raise BatonError(
+                f"the graph's process {listed.pid} has not answered for {SILENT_SECONDS} s; "
+                "SIGKILL ends it and its workers"
+            )
         others = [peer for peer in refreshed(state_dir, others) if peer.answers]
     if lost:
         raise BatonError(
             f"the graph has stopped, except that these nodes did not answer: {', '.join(lost)}; "
             "if they still run, use `baton down` there"
         )
+
+
+def _any_answers(state_dir: StateDir, listed: PeerList) -> bool:
+    own = [peer for peer in listed.peers if listed.own in (None, peer.node)]
+    try:
+        return any(peer.answers for peer in refreshed(state_dir, own))
+    except BatonError:  # a refusal is an answer too, and a signal needs no token
+        return True
 
 
 def _peers_of(state_dir: StateDir) -> PeerList:

@@ -1,5 +1,6 @@
 """A graph's processes: each supervisor writes its node's list, and `baton ps` reads them all."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -17,23 +18,51 @@ from baton.runtime.state import StateDir
 DOWN_SIGNAL = signal.SIGUSR1  # stops every node, and unlike SIGTERM means no more when sent twice
 
 _ROSTER = "roster.json"
+_LOOK_SECONDS = 0.1
+_WITHOUT_RECORD = ("etcd", "nats")
 
 
-def claim(state_dir: StateDir) -> None:
+class Claim:
+    def __init__(self, state_dir: StateDir) -> None:
+        self._anchors = [locks.Anchor(state_dir.members), locks.Anchor(state_dir.graph / LOCK)]
+        self._path = state_dir.path
+
+    @property
+    def problem(self) -> str | None:
+        """No process would notice a new directory: each watches or holds parts of the old one."""
+        for anchor in self._anchors:
+            if not anchor.holds():
+                return (
+                    f"the state directory {self._path} was deleted, or `{anchor.path.name}` in it"
+                )
+        return None
+
+    async def until_lost(self) -> None:
+        while not self.problem:
+            await asyncio.sleep(_LOOK_SECONDS)
+
+
+def claim(state_dir: StateDir) -> Claim:
     """Make the directory this supervisor's own, for as long as it lives."""
     signal.signal(DOWN_SIGNAL, lambda *_: os._exit(0))  # until there is something to drain
-    if not locks.hold(state_dir.graph / LOCK):
-        raise BatonError(
-            f"another graph is running from the state directory {state_dir.path}; "
-            "stop it, or give this one its own --port and --state-dir"
-        )
-    write_peers(state_dir, PeerList(os.getpid()))
-    write_roster(state_dir, [])
-    _ = state_dir.members  # by which commands know a state directory
+    try:
+        if not locks.hold(state_dir.graph / LOCK):
+            raise BatonError(
+                f"another graph is running from the state directory {state_dir.path}; "
+                "stop it, or give this one its own --port and --state-dir"
+            )
+        write_peers(state_dir, PeerList(os.getpid()))
+        write_roster(state_dir, [])
+        locks.keep_from_cleaners(state_dir.path)
+        return Claim(state_dir)  # it makes `members`, by which commands know a state directory
+    except OSError as error:
+        raise BatonError(f"cannot write to {state_dir.path}: {error.strerror}") from None
 
 
 def write_roster(state_dir: StateDir, members: Sequence[Member]) -> None:
-    write_json(state_dir.graph / _ROSTER, members)
+    path = state_dir.graph / _ROSTER
+    if not path.exists() or path.read_bytes().rstrip() != msgspec.json.encode(members):
+        write_json(path, members)
 
 
 def processes(state_dir: StateDir, *, ask: bool = True) -> list[Member]:
@@ -50,12 +79,7 @@ def local_processes(state_dir: StateDir) -> list[Member]:
     if not (state_dir.path / "members").is_dir():
         return []
     live = {member.pid: member for member in live_members(state_dir)}
-    rows = [
-        msgspec.structs.replace(
-            live.pop(row.pid, row), name=row.name, group=row.group, node=row.node
-        )
-        for row in _roster(state_dir)
-    ]
+    rows = [_merged(row, live.pop(row.pid, None)) for row in _roster(state_dir)]
     return rows + sorted(live.values(), key=lambda member: member.name)
 
 
@@ -79,8 +103,19 @@ def running_state_dir(
     return in_use[0]
 
 
+def _merged(row: Member, report: Member | None) -> Member:
+    """A process is `ready` only if both it and its supervisor say so."""
+    if report is None:
+        has_died = row.state == "ready" and row.role not in _WITHOUT_RECORD
+        return msgspec.structs.replace(row, state="restarting") if has_died else row
+    state = row.state if (report.state, row.state) == ("ready", "unlisted") else report.state
+    return msgspec.structs.replace(
+        report, name=row.name, state=state, group=row.group, node=row.node
+    )
+
+
 def _roster(state_dir: StateDir) -> list[Member]:
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
         if is_supervised(state_dir):
             return msgspec.json.decode((state_dir.graph / _ROSTER).read_bytes(), type=list[Member])
     return []

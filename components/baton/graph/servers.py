@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -146,7 +147,7 @@ def _program(plan: Plan, role: str, server: Server, flags: Mapping[str, object])
     launch = Launch(
         role, role, "", argv, {}, "always", 0, host=host, port=server.port, group=role, nodes=nodes
     )
-    return Program(launch, find_program(role))
+    return Program(replace(launch, start_seconds=plan.graph.start_seconds), find_program(role))
 
 
 def _broker_addresses(plan: Plan) -> tuple[str, str]:

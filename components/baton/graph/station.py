@@ -45,6 +45,9 @@ class Station:
         }
         self._port = ControlPort(self._state_dir, calls)
         self._url = await self._port.start(own_address(self._crew.plan), 0)
+        self.publish()
+
+    def publish(self) -> None:
         write_peers(self._state_dir, PeerList(os.getpid(), self._node, peers=[self.status()]))
 
     async def close(self) -> None:
@@ -61,6 +64,7 @@ class Station:
             is_stopping=self._crew.is_stopping or self.told_to_stop.is_set(),
             sizes=self._crew.sizes,
             resizes=self._crew.resizes,
+            stand_in=self._operations.stand_in,
         )
 
     async def _status(self, _: _Arguments) -> Mapping[str, Any]:

@@ -62,7 +62,7 @@ async def _until_stopped(
     roles: Collection[str], state_dir: StateDir, peers: Sequence[Peer]
 ) -> Sequence[Peer]:
     """Return the nodes that still answer."""
-    with contextlib.suppress(BatonError):  # a node with another token
+    with contextlib.suppress(BatonError, OSError):  # such as a node with another token
         while True:
             peers = [peer for peer in await in_thread(refreshed, state_dir, peers) if peer.answers]
             members = (member for peer in peers if peer.is_stopping for member in peer.members)

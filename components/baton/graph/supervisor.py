@@ -1,11 +1,13 @@
 """Runs one node's part of a graph: starts its processes, keeps them up, and stops them in order."""
 
 import asyncio
+import contextlib
 import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.graph import roster, servers
 from baton.graph.announcement import announcement
@@ -13,13 +15,14 @@ from baton.graph.compatibility import check_compatible
 from baton.graph.console import Console
 from baton.graph.crew import Crew
 from baton.graph.directory import Directory
-from baton.graph.peers import Peer, current_peers, read_peers
+from baton.graph.peers import Peer, current_peers
 from baton.graph.plan import Plan
 from baton.graph.readiness import COMING, until_routable
 from baton.graph.service import Service
 from baton.graph.station import Station
 from baton.graph.stopping import StopSignals, drain
 from baton.graph.targets import TargetFile
+from baton.graph.upkeep import keep_files, keep_routes
 from baton.runtime.addresses import check_free
 from baton.runtime.hub import model_folder
 from baton.runtime.lifecycle import first_of, in_thread
@@ -48,7 +51,7 @@ def run_graph(
             check_free(
                 launch.host, launch.port, "--port" if launch.role == "frontend" else "gateway.port"
             )
-    roster.claim(state_dir)
+    claim = roster.claim(state_dir)
     programs = list(servers.programs(plan, state_dir))
     servers.start_events(plan, environ)
     targets = TargetFile(plan.name, state_dir, targets_path)
@@ -59,7 +62,7 @@ def run_graph(
     # Once, here, so that the workers do not race for the same files behind one another's bars.
     for settings in (launch.worker.settings for launch in plan.launches if launch.worker):
         model_folder(settings.model, settings.revision, weights=settings.load_format != "dummy")
-    asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(programs))
+    asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(programs, claim))
 
 
 class _Supervisor:
@@ -77,33 +80,38 @@ class _Supervisor:
         self._crew = Crew(plan, environ, state_dir, console, self._until_discovery_is_up)
         self._station = Station(self._crew, state_dir)
         self._directory = Directory(plan, environ, state_dir, console)
-        self._listing: asyncio.Task[None] | None = None
+        self._chores = Tasks()
 
-    async def run(self, programs: list[servers.Program]) -> None:
+    async def run(self, programs: list[servers.Program], claim: roster.Claim) -> None:
         signals, crew = StopSignals(), self._crew
         told = self._station.told_to_stop
         try:
             crew.start_servers(programs)
-            stops = (signals.first.wait(), signals.down.wait(), told.wait())
-            await first_of(*stops, self._serve(), self._targets.keep_current())
+            stops = (signals.first.wait(), signals.down.wait(), told.wait(), claim.until_lost())
+            work = (self._serve(), self._targets.keep_current(), self._chores.failed())
+            await first_of(*stops, *work)
             crew.is_stopping = True
+            if claim.problem:
+                self._console.log(f"The graph cannot go on: {claim.problem}")
             self._console.log("Stopping once open requests finish. Press Ctrl-C to stop at once.")
             # The other nodes could not serve without this one's etcd or NATS.
             everywhere = not told.is_set() and (signals.down.is_set() or bool(programs))
-            listed = read_peers(self._state_dir)
-            others = listed.others if listed else []
+            own = crew.plan.node and crew.plan.node.name
+            others = [peer for peer in self._directory.peers if peer.node != own]
             await first_of(signals.second.wait(), drain(crew, self._state_dir, others, everywhere))
         finally:
             crew.is_stopping = True
             await asyncio.gather(*(service.kill() for service in crew.services.values()))
-            if self._listing is not None:
-                self._listing.cancel()
+            self._chores.cancel()
             await self._directory.leave()
             await self._station.close()
+        if claim.problem:
+            raise BatonError(f"the graph cannot serve any longer: {claim.problem}")
 
     async def _serve(self) -> None:
         crew = self._crew
         await first_of(self._join(), *map(_fail_at_start, crew.services.values()))
+        self._chores.spawn(keep_files(crew, self._state_dir, self._station.publish))
         for service in crew.start():
             service.may_restart = service.role == "balancer"
         needed = [service for service in crew.services.values() if not service.may_restart]
@@ -121,10 +129,10 @@ class _Supervisor:
             latest = max(running, key=lambda peer: peer.resizes)
             self._crew.set_sizes(latest.sizes, latest.resizes)
         await self._station.open()
-        chores = [self._directory.keep_current(self._station.status, self._crew.abort_registered)]
+        status, on_reset = self._station.status, self._crew.abort_registered
+        self._chores.spawn(self._directory.keep_current(status, on_reset))
         if self._crew.plan.graph.discovery.events_node == self._crew.plan.node.name:
-            chores.append(self._directory.keep_evicting())
-        self._listing = asyncio.create_task(first_of(*chores))
+            self._chores.spawn(self._directory.keep_evicting())
 
     async def _until_discovery_is_up(self) -> None:
         await self._directory.until_reachable()
@@ -136,10 +144,10 @@ class _Supervisor:
         self._station.has_started = True
         if self._crew.plan.node:
             await self._wait_for(self._late_elsewhere, _PEER_POLL_SECONDS)
-        await until_routable(self._state_dir)
+        await until_routable(self._state_dir, self._crew.plan.graph.start_seconds)
         self._targets.refresh()
         self._console.show(announcement(self._crew.plan))
-        await asyncio.Event().wait()
+        await keep_routes(self._crew, self._state_dir, self._console)
 
     async def _wait_for(self, late: Callable[[], list[str]], poll: float = _POLL_SECONDS) -> None:
         started = reported = time.monotonic()
@@ -175,9 +183,11 @@ class _Supervisor:
     async def _fail_without(self, services: list[Service]) -> None:
         """Another node's process of the same role keeps the graph going."""
         causes = [await service.ended() for service in services]
-        members = await in_thread(roster.processes, self._state_dir)
-        alive = {each.role for each in members if each.group and each.state in ("ready", *COMING)}
-        if services[0].role in alive:
+        members = []
+        with contextlib.suppress(OSError):
+            members = await in_thread(roster.processes, self._state_dir)
+        running = ("ready", "unlisted", *COMING)
+        if any(m.role == services[0].role and m.group and m.state in running for m in members):
             await asyncio.Event().wait()
         raise BatonError(f"the graph cannot serve any longer: {causes[-1]}")
 

@@ -52,6 +52,7 @@ def _launch(site: Site, group: Group, n: int, plans: Mapping[str | None, GroupPl
         restart=group.restart,
         drain_seconds=plan.worker.settings.drain_seconds,
         heartbeat_seconds=site.graph.heartbeat_seconds,
+        start_seconds=site.graph.start_seconds,
         group=group.name,
         nodes=nodes,
         gpus=plan.gpus,
