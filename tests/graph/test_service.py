@@ -9,6 +9,7 @@ from baton.graph.console import Console
 from baton.graph.plan import Launch
 from baton.graph.restarts import STABLE_SECONDS, Backoff
 from baton.graph.service import Service
+from baton.runtime.output import flush_outputs
 from baton.runtime.state import StateDir
 
 
@@ -31,6 +32,7 @@ async def test_a_crash_loop_ends_with_the_last_error(tmp_path, monkeypatch, capf
     service = service_running("print('error: no luck\\nbye'); exit(3)", tmp_path)
     assert await asyncio.wait_for(service.ended(), 30) == "it exited with status 3: no luck"
     assert (service.state, service.member.pid) == ("failed", None)
+    flush_outputs()
     assert capfd.readouterr().out.count("it    | bye") == 2
 
 
@@ -41,6 +43,7 @@ async def test_what_is_not_restarted(tmp_path, capfd, status, restart, state):
     service = service_running(f"print('ran'); exit({status})", tmp_path, restart)
     await asyncio.wait_for(service.ended(), 30)
     assert service.state == state
+    flush_outputs()
     assert capfd.readouterr().out.count("| ran") == 1
 
 
