@@ -1,14 +1,17 @@
 """A gateway's flags, its frontends, and how it starts and stops."""
 
+import asyncio
 import http.client
 import json
 import signal
+import socket
 import ssl
 import subprocess
 
 import pytest
 
 from baton.errors import BatonError
+from baton.gateways.frontends import Frontends
 from baton.gateways.settings import GatewaySettings
 from baton.runtime.members import live_members
 from baton.runtime.state import StateDir
@@ -112,6 +115,14 @@ def test_requests_spread_over_the_frontends_that_serve(tmp_path):
                 assert [gateway.get("/health").status for _ in range(2)] == [200, 200]
         reply = gateway.get("/v1/models")
         assert (reply.status, reply.json()["error"]["message"]) == (503, "no frontend answers")
+
+
+async def test_a_frozen_frontend_does_not_hold_up_the_list_of_models(frontend, monkeypatch):
+    monkeypatch.setattr("baton.gateways.frontends._LIST_SECONDS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        urls = [f"http://127.0.0.1:{frozen.getsockname()[1]}", frontend.url]
+        async with asyncio.timeout(20), Frontends(urls) as frontends:
+            assert await frontends.models() == ["model"]
 
 
 def test_it_beats_and_on_sigterm_finishes_what_is_open(tmp_path, frontend):
