@@ -4,18 +4,22 @@ import asyncio
 import contextlib
 import itertools
 import json
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
 import msgspec
 
+from baton.contract.background import Tasks
 from baton.gateways.frontends import Frontends
 from baton.gateways.pinning import unpinned
 from baton.gateways.refusal import RefusalError
 from baton.gateways.runpod.jobs import Call, read_job
 from baton.gateways.runpod.replies import as_tokens, event_text, failure
 from baton.gateways.runpod.settings import RunpodSettings
+
+logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 
@@ -29,6 +33,7 @@ class Handler:
         self._model = model
         self._settings = settings
         self._death = death
+        self._closing = Tasks(lambda error: logger.warning("A client did not close: %r", error))
 
     async def stream(self, job: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
         wants_tokens = self._settings.plain_reply == "tokens"
@@ -37,7 +42,7 @@ class Handler:
             async with Frontends([self._url]) as frontends:
                 # The SDK leaves this generator open if it cancels a job between two yields.
                 if task := asyncio.current_task():
-                    task.add_done_callback(lambda _: asyncio.ensure_future(frontends.close()))
+                    task.add_done_callback(lambda _: self._closing.spawn(frontends.close()))
                 async with contextlib.aclosing(self._patiently(frontends, call)) as outputs:
                     async for output in outputs:
                         yield output
