@@ -5,11 +5,11 @@ import hashlib
 import inspect
 import json
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 
 from ..executor.result import Logprob
+from .checkpoint import model_file
 from .release import LEGACY
 
 FATAL_PROMPT = [13] * 13  # lets a test kill an engine in another process
@@ -144,5 +144,5 @@ def _entry(token_id, logprobs, alternatives):
 def _pieces(model):
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(Path(model, "tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(model_file(model, "tokenizer.json")))
     return [tokenizer.decode([token_id]) for token_id in range(tokenizer.get_vocab_size())]

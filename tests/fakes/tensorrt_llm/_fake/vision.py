@@ -1,8 +1,8 @@
 """Input processors. An image's embeddings are a hash of its pixels and the processor's options."""
 
 import hashlib
-from pathlib import Path
 
+from .checkpoint import model_file
 from .release import LEGACY
 
 
@@ -12,7 +12,7 @@ class DefaultInputProcessor:
     def __init__(self, model, config):
         from tokenizers import Tokenizer
 
-        self.tokenizer = Tokenizer.from_file(str(Path(model, "tokenizer.json")))
+        self.tokenizer = Tokenizer.from_file(str(model_file(model, "tokenizer.json")))
         self._config = config
 
     def __call__(self, inputs, sampling_params):

@@ -2,8 +2,8 @@ import functools
 import inspect
 import json
 import pickle
-from pathlib import Path
 
+from .._fake.checkpoint import model_file
 from .._fake.executor import Executor
 from .._fake.release import LEGACY, REQUIRED, declared
 from .._fake.vision import DefaultInputProcessor, VisionInputProcessor
@@ -37,7 +37,7 @@ class LLM:
             raise ValueError("cuda_graph_config.max_batch_size must be the largest of batch_sizes")
         if (ranks := args.tensor_parallel_size * args.pipeline_parallel_size) > GPUS:
             raise RuntimeError(f"Only {GPUS} GPUs are available, but {ranks} are required.")
-        self._config = json.loads(Path(model, "config.json").read_text())
+        self._config = json.loads(model_file(model, "config.json").read_text())
         self._config |= self._config.get("text_config", {})
         self._executor = Executor(args, self._config)
 
