@@ -1,12 +1,13 @@
-"""Bad images and dying workers, with a tiny vision model. The last tests take the graph apart."""
+"""Bad images and dying workers, with a tiny vision model. Each test leaves the graph whole."""
 
+import contextlib
 import random
 
 import openai
 import PIL.Image
 import pytest
 
-from tests.support.graphs import LETTERS, group, running_graph, split
+from tests.support.graphs import LETTERS, Metrics, group, running_graph, split
 from tests.support.media import data_url, file_of, file_server, parts, plain
 from tests.support.processes import run_module, wait_until
 from tests.support.replies import ask
@@ -28,7 +29,7 @@ def graph(tmp_path_factory, folder):
         "allowed-local-media-path": str(folder),
         "max-file-size-mb": 40,
     }
-    workers = {"encode": group("encode", restart="never")} | split(args, restart="never")
+    workers = {"encode": group("encode")} | split(args)
     model = save_tiny_vision_model(home / "model")
     with running_graph(home, model, workers, top={"heartbeat-seconds": 60}) as running:
         yield running
@@ -44,12 +45,25 @@ def about(graph, *urls, max_tokens=8, **fields):
     return ask(graph, chat=parts("What?", *urls), max_tokens=max_tokens, **LETTERS, **fields)
 
 
+def encoded(graph, name):
+    return graph.metrics(name).value("baton_images_total", source="encoded")
+
+
+def wait_for_replacement(graph, name, process):
+    def is_replaced():
+        member = graph.members()[name]
+        return member.pid != process.pid and member.state == "ready"
+
+    wait_until(is_replaced, f"a new {name}", seconds=120)
+
+
 def padded(data, megabytes):
     """The same picture in a large file."""
     return data + bytes(megabytes * 2**20)
 
 
 def test_every_kind_of_url_gives_one_answer_and_only_prefill_fetches(graph, server, folder):
+    before = encoded(graph, "prefill-0")
     server.pages["/a"] = data = picture(1)
     (folder / "a.png").write_bytes(data)
     urls = (f"{server.url}/a", (folder / "a.png").as_uri(), data_url(padded(data, 26)))
@@ -57,7 +71,7 @@ def test_every_kind_of_url_gives_one_answer_and_only_prefill_fetches(graph, serv
     assert [about(graph, url) for url in urls] == [expected] * 3
     assert server.asked == ["/a"]
     assert about(graph, data_url(picture(2))).text != expected.text
-    assert graph.metrics("prefill-0").value("baton_images_total", source="encoded") == 0
+    assert encoded(graph, "prefill-0") == before
 
 
 def test_odd_formats_and_shapes_are_answered(graph):
@@ -106,9 +120,12 @@ def test_decode_recomputes_when_a_large_file_has_changed_since_prefill(graph, se
         handler.begin()
         handler.wfile.write(padded(picture(3), 9))
 
-    server.pages["/a"] = first_page
+    def recomputed():
+        return graph.metrics("decode-0").value("baton_kv_transfers_total", outcome="recomputed")
+
+    server.pages["/a"], before = first_page, recomputed()
     reply = about(graph, f"{server.url}/a")
-    assert graph.metrics("decode-0").value("baton_kv_transfers_total", outcome="recomputed") == 1
+    assert recomputed() == before + 1
     assert reply == about(graph, data_url(picture(4))) != about(graph, data_url(picture(3)))
     graph.wait_until_idle()
 
@@ -118,14 +135,46 @@ def test_an_encoder_keeps_its_role(graph):
     assert result.returncode == 1 and "language model" in result.stderr
 
 
-def test_prefill_encodes_by_itself_while_the_encoder_is_frozen_or_dead(graph):
-    expected, encoder = about(graph, data_url(picture(5))), graph.process_of("encode-0")
-    for count, strike in enumerate((encoder.suspend, encoder.kill), start=1):
-        strike()
-        assert about(graph, data_url(picture(5) + bytes(count))) == expected
-        metrics = graph.metrics("prefill-0")
-        assert metrics.value("baton_images_total", source="encoded") == count
-        assert metrics.value("baton_image_fallbacks_total") == count
+@contextlib.contextmanager
+def frozen(graph, encoder):
+    encoder.suspend()
+    yield
+    encoder.kill()
+
+
+@contextlib.contextmanager
+def dead(graph, encoder):
+    """The supervisor is held meanwhile, or it would unlist the encoder before anyone calls it."""
+    supervisor = graph.family()[0]
+    supervisor.suspend()
+    try:
+        encoder.kill()
+        yield
+    finally:
+        supervisor.resume()
+
+
+@pytest.mark.parametrize("fault", [frozen, dead])
+def test_prefill_encodes_by_itself_while_the_encoder_is_frozen_or_dead(graph, fault):
+    prefill_url, encoder = graph.members()["prefill-0"].metrics_url, graph.members()["encode-0"]
+    expected, before = about(graph, data_url(picture(5))), Metrics(prefill_url)
+    process = graph.process_of("encode-0")
+    with fault(graph, process):
+        assert about(graph, data_url(picture(5) + fault.__name__.encode())) == expected
+        after = Metrics(prefill_url)
+    for name, labels in (("images", {"source": "encoded"}), ("image_fallbacks", {})):
+        series = f"baton_{name}_total"
+        assert after.value(series, **labels) == before.value(series, **labels) + 1
+    failure = f"the encode worker {encoder.worker_id} failed: "
+    graph.wait_for_output(failure, seconds=20)
+    assert (failure + "it did not answer in time" in graph.output) == (fault is frozen)
+    wait_for_replacement(graph, "encode-0", process)
+    wait_until(
+        lambda: (
+            about(graph, data_url(picture(5) + random.randbytes(8))) and encoded(graph, "encode-0")
+        ),
+        "the new encoder to be used",
+    )
 
 
 def test_an_answer_migrates_unless_its_image_has_changed(graph, server):
@@ -149,3 +198,6 @@ def test_an_answer_migrates_unless_its_image_has_changed(graph, server):
         list(doomed)
     assert graph.metrics("prefill-0").value("baton_inter_token_latency_seconds_count") > 0
     wait_until(lambda: not graph.metrics("prefill-0").busy(), "an idle worker")
+    wait_for_replacement(graph, "decode-0", victim)
+    give(graph, "prefill-0", "prefill")
+    wait_until(graph.splits_again, "a split request")

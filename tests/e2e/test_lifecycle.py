@@ -1,7 +1,5 @@
 """How a graph stops, and what it does when one of its processes does."""
 
-import contextlib
-import functools
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,73 +28,61 @@ def test_sigterm_finishes_open_streams_and_leaves_nothing(tmp_path, tiny_model):
         assert "Traceback" not in graph.output
 
 
-class TestOneStateDirectory:
-    """In this order: each test leaves the graph as the next needs it."""
+@pytest.fixture
+def graph(tmp_path, tiny_model):
+    with running_graph(tmp_path, tiny_model, split({"kv-block-size": 32})) as running:
+        yield running
 
-    @pytest.fixture(scope="class")
-    @classmethod
-    def start(cls, tmp_path_factory, tiny_model):
-        """Gives the graph with that block size, and starts it the first time."""
-        folder = tmp_path_factory.mktemp("lifecycle")
-        with contextlib.ExitStack() as stack:
 
-            @functools.cache
-            def start(block_size):
-                workers = split({"kv-block-size": block_size})
-                return stack.enter_context(running_graph(folder, tiny_model, workers))
+def test_a_killed_process_comes_back_and_is_not_waited_for(graph):
+    prefill = graph.process_of("prefill-0")
+    family = [prefill, *prefill.children()]
+    prefill.kill()
+    graph.wait_for_output("Restarting in 0.5 s: prefill-0 was killed by signal 9")
+    wait_until(lambda: graph.members()["prefill-0"].pid not in (None, prefill.pid), "a restart")
+    assert not graph.is_split(), "decode answers alone"
+    wait_until_gone(family)
 
-            yield start
+    frontend = graph.process_of("frontend")
+    frontend.kill()
+    graph.wait_for_output("frontend was killed")
+    for name in ("frontend", "prefill-0"):
+        graph.wait_for_state(name, "ready")
+    wait_until(graph.splits_again, "a split request")
 
-    def test_a_killed_process_comes_back_and_is_not_waited_for(self, start):
-        graph = start(32)
-        prefill = graph.process_of("prefill-0")
-        family = [prefill, *prefill.children()]
-        prefill.kill()
-        graph.wait_for_output("Restarting in 0.5 s: prefill-0 was killed by signal 9")
-        wait_until(lambda: graph.members()["prefill-0"].pid not in (None, prefill.pid), "a restart")
-        assert not graph.is_split(), "decode answers alone"
-        wait_until_gone(family)
 
-        frontend = graph.process_of("frontend")
-        frontend.kill()
-        graph.wait_for_output("frontend was killed")
-        for name in ("frontend", "prefill-0"):
-            graph.wait_for_state(name, "ready")
-        wait_until(graph.splits_again, "a split request")
+def test_sigkill_leaves_nothing_and_the_directory_serves_again(graph, tmp_path, tiny_model):
+    family = graph.family()
+    graph.stop(signal.SIGKILL)
+    wait_until_gone(family)
+    # A process whose main thread is gone can hold its lock until its last thread is.
+    wait_until(lambda: graph.members() == {}, "no process to be listed")
+    # Dynamo would reject workers with another block size if the dead ones were still listed.
+    with running_graph(tmp_path, tiny_model, split({"kv-block-size": 16})) as second:
+        assert all(second.is_split() for _ in range(4))
+        assert "Rejected" not in second.output
 
-    def test_sigkill_leaves_nothing_and_the_directory_serves_again(self, start):
-        graph = start(32)
-        family = graph.family()
-        graph.stop(signal.SIGKILL)
-        wait_until_gone(family)
-        # A process whose main thread is gone can hold its lock until its last thread is.
-        wait_until(lambda: graph.members() == {}, "no process to be listed")
-        # Dynamo would reject workers with another block size if the dead ones were still listed.
-        graph = start(16)
-        assert all(graph.is_split() for _ in range(4))
-        assert "Rejected" not in graph.output
 
-    def test_a_draining_prefill_worker_waits_until_its_blocks_are_pulled(self, start):
-        graph = start(16)
-        graph.wait_until_idle()
-        before = graph.metrics("decode-0").value("baton_kv_transfers_total", outcome="ok")
-        (decode_engine,) = graph.process_of("decode-0").children()
-        decode_engine.suspend()
-        with ThreadPoolExecutor() as pool:
-            options = {"max_tokens": 4, "extra_body": {"ignore_eos": True}}
-            answer = pool.submit(graph.complete, "hi", **options)
-            try:
-                wait_until(lambda: "leased" in graph.metrics("prefill-0").busy(), "a lease")
-                prefill = graph.process_of("prefill-0")
-                prefill.terminate()
-                with pytest.raises(psutil.TimeoutExpired):
-                    prefill.wait(2)
-            finally:
-                decode_engine.resume()
-        assert answer.result().usage.completion_tokens == 4
-        pulled = graph.metrics("decode-0").value("baton_kv_transfers_total", outcome="ok")
-        assert pulled == before + 1
-        graph.wait_for_output("prefill-0 exited with status 0", seconds=15)
+def test_a_draining_prefill_worker_waits_until_its_blocks_are_pulled(graph):
+    graph.wait_until_idle()
+    before = graph.metrics("decode-0").value("baton_kv_transfers_total", outcome="ok")
+    (decode_engine,) = graph.process_of("decode-0").children()
+    decode_engine.suspend()
+    with ThreadPoolExecutor() as pool:
+        options = {"max_tokens": 4, "extra_body": {"ignore_eos": True}}
+        answer = pool.submit(graph.complete, "hi", **options)
+        try:
+            wait_until(lambda: "leased" in graph.metrics("prefill-0").busy(), "a lease")
+            prefill = graph.process_of("prefill-0")
+            prefill.terminate()
+            with pytest.raises(psutil.TimeoutExpired):
+                prefill.wait(2)
+        finally:
+            decode_engine.resume()
+    assert answer.result().usage.completion_tokens == 4
+    pulled = graph.metrics("decode-0").value("baton_kv_transfers_total", outcome="ok")
+    assert pulled == before + 1
+    graph.wait_for_output("prefill-0 exited with status 0", seconds=15)
 
 
 def test_a_dead_engine_is_an_error_for_its_client_and_ends_only_its_worker(tmp_path, tiny_model):
