@@ -1,10 +1,11 @@
-"""Kills, freezes and restarts workers under load, and compares every answer with a reference.
+"""Strikes a graph with faults under load, and compares every answer with a reference.
 
-    python -m tests.chaos.run --requests 1000 --faults 30
+    python -m tests.chaos.run --requests 10000 --faults 100 --model tiny
 
 The graph has two prefill and two decode workers, and one of each is always left serving. The
-references come from one unsplit worker, in float32. For the second half of the faults, prefill-0
-and decode-0 are spared, so that their memory and descriptors can be compared across that half.
+references come from one unsplit worker, in float32. After the first third of the faults, prefill-0
+and decode-0 are spared, so that their memory and descriptors can be compared from then on. Filling
+the disk needs the right to mount a file system, and is left out without it.
 """
 
 import argparse
@@ -23,12 +24,23 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.graphs import SMOL, running_graph, split, unsplit
-from tests.support.processes import wait_until
+from tests.chaos.faults import Faults
+from tests.support.disks import can_mount, small_disk
+from tests.support.graphs import LETTERS, SMOL, running_graph, split, unsplit
 from tests.support.replies import ask
+from tests.support.slow_tokens import A_LITTLE_SLOW
+from tests.support.tiny_models import save_tiny_model
 
-SIGNALS = {"kill": "kill", "freeze": "suspend", "restart": "terminate"}
 ROLES = ("prefill", "decode")
+# A method of `Faults`, and the role that it strikes.
+KINDS = (
+    *itertools.product(("kill", "freeze", "restart", "kill_engine"), ROLES),
+    ("full_disk", "decode"),
+    ("pause", "all"),
+    ("costly_guides", "all"),
+)
+PHASES = 3
+DISK_MIB = 320
 LEASE_SECONDS = 5
 WORDS = ("the", "a", "ship", "keeper", "night", "storm", "lamp", "saw", "and", "then", "sea", "old")
 SETTINGS = [
@@ -46,7 +58,7 @@ class Report:
     counts: Counter = field(default_factory=Counter)
     faults: list = field(default_factory=list)  # (kind, role, when)
     waits: list = field(default_factory=list)  # (from, to): each request's longest silence
-    footprints: dict = field(default_factory=dict)  # name: [(bytes, descriptors), the same later]
+    footprints: dict = field(default_factory=dict)  # (name, pid): (bytes, descriptors) by phase
     problems: list = field(default_factory=list)
 
 
@@ -74,38 +86,29 @@ class Storm:
         self._numbers = itertools.count()
         self.report = Report()
 
-    def run(self, faults, clients):
-        pick = random.Random(self._seed)
-        kinds = list(itertools.product(SIGNALS, ROLES))
-        plan = [each for _ in range(faults) for each in pick.sample(kinds, len(kinds))][:faults]
-        for spared, half in enumerate((plan[: faults // 2], plan[faults // 2 :])):
+    def run(self, faults, clients, pause_seconds):
+        pick, strikes = random.Random(self._seed), Faults(self._graph, pause_seconds)
+        kinds = [kind for kind in KINDS if kind[0] != "full_disk" or can_mount()]
+        plan = [kind for _ in range(faults) for kind in pick.sample(kinds, len(kinds))][:faults]
+        for phase in range(PHASES):
             self._faults_done.clear()
             with ThreadPoolExecutor(clients) as threads:
-                load = [threads.submit(self._client, (1 + spared) / 2) for _ in range(clients)]
+                load = [threads.submit(self._client, (phase + 1) / PHASES) for _ in range(clients)]
                 try:
-                    for kind, role in half:
+                    for kind, role in plan[
+                        phase * faults // PHASES : (phase + 1) * faults // PHASES
+                    ]:
                         time.sleep(pick.uniform(1, 2))
-                        self._strike(kind, role, 1 if spared else pick.randrange(2))
+                        self.report.faults.append((kind, role, time.monotonic()))
+                        getattr(strikes, kind)(f"{role}-{1 if phase else pick.randrange(2)}")
                     time.sleep(2)
                 finally:
                     self._faults_done.set()
-                for each in load:
-                    each.result()
+                for client in load:
+                    client.result()
             self._graph.wait_until_idle(LEASE_SECONDS + 10)
             self._measure()
         return self.report
-
-    def _strike(self, kind, role, replica):
-        graph, name = self._graph, f"{role}-{replica}"
-        victim = graph.process_of(name)
-        self.report.faults.append((kind, role, time.monotonic()))
-        getattr(victim, SIGNALS[kind])()
-
-        def replaced():
-            member = graph.members()[name]
-            return member.pid != victim.pid and member.state == "ready"
-
-        wait_until(replaced, lambda: f"{name} to be replaced after a {kind}", seconds=180)
 
     def _client(self, share):
         counts = self.report.counts
@@ -122,10 +125,12 @@ class Storm:
         try:
             reply = ask(self._graph, **case, on_chunk=lambda: times.append(time.monotonic()))
         except Exception as error:  # a timeout, that is a hung request, among them
-            self.report.problems.append(f"failed: {error!r} for {case}")
+            self.report.problems.append(f"failed {self._when()}: {error!r} for {case}")
         else:
             if reply != reference:
-                self.report.problems.append(f"differs: {reply} from {reference} for {case}")
+                self.report.problems.append(
+                    f"differs {self._when()}: {reply} from {reference} for {case}"
+                )
             if case["stream"]:
                 self.report.waits.append(max(itertools.pairwise(times), key=lambda w: w[1] - w[0]))
         self.report.counts["answered"] += 1
@@ -139,18 +144,34 @@ class Storm:
         ):
             list(itertools.islice(stream, pick.randrange(4)))
 
+    def _when(self):
+        if not self.report.faults:
+            return "before any fault"
+        kind, role, when = self.report.faults[-1]
+        clock = time.strftime("%H:%M:%S")
+        return f"at {clock}, {time.monotonic() - when:.1f} s after {kind} {role}"
+
     def _measure(self):
+        """Every process that is spared, with all that it has started."""
         graph = self._graph
-        processes = {"supervisor": psutil.Process(graph.process.pid)}
+        processes = [("supervisor", psutil.Process(graph.process.pid))]
         for name in ("frontend", "prefill-0", "decode-0"):
-            processes[name] = graph.process_of(name)
-            processes |= {f"{name} engine": each for each in processes[name].children()}
-        for name, process in processes.items():
+            process = graph.process_of(name)
+            processes.append((name, process))
+            processes += [(f"{name} {_module(p)}", p) for p in process.children(recursive=True)]
+        for name, process in processes:
             footprint = process.memory_info().rss, process.num_fds()
-            self.report.footprints.setdefault(name, []).append(footprint)
+            self.report.footprints.setdefault((name, process.pid), []).append(footprint)
 
 
-def run_chaos(folder, model, requests, faults, clients=8, seed=0, args=None, extra=None):
+def _module(process):
+    command = process.cmdline()
+    return command[command.index("-m") + 1].rpartition(".")[2] if "-m" in command else "child"
+
+
+def run_chaos(
+    folder, model, requests, faults, clients=8, seed=0, pause_seconds=20, args=None, extra=None
+):
     """`args` are for the workers under test, and `extra` goes into every request."""
     cases = make_cases(min(100, requests), random.Random(seed), extra or {})
     for name in ("reference", "storm"):
@@ -161,15 +182,24 @@ def run_chaos(folder, model, requests, faults, clients=8, seed=0, args=None, ext
     ):
         references = list(threads.map(lambda case: ask(graph, **case), cases))
     settings = {"num-kv-blocks": 64, "kv-lease-seconds": LEASE_SECONDS} | (args or {})
-    workers = split(settings, replicas=2, restart="always")
-    with running_graph(Path(folder, "storm"), model, workers) as graph:
-        report = Storm(graph, cases, references, requests, seed).run(faults, clients)
-        Path(folder, "graph.log").write_text(graph.output)
-    return report
+    workers, home = split(settings, replicas=2, restart="always"), Path(folder, "storm")
+    with (
+        small_disk(home, DISK_MIB) if can_mount() else contextlib.nullcontext(),
+        running_graph(home, model, workers) as graph,
+    ):
+        try:
+            storm = Storm(graph, cases, references, requests, seed)
+            return storm.run(faults, clients, pause_seconds)
+        finally:
+            Path(folder, "graph.log").write_text(graph.output)
 
 
 def growth(report):
-    for name, ((bytes_then, then), (bytes_now, now)) in report.footprints.items():
+    """Across the last phase, by when every cache has filled."""
+    lasting = {key: sizes for key, sizes in report.footprints.items() if len(sizes) > 1}
+    for name in {"supervisor", "frontend", "prefill-0", "decode-0"} - {name for name, _ in lasting}:
+        yield f"{name} was replaced, although no fault struck it"
+    for (name, _), (*_, (bytes_then, then), (bytes_now, now)) in lasting.items():
         if bytes_now > bytes_then * (1 + MEMORY_SLACK) or now > then + DESCRIPTOR_SLACK:
             yield f"{name} grew"
 
@@ -184,7 +214,7 @@ def describe(report):
     for name, seconds in sorted(stalls.items()):
         median, worst = statistics.median(seconds), max(seconds)
         yield f"{name}: longest silence {median:.2f} s (median), {worst:.2f} s (worst)"
-    for name, footprints in report.footprints.items():
+    for (name, _), footprints in report.footprints.items():
         yield f"{name}: " + " -> ".join(
             f"{size / 2**20:.0f} MiB, {fds} descriptors" for size, fds in footprints
         )
@@ -192,11 +222,14 @@ def describe(report):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--model", default=SMOL, help="`tiny` is the tests' model, slowed down")
     for name, default in (("requests", 1000), ("faults", 30), ("clients", 8), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
-    folder = tempfile.mkdtemp(prefix="baton-chaos-")
-    report = run_chaos(folder, **vars(parser.parse_args()))
+    options, folder = vars(parser.parse_args()), tempfile.mkdtemp(prefix="baton-chaos-")
+    if options["model"] == "tiny":
+        model = save_tiny_model(Path(folder, "model"))
+        options |= {"model": model, "args": A_LITTLE_SLOW, "extra": LETTERS}
+    report = run_chaos(folder, **options)
     problems = [*report.problems, *growth(report)]
     print(
         *describe(report), *problems, f"{len(problems)} problems; the log is in {folder}", sep="\n"

@@ -1,15 +1,21 @@
-"""A short round of the chaos script, with each kind of fault on each role."""
+"""A short round of the chaos script, with each kind of fault once."""
 
-from tests.chaos.run import describe, run_chaos
+import pytest
+
+from tests.chaos.run import KINDS, describe, run_chaos
+from tests.support.disks import can_mount
 from tests.support.graphs import LETTERS
 from tests.support.slow_tokens import SLOW
 
 
+@pytest.mark.timeout(600)
 def test_no_answer_fails_hangs_or_differs(tmp_path, tiny_model):
+    faults = len(KINDS) if can_mount() else len(KINDS) - 1
+    # The pause outlasts the 10 s for which discovery keeps a silent worker.
     report = run_chaos(
-        tmp_path, tiny_model, requests=100, faults=6, clients=4, args=SLOW, extra=LETTERS
+        tmp_path, tiny_model, 100, faults, pause_seconds=12, args=SLOW, extra=LETTERS
     )
     print(*describe(report), sep="\n")
     assert report.problems == []
-    assert len({(kind, role) for kind, role, _ in report.faults}) == 6
+    assert len({(kind, role) for kind, role, _ in report.faults}) == faults
     assert report.counts["answered"] >= 100 and report.counts["dropped"] > 0
