@@ -151,6 +151,7 @@ def many(template, count):
         (many("k{}: 1", 2 * MAX_PROBLEMS), [], "'k99'.*\ng: stopped after 100 mistakes$"),
         ("workers: " + many("w{}: {{role: decode}}", 257), [], "at most 256 groups"),
         ("workers: " + many("w{}: {{role: decode, replicas: 256}}", 5), [], "1,024 workers"),
+        ("workers: " + many("w{0}: {{env: {{HF_TOKEN: v{0}}}}}", 9000), [], "at most 256 groups"),
         ("nodes: " + many("n{}: ", 1025), [], "at most 1,024 nodes"),
     ],
     ids=lambda value: str(value)[:20],

@@ -1,6 +1,6 @@
 """Which of a graph's values are secret, and the variable that stands for each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, count
 
 from baton.gateways.settings import API_KEY_VARIABLE
@@ -25,6 +25,7 @@ class Secrets:
         self._environ = environ
         self._taken = {*declared, *referred_to}
         self._own_variables: dict[tuple[str, str], str] = {}
+        self._unused_names: dict[str, Iterator[str]] = {}
         self.values: dict[str, str] = {}
 
     def inherited(self) -> dict[str, Secret]:
@@ -64,7 +65,9 @@ class Secrets:
     def _own_variable(self, name: str, written: str) -> str:
         if (name, written) not in self._own_variables:
             # Named like a secret, so that it is one for whoever reads the reference.
+            names: Iterator[str]
             names = chain((name, f"{name}_SECRET"), (f"{name}_{n}_SECRET" for n in count(2)))
+            names = self._unused_names.setdefault(name, names)
             variable = next(n for n in names if n not in self._taken and self.is_secret_name(n))
             self._taken.add(variable)
             self._own_variables[name, written] = variable
