@@ -1,9 +1,12 @@
 import asyncio
 import gc
+import subprocess
+import sys
+import threading
 
 import pytest
 
-from baton.contract.background import Tasks, start_thread
+from baton.contract.background import DaemonPool, Tasks, start_thread
 
 
 def test_a_threads_owner_gets_whatever_ends_it():
@@ -11,6 +14,23 @@ def test_a_threads_owner_gets_whatever_ends_it():
     start_thread("fine", lambda: None, errors.append).join()
     start_thread("exits", lambda: exit(3), errors.append).join()
     assert [type(error) for error in errors] == [SystemExit]
+
+
+def test_a_pool_shows_a_call_that_hangs_and_cancels_those_behind_it():
+    pool, begun, may_end = DaemonPool("slow"), threading.Event(), threading.Event()
+    assert isinstance(pool.submit(exit, 3).exception(20), SystemExit)
+    hanging = pool.submit(lambda: begun.set() or may_end.wait())
+    behind = pool.submit(print)
+    assert begun.wait(20) and pool.thread_progress() == {"slow": 1}
+    pool.close()
+    may_end.set()
+    pool.close(wait_seconds=20)
+    assert hanging.result() and behind.cancelled() and pool.thread_progress() == {}
+
+
+def test_a_call_that_hangs_does_not_hold_up_the_exit():
+    program = "import time, baton.contract.background as b; b.DaemonPool('').submit(time.sleep, 99)"
+    assert subprocess.run([sys.executable, "-c", program], timeout=50).returncode == 0
 
 
 async def fail(message):

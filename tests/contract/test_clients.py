@@ -169,6 +169,8 @@ async def test_a_broken_listener_costs_no_frame():
 async def test_a_heartbeat_that_fails_ends_the_engine(client_type):
     async with running(scripted(), client_type) as client:
         response = await asyncio.wait_for(answer(client, request([BREAKS_PROGRESS])), 20)
+        if client_type is InProcessClient:
+            await until(lambda: not client._thread.is_alive())
     assert response.failure.kind == "engine_dead" and "ZeroDivision" in response.failure.message
 
 

@@ -84,7 +84,7 @@ class Node:
             self.info,
             self.scheduler,
             self,
-            Preparer("checksum", None),
+            Preparer("checksum"),
             self.transport,
             self._inbox,
             self.batches.append,

@@ -58,7 +58,7 @@ def step_seconds(load: Load) -> float:
         Layout("", "", "", _BLOCK_SIZE), "", 256, 2**20, _BATCH_SIZE, _BUDGET, load.blocks
     )
     scheduler = Scheduler(BlockPool(load.blocks, _BLOCK_SIZE), _BATCH_SIZE, _BUDGET)
-    runner, preparer = _NoModel(), Preparer("", compiler=None)
+    runner, preparer = _NoModel(), Preparer("")
     engine = BuiltinEngine(info, scheduler, runner, preparer, None, Queue(), lambda _: None, False)
     for index in range(load.requests):
         prompt = tuple(random.Random(index).randbytes(load.prompt_tokens))

@@ -6,8 +6,11 @@ clients need them too, and the contract imports nothing else of Baton's.
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
-from threading import Thread  # noqa: TID251
+from concurrent.futures import Future
+from queue import Queue
+from threading import Lock, Thread  # noqa: TID251
 from typing import Any, NoReturn, TypeVar
 
 logger = logging.getLogger(__name__)
@@ -29,6 +32,62 @@ def start_thread(name: str, target: Callable[[], object], on_failure: OnFailure)
     thread = Thread(target=run, name=name, daemon=True)
     thread.start()
     return thread
+
+
+class DaemonPool:
+    """A thread pool whose calls may hang: Python waits at its exit for a `ThreadPoolExecutor`'s."""
+
+    def __init__(self, name: str, max_threads: int = 1) -> None:
+        self._name = name
+        self._max_threads = max_threads
+        self._threads: list[Thread] = []
+        self._calls: Queue[tuple[Future[Any], Callable[[], object]] | None] = Queue()
+        self._lock = Lock()
+        self._submitted = self._finished = 0
+        self._closed = False
+
+    def submit(self, function: Callable[..., _T], *arguments: object) -> Future[_T]:
+        """Raise `RuntimeError` if the call needs a new thread, and the system refuses one."""
+        future: Future[_T] = Future()
+        with self._lock:
+            all_busy = self._submitted - self._finished >= len(self._threads)
+            if all_busy and len(self._threads) < self._max_threads:
+                thread = Thread(target=self._work, name=self._name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+            self._submitted += 1
+        self._calls.put((future, lambda: function(*arguments)))
+        return future
+
+    def thread_progress(self) -> dict[str, int]:
+        """The number of finished calls, while others are unfinished."""
+        with self._lock:
+            return {self._name: self._finished} if self._finished < self._submitted else {}
+
+    def close(self, wait_seconds: float = 0) -> None:
+        """Cancel the calls that have not begun, and wait at most that long for the others."""
+        self._closed = True
+        for _ in self._threads:
+            self._calls.put(None)
+        deadline = time.monotonic() + wait_seconds
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        while (call := self._calls.get()) is not None:
+            self._run(*call)
+            del call  # an idle thread must not keep the last call's arguments alive
+
+    def _run(self, future: Future[Any], function: Callable[[], object]) -> None:
+        if self._closed:
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+        with self._lock:
+            self._finished += 1
 
 
 class Tasks:

@@ -15,6 +15,7 @@ from baton.contract.messages import (
     Heartbeat,
     OutputBatch,
     Report,
+    Shutdown,
 )
 
 logger = logging.getLogger(__name__)
@@ -63,13 +64,17 @@ def host_engine(
         logger.error("The engine failed", exc_info=error)
         report(EngineFailed(f"{type(error).__name__}: {error}"))
 
+    def stop(error: BaseException) -> None:
+        fail(error)
+        engine.send(Shutdown())  # the client sends nothing more to an engine that has failed
+
     try:
         factory = pkgutil.resolve_name(spec.factory)
         on_imported()
         engine: Engine = factory(spec.options, report)
         on_built(engine)
         report(engine.info)
-        start_thread("heartbeat", lambda: _beat(engine, report, ended), fail)
+        start_thread("heartbeat", lambda: _beat(engine, report, ended), stop)
         engine.run()
     except StartError as error:
         report(EngineFailed(str(error)))

@@ -398,7 +398,7 @@ class WorkerSettings(RuntimeSettings):
     )
     engine_step_seconds: float = _operation(
         60.0,
-        "End the worker when one step of its engine has taken this long. 0: never.",
+        "End the worker when a step or a thread of its engine is stuck for this long. 0: never.",
         env=("BATON_ENGINE_STEP_SECONDS",),
         minimum=0,
         read=worker_values.to_patience,

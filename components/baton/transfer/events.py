@@ -43,6 +43,7 @@ class LeaseEnded:
 @dataclass(frozen=True)
 class TransferCrashed:
     error: BaseException
+    thread: str = "transfer"
 
 
 TransferEvent = PullEnded | PullSettled | LeaseEnded

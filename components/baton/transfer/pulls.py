@@ -1,5 +1,6 @@
 """Pulls in progress: read the blocks, then the lease word, and judge by the word."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,7 +8,10 @@ from baton.transfer.events import Pull, PullEnded, PullSettled, TransferEvent
 from baton.transfer.link import Link, LinkError, Read, ReadFailed
 from baton.transfer.words import WordTable
 
+logger = logging.getLogger(__name__)
+
 _FLUSH_RETRY_SECONDS = 1
+_OVERDUE_SECONDS = 60  # past the timeout
 
 
 @dataclass(eq=False)
@@ -19,6 +23,7 @@ class _Progress:
     judged: bool = False
     failure: str | None = None  # of a read whose pieces may still land
     next_flush: float = 0.0
+    overdue: bool = False
 
 
 class Puller:
@@ -56,6 +61,20 @@ class Puller:
                 self._follow(progress)
             if progress.failure is not None:
                 self._drain(progress)
+        for progress in self._open:
+            self._warn_if_overdue(progress)
+
+    def _warn_if_overdue(self, progress: _Progress) -> None:
+        seconds = self._clock() - progress.started
+        if not progress.overdue and seconds > self._timeout_seconds + _OVERDUE_SECONDS:
+            progress.overdue = True
+            logger.warning(
+                "%d blocks are still held for a read that began %d s ago and may yet write to "
+                "them; restarting its %s worker frees them",
+                len(progress.pull.targets),
+                seconds,
+                progress.pull.source,
+            )
 
     def _follow(self, progress: _Progress) -> None:
         source = f"the {progress.pull.source} worker"

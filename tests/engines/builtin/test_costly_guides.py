@@ -6,13 +6,16 @@ A stopped process stands for a mask that takes long. `costly_requests.py` measur
 import asyncio
 import os
 import re
+import socket
+import threading
+from unittest.mock import Mock
 
 import psutil
 import pytest
 from msgspec.structs import replace
 
 from baton.contract import ChildProcessClient, Guide, Sampling, assemble
-from baton.engines.builtin.sampling import guide_process
+from baton.engines.builtin.sampling import guide_process, guide_server
 from baton.engines.builtin.sampling.guide_process import GuideProcess
 from tests.engines.builtin.costly_requests import optional_properties
 from tests.support.engines import (
@@ -65,12 +68,12 @@ def hold(monkeypatch):
     async def submit(engine, asked, masks):
         seen, held = [], []
 
-        def stop_and_ask(process, order):
+        def stop_and_ask(process, order, on_overdue):
             seen.append(order)
             if len(seen) == masks + 1:
                 process._process.suspend()
                 held.append(process._process)
-            return ask(process, order)
+            return ask(process, order, on_overdue)
 
         monkeypatch.setattr(GuideProcess, "ask", stop_and_ask)
         stream = engine.submit(asked)
@@ -92,6 +95,60 @@ async def test_others_finish_while_a_mask_for_more_choices_than_seats_is_held(en
     assert len(set(expected)) == 9
     for token_ids, _ in expected:
         assert re.fullmatch(b"[a-z]{12}", bytes(token + 30 for token in token_ids[:-1]))
+
+
+@pytest.mark.parametrize("limit", [{"max_batch_size": 1}, {"num_blocks": 12}], ids=str)
+async def test_a_request_whose_mask_is_overdue_gives_up_its_seat_and_blocks(
+    tiny_model, hold, limit
+):
+    async with running(BuiltinKit(tiny_model).spec(block_size=4, **limit)) as engine:
+        expected = outcome(await answer(engine, guided()))
+        stream, process = await hold(engine, guided(), 3)
+        async with asyncio.timeout(20):
+            assert (await answer(engine, request(range(100, 136), 9))).reason == "length"
+        process.resume()
+        assert outcome(await assemble(stream)) == expected
+
+
+async def test_a_stalled_server_is_replaced(engine, monkeypatch):
+    expected = outcome(await answer(engine, guided()))
+    (server,) = servers()
+    server.suspend()
+    for process in server.children():
+        process.kill()
+    start = GuideProcess.await_start
+
+    def impatient_once(process):
+        monkeypatch.setattr(GuideProcess, "await_start", start)
+        with monkeypatch.context() as patch:
+            patch.setattr(guide_process, "START_SECONDS", 0.5)
+            start(process)
+
+    monkeypatch.setattr(GuideProcess, "await_start", impatient_once)
+    assert outcome(await answer(engine, guided())) == expected
+    assert is_gone(server)
+
+
+async def test_a_refused_thread_fails_only_its_request(engine, monkeypatch):
+    await until(lambda: engine.heartbeats)  # the engine's own threads have all started
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("can't start")))
+        assert (await answer(engine, guided())).failure.kind == "overloaded"
+    assert (await answer(engine, guided())).reason == "stop"
+
+
+def test_the_server_goes_on_after_a_refused_fork(monkeypatch):
+    fork = Mock(side_effect=BlockingIOError)
+    monkeypatch.setattr(guide_server, "os", Mock(fork=fork))
+    for module in ("signal", "threading", "gc"):  # it would set up this process as the server
+        monkeypatch.setattr(guide_server, module, Mock())
+    ours, theirs = socket.socketpair()
+    with theirs:
+        with ours:
+            for _ in range(2):
+                socket.send_fds(ours, [b"+"], [0])
+        guide_server.main(theirs, None, 0)
+    assert fork.call_count == 2
 
 
 async def test_a_costly_guide_loses_its_priority_and_an_abort_ends_its_work(engine, hold):

@@ -23,6 +23,7 @@ from baton.engines.builtin.job import Job
 from baton.engines.builtin.sampling.bans import Bans
 from baton.engines.builtin.sampling.preparer import Preparer
 from tests.support.engines import GREEDY, BuiltinKit, answer, outcome, request, running, until_idle
+from tests.support.processes import wait_until
 
 PROMPT = tuple(range(40, 60))
 FEW = tuple(range(50, 66))  # so that tokens repeat, in the prompt too
@@ -105,17 +106,17 @@ async def test_min_tokens_holds_back_exactly_that_many(engine):
 
 def test_a_factory_that_hangs_shows_as_a_count_that_stands_still():
     may_finish, posted = threading.Event(), Queue()
-    preparer = Preparer("any", None, [lambda _: may_finish.wait(20) and None])
+    preparer = Preparer("any", [lambda _: may_finish.wait(20) and None])
     preparer.prepare(Job(request(PROMPT), 1), posted.put)
     assert preparer.thread_progress() == {"logits processor": 0}
     may_finish.set()
     assert posted.get(timeout=20).failure is None
-    assert preparer.thread_progress() == {}
+    wait_until(lambda: preparer.thread_progress() == {}, "an idle thread")
     preparer.close()
 
 
 def test_a_factory_that_exits_fails_its_request():
-    posted, preparer = Queue(), Preparer("any", None, [sys.exit])
+    posted, preparer = Queue(), Preparer("any", [sys.exit])
     preparer.prepare(Job(request(PROMPT), 1), posted.put)
     assert "SystemExit" in posted.get(timeout=20).failure.message
     preparer.close()

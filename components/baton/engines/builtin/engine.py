@@ -28,7 +28,8 @@ from baton.contract import (
 from baton.engines.builtin.handoff import Handoff, Transport
 from baton.engines.builtin.intake import Arrival, Intake
 from baton.engines.builtin.job import Job, Sequence
-from baton.engines.builtin.sampling.masks import Masks, MasksReady
+from baton.engines.builtin.sampling.guide_process import GuideProcesses
+from baton.engines.builtin.sampling.masks import Masks, MasksOverdue, MasksReady
 from baton.engines.builtin.sampling.preparer import Prepared, Preparer
 from baton.engines.builtin.scheduler import Scheduler
 from baton.engines.builtin.step import Chunk, Drawn, Launched, Runner, Step
@@ -41,11 +42,13 @@ if TYPE_CHECKING:
     from baton.engines.builtin.vision.jobs import ImageJobs
 
 _NO_ROOM = Failure("overloaded", "reads from a silent prefill worker hold the blocks that it needs")
+_NO_TOKENIZER = Failure("invalid_request", "this engine has no tokenizer to follow a guide with")
 # The next step waits for the masks that the last one made due, but only for this share of that
 # step's time. An ordinary guide then misses no step, and a costly one delays it but little.
 _MASK_WAIT_SHARE = 0.5
 _MAX_MASK_WAIT_SECONDS = 0.05
-_News = Prepared | MasksReady | Embedded | ImagesChanged | TransferEvent | TransferCrashed
+_MaskNews = MasksReady | MasksOverdue
+_News = Prepared | _MaskNews | Embedded | ImagesChanged | TransferEvent | TransferCrashed
 InboxItem = Arrival | Abort | ClearCache | Shutdown | _News
 
 
@@ -61,12 +64,13 @@ class BuiltinEngine:
         emit: Emit,
         overlap: bool,
         images: "ImageJobs | None" = None,
+        guides: GuideProcesses | None = None,
     ) -> None:
         self.info = info
         self._scheduler = scheduler
         self._runner = runner
         self._preparer = preparer
-        self._masks = None if preparer.compiler is None else Masks(preparer.compiler, inbox.put)
+        self._masks = None if guides is None else Masks(guides, inbox.put)
         self._masks_due: dict[Job, list[Sequence]] = {}
         self._masks_deadline = 0.0
         self._transport = transport
@@ -138,9 +142,8 @@ class BuiltinEngine:
         for job in self._scheduler.parked:
             self._order_embeddings(job)
         if self._scheduler.starved:
-            self._handoff.break_deadlock()
-            for job in self._masks.queued if self._masks else ():
-                self._handoff.abandon(job)  # its lease may fill the pool likewise
+            waiting = [sequence.job for sequence in self._scheduler.waiting]
+            self._handoff.break_deadlock(waiting + (self._masks.queued if self._masks else []))
         if hopeless := self._scheduler.hopeless(self._handoff.stuck_blocks):
             self._end(hopeless, "error", _NO_ROOM)  # or it would hold up all that wait behind it
         if step is not None and not self._overlap:
@@ -182,6 +185,8 @@ class BuiltinEngine:
                     self._scheduler.add(job)
             case MasksReady():
                 self._take_masks(item)
+            case MasksOverdue():
+                item.job.masks_overdue = True
             case Abort():
                 if aborted := self._jobs.get(item.request_id):
                     self._end(aborted, "cancelled")
@@ -192,7 +197,7 @@ class BuiltinEngine:
             case Shutdown():
                 self._stopping = True
             case TransferCrashed():
-                raise RuntimeError("the transfer thread failed") from item.error
+                raise RuntimeError(f"the {item.thread} thread failed") from item.error
             case Embedded() | ImagesChanged():
                 pass  # the report that follows has the new counts
             case _:
@@ -218,17 +223,21 @@ class BuiltinEngine:
             self._end(job, job.natural_end())
 
     def _order_masks(self, job: Job, sequences: list[Sequence]) -> None:
-        assert self._masks is not None
-        if not job.ended:
+        if self._masks is None:
+            self._end(job, "error", _NO_TOKENIZER)
+        elif not job.ended:
             self._masks.order(job, sequences)
 
     def _take_masks(self, ready: MasksReady) -> None:
         job = ready.job
+        job.masks_overdue = False
         self._masks_due.pop(job, None)
         if ready.failure is not None:
             self._end(job, "error", ready.failure)
         for sequence, mask in ready.masks.items():
             sequence.mask = mask
+            if sequence.state == "parked":
+                self._scheduler.requeue(sequence)
         if not job.ended and all(sequence.state == "new" for sequence in job.unfinished):
             self._scheduler.add(job)
 

@@ -91,7 +91,7 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
         refusals = info.role_refusals | {"prefill": problem, "decode": problem}
         info = msgspec.structs.replace(info, role_refusals=refusals)
     pool = BlockPool(len(cache), options.block_size)
-    compiler = GuideProcesses(
+    guides = GuideProcesses(
         model_files(options),
         tokenizer_files(options),
         info.vocab_size,
@@ -102,12 +102,13 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
         info,
         Scheduler(pool, info.max_batch_size, info.max_num_tokens, options.prefix_caching),
         ModelRunner(decoder, cache, graphs),
-        Preparer(options.model, compiler, preparer_factories),
+        Preparer(options.model, preparer_factories),
         transport,
         inbox,
         emit,
         overlap=on_gpu if options.overlap is None else options.overlap,
         images=vision.beside(info, inbox.put, has_nixl=problem is None) if vision else None,
+        guides=guides,
     )
 
 

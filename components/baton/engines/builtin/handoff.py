@@ -131,13 +131,14 @@ class Handoff:
             self._end_lease(job, TransferReport("cancelled"))
             self._pulls = {pull: each for pull, each in self._pulls.items() if each.job is not job}
 
-    def break_deadlock(self) -> None:
+    def break_deadlock(self, waiting: Items[Job]) -> None:
         """After a change of role, the leases that fill the pool may be those of the jobs that wait
         for room in it, or in the pool of a worker that is stuck likewise. Renewals would never end.
         """
-        for job in (each.job for each in self._scheduler.waiting if each.job.lease is not None):
-            self._end_lease(job, None)
-            self.report_recompute("this worker's own leases leave no room for a pull")
+        for job in waiting:
+            if job.lease is not None:
+                self._end_lease(job, None)
+                self.report_recompute("this worker's own leases leave no room for a pull")
 
     def report_recompute(self, cause: str) -> None:
         self._reports.append(TransferReport("recomputed"))

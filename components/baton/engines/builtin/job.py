@@ -35,6 +35,7 @@ class Job:
         self.seed = secrets.randbits(64) if seed is None else seed
         self.stop_token_ids = frozenset(request.stopping.stop_token_ids)
         self.guided = request.sampling.guide is not None
+        self.masks_overdue = False  # its sequences then give way to others until the masks come
         self.allowed_mask: npt.NDArray[np.bool_] | None = None  # from its first draw on
         self.images: tuple[PlacedImage, ...] = ()  # once the prompt is expanded
         self.images_end = 0  # no embedding is needed from this position on

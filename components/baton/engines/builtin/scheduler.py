@@ -36,6 +36,9 @@ class Scheduler:
         """The next step, or None if nothing can run before a step lands or something arrives."""
         self.admitted.clear()
         self.parked.clear()
+        return self._schedule()
+
+    def _schedule(self) -> Step | None:
         ready = self._make_room()
         if ready is None:
             return None
@@ -49,6 +52,9 @@ class Scheduler:
             self.admitted.append(admitted.job)
             if admitted.state == "running" and not admitted.awaits_mask:
                 budget -= self._add_chunk(step, admitted, budget)
+        blocked = bool(self.waiting) and budget > 0
+        if blocked and self._park_overdue() and not step.chunks:
+            return self._schedule()
         return self._sealed(step) if step.chunks else None
 
     def land(self, step: Step) -> None:
@@ -115,8 +121,18 @@ class Scheduler:
                 return ready
             if self._steps_in_flight:
                 return None  # a victim's blocks could not be reused before that step lands
+            if not self._park_overdue():
+                self.preemptions += 1
+                self.requeue(self.running[-1])
+
+    def _park_overdue(self) -> bool:
+        """Take the seats and blocks of the sequences that a slow guide holds up, if any."""
+        overdue = [seq for seq in self.running if seq.job.masks_overdue and seq.awaits_mask]
+        for sequence in overdue:
             self.preemptions += 1
-            self.requeue(self.running[-1])
+            self._move(sequence, "parked")
+            self._release_blocks(sequence)
+        return bool(overdue)
 
     def _needs_block(self, sequence: Sequence) -> bool:
         index = sequence.launched // self.pool.block_size

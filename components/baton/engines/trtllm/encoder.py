@@ -1,6 +1,6 @@
 """The engine of an encode worker: TensorRT-LLM's `MultimodalEncoder`."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from baton.contract import (
@@ -14,6 +14,7 @@ from baton.contract import (
     Request,
     Ticket,
 )
+from baton.contract.background import DaemonPool
 from baton.engines.encoder_loop import EncoderLoop
 from baton.engines.trtllm.engine import shut_down
 from baton.engines.trtllm.image_inputs import ImageInputs, unpack_handles
@@ -36,7 +37,7 @@ class TrtllmEncoder(EncoderLoop):
         self._library = library
         self._llm = encoder
         self._inputs = inputs
-        self._threads = ThreadPoolExecutor(_THREADS, "encode")
+        self._threads = DaemonPool("encode", _THREADS)
         self._open: dict[str, Future[Ticket | Failure]] = {}
         self._encoded = self._finished = 0
 
@@ -104,5 +105,5 @@ class TrtllmEncoder(EncoderLoop):
         )
 
     def _close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
         shut_down(self._llm)

@@ -104,6 +104,7 @@ class TrtllmEngine:
             partial(self._call, self._take_stats),
             _STATS_SECONDS,
         )
+        self._pollers = [self._stats]
         self._bad_events = CauseLog(logger, "A KV event is left out of the router's picture: %s")
         for stats in first_stats:
             self._outbox.note_iteration(stats)
@@ -122,7 +123,8 @@ class TrtllmEngine:
         return self._progress.mark() if self._open else None
 
     def thread_progress(self) -> dict[str, int]:
-        return {"adapter": self._turns}
+        images = {} if self._images is None else self._images.thread_progress()
+        return {"adapter": self._turns} | images
 
     def run(self) -> None:
         # The loop has a thread of its own: a call into a dead engine can block it for good.
@@ -152,6 +154,7 @@ class TrtllmEngine:
             events = Poller(
                 "KV events", fetch, partial(self._call, self._take_events), _EVENTS_SECONDS
             )
+            self._pollers.append(events)
             events.start(self._is_busy, self._stopping, self._die)
         if hasattr(llm, "_check_health"):  # nothing public tells that an idle engine has died
             start_thread("trtllm-health", self._watch_health, self._die)
@@ -261,6 +264,8 @@ class TrtllmEngine:
     async def _publish_metrics(self) -> None:
         while True:
             self._turns += 1
+            for poller in self._pollers:
+                poller.warn_if_stalled()
             if (text := self._metrics.text_if_changed()) is not None:
                 self._outbox.set_native_metrics(text)
             await asyncio.sleep(_METRICS_SECONDS)

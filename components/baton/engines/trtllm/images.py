@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
 from baton.contract import EngineInfo, Request, Ticket
+from baton.contract.background import DaemonPool
 from baton.contract.limits import expansion_refusal
 from baton.engines.causes import CauseLog
 from baton.engines.trtllm.image_inputs import Handles, ImageInputs, unpack_handles
@@ -42,10 +42,14 @@ class Images:
         self._inputs = inputs
         self._info = info
         self._outbox = outbox
-        self._thread = ThreadPoolExecutor(1, "images")
+        self._thread = DaemonPool("images")
         self._open: dict[str, _Open] = {}
         self._used: OrderedDict[str, None] = OrderedDict()
         self._causes = CauseLog(logging.getLogger(__name__), _FALLBACK)
+
+    def thread_progress(self) -> dict[str, int]:
+        """Safe from any thread."""
+        return self._thread.thread_progress()
 
     async def expand(self, request: Request) -> Request:
         """The request as the engine sees it. `close` follows, whatever happens."""

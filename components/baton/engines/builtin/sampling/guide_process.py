@@ -12,6 +12,7 @@ import struct
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,12 @@ from baton.contract import Guide
 
 MAX_GUIDE_BYTES = 2**30
 MAX_GUIDE_SECONDS = 120  # for one token of a request's choices, and before the first to compile
+OVERDUE_SECONDS = 1
+START_SECONDS = 60  # for a fork by a server that may still be reading the tokenizer
+
+
+class NoProcessError(Exception):
+    """The system, or the server, gives no further process."""
 
 
 class MaskOrder(NamedTuple):
@@ -44,12 +51,15 @@ class GuideProcess:
         self.reusable = False
 
     def await_start(self) -> None:
-        if self._process is None:
-            self._process = psutil.Process(self._receive())
+        if not self._connection.poll(START_SECONDS):
+            raise TimeoutError(f"the guide server did not answer within {START_SECONDS} s")
+        self._process = psutil.Process(self._receive())
 
-    def ask(self, order: MaskOrder) -> MaskReply:
+    def ask(self, order: MaskOrder, on_overdue: Callable[[], None]) -> MaskReply:
         self.reusable = False
         self._connection.send(order)
+        if not self._connection.poll(OVERDUE_SECONDS):
+            on_overdue()
         reply: MaskReply = self._receive()
         self.reusable = reply.reusable
         return reply
@@ -86,18 +96,15 @@ class GuideProcesses:
 
     def take(self, fresh: bool) -> GuideProcess:
         with self._lock:
-            if self._closed:
-                raise ConnectionError("the engine has stopped")
             if self._idle and not fresh:
                 return self._idle.pop()
-            if self._server.poll() is not None:
-                self._control.close()
-                self._start_server()
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                socket.send_fds(self._control, [b"+"], [theirs.fileno()])
-                _set_deadlines(ours)
-                return GuideProcess(ours)
+        # The first try may be the one to find that the server has died or stalled.
+        with contextlib.suppress(OSError, psutil.Error):
+            return self._fork()
+        try:
+            return self._fork()
+        except (OSError, psutil.Error) as error:
+            raise NoProcessError(str(error)) from error
 
     def give_back(self, process: GuideProcess) -> None:
         with self._lock:
@@ -115,6 +122,29 @@ class GuideProcesses:
             self._control.close()
             while self._idle:
                 self._idle.pop().close()
+
+    def _fork(self) -> GuideProcess:
+        with self._lock:
+            if self._closed:
+                raise ConnectionError("the engine has stopped")
+            if self._server.poll() is not None:
+                self._control.close()
+                self._start_server()
+            server = self._server
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                socket.send_fds(self._control, [b"+"], [theirs.fileno()])
+                _set_deadlines(ours)
+                process = GuideProcess(ours)
+        try:
+            process.await_start()
+        except BaseException as error:
+            process.close()
+            if isinstance(error, TimeoutError):
+                server.kill()  # alone: the processes that it has forked go on
+                server.wait(START_SECONDS)
+            raise
+        return process
 
     def _start_server(self) -> None:
         self._control, theirs = socket.socketpair()

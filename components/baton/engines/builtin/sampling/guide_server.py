@@ -60,7 +60,8 @@ def main(control: socket.socket, compiler: GrammarCompiler, memory_bytes: int) -
     gc.freeze()  # or a child's collector would copy every page that it shares
     try:
         while descriptors := socket.recv_fds(control, 1, 1)[1]:
-            with Connection(descriptors[0]) as connection:
+            # If the system refuses a process, the closed connection tells that one request.
+            with Connection(descriptors[0]) as connection, contextlib.suppress(OSError):
                 if os.fork() == 0:
                     control.close()
                     _run_child(connection, compiler, memory_bytes)

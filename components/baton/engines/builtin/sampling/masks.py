@@ -3,11 +3,11 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from queue import Queue
 from typing import NamedTuple
 
 from baton.contract import Failure
+from baton.contract.background import DaemonPool
 from baton.engines.builtin.job import Job, Sequence
 from baton.engines.builtin.sampling import guide_process
 from baton.engines.builtin.sampling.guide_process import (
@@ -19,6 +19,8 @@ from baton.engines.builtin.sampling.guide_process import (
 
 logger = logging.getLogger(__name__)
 
+_NO_PROCESS = Failure("overloaded", "no process or thread could be started to follow the guide")
+
 
 class MasksReady(NamedTuple):
     job: Job
@@ -26,13 +28,22 @@ class MasksReady(NamedTuple):
     failure: Failure | None = None
 
 
+class MasksOverdue(NamedTuple):
+    """An order has taken long, and is still being worked on."""
+
+    job: Job
+
+
+Post = Callable[[MasksReady | MasksOverdue], None]
+
+
 class Masks:
     """Call it on the engine's thread. Each order is answered by a post, unless its job ends."""
 
-    def __init__(self, processes: GuideProcesses, post: Callable[[MasksReady], None]) -> None:
+    def __init__(self, processes: GuideProcesses, post: Post) -> None:
         self._processes = processes
         self._post = post
-        self._threads = ThreadPoolExecutor(processes.capacity, "guide")
+        self._threads = DaemonPool("guide", processes.capacity)
         self._followers: dict[Job, _Follower] = {}
 
     @property
@@ -42,8 +53,13 @@ class Masks:
 
     def order(self, job: Job, sequences: list[Sequence]) -> None:
         if job not in self._followers:
-            self._followers[job] = _Follower(job, self._processes, self._post)
-            self._threads.submit(self._followers[job].run)
+            follower = _Follower(job, self._processes, self._post)
+            try:
+                self._threads.submit(follower.run)
+            except RuntimeError:
+                self._post(MasksReady(job, {}, _NO_PROCESS))
+                return
+            self._followers[job] = follower
         self._followers[job].orders.put(sequences)
 
     def abandon(self, job: Job) -> None:
@@ -53,7 +69,7 @@ class Masks:
     def close(self) -> None:
         for job in list(self._followers):
             self.abandon(job)
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
         self._processes.close()
 
 
@@ -64,9 +80,7 @@ class _StoppedError(Exception):
 class _Follower:
     """Passes one job's orders to a process, and the replies back."""
 
-    def __init__(
-        self, job: Job, processes: GuideProcesses, post: Callable[[MasksReady], None]
-    ) -> None:
+    def __init__(self, job: Job, processes: GuideProcesses, post: Post) -> None:
         self.orders: Queue[list[Sequence] | None] = Queue()
         self._job = job
         self._processes = processes
@@ -104,12 +118,17 @@ class _Follower:
         try:
             # A process may have been killed from outside, so only a second death is the guide's.
             reply = self._ask(sequences, fresh=False) or self._ask(sequences, fresh=True)
+        except guide_process.NoProcessError as error:
+            logger.warning("Request %s got no process: %s", self._job.request.request_id, error)
+            return MasksReady(self._job, {}, _NO_PROCESS)
         except TimeoutError:
             seconds = guide_process.MAX_GUIDE_SECONDS
             return self._refusal(f"the guide takes too long; the limit is {seconds} s a token")
         if reply is None:
             size = guide_process.MAX_GUIDE_BYTES // 2**20
-            return self._refusal(f"the guide takes too much memory; the limit is {size:,} MiB")
+            return self._refusal(
+                f"the guide crashes llguidance or takes too much memory; the limit is {size:,} MiB"
+            )
         if reply.problem is not None:
             return self._refusal(reply.problem)
         return MasksReady(self._job, dict(zip(sequences, reply.masks, strict=True)))
@@ -123,10 +142,6 @@ class _Follower:
         if self._process is None:
             self._process, self._sent = self._processes.take(fresh), {}
             guide = self._job.request.sampling.guide
-            try:
-                self._process.await_start()
-            except OSError as error:
-                raise RuntimeError("no process could be started for it") from error
         new_tokens = {}
         for sequence in sequences:  # none of them grows until it has its mask
             known = self._sent.get(sequence, self._job.answer_start)
@@ -134,7 +149,7 @@ class _Follower:
             self._sent[sequence] = len(sequence.token_ids)
         self._set_busy(True)
         try:
-            reply = self._process.ask(MaskOrder(guide, new_tokens))
+            reply = self._process.ask(MaskOrder(guide, new_tokens), self._report_overdue)
         except ConnectionError:
             reply = None
         self._set_busy(False)
@@ -142,6 +157,9 @@ class _Follower:
             self._process.close()
             self._process = None
         return reply
+
+    def _report_overdue(self) -> None:
+        self._post(MasksOverdue(self._job))
 
     def _set_busy(self, busy: bool) -> None:
         with self._lock:

@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from baton.contract import Failure
+from baton.contract.background import DaemonPool
 from baton.engines.builtin.job import Job
-from baton.engines.builtin.sampling.guide_process import GuideProcesses
 from baton.engines.builtin.sampling.steering import reads_history
 from baton.engines.logits_processors import ProcessorFactory, ProcessorInfo, build_processors
 
@@ -20,43 +19,29 @@ class Prepared(NamedTuple):
 
 
 class Preparer:
-    def __init__(
-        self,
-        model: str,
-        compiler: GuideProcesses | None,
-        factories: Sequence[ProcessorFactory] = (),
-    ) -> None:
-        self.compiler = compiler
+    def __init__(self, model: str, factories: Sequence[ProcessorFactory] = ()) -> None:
         self._model = model
         self._factories = factories
-        self._factory_thread = ThreadPoolExecutor(1, "processors")
-        self._submitted = 0
-        self._built = 0
+        self._factory_thread = DaemonPool("logits processor")
 
     def prepare(self, job: Job, post: Callable[[Prepared], None]) -> None:
         def build() -> None:
-            failure = self._build(job)
-            self._built += 1
-            post(Prepared(job, failure))
+            post(Prepared(job, self._build(job)))
 
         if self._factories and not job.request.probe:
-            self._submitted += 1
             self._factory_thread.submit(build)
         else:
-            post(Prepared(job, self._build(job)))
+            build()
 
     def thread_progress(self) -> dict[str, int]:
         """A factory that hangs holds up every request but the health checks."""
-        built = self._built
-        return {"logits processor": built} if built < self._submitted else {}
+        return self._factory_thread.thread_progress()
 
     def close(self) -> None:
-        self._factory_thread.shutdown(wait=False, cancel_futures=True)
+        self._factory_thread.close()
 
     def _build(self, job: Job) -> Failure | None:
         sampling = job.request.sampling
-        if sampling.guide is not None and self.compiler is None:
-            return Failure("invalid_request", "this engine has no tokenizer to follow a guide with")
         try:
             for sequence in () if job.request.probe else job.sequences:
                 info = ProcessorInfo(self._model, sampling, sequence.choice)

@@ -4,12 +4,12 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
 
 from baton.contract import EncodedImage, Image, ImageSource, Ticket
+from baton.contract.background import DaemonPool
 from baton.engines.builtin.vision.cache import Embedding, EmbeddingCache
 from baton.engines.builtin.vision.exchange import Exchange, PullFailed
 from baton.engines.builtin.vision.processor import ImageProcessor
@@ -44,7 +44,7 @@ class Embedder:
         self._processor = processor
         self._tower = tower
         self._identity = f"{tower.fingerprint} {processor.description}".encode()
-        self._thread = ThreadPoolExecutor(1, "tower")
+        self._thread = DaemonPool("vision tower")
         self._turn = asyncio.Lock()  # so that only one request's pixels are in memory
         self._causes = CauseLog(logging.getLogger(__name__), _FALLBACK)
 
@@ -55,8 +55,8 @@ class Embedder:
     def key(self, image: Image) -> bytes:
         return hashlib.sha256(image.digest + self._identity).digest()
 
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)  # a tile at most
+    def close(self, wait_seconds: float) -> None:
+        self._thread.close(wait_seconds)
 
     async def embed(
         self,

@@ -48,7 +48,7 @@ class EncoderEngine(EncoderLoop):
             case ClearCache():
                 self._service.clear_cache()
             case TransferCrashed():
-                raise RuntimeError("the transfer thread failed") from item.error
+                raise RuntimeError(f"the {item.thread} thread failed") from item.error
         return None
 
     def _finish(self, embedded: Embedded) -> End | None:

@@ -92,7 +92,7 @@ class ImageService:
             asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result(_CLOSE_SECONDS)
         self._call(self._loop.stop)
         self._thread.join(_CLOSE_SECONDS)
-        self.embedder.close()
+        self.embedder.close(_CLOSE_SECONDS)
         if self._exchange is not None:
             self._exchange.close()
         if not self._thread.is_alive():
@@ -134,9 +134,7 @@ class ImageService:
             loop.default_exception_handler(context)
 
     def _crash(self, error: BaseException) -> None:
-        """The engine takes this as it takes the failure of the thread that moves embeddings."""
-        logger.error("The images thread failed", exc_info=error)
-        self._post(TransferCrashed(error))
+        self._post(TransferCrashed(error, "images"))
 
     def _changed(self, crash: TransferCrashed | None) -> None:
         self._post(crash or ImagesChanged())
