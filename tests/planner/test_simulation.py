@@ -9,7 +9,7 @@ from baton.bench.shifting import Phase, Shifting
 from baton.bench.summary import Limits
 from baton.bench.synthetic import Fixed, Lengths, MultiTurn, SharedPrefix
 from baton.bench.workload import Call, Span, Workload, arrival_times, closed_loop, open_loop
-from baton.planner.fleet import Fleet
+from baton.planner.cluster import Fleet
 from baton.planner.profile import find_profile, read_profile
 from baton.planner.result import simulate
 from baton.planner.scenario import Layout, Scenario

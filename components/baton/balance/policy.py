@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from baton.balance.pressure import Strain, decode_strain, prefill_strain
 from baton.balance.settings import Rules
-from baton.balance.strain import Strain, decode_strain, prefill_strain
 from baton.balance.window import ROLES, Role, Side
 
 Obstacle = Literal["both miss", "minimum", "would miss", "refused"]

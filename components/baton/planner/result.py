@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from baton.bench.summary import Spread, spread_of
-from baton.planner.fleet import Fleet, MadeMove
+from baton.planner.cluster import Fleet, MadeMove
 from baton.planner.scenario import Layout, Scenario
 
 _SLICES = 40

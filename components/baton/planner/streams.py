@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Collection
 
 from baton.engines.builtin.job import Sequence
-from baton.planner.shortcuts import LendingScheduler
+from baton.planner.fast_forward import LendingScheduler
 
 
 class Streams:

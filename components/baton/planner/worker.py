@@ -11,10 +11,10 @@ from baton.engines.builtin.block_pool import BlockPool
 from baton.engines.builtin.job import Job, Sequence
 from baton.engines.builtin.step import Step
 from baton.planner.clock import Clock
+from baton.planner.fast_forward import CountingPool, LendingScheduler
 from baton.planner.scenario import Scenario
-from baton.planner.shortcuts import CountingPool, LendingScheduler
+from baton.planner.simulated_request import Trip
 from baton.planner.streams import Streams
-from baton.planner.trip import Trip
 
 _LEASE = Lease(Peer("simulated", b"", "VRAM", 0, 0), 0, 0, 0, ())
 

@@ -14,7 +14,7 @@ from baton.engines.builtin.job import Job
 from baton.planner.clock import Clock
 from baton.planner.router import Router
 from baton.planner.scenario import Layout, Scenario
-from baton.planner.trip import Trip
+from baton.planner.simulated_request import Trip
 from baton.planner.worker import Visit, Worker
 
 _LONG_GAP_SECONDS = 600
