@@ -4,7 +4,7 @@ import pytest
 
 from baton.balance.policy import Memory, Move, Stuck, decide
 from baton.balance.settings import BalanceSettings, Rules
-from baton.balance.window import Reading, Side, Totals
+from baton.balance.window import Counters, Side, WorkerSnapshot
 from baton.errors import BatonError
 from baton.settings.declare import parse
 
@@ -13,14 +13,17 @@ RULES = Rules(ttft=1000, itl=50, patience_seconds=2, cool_down_seconds=5, revers
 
 def prefill(count=3, ms=100, busy=0.2, waiting=0, leased=0):
     workers = [
-        Reading(f"p{n}", "prefill", Totals(), waiting=waiting, leased=leased) for n in range(count)
+        WorkerSnapshot(f"p{n}", "prefill", Counters(), waiting=waiting, leased=leased)
+        for n in range(count)
     ]
     return Side(tuple(workers), ms / 1e3, busy * count, served=10 * busy * count)
 
 
 def decode(count=3, ms=10, running=20, waiting=0, pool=0.1, left=0):
     workers = [
-        Reading(f"d{n}", "decode", Totals(), waiting=waiting, running=running - n, active=pool)
+        WorkerSnapshot(
+            f"d{n}", "decode", Counters(), waiting=waiting, running=running - n, active=pool
+        )
         for n in range(count)
     ]
     return Side(tuple(workers), ms / 1e3, count, served=1000, left_behind=left)

@@ -1,10 +1,10 @@
 import pytest
 
-from baton.balance.window import Reading, Totals, Window
+from baton.balance.window import Counters, Window, WorkerSnapshot
 
 
 def prefill(name, count, seconds, busy=0, gaps=0, **more):
-    return Reading(name, "prefill", Totals(count, seconds, gaps, gaps, busy), **more)
+    return WorkerSnapshot(name, "prefill", Counters(count, seconds, gaps, gaps, busy), **more)
 
 
 def test_it_forgets_what_came_before_the_window():
@@ -27,7 +27,7 @@ def test_a_sides_work_includes_that_of_a_worker_which_has_left_it():
     window = Window(2)
     window.add(0, [prefill("a", 0, 0), prefill("b", 0, 0)])
     window.add(1, [prefill("a", 1, 1, busy=0.4), prefill("b", 1, 1, busy=0.4)])
-    moved = Reading("b", "decode", Totals(1, 1, busy_seconds=0.4))
+    moved = WorkerSnapshot("b", "decode", Counters(1, 1, busy_seconds=0.4))
     assert window.add(2, [prefill("a", 3, 3, busy=1.2), moved])["prefill"].work == pytest.approx(
         0.8
     )

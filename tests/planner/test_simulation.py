@@ -9,13 +9,13 @@ from baton.bench.shifting import Phase, Shifting
 from baton.bench.summary import Limits
 from baton.bench.synthetic import Fixed, Lengths, MultiTurn, SharedPrefix
 from baton.bench.workload import Call, Span, Workload, arrival_times, closed_loop, open_loop
-from baton.planner.cluster import Fleet
+from baton.planner.cluster import Cluster
 from baton.planner.profile import find_profile, read_profile
 from baton.planner.result import simulate
-from baton.planner.scenario import Layout, Scenario
+from baton.planner.scenario import ClusterLayout, Scenario
 
 H100 = read_profile(find_profile("h100-llama-3.1-8b"))
-UNSPLIT, SPLIT = Layout("unsplit", 0, 2, 8192), Layout("fixed", 1, 1, 8192)
+UNSPLIT, SPLIT = ClusterLayout("unsplit", 0, 2, 8192), ClusterLayout("fixed", 1, 1, 8192)
 PROMPT_HEAVY = Phase(40, 7, Lengths(8000, 12000), Lengths(50, 150))
 OUTPUT_HEAVY = Phase(100, 6, Lengths(200, 600), Lengths(2000, 4000))
 
@@ -35,20 +35,22 @@ def scenario(workload, **changes):
 
 
 def played(case, layout):
-    fleet = Fleet(case, layout)
-    fleet.run()
-    assert all(each.pool.available == case.num_kv_blocks for each in fleet.workers)
-    assert [each.tokens for each in fleet.done] == [each.call.output_tokens for each in fleet.done]
-    assert len(fleet.done) == len(case.workload.calls)
-    return fleet
+    cluster = Cluster(case, layout)
+    cluster.run()
+    assert all(each.pool.available == case.num_kv_blocks for each in cluster.workers)
+    assert [each.tokens for each in cluster.done] == [
+        each.call.output_tokens for each in cluster.done
+    ]
+    assert len(cluster.done) == len(case.workload.calls)
+    return cluster
 
 
-def timings(fleet):
-    trips = sorted(fleet.done, key=lambda trip: trip.index)
-    return [x for t in trips for x in (t.first_at, t.last_at, t.longest_pause or 0)]
+def timings(cluster):
+    requests = sorted(cluster.done, key=lambda request: request.index)
+    return [x for t in requests for x in (t.first_at, t.last_at, t.longest_pause or 0)]
 
 
-def test_the_shortcuts_change_no_requests_times():
+def test_fast_forwarding_changes_no_requests_times():
     preemptions = moves = 0
     for seed in range(36):
         draw, caching = random.Random(seed), seed % 4 == 0
@@ -67,7 +69,7 @@ def test_the_shortcuts_change_no_requests_times():
             prefix_caching=caching,
         )
         kind, count = [("unsplit", 0), ("fixed", 1), ("balancer", 2)][seed % 3]
-        layout = Layout(kind, count, 3 - count, draw.choice([64, 512]))
+        layout = ClusterLayout(kind, count, 3 - count, draw.choice([64, 512]))
         quick, exact = played(case, layout), played(replace(case, exact=True), layout)
         assert timings(quick) == pytest.approx(timings(exact)), seed
         preemptions += sum(each.scheduler.preemptions for each in quick.workers)
@@ -93,7 +95,7 @@ def test_its_error_on_h100_figures_that_it_was_not_fitted_to_is_as_documented(
     draw = random.Random(1)  # as `baton bench engine` draws its prompts
     calls = [Call((Span(str(n), draw.randint(500, 4000)),), 1) for n in range(12)]
     case = scenario(closed_loop(calls, concurrency), workers=1)
-    seconds = simulate(case, Layout("unsplit", 0, 1, 8192)).seconds
+    seconds = simulate(case, ClusterLayout("unsplit", 0, 1, 8192)).seconds
     rate = sum(call.input_tokens for call in calls) / seconds
     assert rate / measured["tokens_per_second"] - 1 == pytest.approx(error, abs=0.005)
 
@@ -108,19 +110,21 @@ def test_a_long_prompt_stalls_a_stream_only_when_they_share_a_worker():
 def test_turns_wait_for_each_other_and_find_their_prefix():
     workload = closed_loop(MultiTurn(conversations=6, turns=3).calls(0), 4)
     case = scenario(workload, workers=4, prefix_caching=True)
-    trips = {each.index: each for each in played(case, Layout("fixed", 3, 1, 8192)).done}
-    for trip in trips.values():
-        assert sum(other.due <= trip.due < other.last_at for other in trips.values()) <= 4
-        if trip.call.after is not None:
-            assert trip.due >= trips[trip.call.after].last_at
-            assert trip.cached_tokens >= 600
+    requests = {each.index: each for each in played(case, ClusterLayout("fixed", 3, 1, 8192)).done}
+    for request in requests.values():
+        assert sum(other.due <= request.due < other.last_at for other in requests.values()) <= 4
+        if request.call.after is not None:
+            assert request.due >= requests[request.call.after].last_at
+            assert request.cached_tokens >= 600
 
 
 def test_the_balancer_beats_every_fixed_ratio_on_shifting_traffic():
     calls = Shifting(phase=(PROMPT_HEAVY, OUTPUT_HEAVY), ramp_seconds=10).calls(0)
     case = scenario(Workload(tuple(calls)), workers=4)
-    fixed = max(simulate(case, Layout("fixed", n, 4 - n, 2048)).good_share for n in (1, 2, 3))
-    balanced = simulate(case, Layout("balancer", 3, 1, 2048))
+    fixed = max(
+        simulate(case, ClusterLayout("fixed", n, 4 - n, 2048)).good_share for n in (1, 2, 3)
+    )
+    balanced = simulate(case, ClusterLayout("balancer", 3, 1, 2048))
     assert [each.prefill for each in balanced.moves] == [2, 1]
     assert balanced.good_share > 1.1 * fixed
 
@@ -130,4 +134,4 @@ def test_the_balancer_beats_every_fixed_ratio_on_shifting_traffic():
 def test_on_steady_traffic_the_balancer_moves_none(phase, prefill, load):
     calls = Shifting(phase=(replace(phase, seconds=60, rate=phase.rate * load),)).calls(1)
     case = scenario(Workload(tuple(calls)), workers=4)
-    assert not simulate(case, Layout("balancer", prefill, 4 - prefill, 2048)).moves
+    assert not simulate(case, ClusterLayout("balancer", prefill, 4 - prefill, 2048)).moves

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from baton.balance.policy import Memory, Move, Obstacle, Stuck, decide
 from baton.balance.settings import Rules
-from baton.balance.window import ROLES, Reading, Role, Totals, Window
+from baton.balance.window import ROLES, Counters, Role, Window, WorkerSnapshot
 from baton.errors import BatonError
 from baton.runtime.members import Member
 from baton.top.scrape import Scrape, scrape
@@ -62,7 +62,7 @@ class Balancer:
         return True
 
 
-def _read(members: Sequence[Member]) -> list[Reading]:
+def _read(members: Sequence[Member]) -> list[WorkerSnapshot]:
     """Workers that are not ready, or do not answer, count for neither side."""
     ready = [(m, role) for m in members for role in ROLES if (m.role, m.state) == (role, "ready")]
     with ThreadPoolExecutor(32) as pool:  # so that a frozen worker delays no other
@@ -74,15 +74,15 @@ def _read(members: Sequence[Member]) -> list[Reading]:
     ]
 
 
-def _reading(member: Member, role: Role, page: Scrape) -> Reading:
+def _reading(member: Member, role: Role, page: Scrape) -> WorkerSnapshot:
     first, between = "baton_time_to_first_token_seconds", "baton_inter_token_latency_seconds"
     names = (f"{first}_count", f"{first}_sum", f"{between}_count", f"{between}_sum")
     waiting = page.value("baton_requests", state="waiting")
     blocks = page.value("baton_kv_blocks") or 1
-    return Reading(
+    return WorkerSnapshot(
         member.name,
         role,
-        Totals(*map(page.value, (*names, "baton_step_time_seconds_sum"))),
+        Counters(*map(page.value, (*names, "baton_step_time_seconds_sum"))),
         waiting,
         running=page.value("baton_requests") - waiting,
         active=page.value("baton_kv_blocks", state="active") / blocks,

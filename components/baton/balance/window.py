@@ -10,7 +10,7 @@ Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, Role] = ("prefill", "decode")
 
 
-class Totals(NamedTuple):
+class Counters(NamedTuple):
     """Counted since the worker's process began, through every role that it has had."""
 
     first_tokens: float = 0
@@ -21,12 +21,12 @@ class Totals(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class WorkerSnapshot:
     """One worker at one moment."""
 
     name: str
     role: Role
-    totals: Totals
+    counters: Counters
     waiting: float = 0
     running: float = 0
     active: float = 0  # shares of its KV pool
@@ -38,7 +38,7 @@ class Reading:
 class Side:
     """The workers that have a role now, and what that role went through in the window."""
 
-    workers: tuple[Reading, ...]
+    workers: tuple[WorkerSnapshot, ...]
     latency: float = 0  # in seconds: to the first token on prefill, between tokens on decode
     work: float = 0  # how many workers it kept busy
     served: float = 0  # first tokens, or later ones, in a second
@@ -66,14 +66,17 @@ class Window:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._read_at: float | None = None
-        self._latest: dict[tuple[str, int | None], Totals] = {}
+        self._latest: dict[tuple[str, int | None], Counters] = {}
         self._intervals: dict[Role, deque[_Interval]] = {role: deque() for role in ROLES}
         self._stuck_since: dict[Role, float] = {}
 
-    def add(self, now: float, readings: Sequence[Reading]) -> dict[Role, Side]:
+    def add(self, now: float, readings: Sequence[WorkerSnapshot]) -> dict[Role, Side]:
         seconds = 0 if self._read_at is None else now - self._read_at
         grown = [(each, growth) for each in readings if (growth := self._growth(each))]
-        self._read_at, self._latest = now, {(each.name, each.pid): each.totals for each in readings}
+        self._read_at, self._latest = (
+            now,
+            {(each.name, each.pid): each.counters for each in readings},
+        )
         left = sum(each.active for each, new in grown if each.role == "prefill" and new.gaps)
         sides = {}
         for role in ROLES:
@@ -90,11 +93,11 @@ class Window:
             )
         return sides
 
-    def _growth(self, reading: Reading) -> Totals | None:
+    def _growth(self, reading: WorkerSnapshot) -> Counters | None:
         """None for a worker that is new, was silent last time, or has begun to count anew."""
         if (earlier := self._latest.get((reading.name, reading.pid))) is None:
             return None
-        growth = Totals(*(new - old for new, old in zip(reading.totals, earlier, strict=True)))
+        growth = Counters(*(new - old for new, old in zip(reading.counters, earlier, strict=True)))
         return growth if min(growth) >= 0 else None
 
     def _total(self, role: Role, latest: _Interval) -> _Interval:
@@ -105,7 +108,7 @@ class Window:
         return _Interval(*map(sum, zip(*intervals, strict=True)))
 
     def _stuck_seconds(
-        self, role: Role, now: float, workers: Sequence[Reading], latest: _Interval
+        self, role: Role, now: float, workers: Sequence[WorkerSnapshot], latest: _Interval
     ) -> float:
         """A side that finishes nothing reports no latency, though its requests grow old."""
         if latest.served or not any(each.waiting or each.running for each in workers):
@@ -114,15 +117,17 @@ class Window:
         return now - self._stuck_since.setdefault(role, now)
 
 
-def _interval(role: Role, seconds: float, grown: Sequence[tuple[Reading, Totals]]) -> _Interval:
-    def busy(reading: Reading, new: Totals) -> float:
+def _interval(
+    role: Role, seconds: float, grown: Sequence[tuple[WorkerSnapshot, Counters]]
+) -> _Interval:
+    def busy(reading: WorkerSnapshot, new: Counters) -> float:
         # Some engines report no steps, and none reports a step before its end.
         return new.busy_seconds or seconds * bool(reading.running)
 
     # Streams left from its time on decode keep a prefill worker stepping with no prompt to compute.
     typical = [pair for pair in grown if role == "decode" or not pair[1].gaps] or grown
     busy_seconds = len(grown) * fmean(busy(*pair) for pair in typical) if grown else 0
-    total = Totals(*map(sum, zip(*(new for _, new in grown), strict=True)))
+    total = Counters(*map(sum, zip(*(new for _, new in grown), strict=True)))
     if role == "prefill":
         return _Interval(seconds, total.first_tokens, total.first_token_seconds, busy_seconds)
     return _Interval(seconds, total.gaps, total.gap_seconds, busy_seconds)

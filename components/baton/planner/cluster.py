@@ -13,9 +13,9 @@ from baton.contract import Phase, Request, Sampling
 from baton.engines.builtin.job import Job
 from baton.planner.clock import Clock
 from baton.planner.router import Router
-from baton.planner.scenario import Layout, Scenario
-from baton.planner.simulated_request import Trip
-from baton.planner.worker import Visit, Worker
+from baton.planner.scenario import ClusterLayout, Scenario
+from baton.planner.simulated_request import SimulatedRequest
+from baton.planner.worker import Assignment, SimulatedWorker
 
 _LONG_GAP_SECONDS = 600
 _TICKET_SECONDS = 0.003  # from prefill through the frontend to decode
@@ -28,16 +28,16 @@ class MadeMove(NamedTuple):
     prefill: int  # workers, after it
 
 
-class Fleet:
-    def __init__(self, scenario: Scenario, layout: Layout) -> None:
-        self.done: list[Trip] = []
+class Cluster:
+    def __init__(self, scenario: Scenario, layout: ClusterLayout) -> None:
+        self.done: list[SimulatedRequest] = []
         self.moves: list[MadeMove] = []
         self._scenario = scenario
         self._calls = scenario.workload.calls
         self._kind = layout.kind
         self._clock = clock = Clock()
         self.workers = [
-            Worker(f"worker-{number}", scenario, layout.max_num_tokens, clock)
+            SimulatedWorker(f"worker-{number}", scenario, layout.max_num_tokens, clock)
             for number in range(scenario.workers)
         ]
         caching, split = scenario.prefix_caching, layout.kind != "unsplit"
@@ -74,69 +74,77 @@ class Fleet:
 
     def _arrive(self, index: int) -> None:
         call = self._calls[index]
-        trip = Trip(index, call, self._clock.now)
+        request = SimulatedRequest(index, call, self._clock.now)
         if self._scenario.prefix_caching:
             prompt = tuple(self._writer.token_ids(call.prompt))
         else:
             prompt = (0,) * call.input_tokens
         if self._kind == "unsplit":
-            self._send_whole(trip, _job(trip, prompt, "full"))
+            self._send_whole(request, _job(request, prompt, "full"))
         else:
-            self._send_prompt(trip, _job(trip, prompt, "prefill"))
+            self._send_prompt(request, _job(request, prompt, "prefill"))
 
-    def _send_whole(self, trip: Trip, job: Job) -> None:
+    def _send_whole(self, request: SimulatedRequest, job: Job) -> None:
         router = self._routers["decode"]
         worker, lacking = router.choose(job)
         router.book(worker, prompt=lacking)
-        self._answer_on(worker, trip, job, partial(router.book, worker, prompt=-lacking))
+        self._answer_on(worker, request, job, partial(router.book, worker, prompt=-lacking))
 
-    def _send_prompt(self, trip: Trip, job: Job) -> None:
+    def _send_prompt(self, request: SimulatedRequest, job: Job) -> None:
         router = self._routers["prefill"]
         worker, lacking = router.choose(job)
         router.book(worker, prompt=lacking, requests=1)
 
         def hand_over(blocks: list[int]) -> None:
             due = self._clock.now + _TICKET_SECONDS
-            self._clock.at(due, self._send_ticket, trip, job.request.prompt, worker, blocks)
+            self._clock.at(due, self._send_ticket, request, job.request.prompt, worker, blocks)
 
         prompt_done = partial(router.book, worker, prompt=-lacking, requests=-1)
-        worker.submit(Visit(trip, job, prompt_done, hand_over))
+        worker.submit(Assignment(request, job, prompt_done, hand_over))
 
     def _send_ticket(
-        self, trip: Trip, prompt: tuple[int, ...], source: Worker, blocks: list[int]
+        self,
+        request: SimulatedRequest,
+        prompt: tuple[int, ...],
+        source: SimulatedWorker,
+        blocks: list[int],
     ) -> None:
-        trip.receive(self._clock.now)
-        if trip.call.output_tokens == 1:
+        request.receive(self._clock.now)
+        if request.call.output_tokens == 1:
             source.end_lease(blocks)
-            self._finish(trip)
+            self._finish(request)
             return
-        job = _job(trip, prompt, "decode")
+        job = _job(request, prompt, "decode")
         worker, _ = self._routers["decode"].choose(job)
-        self._answer_on(worker, trip, job, partial(source.end_lease, blocks))
+        self._answer_on(worker, request, job, partial(source.end_lease, blocks))
 
     def _answer_on(
-        self, worker: Worker, trip: Trip, job: Job, prompt_done: Callable[[], None]
+        self,
+        worker: SimulatedWorker,
+        request: SimulatedRequest,
+        job: Job,
+        prompt_done: Callable[[], None],
     ) -> None:
         router, held = self._routers["decode"], worker.pool.blocks_for(job.prompt_len)
 
         def ended(_: list[int]) -> None:
             router.book(worker, held=-held, requests=-1)
-            self._finish(trip)
+            self._finish(request)
 
         router.book(worker, held=held, requests=1)
-        worker.submit(Visit(trip, job, prompt_done, ended))
+        worker.submit(Assignment(request, job, prompt_done, ended))
 
-    def _finish(self, trip: Trip) -> None:
-        self.done.append(trip)
-        for follower in self._followers.pop(trip.index, ()):
+    def _finish(self, request: SimulatedRequest) -> None:
+        self.done.append(request)
+        for follower in self._followers.pop(request.index, ()):
             self._release(follower)
-        self._free_slots += trip.call.arrival is None
+        self._free_slots += request.call.arrival is None
         self._fill_slots()
 
     def _balance(self, window: Window, memory: Memory) -> None:
         now, rules = self._clock.now, self._scenario.rules
-        readings = [each.reading(role) for role in ROLES for each in self._routers[role].workers]
-        memory, move = decide(rules, window.add(now, readings), memory, now)
+        snapshots = [each.snapshot(role) for role in ROLES for each in self._routers[role].workers]
+        memory, move = decide(rules, window.add(now, snapshots), memory, now)
         if isinstance(move, Move):
             worker = next(each for each in self.workers if each.name == move.worker)
             self._routers["decode" if move.role == "prefill" else "prefill"].workers.remove(worker)
@@ -148,5 +156,5 @@ class Fleet:
             self._clock.at(due, self._balance, window, memory)
 
 
-def _job(trip: Trip, prompt: tuple[int, ...], phase: Phase) -> Job:
-    return Job(Request("", prompt, _SAMPLING, phase=phase), trip.call.output_tokens)
+def _job(request: SimulatedRequest, prompt: tuple[int, ...], phase: Phase) -> Job:
+    return Job(Request("", prompt, _SAMPLING, phase=phase), request.call.output_tokens)

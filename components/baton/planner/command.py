@@ -15,7 +15,7 @@ from baton.errors import BatonError
 from baton.graph.hardware import find_hardware
 from baton.planner.profile import Profile, find_profile, read_profile
 from baton.planner.report import recommended, render
-from baton.planner.scenario import Layout, Scenario
+from baton.planner.scenario import ClusterLayout, Scenario
 from baton.planner.sweep import sweep
 from baton.runtime.lifecycle import STOP_SIGNALS
 from baton.settings.declare import settings_of
@@ -92,7 +92,7 @@ def _scenario(arguments: argparse.Namespace, profile: Profile, workload: Workloa
     )
 
 
-def _layouts(arguments: argparse.Namespace, scenario: Scenario) -> list[Layout]:
+def _layouts(arguments: argparse.Namespace, scenario: Scenario) -> list[ClusterLayout]:
     workers, rules = scenario.workers, scenario.rules
     measured = scenario.profile.engine.max_num_tokens
     halves = [measured >> n for n in range(_UNSPLIT_BUDGETS)]
@@ -104,10 +104,13 @@ def _layouts(arguments: argparse.Namespace, scenario: Scenario) -> list[Layout]:
         raise BatonError("no ratio has both --min-prefill and --min-decode workers")
     return [
         *(
-            Layout("unsplit", 0, workers, n)
+            ClusterLayout("unsplit", 0, workers, n)
             for n in sorted(set(arguments.unsplit_tokens or budgets))
         ),
-        *(Layout("fixed", n, workers - n, arguments.max_num_tokens or measured) for n in counts),
+        *(
+            ClusterLayout("fixed", n, workers - n, arguments.max_num_tokens or measured)
+            for n in counts
+        ),
     ]
 
 

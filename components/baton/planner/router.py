@@ -2,7 +2,7 @@
 
 from baton.engines.builtin.job import Job
 from baton.frontend.settings import FrontendSettings
-from baton.planner.worker import Worker
+from baton.planner.worker import SimulatedWorker
 
 _WEIGHTS = FrontendSettings()
 
@@ -10,18 +10,20 @@ _WEIGHTS = FrontendSettings()
 class Router:
     """Costs are in blocks. Like the real one, it counts only the requests that it has sent."""
 
-    def __init__(self, workers: list[Worker], *, credits_cache: bool) -> None:
+    def __init__(self, workers: list[SimulatedWorker], *, credits_cache: bool) -> None:
         self.workers = workers
         self._credits_cache = credits_cache
-        self._prompt_blocks: dict[Worker, float] = dict.fromkeys(workers, 0)  # still to compute
-        self._costs: dict[Worker, float] = dict.fromkeys(workers, 0)
+        self._prompt_blocks: dict[SimulatedWorker, float] = dict.fromkeys(
+            workers, 0
+        )  # still to compute
+        self._costs: dict[SimulatedWorker, float] = dict.fromkeys(workers, 0)
 
-    def join(self, worker: Worker) -> None:
+    def join(self, worker: SimulatedWorker) -> None:
         self.workers.append(worker)
         self._costs.setdefault(worker, 0)
         self._prompt_blocks.setdefault(worker, 0)
 
-    def choose(self, job: Job) -> tuple[Worker, int]:
+    def choose(self, job: Job) -> tuple[SimulatedWorker, int]:
         """The cheapest worker, and how many of the prompt's blocks it lacks."""
         pool = self.workers[0].pool
         blocks = pool.blocks_for(job.prompt_len)
@@ -39,7 +41,9 @@ class Router:
         self.workers.append(chosen)
         return chosen, blocks
 
-    def book(self, worker: Worker, *, prompt: int = 0, held: int = 0, requests: int = 0) -> None:
+    def book(
+        self, worker: SimulatedWorker, *, prompt: int = 0, held: int = 0, requests: int = 0
+    ) -> None:
         """Add to a worker's blocks to compute, blocks held and requests, or take from them."""
         self._prompt_blocks[worker] += prompt
         self._costs[worker] += (
@@ -48,7 +52,7 @@ class Router:
             + _WEIGHTS.router_decode_active_request_weight * requests
         )
 
-    def _credit(self, worker: Worker, blocks: int, found: int) -> float:
+    def _credit(self, worker: SimulatedWorker, blocks: int, found: int) -> float:
         credit = _WEIGHTS.router_kv_overlap_score_credit * found
         return _WEIGHTS.router_prefill_load_scale * min(
             credit, self._prompt_blocks[worker] + blocks

@@ -24,7 +24,7 @@ class Scenario:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ClusterLayout:
     kind: Literal["unsplit", "fixed", "balancer"]
     prefill: int  # at the start
     decode: int

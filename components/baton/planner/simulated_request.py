@@ -6,7 +6,7 @@ from baton.bench.workload import Call
 
 
 @dataclass(slots=True, eq=False)
-class Trip:
+class SimulatedRequest:
     index: int
     call: Call
     due: float

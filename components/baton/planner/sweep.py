@@ -10,12 +10,12 @@ from dataclasses import replace
 from baton.bench.progress import Progress
 from baton.errors import BatonError
 from baton.planner.result import Result, simulate
-from baton.planner.scenario import Layout, Scenario
+from baton.planner.scenario import ClusterLayout, Scenario
 
 _inherited: list[Scenario] = []  # by a forked process, which spares a copy for each layout
 
 
-def sweep(scenario: Scenario, layouts: Sequence[Layout], jobs: int) -> list[Result]:
+def sweep(scenario: Scenario, layouts: Sequence[ClusterLayout], jobs: int) -> list[Result]:
     """The results of `layouts`, and then of the balancer, which starts from the best ratio."""
     rules = scenario.rules
     starts = [
@@ -25,7 +25,7 @@ def sweep(scenario: Scenario, layouts: Sequence[Layout], jobs: int) -> list[Resu
         and each.prefill >= rules.min_prefill
         and each.decode >= rules.min_decode
     ]
-    results: dict[Layout, Result] = {}
+    results: dict[ClusterLayout, Result] = {}
     with Progress("simulating", len(layouts) + bool(starts), "layout") as progress:
         for result in _simulate_all(scenario, layouts, jobs):
             results[result.layout] = result
@@ -46,7 +46,9 @@ def best(results: Iterable[Result]) -> Result:
     )
 
 
-def _simulate_all(scenario: Scenario, layouts: Sequence[Layout], jobs: int) -> Iterator[Result]:
+def _simulate_all(
+    scenario: Scenario, layouts: Sequence[ClusterLayout], jobs: int
+) -> Iterator[Result]:
     if min(jobs, len(layouts)) == 1:
         yield from (simulate(scenario, each) for each in layouts)
         return
@@ -69,5 +71,5 @@ def _enter(scenario: Scenario) -> None:
     _inherited.append(scenario)
 
 
-def _simulate(layout: Layout) -> Result:
+def _simulate(layout: ClusterLayout) -> Result:
     return simulate(_inherited[0], layout)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from baton.balance.window import Reading, Role, Totals
+from baton.balance.window import Counters, Role, WorkerSnapshot
 from baton.contract import Lease, Peer
 from baton.engines.builtin.block_pool import BlockPool
 from baton.engines.builtin.job import Job, Sequence
@@ -13,17 +13,17 @@ from baton.engines.builtin.step import Step
 from baton.planner.clock import Clock
 from baton.planner.fast_forward import CountingPool, LendingScheduler
 from baton.planner.scenario import Scenario
-from baton.planner.simulated_request import Trip
+from baton.planner.simulated_request import SimulatedRequest
 from baton.planner.streams import Streams
 
 _LEASE = Lease(Peer("simulated", b"", "VRAM", 0, 0), 0, 0, 0, ())
 
 
 @dataclass(slots=True)
-class Visit:
+class Assignment:
     """A request's stay on one worker."""
 
-    trip: Trip
+    request: SimulatedRequest
     job: Job
     prompt_done: Callable[[], None]  # computed here, or pulled
     ended: Callable[[list[int]], None]  # with the blocks that a prefill leaves leased
@@ -42,7 +42,7 @@ class _Run(NamedTuple):
         return steps * (self.first + self.growth * (steps - 1) / 2)
 
 
-class Worker:
+class SimulatedWorker:
     def __init__(self, name: str, scenario: Scenario, max_num_tokens: int, clock: Clock) -> None:
         self.name = name
         self._scenario = scenario
@@ -54,18 +54,18 @@ class Worker:
             self.pool, scenario.max_batch_size, max_num_tokens, scenario.prefix_caching
         )
         self._streams = Streams(self.scheduler, self._note_returned)
-        self._visits: dict[Job, Visit] = {}
+        self._assignments: dict[Job, Assignment] = {}
         self._run: _Run | None = None
         self._link_free_at = 0.0
         self._first_tokens = self._gaps = 0
         self._first_token_seconds = self._gap_seconds = self._busy_seconds = 0.0
 
-    def submit(self, visit: Visit) -> None:
-        job = visit.job
+    def submit(self, assignment: Assignment) -> None:
+        job = assignment.job
         if job.request.phase == "decode":
             job.lease = _LEASE
             job.append(job.sequences[0], 0, None)  # the first token comes with the ticket
-        self._visits[job] = visit
+        self._assignments[job] = assignment
         self.scheduler.add(job)
         self._wake()
 
@@ -74,14 +74,16 @@ class Worker:
         if self.scheduler.waiting:
             self._wake()
 
-    def reading(self, role: Role) -> Reading:
+    def snapshot(self, role: Role) -> WorkerSnapshot:
         """What its metrics would show now."""
         self._catch_up()
         firsts = self._first_tokens, self._first_token_seconds
-        totals = Totals(*firsts, self._gaps, self._gap_seconds, self._busy_seconds)
+        counters = Counters(*firsts, self._gaps, self._gap_seconds, self._busy_seconds)
         waiting, blocks = len(self.scheduler.waiting), self.pool.counts()
         shares = (blocks["active"] / self.pool.num_blocks, blocks["leased"] / self.pool.num_blocks)
-        return Reading(self.name, role, totals, waiting, len(self._visits) - waiting, *shares)
+        return WorkerSnapshot(
+            self.name, role, counters, waiting, len(self._assignments) - waiting, *shares
+        )
 
     def _wake(self) -> None:
         if self._run is None:
@@ -114,7 +116,7 @@ class Worker:
         """As the engine does when its own leases, from before a move, leave no room for them."""
         for job in (each.job for each in self.scheduler.waiting if each.job.lease is not None):
             job.lease = None
-            self._clock.at(self._clock.now, self._visits[job].prompt_done)
+            self._clock.at(self._clock.now, self._assignments[job].prompt_done)
 
     def _start(self, run: _Run) -> None:
         self._run = run
@@ -158,32 +160,32 @@ class Worker:
 
     def _draw(self, sequence: Sequence) -> None:
         job, now = sequence.job, self._clock.now
-        visit = self._visits[job]
-        if visit.trip.tokens:
+        assignment = self._assignments[job]
+        if assignment.request.tokens:
             self._gaps += 1
-            self._gap_seconds += now - visit.trip.last_at
+            self._gap_seconds += now - assignment.request.last_at
         else:
             self._first_tokens += 1
-            self._first_token_seconds += now - visit.trip.due
-            visit.trip.cached_tokens = job.cached_tokens
-            visit.prompt_done()
+            self._first_token_seconds += now - assignment.request.due
+            assignment.request.cached_tokens = job.cached_tokens
+            assignment.prompt_done()
         if job.request.phase == "prefill":
             self.pool.lease(sequence.blocks)
             self._end(sequence)
             return
         job.append(sequence, 0, None)
-        visit.trip.receive(now)
+        assignment.request.receive(now)
         if sequence.finish is not None:
             self._end(sequence)
 
     def _note_returned(self, sequence: Sequence, tokens: int, longest_step: float) -> None:
-        self._visits[sequence.job].trip.receive(self._clock.now, tokens, longest_step)
+        self._assignments[sequence.job].request.receive(self._clock.now, tokens, longest_step)
 
     def _end(self, sequence: Sequence) -> None:
         blocks = sequence.blocks
         self.scheduler.retire(sequence)
         sequence.job.sequences.clear()  # or its tokens would stay until the next garbage collection
-        self._visits.pop(sequence.job).ended(blocks)
+        self._assignments.pop(sequence.job).ended(blocks)
 
     def _pull(self, sequence: Sequence) -> None:
         """One pull at a time, of the blocks that the prefix cache lacks."""
@@ -197,4 +199,4 @@ class Worker:
         sequence.job.lease = None
         self.scheduler.transferred(sequence)
         self._wake()
-        self._visits[sequence.job].prompt_done()
+        self._assignments[sequence.job].prompt_done()
