@@ -13,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from baton.bench.trace import Replay
+from baton.bench.workloads.trace import Replay
 from baton.errors import BatonError
 from baton.graph import keys
 from baton.graph.schema import MAX_PROBLEMS, parse_graph
@@ -192,7 +192,7 @@ def test_a_trace_past_a_limit_is_refused(file, tmp_path, time, message):
 
 
 def test_a_trace_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr("baton.bench.trace_file.MAX_BYTES", 1 << 20)
+    monkeypatch.setattr("baton.bench.workloads.trace_file.MAX_BYTES", 1 << 20)
     with pytest.raises(BatonError, match="over the limit"):
         Replay(trace=Path("/dev/zero")).calls(0)
 

@@ -5,10 +5,17 @@ from dataclasses import replace
 import pytest
 
 from baton.balance.settings import Rules
-from baton.bench.shifting import Phase, Shifting
-from baton.bench.summary import Limits
-from baton.bench.synthetic import Fixed, Lengths, MultiTurn, SharedPrefix
-from baton.bench.workload import Call, Span, Workload, arrival_times, closed_loop, open_loop
+from baton.bench.report.summary import Limits
+from baton.bench.workloads.shifting import Phase, Shifting
+from baton.bench.workloads.synthetic import Fixed, Lengths, MultiTurn, SharedPrefix
+from baton.bench.workloads.workload import (
+    Call,
+    Span,
+    Workload,
+    arrival_times,
+    closed_loop,
+    open_loop,
+)
 from baton.planner.cluster import Cluster
 from baton.planner.profile import find_profile, read_profile
 from baton.planner.result import simulate

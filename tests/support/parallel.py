@@ -6,7 +6,7 @@ from xdist.scheduler import LoadScopeScheduling
 SERVING = (
     "tests/e2e/",
     "tests/chaos/",
-    "tests/bench/test_command.py",
+    "tests/bench/serving/test_command.py",
     "tests/doctor/test_trtllm_",
     "tests/render/test_pods.py",
     "tests/render/test_slurm.py",

@@ -8,8 +8,8 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from baton.bench.shapes import SHAPES
-from baton.bench.synthetic import Lengths
-from baton.bench.workload import MAX_REQUESTS, MAX_TOKENS
+from baton.bench.workloads.synthetic import Lengths
+from baton.bench.workloads.workload import MAX_REQUESTS, MAX_TOKENS
 from baton.settings.durations import to_milliseconds
 from baton.settings.values import to_float, to_int, to_object
 from baton.settings.worker_values import to_device

@@ -5,11 +5,11 @@ from typing import Self
 
 import msgspec
 
-from baton.bench.outcome import Outcome
-from baton.bench.workload import Workload
+from baton.bench.report.outcome import Outcome
+from baton.bench.workloads.workload import Workload
 
-PEER_MODULE = "baton.bench.peer"
-FLOORS_MODULE = "baton.bench.floors"
+PEER_MODULE = "baton.bench.baseline"
+FLOORS_MODULE = "baton.bench.engine.roofline"
 
 
 class ModelChoice(msgspec.Struct, frozen=True):

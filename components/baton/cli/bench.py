@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from baton.bench import flags
-from baton.bench.engine_flags import add_engine_flags
+from baton.bench.engine.flags import add_engine_flags
 from baton.bench.shapes import SHAPES, write_shape
-from baton.bench.workload_flags import add_workload_flags
+from baton.bench.workloads.flags import add_workload_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +34,13 @@ def run(arguments: argparse.Namespace) -> None:
         write_shape(arguments.name, arguments.folder)
         print(f"Wrote {arguments.folder}; serve it with `load-format: dummy`")
     elif arguments.command == "engine":
-        from baton.bench import engine  # these two would slow down every other command
+        from baton.bench.engine import (
+            command as engine,  # these two would slow down every other command
+        )
 
         engine.run(arguments)
     else:
-        from baton.bench import serving
+        from baton.bench.serving import command as serving
 
         serving.run(arguments)
 

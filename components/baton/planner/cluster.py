@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from baton.balance.policy import Memory, Move, decide
 from baton.balance.window import ROLES, Role, Window
-from baton.bench.prompts import PromptWriter
+from baton.bench.workloads.prompts import PromptWriter
 from baton.contract import Phase, Request, Sampling
 from baton.engines.builtin.job import Job
 from baton.planner.clock import Clock

@@ -6,11 +6,11 @@ import os
 import signal
 
 from baton.balance.settings import Rules
-from baton.bench.files import check_outputs, write_json
-from baton.bench.stopping import INTERRUPTED_STATUS
-from baton.bench.summary import Limits
-from baton.bench.workload import Workload, describe, reusable_tokens
-from baton.bench.workload_flags import recipe_from, workload_from
+from baton.bench.interruption import INTERRUPTED_STATUS
+from baton.bench.report.files import check_outputs, write_json
+from baton.bench.report.summary import Limits
+from baton.bench.workloads.flags import recipe_from, workload_from
+from baton.bench.workloads.workload import Workload, describe, reusable_tokens
 from baton.errors import BatonError
 from baton.graph.hardware import find_hardware
 from baton.planner.profile import Profile, find_profile, read_profile

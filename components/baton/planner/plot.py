@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from baton.bench.plot import drawing
-from baton.bench.table import figure
+from baton.bench.report.plot import drawing
+from baton.bench.report.table import figure
 from baton.planner.report import best_of_each
 from baton.planner.result import Result
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from baton.bench.engine_report import DecodeStep, PromptStep
-from baton.bench.files import VERSION
+from baton.bench.engine.results import DecodeStep, PromptStep
+from baton.bench.report.files import VERSION
 from baton.contract import EngineInfo
 from baton.errors import BatonError
 from baton.planner.step_times import StepTimes

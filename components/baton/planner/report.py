@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from baton.bench.summary import Spread
-from baton.bench.table import aligned, figure
+from baton.bench.report.summary import Spread
+from baton.bench.report.table import aligned, figure
 from baton.planner.result import Result
 from baton.planner.sweep import best
 

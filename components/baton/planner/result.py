@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 import numpy as np
 
-from baton.bench.summary import Spread, spread_of
+from baton.bench.report.summary import Spread, spread_of
 from baton.planner.cluster import Cluster, MadeMove
 from baton.planner.scenario import ClusterLayout, Scenario
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from baton.balance.settings import Rules
-from baton.bench.summary import Limits
-from baton.bench.workload import Workload
+from baton.bench.report.summary import Limits
+from baton.bench.workloads.workload import Workload
 from baton.planner.profile import Profile
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.bench.workload import Call
+from baton.bench.workloads.workload import Call
 
 
 @dataclass(slots=True, eq=False)

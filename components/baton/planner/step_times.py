@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from baton.bench.engine_report import DecodeStep, PromptStep
+from baton.bench.engine.results import DecodeStep, PromptStep
 
 _POINTS_FOR_ATTENTION = 4  # shorter prompts show the cost of launching kernels, and little else
 

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
-from baton.bench.progress import Progress
+from baton.bench.report.progress import Progress
 from baton.errors import BatonError
 from baton.planner.result import Result, simulate
 from baton.planner.scenario import ClusterLayout, Scenario

@@ -8,10 +8,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from baton.top.findings import findings
 from baton.top.history import RATE_SECONDS, WINDOW_SECONDS, Reading
 from baton.top.scrape import Scrape
 from baton.top.units import ABSENT, amount, duration, share, speed
+from baton.top.warnings import findings
 
 # For each state of a block: its cell, its cell in ASCII, and its colour.
 _CELLS = {

@@ -16,7 +16,7 @@ import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.bench.stream import error_message
+from baton.bench.serving.stream import error_message
 from baton.doctor.trtllm.graphs import SERVED_NAME, Deadlines, graph_of, isolation
 from baton.doctor.trtllm.processes import MARK_VARIABLE, kill_marked
 from baton.doctor.trtllm.waiting import CheckFailed, within

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from baton.bench.outcome import Outcome
-from baton.bench.stream import StreamError, StreamReader
+from baton.bench.report.outcome import Outcome
+from baton.bench.serving.stream import StreamError, StreamReader
 from baton.doctor.findings import Finding, ok, warning
 from baton.doctor.trtllm.answers import ANSWER_TOKENS, prompt_of
 from baton.doctor.trtllm.deployment import Deployment

@@ -1,0 +1,115 @@
+"""Plays closed-loop workloads through `generate` of `transformers`, in padded batches."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from baton.bench.children import serve_job
+from baton.bench.jobs import ModelChoice, PeerJob, PeerResult
+from baton.bench.report.outcome import Outcome
+from baton.bench.workloads.prompts import PromptWriter, load_tokenizer
+from baton.bench.workloads.workload import Workload
+from baton.engines.builtin.device import choose_device, choose_dtype
+from baton.engines.builtin.model.checkpoint import DummyCheckpoint
+from baton.runtime.hub import model_folder
+
+_PAD_ID = 0
+
+
+class _StepTimes:
+    """A streamer. `generate` gives it the prompts, and then each step's tokens, on the CPU."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def load_model(choice: ModelChoice) -> Any:
+    """The weights that the built-in engine has for this choice, made-up ones included."""
+    is_dummy = choice.load_format == "dummy"
+    folder = model_folder(choice.model, choice.revision, weights=not is_dummy)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    device = choose_device(choice.device)
+    dtype = choose_dtype(choice.dtype, str(config.dtype).removeprefix("torch."), device)
+    loader: Any = transformers.AutoModelForCausalLM
+    if is_dummy:
+        with device, torch.no_grad():
+            model = loader.from_config(config, dtype=dtype, trust_remote_code=False)
+            checkpoint = DummyCheckpoint(device, dtype)
+            for name, parameter in model.named_parameters():
+                parameter.copy_(checkpoint.tensor(name, *parameter.shape))
+    else:
+        model = loader.from_pretrained(folder, dtype=dtype, trust_remote_code=False).to(device)
+    # Greedy, with no end-of-text token and none of the checkpoint's penalties.
+    model.generation_config = type(model.generation_config)(pad_token_id=_PAD_ID, do_sample=False)
+    return model.eval()
+
+
+def generate(model: Any, prompts: list[list[int]], steps: int) -> tuple[Any, list[float]]:
+    """The new tokens, and when each step's were there."""
+    width = max(map(len, prompts))
+    ids = [[_PAD_ID] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    streamer = _StepTimes()
+    with torch.inference_mode():
+        output = model.generate(
+            input_ids=torch.tensor(ids, device=model.device),
+            attention_mask=torch.tensor(mask, device=model.device),
+            max_new_tokens=steps,
+            streamer=streamer,
+        )
+    return output[:, width:], streamer.times[1:]
+
+
+def batches(workload: Workload) -> Iterator[list[int]]:
+    """The calls in order, `concurrency` at a time. A turn never joins the one that it follows."""
+    batch: list[int] = []
+    for index, call in enumerate(workload.calls):
+        if len(batch) == workload.concurrency or call.after in batch:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def _play(model: Any, writer: PromptWriter, workload: Workload) -> Iterator[Outcome]:
+    started = time.perf_counter()
+    for batch in batches(workload):
+        calls = [workload.calls[index] for index in batch]
+        prompts = [writer.token_ids(call.prompt) for call in calls]
+        sent = time.perf_counter() - started
+        _, times = generate(model, prompts, max(call.output_tokens for call in calls))
+        for index, call in zip(batch, calls, strict=True):
+            # The rows that a batch computes past their own length count for nothing.
+            chunks = [(when - started, 1) for when in times[: call.output_tokens]]
+            yield Outcome(
+                index=index,
+                due=sent,
+                sent=sent,
+                ended=chunks[-1][0],
+                chunks=chunks,
+                input_tokens=call.input_tokens,
+                output_tokens=len(chunks),
+            )
+
+
+def _work(job: PeerJob, emit: Callable[[object], None]) -> None:
+    model = load_model(job.choice)
+    writer = PromptWriter(job.prompt_seed, load_tokenizer(job.tokenizer) if job.tokenizer else None)
+    for number, workload in enumerate(job.rounds):
+        for outcome in _play(model, writer, workload):
+            emit(PeerResult(number, outcome))
+
+
+if __name__ == "__main__":
+    sys.exit(serve_job(PeerJob, _work))

@@ -1,0 +1,1 @@
+"""`baton bench engine`: the built-in engine alone, with no HTTP."""

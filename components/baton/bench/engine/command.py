@@ -1,0 +1,179 @@
+"""Time the built-in engine alone, beside the device's floors."""
+
+import argparse
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from baton.bench.children import run_job
+from baton.bench.engine.flags import add_engine_flags, engine_settings, fill_defaults, largest_batch
+from baton.bench.engine.results import (
+    DecodeStep,
+    EngineReport,
+    Generation,
+    Prefill,
+    PromptStep,
+    floor_lines,
+)
+from baton.bench.engine.timer import GREEDY, TOP_P, EngineTimer
+from baton.bench.interruption import INTERRUPTED_STATUS, run_to_end
+from baton.bench.jobs import (
+    FLOORS_MODULE,
+    PEER_MODULE,
+    Floors,
+    FloorsJob,
+    ModelChoice,
+    PeerJob,
+    PeerResult,
+)
+from baton.bench.report.files import check_writable, cpu_threads, write_json
+from baton.bench.shapes import write_shape
+from baton.bench.workloads.prompts import PromptWriter
+from baton.bench.workloads.synthetic import Fixed
+from baton.bench.workloads.workload import MAX_TOKENS, Workload, closed_loop
+from baton.contract import ChildProcessClient, EngineInfo, EngineSpec, StartError
+from baton.errors import BatonError
+from baton.runtime.lifecycle import ERROR_PREFIX
+
+_FACTORY = "baton.engines.builtin.factory:create"
+
+
+class _EngineBench:
+    """Prints each figure as it comes. Each part has the device to itself."""
+
+    def __init__(self, arguments: argparse.Namespace, model: str) -> None:
+        self._arguments = arguments
+        self._choice = ModelChoice.from_flags(arguments, model)
+        self._workloads: list[Workload] = []  # one for each of the report's generations
+        self.report = EngineReport(threads=cpu_threads())
+
+    async def measure(self) -> None:
+        await self._measure_engine()
+        if not self._arguments.no_floors:
+            await self._measure_floors()
+        if self._arguments.peer:
+            await self._measure_peer()
+
+    async def _measure_engine(self) -> None:
+        arguments = self._arguments
+        os.environ["OMP_NUM_THREADS"] = str(self.report.threads)
+        limits = {"max_batch_size": largest_batch(arguments), "handoff": False}
+        spec = EngineSpec(_FACTORY, msgspec.structs.asdict(self._choice) | limits)
+        client = await ChildProcessClient.start(spec)
+        try:
+            info = self.report.engine = client.info
+            fill_defaults(arguments, "cuda" if info.device.startswith("cuda") else "cpu")
+            _show(f"{arguments.shape or arguments.model}, {info.layout.dtype}, {info.device}")
+            timer = EngineTimer(client)
+            await self._measure_decode(timer)
+            await self._measure_prompt_steps(timer, info)
+            await self._measure_prefill(timer)
+            await self._measure_generation(timer)
+        finally:
+            await client.close()
+
+    async def _measure_decode(self, timer: EngineTimer) -> None:
+        arguments = self._arguments
+        samplings = [("greedy", GREEDY), ("top-p", TOP_P)][: 1 if arguments.greedy_only else 2]
+        for context in arguments.context:
+            for batch in arguments.batch:
+                for name, sampling in samplings:
+                    ms = await timer.decode_step_ms(batch, context, arguments.steps, sampling)
+                    self.report.decode.append(DecodeStep(context, batch, name, ms))
+                    _show(self.report.decode[-1].line())
+
+    async def _measure_prompt_steps(self, timer: EngineTimer, info: EngineInfo) -> None:
+        context = min(self._arguments.context)
+        for streams in sorted({0, info.max_batch_size // 4}):
+            # Alone, a prompt may take several steps, which shows what attention costs.
+            room = min(
+                info.max_num_tokens - streams if streams else MAX_TOKENS, info.max_seq_len - 1
+            )
+            lengths = sorted({min(tokens, room) for tokens in self._arguments.chunk})
+            for tokens in lengths:
+                ms = await timer.prompt_step_ms(tokens, streams, context)
+                self.report.prompt_steps.append(PromptStep(tokens, streams, context, ms))
+                _show(self.report.prompt_steps[-1].line())
+
+    async def _measure_prefill(self, timer: EngineTimer) -> None:
+        low, high = sorted(self._arguments.prompt_tokens)
+        generator = random.Random(1)
+        lengths = [generator.randint(low, high) for _ in range(self._arguments.prompts)]
+        for name, groups in (("at once", [lengths]), ("one by one", [[n] for n in lengths])):
+            rate = await timer.prefill_rate(groups)
+            self.report.prefill.append(Prefill(len(lengths), low, high, name, rate))
+            _show(self.report.prefill[-1].line())
+
+    async def _measure_generation(self, timer: EngineTimer) -> None:
+        rounds = self._arguments.rounds
+        for number, (batch, inputs, outputs) in enumerate(self._arguments.generate):
+            calls = Fixed(requests=batch, input_tokens=inputs, output_tokens=outputs).calls(0)
+            # Other tokens in each round, or the prefix cache would spare the engine its prefill.
+            writers = [PromptWriter(number * rounds + each) for each in range(rounds)]
+            seconds = [await timer.generate_seconds(calls, writer) for writer in writers]
+            total = sum(call.output_tokens for call in calls)
+            self._workloads.append(closed_loop(calls, batch))
+            self.report.generation.append(Generation(batch, inputs, outputs, total, seconds))
+            _show(self.report.generation[-1].line())
+
+    async def _measure_floors(self) -> None:
+        report = self.report
+        assert report.engine is not None
+
+        def record(floors: Floors) -> None:
+            report.floors = floors
+            _show("\n".join(floor_lines(floors, report)))
+
+        job = FloorsJob(self._choice, self._arguments.batch, report.engine.max_num_tokens)
+        await run_job(FLOORS_MODULE, job, Floors, record, report.threads)
+
+    async def _measure_peer(self) -> None:
+        rounds = self._arguments.rounds
+        job = PeerJob(self._choice, [each for each in self._workloads for _ in range(rounds)], 0)
+        ends = [0.0] * len(job.rounds)
+
+        def record(result: PeerResult) -> None:
+            ends[result.round] = max(ends[result.round], result.outcome.ended - result.outcome.sent)
+
+        await run_job(PEER_MODULE, job, PeerResult, record, self.report.threads)
+        for number, generation in enumerate(self.report.generation):
+            generation.peer_seconds = ends[number * rounds : (number + 1) * rounds]
+            _show(generation.peer_line())
+
+
+def _show(line: str) -> None:
+    print(line, flush=True)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    check_writable(arguments.json)
+    with tempfile.TemporaryDirectory(prefix="baton-bench-") as folder:
+        if arguments.shape:
+            write_shape(arguments.shape, Path(folder))
+        bench = _EngineBench(arguments, arguments.model or folder)
+        finished = False
+        try:
+            finished = run_to_end(bench.measure())
+        finally:  # a part that fails does not cost the figures before it
+            if arguments.json and bench.report.decode:
+                content = {"settings": engine_settings(arguments), "interrupted": not finished}
+                content |= msgspec.structs.asdict(bench.report)
+                write_json(arguments.json, "baton-bench-engine", content)
+    if not finished:
+        raise SystemExit(INTERRUPTED_STATUS)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m baton.bench.engine", description=__doc__)
+    add_engine_flags(parser)
+    try:
+        run(parser.parse_args(argv))
+    except (StartError, BatonError) as error:
+        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,95 @@
+"""The figures of `baton bench engine`, as records for its JSON file and as lines of text."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from baton.bench.jobs import Floors
+from baton.bench.workloads.synthetic import Lengths
+from baton.contract import EngineInfo
+
+
+class DecodeStep(msgspec.Struct, frozen=True):
+    context: int
+    batch: int
+    sampling: str
+    ms: float
+
+    def line(self) -> str:
+        case = f"context {self.context}, batch {self.batch}, {self.sampling}"
+        return f"decode step, {case}: {self.ms:.2f} ms"
+
+
+class PromptStep(msgspec.Struct, frozen=True):
+    """One step with a whole prompt and a token for each of `streams`, or all of a lone prompt's."""
+
+    tokens: int
+    streams: int
+    context: int  # of the streams
+    ms: float
+
+    def line(self) -> str:
+        beside = f"beside {self.streams} streams" if self.streams else "alone"
+        return f"prompt step, {self.tokens} tokens, {beside}: {self.ms:.2f} ms"
+
+
+class Prefill(msgspec.Struct, frozen=True):
+    prompts: int
+    shortest: int
+    longest: int
+    sent: str
+    tokens_per_second: float
+
+    def line(self) -> str:
+        case = f"{self.prompts} prompts of {self.shortest} to {self.longest}, {self.sent}"
+        return f"prefill, {case}: {self.tokens_per_second:,.0f} tokens/s"
+
+
+class Generation(msgspec.Struct):
+    """Whole requests, sent at once. The times are those of each round."""
+
+    batch: int
+    input_tokens: Lengths
+    output_tokens: Lengths
+    total_output_tokens: int
+    seconds: list[float]
+    peer_seconds: list[float] = []
+
+    def line(self) -> str:
+        return f"generate, {self._rate(self.seconds)}"
+
+    def peer_line(self) -> str:
+        ratio = min(self.peer_seconds) / min(self.seconds)
+        return f"transformers, {self._rate(self.peer_seconds)} (engine: {ratio:.2f} times that)"
+
+    def _rate(self, seconds: list[float]) -> str:
+        case = f"batch {self.batch}, {self.input_tokens} in, {self.output_tokens} out"
+        return f"{case}: {self.total_output_tokens / min(seconds):,.1f} output tokens/s"
+
+
+class EngineReport(msgspec.Struct):
+    threads: int
+    engine: EngineInfo | None = None
+    decode: list[DecodeStep] = []
+    prompt_steps: list[PromptStep] = []
+    prefill: list[Prefill] = []
+    generation: list[Generation] = []
+    floors: Floors | None = None
+
+
+def floor_lines(floors: Floors, report: EngineReport) -> Iterator[str]:
+    yield f"floor, device copy: {floors.copy_bytes_per_second / 1e9:,.1f} GB/s read and written"
+    yield (
+        f"floor, reading {floors.weight_bytes / 1e9:.2f} GB of weights at that rate: "
+        f"{floors.weights_read_ms:.2f} ms"
+    )
+    products = f"floor, matrix products ({floors.method})"
+    for batch, ms in floors.products_ms.items():
+        steps = [each for each in report.decode if each.batch == batch]
+        step = max(steps, key=lambda each: each.context)
+        yield f"{products}, batch {batch}: {ms:.2f} ms (engine: {step.ms / ms:.2f} times that)"
+    rate = floors.prefill_tokens_per_second
+    yield (
+        f"{products}, {floors.prefill_tokens} tokens: {rate:,.0f} tokens/s "
+        f"(engine: {report.prefill[0].tokens_per_second / rate:.0%} of that)"
+    )

@@ -1,0 +1,119 @@
+"""Times an engine through the contract, scheduler and sampler included."""
+
+import asyncio
+import random
+import statistics
+import time
+import uuid
+from collections.abc import Sequence
+
+from baton.bench.workloads.prompts import PromptWriter
+from baton.bench.workloads.workload import Call
+from baton.contract import (
+    EngineClient,
+    OutputBatch,
+    Request,
+    Sampling,
+    StepReport,
+    Stopping,
+    Tokens,
+    assemble,
+)
+from baton.errors import BatonError
+
+GREEDY = Sampling(temperature=0)
+TOP_P = Sampling(temperature=0.8, top_p=0.9)
+
+_ROUNDS = 3
+_MOST_STEPS = 1024
+_CALM_STEPS = 4  # before a prompt joins the streams
+
+
+class EngineTimer:
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+        self._random = random.Random(0)
+        self._arrivals: list[tuple[float, int]] = []  # when a batch came, and its tokens
+        self._steps: list[StepReport] = []
+        client.add_listener(self._note_arrival)
+
+    async def decode_step_ms(
+        self, batch: int, context: int, steps: int, sampling: Sampling
+    ) -> float:
+        """The mean of `steps` steps in a row, from when every prompt has been computed."""
+        lead_in = 2 * batch * context // self._client.info.max_num_tokens + 4
+        self._arrivals.clear()
+        await self._run(self._random_requests([context] * batch, lead_in + steps + 1), sampling)
+        times = [when for when, tokens in self._arrivals if tokens == batch][1 : steps + 2]
+        if len(times) <= steps:
+            raise BatonError(
+                f"{batch} requests of {context} tokens did not run side by side; "
+                "lower --batch or --context"
+            )
+        return (times[-1] - times[0]) / steps * 1e3
+
+    async def prompt_step_ms(self, tokens: int, streams: int, context: int) -> float:
+        """The median time of a step that computes a whole prompt beside running streams."""
+        times: list[float] = []
+        steps = 2 * streams * context // self._client.info.max_num_tokens + 4 * _CALM_STEPS
+        while len(times) < _ROUNDS:
+            self._steps.clear()
+            if not streams:
+                await self._run(self._random_requests([tokens], 1), GREEDY)
+                times.append(sum(step.seconds for step in self._steps))
+            elif seconds := await self._joined_step_seconds(tokens, streams, context, steps):
+                times.append(seconds)
+            elif (steps := steps * 2) > _MOST_STEPS:
+                raise BatonError(f"{tokens} tokens did not run beside {streams} streams")
+        return statistics.median(times) * 1e3
+
+    async def _joined_step_seconds(
+        self, tokens: int, streams: int, context: int, steps: int
+    ) -> float | None:
+        """None if the streams ended before the prompt came."""
+        prompt = self._random_requests([tokens], 1)
+        requests = self._random_requests([context] * streams, steps)
+        running = asyncio.create_task(self._run(requests, GREEDY))
+        while not running.done() and len(self._steps_of(streams)) <= _CALM_STEPS:
+            await asyncio.sleep(0.001)
+        await asyncio.gather(running, self._run(prompt, GREEDY))
+        joined = next((n for n, step in enumerate(self._steps) if step.batch_size > streams), None)
+        if joined is None:
+            return None
+        # With overlap, the time to launch a step shows in the one before it.
+        calm = statistics.median(step.seconds for step in self._steps_of(streams))
+        return self._steps[joined].seconds + max(0, self._steps[joined - 1].seconds - calm)
+
+    def _steps_of(self, batch: int) -> list[StepReport]:
+        return [step for step in self._steps if step.batch_size == batch]
+
+    async def prefill_rate(self, groups: Sequence[Sequence[int]]) -> float:
+        """Prompt tokens a second. Each group of lengths is sent at once, after the last ends."""
+        seconds = [await self._run(self._random_requests(each, 1), GREEDY) for each in groups]
+        return sum(map(sum, groups)) / sum(seconds)
+
+    async def generate_seconds(self, calls: Sequence[Call], writer: PromptWriter) -> float:
+        """From sending them all at once to the last token."""
+        requests = [(writer.token_ids(call.prompt), call.output_tokens) for call in calls]
+        return await self._run(requests, GREEDY)
+
+    def _random_requests(self, lengths: Sequence[int], output: int) -> list[tuple[list[int], int]]:
+        # Random prompts share no prefix, so nothing comes from the cache.
+        vocabulary = range(self._client.info.vocab_size)
+        return [(self._random.choices(vocabulary, k=length), output) for length in lengths]
+
+    async def _run(self, requests: Sequence[tuple[list[int], int]], sampling: Sampling) -> float:
+        started = time.perf_counter()
+        streams = [
+            self._client.submit(Request(uuid.uuid4().hex, tuple(ids), sampling, Stopping(output)))
+            for ids, output in requests
+        ]
+        for response in await asyncio.gather(*map(assemble, streams)):
+            if response.failure is not None:
+                raise BatonError(response.failure.message)
+        return time.perf_counter() - started
+
+    def _note_arrival(self, batch: OutputBatch) -> None:
+        tokens = sum(isinstance(frame, Tokens) for frame in batch.frames)
+        self._arrivals.append((time.perf_counter(), tokens))
+        self._steps += batch.steps

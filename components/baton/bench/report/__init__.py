@@ -1,0 +1,1 @@
+"""Measured results as figures, tables, plots and JSON files."""

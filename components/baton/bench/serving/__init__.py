@@ -1,0 +1,1 @@
+"""`baton bench`: sends a workload to OpenAI servers and graphs."""

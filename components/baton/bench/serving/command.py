@@ -1,0 +1,151 @@
+"""`baton bench`: from its flags to targets, and from their runs to a table, a file and a plot."""
+
+import argparse
+import dataclasses
+import os
+import secrets
+import tempfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from baton.bench.interruption import INTERRUPTED_STATUS, run_to_end
+from baton.bench.jobs import ModelChoice
+from baton.bench.report.files import check_outputs, cpu_threads, write_json
+from baton.bench.report.summary import Limits
+from baton.bench.report.table import render_table
+from baton.bench.serving.client import RequestStyle
+from baton.bench.serving.runner import Runner, RunReport, report_on
+from baton.bench.serving.targets import GraphTarget, PeerTarget, Target, Trial, UrlTarget
+from baton.bench.shapes import write_shape
+from baton.bench.workloads.flags import Recipe, recipe_from, workload_from
+from baton.bench.workloads.workload import Workload, describe, warm_up_for
+from baton.errors import BatonError
+from baton.graph.hardware import find_hardware
+from baton.graph.plan import make_plan
+from baton.graph.roster import processes, running_state_dir
+from baton.graph.schema import find_graph, read_graph
+
+_KEY_VARIABLES = ("BATON_API_KEY", "OPENAI_API_KEY")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    recipe = recipe_from(arguments)
+    workload = workload_from(recipe, arguments)
+    print(describe(workload), flush=True)
+    if arguments.dry_run:
+        return
+    _check(arguments, workload)
+    if arguments.prompt_seed is None:
+        arguments.prompt_seed = secrets.randbelow(2**31)  # so that no cache knows the prompts
+    with tempfile.TemporaryDirectory(prefix="baton-bench-") as scratch:
+        model = arguments.model
+        if arguments.shape:
+            model = str(Path(scratch, arguments.shape))
+            write_shape(arguments.shape, Path(model))
+        targets = _targets(arguments, model)
+        runner = Runner(_trial(arguments, workload), arguments.verbose)
+        finished = run_to_end(runner.play(targets, arguments.together))
+    limits = Limits(arguments.ttft, arguments.itl, arguments.pause)
+    reports = [report_on(each, workload.calls, limits) for each in runner.runs]
+    settings = _settings(arguments, recipe, workload)
+    if any(report.outcomes for report in reports):
+        print(f"\n{render_table(reports)}", flush=True)
+        if arguments.json:
+            content = {"settings": settings, "interrupted": not finished, "runs": reports}
+            write_json(arguments.json, "baton-bench", content | {"calls": _calls(workload)})
+    if arguments.plot and any(report.summary.completed for report in reports):
+        from baton.bench.report.plot import write_plot  # an extra, and slow to import
+
+        write_plot(arguments.plot, describe(workload), reports, limits)
+    if not finished:
+        raise SystemExit(INTERRUPTED_STATUS)
+    if problems := [f"{report.name}: {text}" for report in reports if (text := _problem(report))]:
+        raise BatonError("; ".join(problems))
+
+
+def _check(arguments: argparse.Namespace, workload: Workload) -> None:
+    if arguments.peer and any(call.arrival is not None for call in workload.calls):
+        raise BatonError("--peer needs a closed loop, since `generate` takes no request midway")
+    for name in ("shape", "dtype", "device"):
+        if getattr(arguments, name) and not (arguments.graph or arguments.peer):
+            raise BatonError(f"--{name} is for --graph and --peer; a running server has its own")
+    check_outputs(arguments.json, arguments.plot, {"--trace": arguments.trace})
+
+
+def _trial(arguments: argparse.Namespace, workload: Workload) -> Trial:
+    key = next(filter(None, (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)), None)
+    if key and not (key.isascii() and key.isprintable()):
+        raise BatonError(f"the key in {' or '.join(_KEY_VARIABLES)} must be one line of ASCII")
+    style = RequestStyle(arguments.prompts, arguments.extra_body, arguments.timeout, key)
+    warm_up = warm_up_for(workload, arguments.warm_up)
+    return Trial(workload, warm_up, arguments.prompt_seed, arguments.tokenizer, style)
+
+
+def _targets(arguments: argparse.Namespace, model: str | None) -> list[Target]:
+    """Every graph is checked here, before the first one takes any time."""
+    graphs = [_graph(name, arguments, model) for name in arguments.graph]
+    urls = arguments.url or ([] if graphs or arguments.peer else [_running_url(arguments)])
+    # Beside a graph or a peer, --model names files, which a server may list by another name.
+    served = arguments.served_model_name or (None if graphs or arguments.peer else model)
+    targets: list[Target] = [*graphs]
+    targets += [UrlTarget(urlsplit(url).netloc, url, served) for url in urls]
+    if arguments.peer:
+        targets.append(PeerTarget(_peer_model(arguments, model, graphs), cpu_threads()))
+    return targets
+
+
+def _graph(name: str, arguments: argparse.Namespace, model: str | None) -> GraphTarget:
+    wanted = {
+        "DYN_TRTLLM_LOAD_FORMAT": arguments.shape and "dummy",
+        "BATON_DTYPE": arguments.dtype,
+        "BATON_DEVICE": arguments.device,
+    }
+    env = {variable: value for variable, value in wanted.items() if value}
+    graph = read_graph(find_graph(name))
+    plan = make_plan(graph, find_hardware(os.environ), os.environ | env, model=model)
+    return GraphTarget(graph.path.stem, graph.path, plan, model, env)
+
+
+def _running_url(arguments: argparse.Namespace) -> str:
+    try:
+        members = processes(running_state_dir(arguments.state_dir))
+    except BatonError as error:
+        raise BatonError(f"no --url or --graph was given, and {error}") from None
+    for member in members:
+        # Another node's metrics are relayed, from a longer path that serves no API.
+        if member.role == "frontend" and (url := member.metrics_url or "").endswith("/metrics"):
+            return url.removesuffix("/metrics") + "/v1"
+    raise BatonError(
+        "the running graph has no ready frontend on this node; see `baton ps`, or pass --url"
+    )
+
+
+def _peer_model(
+    arguments: argparse.Namespace, model: str | None, graphs: list[GraphTarget]
+) -> ModelChoice:
+    if graphs:
+        settings = graphs[0].plan.workers[0].settings
+        return ModelChoice(*(getattr(settings, name) for name in ModelChoice.__struct_fields__))
+    if model is None:
+        raise BatonError("--peer needs a model: give --model, --shape or --graph")
+    return ModelChoice.from_flags(arguments, model)
+
+
+def _settings(
+    arguments: argparse.Namespace, recipe: Recipe, workload: Workload
+) -> dict[str, object]:
+    """The flags, with the defaults that took effect."""
+    values = vars(arguments) | dataclasses.asdict(recipe)
+    if any(call.arrival is None for call in workload.calls):
+        values["concurrency"] = workload.concurrency
+    return {name: each for name, each in values.items() if each is not None and not callable(each)}
+
+
+def _calls(workload: Workload) -> list[dict[str, object]]:
+    names = ("input_tokens", "output_tokens", "arrival", "after", "group")
+    return [{name: getattr(call, name) for name in names} for call in workload.calls]
+
+
+def _problem(report: RunReport) -> str | None:
+    failed = report.summary.failed
+    return report.failure or (f"{failed} of {len(report.outcomes)} failed" if failed else None)

@@ -1,0 +1,139 @@
+"""Reads the server-sent events of an OpenAI answer into an outcome. Pure."""
+
+from typing import Any
+
+import msgspec
+
+from baton.bench.report.outcome import Outcome
+
+_MAX_EVENT_BYTES = 2**24
+_MAX_MESSAGE = 300
+_FAILED = ("error", "abort", "cancelled")
+
+
+class StreamError(Exception):
+    """The answer is not whole."""
+
+
+class _Delta(msgspec.Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+    @property
+    def has_text(self) -> bool:
+        delta = self.delta
+        return bool(self.text or (delta and any(msgspec.structs.astuple(delta))))
+
+
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    object: str | None = None
+    nvext: dict[str, Any] | None = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class StreamReader:
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        self._rest = self._data = b""
+        self._is_error = self._finished = False
+        self._counted = 0
+
+    def feed(self, data: bytes, now: float) -> None:
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data += line[5:]
+            elif not line.strip():
+                self._dispatch(now)
+            elif line.startswith(b"event:"):
+                self._is_error = line[6:].strip() == b"error"
+            elif line.startswith(b"error:"):  # llama.cpp's own field
+                raise StreamError(f"in mid-stream: {error_message(line[6:])}")
+            elif self._is_error and line.startswith(b":"):  # the cause may come as a comment
+                self._data += line[1:]
+        if len(self._rest) + len(self._data) > _MAX_EVENT_BYTES:
+            raise StreamError("the server sent an event of over 16 MiB")
+
+    def close(self, now: float) -> None:
+        self.feed(b"\n\n", now)
+        outcome = self._outcome
+        if not self._finished:
+            raise StreamError("the stream ended without a finish reason")
+        if not outcome.chunks:
+            if not outcome.output_tokens:
+                raise StreamError("the answer holds no token")
+            outcome.chunks.append((now, outcome.output_tokens))  # none of them had any text
+
+    def _dispatch(self, now: float) -> None:
+        data, self._data = self._data.strip(), b""
+        if self._is_error:
+            raise StreamError(f"in mid-stream: {error_message(data)}")
+        if not data or data == b"[DONE]":
+            return
+        try:
+            chunk = _decode(data)
+        except (ValueError, RecursionError):
+            raise StreamError(f"not an OpenAI chunk: {error_message(data)}") from None
+        if chunk.error or chunk.object == "error":
+            raise StreamError(f"in mid-stream: {error_message(data)}")
+        if chunk.nvext:
+            self._outcome.nvext = (self._outcome.nvext or {}) | chunk.nvext
+        if chunk.usage:
+            self._note_usage(chunk.usage)
+        if chunk.choices:
+            self._note_choice(chunk.choices[0], chunk.usage, now)
+
+    def _note_usage(self, usage: _Usage) -> None:
+        outcome = self._outcome
+        outcome.input_tokens, outcome.output_tokens = usage.prompt_tokens, usage.completion_tokens
+        if usage.prompt_tokens_details:
+            outcome.cached_tokens = usage.prompt_tokens_details.cached_tokens
+
+    def _note_choice(self, choice: _Choice, usage: _Usage | None, now: float) -> None:
+        if choice.finish_reason in _FAILED:
+            raise StreamError(f"in mid-stream: the finish reason is {choice.finish_reason!r}")
+        tokens = int(choice.has_text)
+        # A running count is exact. One that comes only with the end says nothing of this chunk.
+        if usage and usage.completion_tokens and (self._counted or not self._outcome.chunks):
+            tokens = usage.completion_tokens - self._counted
+            self._counted = max(self._counted, usage.completion_tokens)
+        if tokens > 0:
+            self._outcome.chunks.append((now, tokens))
+        self._finished |= bool(choice.finish_reason)
+
+
+def error_message(body: bytes) -> str:
+    """One printable line from an error's body, whatever its form."""
+    text = body.decode(errors="replace")
+    try:
+        error = msgspec.json.decode(body)
+        error = error.get("error") or error
+        text = str(error["message"] if isinstance(error, dict) else error)
+        if isinstance(error, dict) and error.get("details"):
+            text += f" {msgspec.json.encode(error['details']).decode()}"
+    except (ValueError, RecursionError, AttributeError, KeyError):
+        pass
+    words = "".join(each if each.isprintable() else " " for each in text).split()
+    return " ".join(words)[:_MAX_MESSAGE]

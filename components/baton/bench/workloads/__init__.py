@@ -1,0 +1,1 @@
+"""What a benchmark or a simulation sends, and when."""
