@@ -3,11 +3,13 @@
 import importlib.util
 import inspect
 import pkgutil
+import typing
 from inspect import Parameter
 from pathlib import Path
 
 import pytest
 
+from baton import LLM
 from tests.support.public import listed
 
 BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -72,6 +74,12 @@ def test_a_released_name_is_there_and_takes_the_same_calls(line):
 )
 def test_a_change_that_breaks_a_call_is_noticed(present, broken):
     assert broken_parameters(signature("a, b=1, *, c=..., **rest"), signature(present)) == broken
+
+
+@pytest.mark.parametrize("method", ["generate", "chat", "stream", "stream_chat"])
+def test_a_method_takes_the_released_sampling_options(method):
+    (options,) = typing.get_args(typing.get_type_hints(getattr(LLM, method))["sampling"])
+    assert typing.get_type_hints(options).keys() >= set(listed("sampling_options.txt"))
 
 
 @pytest.mark.parametrize("name", listed("modules.txt"))
