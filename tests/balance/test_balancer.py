@@ -37,7 +37,7 @@ class Deployment:
     def run(self, seconds):
         for _ in range(seconds):
             self.now += 1
-            self._balancer.turn(list(self.members.values()))
+            self._balancer.step(list(self.members.values()))
 
     def _change_role(self, name, role):
         self.asked.append(name)

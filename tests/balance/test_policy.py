@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from baton.balance.policy import Memory, Move, Stuck, decide
+from baton.balance.policy import Blocked, Move, PolicyState, decide
 from baton.balance.settings import BalanceSettings, Rules
-from baton.balance.window import Counters, Side, WorkerSnapshot
+from baton.balance.window import Counters, RoleLoad, WorkerSnapshot
 from baton.errors import BatonError
 from baton.settings.declare import parse
 
@@ -16,7 +16,7 @@ def prefill(count=3, ms=100, busy=0.2, waiting=0, leased=0):
         WorkerSnapshot(f"p{n}", "prefill", Counters(), waiting=waiting, leased=leased)
         for n in range(count)
     ]
-    return Side(tuple(workers), ms / 1e3, busy * count, served=10 * busy * count)
+    return RoleLoad(tuple(workers), ms / 1e3, busy * count, tokens_per_second=10 * busy * count)
 
 
 def decode(count=3, ms=10, running=20, waiting=0, pool=0.1, left=0):
@@ -26,24 +26,26 @@ def decode(count=3, ms=10, running=20, waiting=0, pool=0.1, left=0):
         )
         for n in range(count)
     ]
-    return Side(tuple(workers), ms / 1e3, count, served=1000, left_behind=left)
+    return RoleLoad(
+        tuple(workers), ms / 1e3, count, tokens_per_second=1000, kv_usage_on_prefill=left
+    )
 
 
 SLOW_PREFILL, SLOW_DECODE = prefill(ms=1500, busy=1), decode(ms=70)
 
 
-def verdicts(timeline, rules=RULES, **more):
+def decisions(timeline, rules=RULES, **more):
     """By second, for a list of (prefill, decode) sides."""
-    memory, found = Memory(), {}
+    state, found = PolicyState(), {}
     for now, (first, second) in enumerate(timeline):
-        memory, verdict = decide(rules, {"prefill": first, "decode": second}, memory, now, **more)
-        if verdict:
-            found[now] = verdict
+        state, decision = decide(rules, {"prefill": first, "decode": second}, state, now, **more)
+        if decision:
+            found[now] = decision
     return found
 
 
 def settled(first, second, rules=RULES, **more):
-    return verdicts([(first, second)] * 3, rules, **more).get(2)
+    return decisions([(first, second)] * 3, rules, **more).get(2)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ def test_the_least_busy_worker_moves_to_the_side_that_misses(first, second, work
     ],
 )
 def test_nothing_moves_where_a_worker_would_not_help(first, second):
-    assert not verdicts([(first, second)] * 60)
+    assert not decisions([(first, second)] * 60)
 
 
 @pytest.mark.parametrize(
@@ -93,30 +95,30 @@ def test_nothing_moves_where_a_worker_would_not_help(first, second):
     ],
 )
 def test_a_side_keeps_the_workers_that_it_needs(first, second, rules, obstacle):
-    found = verdicts([(first, second)] * 60, rules).values()
-    assert {(type(each), each[0]) for each in found} == {(Stuck, obstacle)}
+    found = decisions([(first, second)] * 60, rules).values()
+    assert {(type(decision), decision[0]) for decision in found} == {(Blocked, obstacle)}
 
 
 def test_a_short_miss_moves_nothing():
-    assert not verdicts(([(SLOW_PREFILL, decode())] * 2 + [(prefill(), decode())]) * 20)
+    assert not decisions(([(SLOW_PREFILL, decode())] * 2 + [(prefill(), decode())]) * 20)
 
 
 def test_moves_are_a_cool_down_apart_and_a_reversal_waits_longer():
-    found = verdicts([(SLOW_PREFILL, decode())] * 13 + [(prefill(), SLOW_DECODE)] * 35)
+    found = decisions([(SLOW_PREFILL, decode())] * 13 + [(prefill(), SLOW_DECODE)] * 35)
     roles = {now: move.role for now, move in found.items()}
     assert roles == {2: "prefill", 7: "prefill", 12: "prefill", 42: "decode", 47: "decode"}
 
 
 def test_workers_that_refused_are_passed_over():
-    assert settled(SLOW_PREFILL, decode(), unwilling={"d2"}).worker == "d1"
-    assert settled(SLOW_PREFILL, decode(), unwilling={"d0", "d1", "d2"}).obstacle == "refused"
+    assert settled(SLOW_PREFILL, decode(), refused={"d2"}).worker == "d1"
+    assert settled(SLOW_PREFILL, decode(), refused={"d0", "d1", "d2"}).obstacle == "refused"
 
 
 def test_a_side_that_lost_its_last_worker_gets_one_at_any_cost():
-    move = settled(SLOW_PREFILL, decode(count=0), lost=["decode"])
+    move = settled(SLOW_PREFILL, decode(count=0), failed_roles=["decode"])
     assert isinstance(move, Move)
     assert (move.role, "below min-decode" in move.reason) == ("decode", True)
-    assert settled(prefill(), decode(count=1), lost=["decode"]) is None
+    assert settled(prefill(), decode(count=1), failed_roles=["decode"]) is None
 
 
 def test_limits_are_written_as_for_bench():

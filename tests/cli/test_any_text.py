@@ -129,7 +129,7 @@ def test_any_value_in_a_trace(file, tmp_path, column, value, as_json):
         odd = [*cells[:column], value, *cells[column + 1 :]]
         file("\n".join(map(",".join, (first, cells, odd))))
     with contextlib.suppress(BatonError):
-        assert all(0 <= call.arrival < 1e10 for call in Replay(trace=tmp_path / "f").calls(0))
+        assert all(0 <= call.arrival < 1e10 for call in Replay(trace=tmp_path / "f").sample(0))
 
 
 def many(template, count):
@@ -188,13 +188,13 @@ def test_a_trace_past_a_limit_is_refused(file, tmp_path, time, message):
     row = '{"timestamp": %s, "input_length": 1, "output_length": 1}\n'
     file(row % 0 + row % time)
     with pytest.raises(BatonError, match=f"f:2: .*{message}"):
-        Replay(trace=tmp_path / "f").calls(0)
+        Replay(trace=tmp_path / "f").sample(0)
 
 
 def test_a_trace_without_end_is_refused(monkeypatch):
     monkeypatch.setattr("baton.bench.workloads.trace_file.MAX_BYTES", 1 << 20)
     with pytest.raises(BatonError, match="over the limit"):
-        Replay(trace=Path("/dev/zero")).calls(0)
+        Replay(trace=Path("/dev/zero")).sample(0)
 
 
 def test_an_emoji_that_json_wrote_as_two_escapes_is_one_character(file, capsys):

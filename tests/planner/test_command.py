@@ -38,7 +38,7 @@ def test_it_prints_writes_and_draws_every_layout_without_torch(tmp_path):
     assert done.stdout.startswith("Simulated: 3 x llama-3.1-8b in bfloat16 on NVIDIA H100")
     report = json.loads((tmp_path / "plan.json").read_text())
     assert (report["format"], report["version"], report["simulated"]) == ("baton-plan", 1, True)
-    kinds = [each["layout"]["kind"] for each in report["results"]]
+    kinds = [result["layout"]["kind"] for result in report["results"]]
     assert kinds == ["unsplit"] * 6 + ["fixed"] * 2 + ["balancer"]
     (row,) = (line for line in done.stdout.splitlines() if line.startswith("1 prefill, 2 decode"))
     assert f"{report['results'][6]['good_share']:.1%}" in row
@@ -60,7 +60,7 @@ def test_it_replays_a_trace_on_one_gpu(planned, tmp_path):
     (tmp_path / "trace.jsonl").write_text("\n".join(lines))
     planned(f"--gpus 1 --trace {tmp_path}/trace.jsonl --json {tmp_path}/plan.json")
     results = json.loads((tmp_path / "plan.json").read_text())["results"]
-    assert {(each["layout"]["kind"], each["cached_tokens"]) for each in results} == {
+    assert {(result["layout"]["kind"], result["cached_tokens"]) for result in results} == {
         ("unsplit", 992)
     }
 

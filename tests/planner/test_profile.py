@@ -11,12 +11,12 @@ MEASURED = json.loads(PATH.read_text())
 
 def test_the_model_gives_back_what_was_measured():
     times = read_profile(PATH).times
-    for each in MEASURED["decode"]:
-        seconds = times.decode(each["batch"], each["batch"] * (each["context"] + 24))
-        assert seconds * 1e3 == pytest.approx(each["ms"], rel=0.03)
-    for each in MEASURED["prompt_steps"]:
-        seconds = times.step(each["streams"], each["streams"] * 128, [(0, each["tokens"])])
-        assert seconds * 1e3 == pytest.approx(each["ms"], rel=0.03, abs=2)
+    for step in MEASURED["decode"]:
+        seconds = times.decode(step["batch"], step["batch"] * (step["context"] + 24))
+        assert seconds * 1e3 == pytest.approx(step["ms"], rel=0.03)
+    for step in MEASURED["prompt_steps"]:
+        seconds = times.step(step["streams"], step["streams"] * 128, [(0, step["tokens"])])
+        assert seconds * 1e3 == pytest.approx(step["ms"], rel=0.03, abs=2)
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from baton.balance.settings import Rules
-from baton.bench.report.summary import Limits
-from baton.bench.workloads.shifting import Phase, Shifting
-from baton.bench.workloads.synthetic import Fixed, Lengths, MultiTurn, SharedPrefix
+from baton.bench.report.summary import LatencyLimits
+from baton.bench.workloads.shifting import Shifting, TrafficPhase
+from baton.bench.workloads.synthetic import Fixed, LengthRange, MultiTurn, SharedPrefix
 from baton.bench.workloads.workload import (
-    Call,
-    Span,
+    RequestSpec,
+    Segment,
     Workload,
     arrival_times,
     closed_loop,
@@ -23,15 +23,15 @@ from baton.planner.scenario import ClusterLayout, Scenario
 
 H100 = read_profile(find_profile("h100-llama-3.1-8b"))
 UNSPLIT, SPLIT = ClusterLayout("unsplit", 0, 2, 8192), ClusterLayout("fixed", 1, 1, 8192)
-PROMPT_HEAVY = Phase(40, 7, Lengths(8000, 12000), Lengths(50, 150))
-OUTPUT_HEAVY = Phase(100, 6, Lengths(200, 600), Lengths(2000, 4000))
+PROMPT_HEAVY = TrafficPhase(40, 7, LengthRange(8000, 12000), LengthRange(50, 150))
+OUTPUT_HEAVY = TrafficPhase(100, 6, LengthRange(200, 600), LengthRange(2000, 4000))
 
 
 def scenario(workload, **changes):
     usual = {
         "profile": H100,
         "workers": 2,
-        "limits": Limits(2000, 25),
+        "limits": LatencyLimits(2000, 25),
         "rules": Rules(ttft=2000, itl=25),
         "num_kv_blocks": H100.engine.num_blocks,
         "max_batch_size": 256,
@@ -44,11 +44,11 @@ def scenario(workload, **changes):
 def played(case, layout):
     cluster = Cluster(case, layout)
     cluster.run()
-    assert all(each.pool.available == case.num_kv_blocks for each in cluster.workers)
-    assert [each.tokens for each in cluster.done] == [
-        each.call.output_tokens for each in cluster.done
+    assert all(worker.pool.available == case.num_kv_blocks for worker in cluster.workers)
+    assert [request.tokens for request in cluster.done] == [
+        request.spec.output_tokens for request in cluster.done
     ]
-    assert len(cluster.done) == len(case.workload.calls)
+    assert len(cluster.done) == len(case.workload.requests)
     return cluster
 
 
@@ -61,13 +61,15 @@ def test_fast_forwarding_changes_no_requests_times():
     preemptions = moves = 0
     for seed in range(36):
         draw, caching = random.Random(seed), seed % 4 == 0
-        lengths = {"input_tokens": Lengths(1, 400), "output_tokens": Lengths(1, 150)}
-        recipe = (
-            SharedPrefix(prefix_tokens=Lengths(40, 200), **lengths) if caching else Fixed(**lengths)
+        lengths = {"input_tokens": LengthRange(1, 400), "output_tokens": LengthRange(1, 150)}
+        dataset = (
+            SharedPrefix(prefix_tokens=LengthRange(40, 200), **lengths)
+            if caching
+            else Fixed(**lengths)
         )
-        calls = replace(recipe, requests=50).calls(seed)
+        requests = replace(dataset, requests=50).sample(seed)
         case = scenario(
-            open_loop(calls, arrival_times(50, draw.choice([15, 60, 300]), "poisson", seed)),
+            open_loop(requests, arrival_times(50, draw.choice([15, 60, 300]), "poisson", seed)),
             workers=3,
             rules=Rules(ttft=50, itl=7, interval_seconds=0.1, patience_seconds=0),
             num_kv_blocks=draw.choice([30, 60, 2000]),
@@ -79,16 +81,16 @@ def test_fast_forwarding_changes_no_requests_times():
         layout = ClusterLayout(kind, count, 3 - count, draw.choice([64, 512]))
         quick, exact = played(case, layout), played(replace(case, exact=True), layout)
         assert timings(quick) == pytest.approx(timings(exact)), seed
-        preemptions += sum(each.scheduler.preemptions for each in quick.workers)
+        preemptions += sum(worker.scheduler.preemptions for worker in quick.workers)
         moves += len(quick.moves)
     assert preemptions > 20
     assert moves > 3
 
 
 def test_a_lone_request_takes_what_was_measured():
-    workload = Workload((Call((Span("a", 1024),), 33),))
+    workload = Workload((RequestSpec((Segment("a", 1024),), 33),))
     (whole,) = played(scenario(workload), UNSPLIT).done
-    assert (whole.ttft, whole.mean_gap) == pytest.approx((24.63e-3, 5.59e-3), rel=0.02)
+    assert (whole.ttft, whole.mean_itl) == pytest.approx((24.63e-3, 5.59e-3), rel=0.02)
     # 128 KiB a token, at 1 GB/s, between the first token and the second.
     (split,) = played(scenario(workload, link_bytes_per_second=1e9), SPLIT).done
     assert split.longest_pause == pytest.approx(1024 * 2**17 / 1e9 + 5.59e-3, rel=0.01)
@@ -100,45 +102,47 @@ def test_its_error_on_h100_figures_that_it_was_not_fitted_to_is_as_documented(
 ):
     measured = json.loads(find_profile("h100-llama-3.1-8b").read_text())["prefill"][row]
     draw = random.Random(1)  # as `baton bench engine` draws its prompts
-    calls = [Call((Span(str(n), draw.randint(500, 4000)),), 1) for n in range(12)]
-    case = scenario(closed_loop(calls, concurrency), workers=1)
+    requests = [RequestSpec((Segment(str(n), draw.randint(500, 4000)),), 1) for n in range(12)]
+    case = scenario(closed_loop(requests, concurrency), workers=1)
     seconds = simulate(case, ClusterLayout("unsplit", 0, 1, 8192)).seconds
-    rate = sum(call.input_tokens for call in calls) / seconds
+    rate = sum(request.input_tokens for request in requests) / seconds
     assert rate / measured["tokens_per_second"] - 1 == pytest.approx(error, abs=0.005)
 
 
 def test_a_long_prompt_stalls_a_stream_only_when_they_share_a_worker():
-    streams = [Call((Span(name, 32),), 200, 0) for name in "ab"]
-    case = scenario(Workload((*streams, Call((Span("long", 8000),), 1, 0.3))))
+    streams = [RequestSpec((Segment(name, 32),), 200, 0) for name in "ab"]
+    case = scenario(Workload((*streams, RequestSpec((Segment("long", 8000),), 1, 0.3))))
     assert simulate(case, UNSPLIT).pause_ms.max == pytest.approx(217, rel=0.02)
     assert simulate(case, SPLIT).pause_ms.max < 15
 
 
 def test_turns_wait_for_each_other_and_find_their_prefix():
-    workload = closed_loop(MultiTurn(conversations=6, turns=3).calls(0), 4)
+    workload = closed_loop(MultiTurn(conversations=6, turns=3).sample(0), 4)
     case = scenario(workload, workers=4, prefix_caching=True)
-    requests = {each.index: each for each in played(case, ClusterLayout("fixed", 3, 1, 8192)).done}
+    requests = {
+        request.index: request for request in played(case, ClusterLayout("fixed", 3, 1, 8192)).done
+    }
     for request in requests.values():
         assert sum(other.due <= request.due < other.last_at for other in requests.values()) <= 4
-        if request.call.after is not None:
-            assert request.due >= requests[request.call.after].last_at
+        if request.spec.after is not None:
+            assert request.due >= requests[request.spec.after].last_at
             assert request.cached_tokens >= 600
 
 
 def test_the_balancer_beats_every_fixed_ratio_on_shifting_traffic():
-    calls = Shifting(phase=(PROMPT_HEAVY, OUTPUT_HEAVY), ramp_seconds=10).calls(0)
-    case = scenario(Workload(tuple(calls)), workers=4)
+    requests = Shifting(phase=(PROMPT_HEAVY, OUTPUT_HEAVY), ramp_seconds=10).sample(0)
+    case = scenario(Workload(tuple(requests)), workers=4)
     fixed = max(
         simulate(case, ClusterLayout("fixed", n, 4 - n, 2048)).good_share for n in (1, 2, 3)
     )
     balanced = simulate(case, ClusterLayout("balancer", 3, 1, 2048))
-    assert [each.prefill for each in balanced.moves] == [2, 1]
+    assert [move.prefill for move in balanced.moves] == [2, 1]
     assert balanced.good_share > 1.1 * fixed
 
 
 @pytest.mark.parametrize(("phase", "prefill"), [(PROMPT_HEAVY, 3), (OUTPUT_HEAVY, 1)])
 @pytest.mark.parametrize("load", [0.3, 1, 2])
 def test_on_steady_traffic_the_balancer_moves_none(phase, prefill, load):
-    calls = Shifting(phase=(replace(phase, seconds=60, rate=phase.rate * load),)).calls(1)
-    case = scenario(Workload(tuple(calls)), workers=4)
+    requests = Shifting(phase=(replace(phase, seconds=60, rate=phase.rate * load),)).sample(1)
+    case = scenario(Workload(tuple(requests)), workers=4)
     assert not simulate(case, ClusterLayout("balancer", prefill, 4 - prefill, 2048)).moves

@@ -19,9 +19,9 @@ def shown(*texts, members=(DECODE,), width=120, apart=1, ascii_only=False):
     history = History()
     for number, text in enumerate(texts):
         scrape = None if text is None else Scrape.parse(text, number * apart)
-        readings = history.add(members, [scrape] * len(members))
+        processes = history.add(members, [scrape] * len(members))
     console = Console(file=io.StringIO(), width=width)
-    console.print(frame(readings, width, ascii_only))
+    console.print(frame(processes, width, ascii_only))
     return console.file.getvalue()
 
 
@@ -43,8 +43,8 @@ def test_a_restarted_worker_starts_afresh():
     history = History()
     history.add([DECODE], [Scrape.parse("baton_generated_tokens_total 900\n", 0)])
     restarted = Member("decode-0", "decode", 8, "ready")
-    (reading,) = history.add([restarted], [Scrape.parse("baton_generated_tokens_total 5\n", 1)])
-    assert reading.recent.rate("baton_generated_tokens_total") == 0
+    (process,) = history.add([restarted], [Scrape.parse("baton_generated_tokens_total 5\n", 1)])
+    assert process.recent.rate("baton_generated_tokens_total") == 0
 
 
 def test_recomputed_handoffs_are_flagged_for_a_minute():

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from baton.balance.policy import Memory, Move, Obstacle, Stuck, decide
+from baton.balance.policy import Blocked, Move, Obstacle, PolicyState, decide
 from baton.balance.settings import Rules
-from baton.balance.window import ROLES, Counters, Role, Window, WorkerSnapshot
+from baton.balance.window import ROLES, Counters, MetricsWindow, Role, WorkerSnapshot
 from baton.errors import BatonError
 from baton.runtime.members import Member
 from baton.top.scrape import Scrape, scrape
@@ -30,27 +30,29 @@ class Balancer:
         self._rules = rules
         self._change_role = change_role
         self._clock = clock
-        self._window = Window(rules.window_seconds)
-        self._memory = Memory()
+        self._window = MetricsWindow(rules.window_seconds)
+        self._state = PolicyState()
         self._refused_at: dict[str, float] = {}
         self._logged_at: dict[Obstacle, float] = {}
 
-    def turn(self, members: Sequence[Member]) -> None:
+    def step(self, members: Sequence[Member]) -> None:
         now = self._clock()
-        sides = self._window.add(now, _read(members))
-        lost = [r for r in ROLES if any((m.role, m.state) == (r, "failed") for m in members)]
-        unwilling = [name for name, at in self._refused_at.items() if now - at < _REFUSAL_SECONDS]
-        self._memory, verdict = decide(
-            self._rules, sides, self._memory, now, lost=lost, unwilling=unwilling
+        loads = self._window.add(now, _snapshots(members))
+        failed_roles = [
+            r for r in ROLES if any((m.role, m.state) == (r, "failed") for m in members)
+        ]
+        refused = [name for name, at in self._refused_at.items() if now - at < _REFUSAL_SECONDS]
+        self._state, decision = decide(
+            self._rules, loads, self._state, now, failed_roles=failed_roles, refused=refused
         )
-        if isinstance(verdict, Stuck):
-            if now - self._logged_at.get(verdict.obstacle, -math.inf) >= _REPEAT_SECONDS:
-                self._logged_at[verdict.obstacle] = now
-                logger.warning("No worker can move: %s", verdict.reason)
-        elif verdict is not None and not self._move(verdict):
+        if isinstance(decision, Blocked):
+            if now - self._logged_at.get(decision.obstacle, -math.inf) >= _REPEAT_SECONDS:
+                self._logged_at[decision.obstacle] = now
+                logger.warning("No worker can move: %s", decision.reason)
+        elif decision is not None and not self._move(decision):
             # The cool-down stands, since a call that got no answer may yet take effect.
-            self._refused_at[verdict.worker] = now
-            self._memory = replace(self._memory, moved_at=self._clock())
+            self._refused_at[decision.worker] = now
+            self._state = replace(self._state, moved_at=self._clock())
 
     def _move(self, move: Move) -> bool:
         try:
@@ -62,19 +64,19 @@ class Balancer:
         return True
 
 
-def _read(members: Sequence[Member]) -> list[WorkerSnapshot]:
+def _snapshots(members: Sequence[Member]) -> list[WorkerSnapshot]:
     """Workers that are not ready, or do not answer, count for neither side."""
     ready = [(m, role) for m in members for role in ROLES if (m.role, m.state) == (role, "ready")]
     with ThreadPoolExecutor(32) as pool:  # so that a frozen worker delays no other
         pages = pool.map(scrape, [member.metrics_url for member, _ in ready])
     return [
-        _reading(member, role, page)
+        _snapshot(member, role, page)
         for (member, role), page in zip(ready, pages, strict=True)
         if page is not None
     ]
 
 
-def _reading(member: Member, role: Role, page: Scrape) -> WorkerSnapshot:
+def _snapshot(member: Member, role: Role, page: Scrape) -> WorkerSnapshot:
     first, between = "baton_time_to_first_token_seconds", "baton_inter_token_latency_seconds"
     names = (f"{first}_count", f"{first}_sum", f"{between}_count", f"{between}_sum")
     waiting = page.value("baton_requests", state="waiting")

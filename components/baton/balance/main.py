@@ -37,12 +37,12 @@ async def _balance(settings: BalanceSettings, state_dir: StateDir) -> None:
     membership.update(state="ready")
     membership.beat()
     logger.info("Balancing for a ttft of %g ms and an itl of %g ms", settings.ttft, settings.itl)
-    trouble = None
+    last_error = None
     while True:
         try:
-            await asyncio.to_thread(lambda: balancer.turn(processes(state_dir)))
-            trouble = None
+            await asyncio.to_thread(lambda: balancer.step(processes(state_dir)))
+            last_error = None
         except (BatonError, OSError) as error:
-            if trouble != (trouble := str(error)):
+            if last_error != (last_error := str(error)):
                 logger.warning("Cannot list the workers, and will try again: %s", error)
         await asyncio.sleep(settings.interval_seconds)

@@ -5,19 +5,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from baton.balance.pressure import Strain, decode_strain, prefill_strain
+from baton.balance.pressure import Pressure, decode_pressure, prefill_pressure
 from baton.balance.settings import Rules
-from baton.balance.window import ROLES, Role, Side
+from baton.balance.window import ROLES, Role, RoleLoad
 
 Obstacle = Literal["both miss", "minimum", "would miss", "refused"]
 
 
 @dataclass(frozen=True)
-class Memory:
+class PolicyState:
     """All that one decision hands to the next."""
 
-    missing: Role | None = None
-    missing_since: float = 0
+    overloaded: Role | None = None
+    overloaded_since: float = 0
     moved_to: Role | None = None
     moved_at: float = -math.inf
 
@@ -28,7 +28,7 @@ class Move(NamedTuple):
     reason: str
 
 
-class Stuck(NamedTuple):
+class Blocked(NamedTuple):
     """A side needs a worker, and cannot have one."""
 
     obstacle: Obstacle
@@ -37,66 +37,70 @@ class Stuck(NamedTuple):
 
 def decide(
     rules: Rules,
-    sides: Mapping[Role, Side],
-    memory: Memory,
+    loads: Mapping[Role, RoleLoad],
+    state: PolicyState,
     now: float,
     *,
-    lost: Collection[Role] = (),
-    unwilling: Collection[str] = (),
-) -> tuple[Memory, Move | Stuck | None]:
-    """`lost` are the roles of workers that have failed for good; `unwilling` ones have refused."""
-    strains = {role: _strain(rules, role, sides[role], 0) for role in ROLES}
-    short = [role for role in lost if len(sides[role].workers) < _minimum(rules, role)]
-    missing = short or [role for role in ROLES if strains[role].share > rules.high_water]
-    if not missing:
-        return replace(memory, missing=None), None
-    if len(missing) > 1 and not short:
-        causes = "; ".join(strain.cause for strain in strains.values())
-        return replace(memory, missing=None), Stuck("both miss", f"both sides miss: {causes}")
-    role = missing[0]
-    if memory.missing != role:
-        memory = replace(memory, missing=role, missing_since=now)
+    failed_roles: Collection[Role] = (),
+    refused: Collection[str] = (),
+) -> tuple[PolicyState, Move | Blocked | None]:
+    """`failed_roles` have a worker that failed for good. `refused` names workers to pass over."""
+    pressures = {role: _pressure(rules, role, loads[role], 0) for role in ROLES}
+    below_minimum = [
+        role for role in failed_roles if len(loads[role].workers) < _minimum(rules, role)
+    ]
+    overloaded = below_minimum or [
+        role for role in ROLES if pressures[role].share > rules.high_water
+    ]
+    if not overloaded:
+        return replace(state, overloaded=None), None
+    if len(overloaded) > 1 and not below_minimum:
+        causes = "; ".join(pressure.cause for pressure in pressures.values())
+        return replace(state, overloaded=None), Blocked("both miss", f"both sides miss: {causes}")
+    role = overloaded[0]
+    if state.overloaded != role:
+        state = replace(state, overloaded=role, overloaded_since=now)
     pause = rules.cool_down_seconds
-    if memory.moved_to != role and not short:
+    if state.moved_to != role and not below_minimum:
         pause = max(pause, rules.reverse_seconds)
-    if now - memory.missing_since < rules.patience_seconds or now - memory.moved_at < pause:
-        return memory, None
-    need = f"{role} has fallen below min-{role}" if short else strains[role].cause
-    verdict = _take_worker(rules, sides, role, need, bool(short), unwilling)
-    if isinstance(verdict, Move):
-        memory = replace(memory, moved_to=role, moved_at=now)
-    return memory, verdict
+    if now - state.overloaded_since < rules.patience_seconds or now - state.moved_at < pause:
+        return state, None
+    reason = f"{role} has fallen below min-{role}" if below_minimum else pressures[role].cause
+    decision = _take_worker(rules, loads, role, reason, bool(below_minimum), refused)
+    if isinstance(decision, Move):
+        state = replace(state, moved_to=role, moved_at=now)
+    return state, decision
 
 
 def _take_worker(
     rules: Rules,
-    sides: Mapping[Role, Side],
+    loads: Mapping[Role, RoleLoad],
     role: Role,
-    need: str,
-    at_any_cost: bool,
-    unwilling: Collection[str],
-) -> Move | Stuck:
+    reason: str,
+    force: bool,
+    refused: Collection[str],
+) -> Move | Blocked:
     donor: Role = "decode" if role == "prefill" else "prefill"
-    workers = sides[donor].workers
+    workers = loads[donor].workers
     if len(workers) <= _minimum(rules, donor):
-        return Stuck("minimum", f"{need}, but {donor} is at min-{donor}")
-    after = _strain(rules, donor, sides[donor], 1)
-    if after.share > rules.low_water and not at_any_cost:
-        return Stuck("would miss", f"{need}, but after a move, {after.cause}")
-    if not (willing := [each for each in workers if each.name not in unwilling]):
-        return Stuck("refused", f"{need}, but every {donor} worker has refused to move")
+        return Blocked("minimum", f"{reason}, but {donor} is at min-{donor}")
+    after = _pressure(rules, donor, loads[donor], 1)
+    if after.share > rules.low_water and not force:
+        return Blocked("would miss", f"{reason}, but after a move, {after.cause}")
+    if not (candidates := [worker for worker in workers if worker.name not in refused]):
+        return Blocked("refused", f"{reason}, but every {donor} worker has refused to move")
     # Its open requests will share steps with those of the new role, so the fewer the better.
-    chosen = min(willing, key=lambda each: (each.waiting, each.running))
-    return Move(chosen.name, role, f"{need}; after the move, {after.cause}")
+    chosen = min(candidates, key=lambda worker: (worker.waiting, worker.running))
+    return Move(chosen.name, role, f"{reason}; after the move, {after.cause}")
 
 
-def _strain(rules: Rules, role: Role, side: Side, fewer: int) -> Strain:
+def _pressure(rules: Rules, role: Role, load: RoleLoad, removed: int) -> Pressure:
     assert rules.ttft is not None and rules.itl is not None
-    if not side.workers:
-        return Strain(0, f"no {role} worker answers")
+    if not load.workers:
+        return Pressure(0, f"no {role} worker answers")
     if role == "prefill":
-        return prefill_strain(side, rules.ttft, len(side.workers) - fewer)
-    return decode_strain(side, rules.itl, len(side.workers) - fewer)
+        return prefill_pressure(load, rules.ttft, len(load.workers) - removed)
+    return decode_pressure(load, rules.itl, len(load.workers) - removed)
 
 
 def _minimum(rules: Rules, role: Role) -> int:

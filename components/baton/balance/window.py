@@ -35,14 +35,14 @@ class WorkerSnapshot:
 
 
 @dataclass(frozen=True)
-class Side:
+class RoleLoad:
     """The workers that have a role now, and what that role went through in the window."""
 
     workers: tuple[WorkerSnapshot, ...]
     latency: float = 0  # in seconds: to the first token on prefill, between tokens on decode
-    work: float = 0  # how many workers it kept busy
-    served: float = 0  # first tokens, or later ones, in a second
-    left_behind: float = 0  # the pools that streams still fill on workers now on prefill
+    busy_workers: float = 0  # how many workers it kept busy
+    tokens_per_second: float = 0  # first tokens, or later ones, in a second
+    kv_usage_on_prefill: float = 0  # the pools that streams still fill on workers now on prefill
 
     @property
     def waiting(self) -> float:
@@ -55,12 +55,12 @@ class Side:
 
 class _Interval(NamedTuple):
     seconds: float
-    served: float
+    tokens: float
     latency_seconds: float
     busy_seconds: float
 
 
-class Window:
+class MetricsWindow:
     """Sums by role, not by worker, so that a side's load still adds up after a move."""
 
     def __init__(self, seconds: float) -> None:
@@ -68,66 +68,70 @@ class Window:
         self._read_at: float | None = None
         self._latest: dict[tuple[str, int | None], Counters] = {}
         self._intervals: dict[Role, deque[_Interval]] = {role: deque() for role in ROLES}
-        self._stuck_since: dict[Role, float] = {}
+        self._stalled_since: dict[Role, float] = {}
 
-    def add(self, now: float, readings: Sequence[WorkerSnapshot]) -> dict[Role, Side]:
+    def add(self, now: float, snapshots: Sequence[WorkerSnapshot]) -> dict[Role, RoleLoad]:
         seconds = 0 if self._read_at is None else now - self._read_at
-        grown = [(each, growth) for each in readings if (growth := self._growth(each))]
+        deltas = [(worker, delta) for worker in snapshots if (delta := self._delta(worker))]
         self._read_at, self._latest = (
             now,
-            {(each.name, each.pid): each.counters for each in readings},
+            {(worker.name, worker.pid): worker.counters for worker in snapshots},
         )
-        left = sum(each.active for each, new in grown if each.role == "prefill" and new.gaps)
-        sides = {}
+        left = sum(
+            worker.active for worker, delta in deltas if worker.role == "prefill" and delta.gaps
+        )
+        loads = {}
         for role in ROLES:
-            workers = tuple(each for each in readings if each.role == role)
-            latest = _interval(role, seconds, [pair for pair in grown if pair[0].role == role])
+            workers = tuple(worker for worker in snapshots if worker.role == role)
+            latest = _interval(role, seconds, [pair for pair in deltas if pair[0].role == role])
             total = self._total(role, latest)
-            mean = total.latency_seconds / total.served if total.served else 0
-            sides[role] = Side(
+            mean = total.latency_seconds / total.tokens if total.tokens else 0
+            loads[role] = RoleLoad(
                 workers,
-                max(mean, self._stuck_seconds(role, now, workers, latest)),
+                max(mean, self._stalled_seconds(role, now, workers, latest)),
                 total.busy_seconds / total.seconds if total.seconds else 0,
-                total.served / total.seconds if total.seconds else 0,
+                total.tokens / total.seconds if total.seconds else 0,
                 left if role == "decode" else 0,
             )
-        return sides
+        return loads
 
-    def _growth(self, reading: WorkerSnapshot) -> Counters | None:
+    def _delta(self, snapshot: WorkerSnapshot) -> Counters | None:
         """None for a worker that is new, was silent last time, or has begun to count anew."""
-        if (earlier := self._latest.get((reading.name, reading.pid))) is None:
+        if (earlier := self._latest.get((snapshot.name, snapshot.pid))) is None:
             return None
-        growth = Counters(*(new - old for new, old in zip(reading.counters, earlier, strict=True)))
-        return growth if min(growth) >= 0 else None
+        delta = Counters(*(new - old for new, old in zip(snapshot.counters, earlier, strict=True)))
+        return delta if min(delta) >= 0 else None
 
     def _total(self, role: Role, latest: _Interval) -> _Interval:
         intervals = self._intervals[role]
         intervals.append(latest)
-        while sum(each.seconds for each in intervals) - intervals[0].seconds >= self._seconds:
+        while (
+            sum(interval.seconds for interval in intervals) - intervals[0].seconds >= self._seconds
+        ):
             intervals.popleft()
         return _Interval(*map(sum, zip(*intervals, strict=True)))
 
-    def _stuck_seconds(
+    def _stalled_seconds(
         self, role: Role, now: float, workers: Sequence[WorkerSnapshot], latest: _Interval
     ) -> float:
         """A side that finishes nothing reports no latency, though its requests grow old."""
-        if latest.served or not any(each.waiting or each.running for each in workers):
-            self._stuck_since.pop(role, None)
+        if latest.tokens or not any(worker.waiting or worker.running for worker in workers):
+            self._stalled_since.pop(role, None)
             return 0
-        return now - self._stuck_since.setdefault(role, now)
+        return now - self._stalled_since.setdefault(role, now)
 
 
 def _interval(
-    role: Role, seconds: float, grown: Sequence[tuple[WorkerSnapshot, Counters]]
+    role: Role, seconds: float, deltas: Sequence[tuple[WorkerSnapshot, Counters]]
 ) -> _Interval:
-    def busy(reading: WorkerSnapshot, new: Counters) -> float:
+    def busy(snapshot: WorkerSnapshot, delta: Counters) -> float:
         # Some engines report no steps, and none reports a step before its end.
-        return new.busy_seconds or seconds * bool(reading.running)
+        return delta.busy_seconds or seconds * bool(snapshot.running)
 
     # Streams left from its time on decode keep a prefill worker stepping with no prompt to compute.
-    typical = [pair for pair in grown if role == "decode" or not pair[1].gaps] or grown
-    busy_seconds = len(grown) * fmean(busy(*pair) for pair in typical) if grown else 0
-    total = Counters(*map(sum, zip(*(new for _, new in grown), strict=True)))
+    typical = [pair for pair in deltas if role == "decode" or not pair[1].gaps] or deltas
+    busy_seconds = len(deltas) * fmean(busy(*pair) for pair in typical) if deltas else 0
+    total = Counters(*map(sum, zip(*(delta for _, delta in deltas), strict=True)))
     if role == "prefill":
         return _Interval(seconds, total.first_tokens, total.first_token_seconds, busy_seconds)
     return _Interval(seconds, total.gaps, total.gap_seconds, busy_seconds)

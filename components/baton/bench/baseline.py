@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from baton.bench.children import serve_job
-from baton.bench.jobs import ModelChoice, PeerJob, PeerResult
+from baton.bench.jobs import BaselineJob, BaselineResult, ModelOptions
 from baton.bench.report.outcome import Outcome
-from baton.bench.workloads.prompts import PromptWriter, load_tokenizer
+from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
 from baton.bench.workloads.workload import Workload
 from baton.engines.builtin.device import choose_device, choose_dtype
 from baton.engines.builtin.model.checkpoint import DummyCheckpoint
@@ -20,7 +20,7 @@ from baton.runtime.hub import model_folder
 _PAD_ID = 0
 
 
-class _StepTimes:
+class _StepTimer:
     """A streamer. `generate` gives it the prompts, and then each step's tokens, on the CPU."""
 
     def __init__(self) -> None:
@@ -33,13 +33,13 @@ class _StepTimes:
         pass
 
 
-def load_model(choice: ModelChoice) -> Any:
+def load_model(model_options: ModelOptions) -> Any:
     """The weights that the built-in engine has for this choice, made-up ones included."""
-    is_dummy = choice.load_format == "dummy"
-    folder = model_folder(choice.model, choice.revision, weights=not is_dummy)
+    is_dummy = model_options.load_format == "dummy"
+    folder = model_folder(model_options.model, model_options.revision, weights=not is_dummy)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    device = choose_device(choice.device)
-    dtype = choose_dtype(choice.dtype, str(config.dtype).removeprefix("torch."), device)
+    device = choose_device(model_options.device)
+    dtype = choose_dtype(model_options.dtype, str(config.dtype).removeprefix("torch."), device)
     loader: Any = transformers.AutoModelForCausalLM
     if is_dummy:
         with device, torch.no_grad():
@@ -59,7 +59,7 @@ def generate(model: Any, prompts: list[list[int]], steps: int) -> tuple[Any, lis
     width = max(map(len, prompts))
     ids = [[_PAD_ID] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    streamer = _StepTimes()
+    streamer = _StepTimer()
     with torch.inference_mode():
         output = model.generate(
             input_ids=torch.tensor(ids, device=model.device),
@@ -73,8 +73,8 @@ def generate(model: Any, prompts: list[list[int]], steps: int) -> tuple[Any, lis
 def batches(workload: Workload) -> Iterator[list[int]]:
     """The calls in order, `concurrency` at a time. A turn never joins the one that it follows."""
     batch: list[int] = []
-    for index, call in enumerate(workload.calls):
-        if len(batch) == workload.concurrency or call.after in batch:
+    for index, request in enumerate(workload.requests):
+        if len(batch) == workload.concurrency or request.after in batch:
             yield batch
             batch = []
         batch.append(index)
@@ -82,34 +82,36 @@ def batches(workload: Workload) -> Iterator[list[int]]:
         yield batch
 
 
-def _play(model: Any, writer: PromptWriter, workload: Workload) -> Iterator[Outcome]:
+def _run_workload(model: Any, generator: PromptGenerator, workload: Workload) -> Iterator[Outcome]:
     started = time.perf_counter()
     for batch in batches(workload):
-        calls = [workload.calls[index] for index in batch]
-        prompts = [writer.token_ids(call.prompt) for call in calls]
+        requests = [workload.requests[index] for index in batch]
+        prompts = [generator.token_ids(request.prompt) for request in requests]
         sent = time.perf_counter() - started
-        _, times = generate(model, prompts, max(call.output_tokens for call in calls))
-        for index, call in zip(batch, calls, strict=True):
+        _, times = generate(model, prompts, max(request.output_tokens for request in requests))
+        for index, request in zip(batch, requests, strict=True):
             # The rows that a batch computes past their own length count for nothing.
-            chunks = [(when - started, 1) for when in times[: call.output_tokens]]
+            chunks = [(when - started, 1) for when in times[: request.output_tokens]]
             yield Outcome(
                 index=index,
                 due=sent,
                 sent=sent,
                 ended=chunks[-1][0],
                 chunks=chunks,
-                input_tokens=call.input_tokens,
+                input_tokens=request.input_tokens,
                 output_tokens=len(chunks),
             )
 
 
-def _work(job: PeerJob, emit: Callable[[object], None]) -> None:
-    model = load_model(job.choice)
-    writer = PromptWriter(job.prompt_seed, load_tokenizer(job.tokenizer) if job.tokenizer else None)
+def _run_job(job: BaselineJob, emit: Callable[[object], None]) -> None:
+    model = load_model(job.model_options)
+    generator = PromptGenerator(
+        job.prompt_seed, load_tokenizer(job.tokenizer) if job.tokenizer else None
+    )
     for number, workload in enumerate(job.rounds):
-        for outcome in _play(model, writer, workload):
-            emit(PeerResult(number, outcome))
+        for outcome in _run_workload(model, generator, workload):
+            emit(BaselineResult(number, outcome))
 
 
 if __name__ == "__main__":
-    sys.exit(serve_job(PeerJob, _work))
+    sys.exit(serve_job(BaselineJob, _run_job))

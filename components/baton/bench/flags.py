@@ -8,7 +8,7 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from baton.bench.shapes import SHAPES
-from baton.bench.workloads.synthetic import Lengths
+from baton.bench.workloads.synthetic import LengthRange
 from baton.bench.workloads.workload import MAX_REQUESTS, MAX_TOKENS
 from baton.settings.durations import to_milliseconds
 from baton.settings.values import to_float, to_int, to_object
@@ -62,10 +62,10 @@ def positive(text: str) -> float:
 
 
 @_flag
-def lengths(text: str) -> Lengths:
+def lengths(text: str) -> LengthRange:
     if not (match := re.fullmatch(r"(\d+)(?:(?:-|:|\.\.)(\d+))?", text)):
         raise ValueError(f"expected a length such as 128, or a range such as 16-200, got {text!r}")
-    return Lengths(*sorted((tokens(match[1]), tokens(match[2] or match[1]))))
+    return LengthRange(*sorted((tokens(match[1]), tokens(match[2] or match[1]))))
 
 
 @_flag

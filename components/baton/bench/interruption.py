@@ -10,7 +10,7 @@ from baton.runtime.lifecycle import first_of, stop_event
 INTERRUPTED_STATUS = 130
 
 
-def run_to_end(work: Coroutine[Any, Any, None]) -> bool:
+def run_until_interrupted(work: Coroutine[Any, Any, None]) -> bool:
     """False if SIGINT or SIGTERM cancelled the work. Either way it has cleaned up."""
 
     async def run() -> bool:

@@ -8,11 +8,11 @@ import msgspec
 from baton.bench.report.outcome import Outcome
 from baton.bench.workloads.workload import Workload
 
-PEER_MODULE = "baton.bench.baseline"
-FLOORS_MODULE = "baton.bench.engine.roofline"
+BASELINE_MODULE = "baton.bench.baseline"
+ROOFLINE_MODULE = "baton.bench.engine.roofline"
 
 
-class ModelChoice(msgspec.Struct, frozen=True):
+class ModelOptions(msgspec.Struct, frozen=True):
     """The built-in engine's options of the same names."""
 
     model: str
@@ -27,25 +27,25 @@ class ModelChoice(msgspec.Struct, frozen=True):
         return cls(model, None, device, dtype, "dummy" if arguments.shape else "auto")
 
 
-class PeerJob(msgspec.Struct, frozen=True):
-    choice: ModelChoice
+class BaselineJob(msgspec.Struct, frozen=True):
+    model_options: ModelOptions
     rounds: list[Workload]  # each has a clock of its own
     prompt_seed: int
     tokenizer: str | None = None
 
 
-class PeerResult(msgspec.Struct, frozen=True):
+class BaselineResult(msgspec.Struct, frozen=True):
     round: int
     outcome: Outcome
 
 
-class FloorsJob(msgspec.Struct, frozen=True):
-    choice: ModelChoice
+class RooflineJob(msgspec.Struct, frozen=True):
+    model_options: ModelOptions
     batches: list[int]
     prefill_tokens: int
 
 
-class Floors(msgspec.Struct, frozen=True):
+class Roofline(msgspec.Struct, frozen=True):
     copy_bytes_per_second: float  # read and written
     weight_bytes: int  # of the matrices that one step reads
     weights_read_ms: float

@@ -34,9 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
         write_shape(arguments.name, arguments.folder)
         print(f"Wrote {arguments.folder}; serve it with `load-format: dummy`")
     elif arguments.command == "engine":
-        from baton.bench.engine import (
-            command as engine,  # these two would slow down every other command
-        )
+        # Imported at the top, these two would slow down every other command.
+        from baton.bench.engine import command as engine
 
         engine.run(arguments)
     else:

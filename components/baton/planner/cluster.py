@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from baton.balance.policy import Memory, Move, decide
-from baton.balance.window import ROLES, Role, Window
-from baton.bench.workloads.prompts import PromptWriter
+from baton.balance.policy import Move, PolicyState, decide
+from baton.balance.window import ROLES, MetricsWindow, Role
+from baton.bench.workloads.prompts import PromptGenerator
 from baton.contract import Phase, Request, Sampling
 from baton.engines.builtin.job import Job
 from baton.planner.clock import Clock
@@ -22,7 +22,7 @@ _TICKET_SECONDS = 0.003  # from prefill through the frontend to decode
 _SAMPLING = Sampling(temperature=0, seed=0)
 
 
-class MadeMove(NamedTuple):
+class RecordedMove(NamedTuple):
     seconds: float
     move: Move
     prefill: int  # workers, after it
@@ -31,9 +31,9 @@ class MadeMove(NamedTuple):
 class Cluster:
     def __init__(self, scenario: Scenario, layout: ClusterLayout) -> None:
         self.done: list[SimulatedRequest] = []
-        self.moves: list[MadeMove] = []
+        self.moves: list[RecordedMove] = []
         self._scenario = scenario
-        self._calls = scenario.workload.calls
+        self._specs = scenario.workload.requests
         self._kind = layout.kind
         self._clock = clock = Clock()
         self.workers = [
@@ -45,24 +45,24 @@ class Cluster:
             "prefill": Router(self.workers[: layout.prefill], credits_cache=caching),
             "decode": Router(self.workers[layout.prefill :], credits_cache=caching and not split),
         }
-        self._writer = PromptWriter(0)
+        self._prompt_generator = PromptGenerator(0)
         self._free_slots = scenario.workload.concurrency
         self._ready: list[int] = []  # a heap of the calls that lack only a slot
         self._followers: defaultdict[int, list[int]] = defaultdict(list)
 
     def run(self) -> None:
-        for index, call in enumerate(self._calls):
-            if call.after is None:
+        for index, spec in enumerate(self._specs):
+            if spec.after is None:
                 self._release(index)
             else:
-                self._followers[call.after].append(index)
+                self._followers[spec.after].append(index)
         self._fill_slots()
         if self._kind == "balancer":
-            self._balance(Window(self._scenario.rules.window_seconds), Memory())
+            self._balance(MetricsWindow(self._scenario.rules.window_seconds), PolicyState())
         self._clock.run()
 
     def _release(self, index: int) -> None:
-        if (arrival := self._calls[index].arrival) is None:
+        if (arrival := self._specs[index].arrival) is None:
             heapq.heappush(self._ready, index)
         else:
             self._clock.at(max(arrival, self._clock.now), self._arrive, index)
@@ -73,33 +73,35 @@ class Cluster:
             self._clock.at(self._clock.now, self._arrive, heapq.heappop(self._ready))
 
     def _arrive(self, index: int) -> None:
-        call = self._calls[index]
-        request = SimulatedRequest(index, call, self._clock.now)
+        spec = self._specs[index]
+        request = SimulatedRequest(index, spec, self._clock.now)
         if self._scenario.prefix_caching:
-            prompt = tuple(self._writer.token_ids(call.prompt))
+            prompt = tuple(self._prompt_generator.token_ids(spec.prompt))
         else:
-            prompt = (0,) * call.input_tokens
+            prompt = (0,) * spec.input_tokens
         if self._kind == "unsplit":
-            self._send_whole(request, _job(request, prompt, "full"))
+            self._send_unsplit(request, _job(request, prompt, "full"))
         else:
-            self._send_prompt(request, _job(request, prompt, "prefill"))
+            self._send_prefill(request, _job(request, prompt, "prefill"))
 
-    def _send_whole(self, request: SimulatedRequest, job: Job) -> None:
+    def _send_unsplit(self, request: SimulatedRequest, job: Job) -> None:
         router = self._routers["decode"]
-        worker, lacking = router.choose(job)
-        router.book(worker, prompt=lacking)
-        self._answer_on(worker, request, job, partial(router.book, worker, prompt=-lacking))
+        worker, uncached_blocks = router.choose(job)
+        router.add_load(worker, prompt=uncached_blocks)
+        self._decode_on(
+            worker, request, job, partial(router.add_load, worker, prompt=-uncached_blocks)
+        )
 
-    def _send_prompt(self, request: SimulatedRequest, job: Job) -> None:
+    def _send_prefill(self, request: SimulatedRequest, job: Job) -> None:
         router = self._routers["prefill"]
-        worker, lacking = router.choose(job)
-        router.book(worker, prompt=lacking, requests=1)
+        worker, uncached_blocks = router.choose(job)
+        router.add_load(worker, prompt=uncached_blocks, requests=1)
 
         def hand_over(blocks: list[int]) -> None:
             due = self._clock.now + _TICKET_SECONDS
             self._clock.at(due, self._send_ticket, request, job.request.prompt, worker, blocks)
 
-        prompt_done = partial(router.book, worker, prompt=-lacking, requests=-1)
+        prompt_done = partial(router.add_load, worker, prompt=-uncached_blocks, requests=-1)
         worker.submit(Assignment(request, job, prompt_done, hand_over))
 
     def _send_ticket(
@@ -110,15 +112,15 @@ class Cluster:
         blocks: list[int],
     ) -> None:
         request.receive(self._clock.now)
-        if request.call.output_tokens == 1:
+        if request.spec.output_tokens == 1:
             source.end_lease(blocks)
             self._finish(request)
             return
         job = _job(request, prompt, "decode")
         worker, _ = self._routers["decode"].choose(job)
-        self._answer_on(worker, request, job, partial(source.end_lease, blocks))
+        self._decode_on(worker, request, job, partial(source.end_lease, blocks))
 
-    def _answer_on(
+    def _decode_on(
         self,
         worker: SimulatedWorker,
         request: SimulatedRequest,
@@ -128,33 +130,35 @@ class Cluster:
         router, held = self._routers["decode"], worker.pool.blocks_for(job.prompt_len)
 
         def ended(_: list[int]) -> None:
-            router.book(worker, held=-held, requests=-1)
+            router.add_load(worker, held=-held, requests=-1)
             self._finish(request)
 
-        router.book(worker, held=held, requests=1)
+        router.add_load(worker, held=held, requests=1)
         worker.submit(Assignment(request, job, prompt_done, ended))
 
     def _finish(self, request: SimulatedRequest) -> None:
         self.done.append(request)
         for follower in self._followers.pop(request.index, ()):
             self._release(follower)
-        self._free_slots += request.call.arrival is None
+        self._free_slots += request.spec.arrival is None
         self._fill_slots()
 
-    def _balance(self, window: Window, memory: Memory) -> None:
+    def _balance(self, window: MetricsWindow, state: PolicyState) -> None:
         now, rules = self._clock.now, self._scenario.rules
-        snapshots = [each.snapshot(role) for role in ROLES for each in self._routers[role].workers]
-        memory, move = decide(rules, window.add(now, snapshots), memory, now)
+        snapshots = [
+            worker.snapshot(role) for role in ROLES for worker in self._routers[role].workers
+        ]
+        state, move = decide(rules, window.add(now, snapshots), state, now)
         if isinstance(move, Move):
-            worker = next(each for each in self.workers if each.name == move.worker)
+            worker = next(worker for worker in self.workers if worker.name == move.worker)
             self._routers["decode" if move.role == "prefill" else "prefill"].workers.remove(worker)
-            self._routers[move.role].join(worker)
-            self.moves.append(MadeMove(now, move, len(self._routers["prefill"].workers)))
+            self._routers[move.role].add_worker(worker)
+            self.moves.append(RecordedMove(now, move, len(self._routers["prefill"].workers)))
         if self._clock.has_events:
             # In a gap of days between two requests there is nothing to see each second.
             due = max(now + rules.interval_seconds, self._clock.next_time - _LONG_GAP_SECONDS)
-            self._clock.at(due, self._balance, window, memory)
+            self._clock.at(due, self._balance, window, state)
 
 
 def _job(request: SimulatedRequest, prompt: tuple[int, ...], phase: Phase) -> Job:
-    return Job(Request("", prompt, _SAMPLING, phase=phase), request.call.output_tokens)
+    return Job(Request("", prompt, _SAMPLING, phase=phase), request.spec.output_tokens)

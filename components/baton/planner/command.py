@@ -8,8 +8,8 @@ import signal
 from baton.balance.settings import Rules
 from baton.bench.interruption import INTERRUPTED_STATUS
 from baton.bench.report.files import check_outputs, write_json
-from baton.bench.report.summary import Limits
-from baton.bench.workloads.flags import recipe_from, workload_from
+from baton.bench.report.summary import LatencyLimits
+from baton.bench.workloads.flags import dataset_from, workload_from
 from baton.bench.workloads.workload import Workload, describe, reusable_tokens
 from baton.errors import BatonError
 from baton.graph.hardware import find_hardware
@@ -38,15 +38,15 @@ def _plan(arguments: argparse.Namespace) -> None:
     check_outputs(
         arguments.json, arguments.plot, {"--step-times": path, "--trace": arguments.trace}
     )
-    recipe = recipe_from(arguments)
-    scenario = _scenario(arguments, profile, workload_from(recipe, arguments))
+    dataset = dataset_from(arguments)
+    scenario = _scenario(arguments, profile, workload_from(dataset, arguments))
     layouts = _layouts(arguments, scenario)
     title = _title(scenario)
     print(f"{title}\n{describe(scenario.workload)}", flush=True)
     results = sweep(scenario, layouts, arguments.jobs or find_hardware(os.environ).cores)
     print(f"\n{render(results)}", flush=True)
     if arguments.json:
-        values = vars(arguments) | dataclasses.asdict(recipe) | dataclasses.asdict(scenario.rules)
+        values = vars(arguments) | dataclasses.asdict(dataset) | dataclasses.asdict(scenario.rules)
         values |= {name: getattr(scenario, name) for name in ("max_batch_size", "num_kv_blocks")}
         choice = recommended(results)
         content = {
@@ -65,24 +65,25 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 def _scenario(arguments: argparse.Namespace, profile: Profile, workload: Workload) -> Scenario:
     given = {
-        each.name: each.convert(text, each.flag)
-        for each in settings_of(Rules)
-        if (text := getattr(arguments, each.name)) is not None
+        setting.name: setting.convert(text, setting.flag)
+        for setting in settings_of(Rules)
+        if (text := getattr(arguments, setting.name)) is not None
     }
     rules, engine = Rules(**given), profile.engine
     blocks = arguments.num_kv_blocks or engine.num_blocks or 0
-    room = min(engine.max_seq_len, blocks * engine.layout.block_size)
-    if (longest := max(call.input_tokens + call.output_tokens for call in workload.calls)) > room:
+    max_tokens = min(engine.max_seq_len, blocks * engine.layout.block_size)
+    longest = max(request.input_tokens + request.output_tokens for request in workload.requests)
+    if longest > max_tokens:
         raise BatonError(
-            f"a request has {longest:,} tokens, and a worker's context and KV cache hold {room:,}; "
-            "shorten it (for a trace, with --max-input-tokens)"
+            f"a request has {longest:,} tokens, and a worker's context and KV cache "
+            f"hold {max_tokens:,}; shorten it (for a trace, with --max-input-tokens)"
         )
-    shares_prefixes = max(reusable_tokens(workload.calls)) >= engine.layout.block_size
+    shares_prefixes = max(reusable_tokens(workload.requests)) >= engine.layout.block_size
     return Scenario(
         profile=profile,
         workload=workload,
         workers=arguments.gpus,
-        limits=Limits(rules.ttft, rules.itl, arguments.pause),
+        limits=LatencyLimits(rules.ttft, rules.itl, arguments.pause),
         rules=rules,
         num_kv_blocks=blocks,
         max_batch_size=arguments.max_batch_size or engine.max_batch_size,
@@ -96,7 +97,7 @@ def _layouts(arguments: argparse.Namespace, scenario: Scenario) -> list[ClusterL
     workers, rules = scenario.workers, scenario.rules
     measured = scenario.profile.engine.max_num_tokens
     halves = [measured >> n for n in range(_UNSPLIT_BUDGETS)]
-    budgets = [each for each in halves if each >= scenario.max_batch_size] or [measured]
+    budgets = [budget for budget in halves if budget >= scenario.max_batch_size] or [measured]
     counts = sorted(set(arguments.prefill_workers or range(1, workers)))
     if counts and counts[-1] >= workers:
         raise BatonError(f"--prefill-workers {counts[-1]} leaves none of {workers} for decode")

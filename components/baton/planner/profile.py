@@ -75,7 +75,7 @@ def read_profile(path: Path) -> Profile:
         file = msgspec.json.decode(text, type=_File)
     except (msgspec.DecodeError, ValueError) as error:
         raise BatonError(f"{path} is not from `baton bench engine --json`: {error}") from None
-    decode = [each for each in file.decode if each.sampling == "greedy"]
+    decode = [step for step in file.decode if step.sampling == "greedy"]
     if problem := _problem(file, decode):
         raise BatonError(f"{path} {problem}")
     engine, layout = file.engine, file.engine.layout
@@ -94,18 +94,18 @@ def read_profile(path: Path) -> Profile:
 def _problem(file: _File, decode: list[DecodeStep]) -> str | None:
     engine, again = file.engine, "; run `baton bench engine` again, to its end, with"
     sizes = [engine.num_blocks or 0, engine.layout.block_size, engine.max_num_tokens]
-    sizes += [engine.max_batch_size, *(each.batch for each in decode)]
-    sizes += [each.tokens for each in file.prompt_steps]
-    if min(sizes) < 1 or any(each.ms <= 0 for each in decode + list(file.prompt_steps)):
+    sizes += [engine.max_batch_size, *(step.batch for step in decode)]
+    sizes += [step.tokens for step in file.prompt_steps]
+    if min(sizes) < 1 or any(step.ms <= 0 for step in decode + list(file.prompt_steps)):
         return "has a size or a time that is not above 0"
-    if unknown := {each.sampling for each in file.decode} - {"greedy", "top-p"}:
+    if unknown := {step.sampling for step in file.decode} - {"greedy", "top-p"}:
         return f"has decode steps with the unknown sampling {min(unknown)!r}"
     if engine.layout.dtype not in _VALUE_BYTES:
         return f"has the unknown dtype {engine.layout.dtype!r}"
-    contexts = Counter(batch for batch, _ in {(each.batch, each.context) for each in decode})
+    contexts = Counter(batch for batch, _ in {(step.batch, step.context) for step in decode})
     if len(contexts) < 2 or max(contexts.values()) < 2:
         return f"has too few decode steps{again} two or more values of --batch and of --context"
-    alone = {each.tokens for each in file.prompt_steps if not each.streams}
+    alone = {step.tokens for step in file.prompt_steps if not step.streams}
     if len(alone) < 3 or sum(tokens <= engine.max_num_tokens for tokens in alone) < 2:
         return f"has too few prompt steps{again} the default --chunk"
     return None

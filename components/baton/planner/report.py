@@ -2,58 +2,68 @@
 
 from collections.abc import Sequence
 
-from baton.bench.report.summary import Spread
-from baton.bench.report.table import aligned, figure
+from baton.bench.report.summary import Distribution
+from baton.bench.report.table import align_columns, format_number
 from baton.planner.result import Result
 from baton.planner.sweep import best
 
-_WORTH_A_CHANGE = 1.02  # a smaller gain does not pay for a layout with more parts
-_ENOUGH = 0.9
+_MIN_GAIN = 1.02  # a smaller gain does not pay for a layout with more parts
+_ENOUGH_GOOD_SHARE = 0.9
 _HEADINGS = (
     ("Simulated", "Goodput,", "Within", "First token, ms", "Between tokens, ms", "Pause, ms"),
     ("", "requests/s", "limits", "p50 / p99", "p50 / p99", "p99"),
 )
 
 
-def best_of_each(results: Sequence[Result]) -> dict[str, Result]:
+def best_by_kind(results: Sequence[Result]) -> dict[str, Result]:
     """By kind, the simplest first."""
-    kinds = dict.fromkeys(each.layout.kind for each in results)
-    return {kind: best(each for each in results if each.layout.kind == kind) for kind in kinds}
+    kinds = dict.fromkeys(result.layout.kind for result in results)
+    return {
+        kind: best(result for result in results if result.layout.kind == kind) for kind in kinds
+    }
 
 
 def recommended(results: Sequence[Result]) -> Result:
-    finalists = best_of_each(results).values()
-    most = max(each.good_requests_per_second for each in finalists)
+    best_results = best_by_kind(results).values()
+    best_goodput = max(result.good_requests_per_second for result in best_results)
     return next(
-        each for each in finalists if each.good_requests_per_second * _WORTH_A_CHANGE >= most
+        result
+        for result in best_results
+        if result.good_requests_per_second * _MIN_GAIN >= best_goodput
     )
 
 
 def render(results: Sequence[Result]) -> str:
     rows = [*_HEADINGS, *map(_row, results)]
-    return "\n".join([*map(str.rstrip, aligned(rows)), "", *_verdict(results)])
+    return "\n".join([*map(str.rstrip, align_columns(rows)), "", *_recommendation(results)])
 
 
 def _row(result: Result) -> tuple[str, ...]:
     return (
         result.layout.name,
-        figure(result.good_requests_per_second),
+        format_number(result.good_requests_per_second),
         f"{result.good_share:.1%}",
-        _middle_and_tail(result.ttft_ms),
-        _middle_and_tail(result.request_itl_ms),
-        figure(result.pause_ms.p99 if result.pause_ms else None),
+        _p50_and_p99(result.ttft_ms),
+        _p50_and_p99(result.request_itl_ms),
+        format_number(result.pause_ms.p99 if result.pause_ms else None),
     )
 
 
-def _middle_and_tail(spread: Spread | None) -> str:
-    return f"{figure(spread.p50)} / {figure(spread.p99)}" if spread else figure(None)
+def _p50_and_p99(distribution: Distribution | None) -> str:
+    return (
+        f"{format_number(distribution.p50)} / {format_number(distribution.p99)}"
+        if distribution
+        else format_number(None)
+    )
 
 
-def _verdict(results: Sequence[Result]) -> list[str]:
-    finalists, choice = best_of_each(results), recommended(results)
+def _recommendation(results: Sequence[Result]) -> list[str]:
+    best_results, choice = best_by_kind(results), recommended(results)
     lines = []
-    if balancer := finalists.get("balancer"):
-        fixed, unsplit = (_against(balancer, finalists[kind]) for kind in ("fixed", "unsplit"))
+    if balancer := best_results.get("balancer"):
+        fixed, unsplit = (
+            _goodput_ratio(balancer, best_results[kind]) for kind in ("fixed", "unsplit")
+        )
         count = len(balancer.moves)
         lines.append(
             f"In simulation the balancer makes {count} move{'s' * (count != 1)}. Its goodput is "
@@ -62,14 +72,14 @@ def _verdict(results: Sequence[Result]) -> list[str]:
     if not choice.good_share:
         return [*lines, "In simulation no request meets the limits. Loosen them, or add GPUs."]
     lines.append(f"Recommended, by simulation: {choice.layout.name}.")
-    if choice.good_share < _ENOUGH:
+    if choice.good_share < _ENOUGH_GOOD_SHARE:
         lines.append(
             f"Even so only {choice.good_share:.0%} of requests meet the limits; try more GPUs."
         )
     return lines
 
 
-def _against(result: Result, other: Result) -> str:
+def _goodput_ratio(result: Result, other: Result) -> str:
     if not other.good_requests_per_second:
         return "above" if result.good_requests_per_second else "0, like"
     return f"{result.good_requests_per_second / other.good_requests_per_second:.2f} times"

@@ -6,8 +6,8 @@ from collections import Counter
 import msgspec
 import numpy as np
 
-from baton.bench.report.summary import Spread, spread_of
-from baton.planner.cluster import Cluster, MadeMove
+from baton.bench.report.summary import Distribution, distribution_ms
+from baton.planner.cluster import Cluster, RecordedMove
 from baton.planner.scenario import ClusterLayout, Scenario
 
 _SLICES = 40
@@ -23,10 +23,10 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     output_tokens_per_second: float
     cached_tokens: int
     preemptions: int
-    ttft_ms: Spread | None
-    request_itl_ms: Spread | None
-    pause_ms: Spread | None
-    moves: list[MadeMove]
+    ttft_ms: Distribution | None
+    request_itl_ms: Distribution | None
+    pause_ms: Distribution | None
+    moves: list[RecordedMove]
 
 
 def simulate(scenario: Scenario, layout: ClusterLayout) -> Result:
@@ -36,32 +36,32 @@ def simulate(scenario: Scenario, layout: ClusterLayout) -> Result:
         cluster.run()
     finally:
         gc.enable()
-    calls, requests = scenario.workload.calls, cluster.done
-    assert len(requests) == len(calls), f"{layout.name}: requests were left waiting"
+    specs, requests = scenario.workload.requests, cluster.done
+    assert len(requests) == len(specs), f"{layout.name}: requests were left waiting"
     good = [request for request in requests if scenario.limits.met_by(request)]
     seconds = max(request.last_at for request in requests)
     # A backlog costs a layout its late requests, and should not also stretch the divisor.
-    arrivals = [call.arrival for call in calls if call.arrival is not None and call.after is None]
-    span = max(arrivals) if len(arrivals) == len(calls) else 0
+    arrivals = [spec.arrival for spec in specs if spec.arrival is not None and spec.after is None]
+    arrival_seconds = max(arrivals) if len(arrivals) == len(specs) else 0
     sent, met = (
-        Counter(call.group for call in calls),
-        Counter(request.call.group for request in good),
+        Counter(spec.group for spec in specs),
+        Counter(request.spec.group for request in good),
     )
     return Result(
         layout=layout,
-        good_requests_per_second=len(good) / (span or seconds),
-        good_share=len(good) / len(calls),
+        good_requests_per_second=len(good) / (arrival_seconds or seconds),
+        good_share=len(good) / len(specs),
         good_share_by_group={group: met[group] / n for group, n in sent.items() if group},
         good_share_over_time=_over_time(
-            [each.due for each in requests], [each.due for each in good]
+            [request.due for request in requests], [request.due for request in good]
         ),
         seconds=seconds,
         output_tokens_per_second=sum(request.tokens for request in requests) / seconds,
         cached_tokens=sum(request.cached_tokens for request in requests),
         preemptions=sum(worker.scheduler.preemptions for worker in cluster.workers),
-        ttft_ms=spread_of(request.ttft for request in requests),
-        request_itl_ms=spread_of(request.mean_gap for request in requests),
-        pause_ms=spread_of(request.longest_pause for request in requests),
+        ttft_ms=distribution_ms(request.ttft for request in requests),
+        request_itl_ms=distribution_ms(request.mean_itl for request in requests),
+        pause_ms=distribution_ms(request.longest_pause for request in requests),
         moves=cluster.moves,
     )
 

@@ -18,7 +18,7 @@ class Router:
         )  # still to compute
         self._costs: dict[SimulatedWorker, float] = dict.fromkeys(workers, 0)
 
-    def join(self, worker: SimulatedWorker) -> None:
+    def add_worker(self, worker: SimulatedWorker) -> None:
         self.workers.append(worker)
         self._costs.setdefault(worker, 0)
         self._prompt_blocks.setdefault(worker, 0)
@@ -29,9 +29,12 @@ class Router:
         blocks = pool.blocks_for(job.prompt_len)
         if self._credits_cache:
             digests = job.sequences[0].digests(0, blocks - 1, pool.block_size)
-            found = {each: len(each.pool.find_prefix(digests)) for each in self.workers}
+            found = {worker: len(worker.pool.find_prefix(digests)) for worker in self.workers}
             chosen = min(
-                found, key=lambda each: self._costs[each] - self._credit(each, blocks, found[each])
+                found,
+                key=lambda worker: (
+                    self._costs[worker] - self._credit(worker, blocks, found[worker])
+                ),
             )
             blocks -= found[chosen]
         else:
@@ -41,7 +44,7 @@ class Router:
         self.workers.append(chosen)
         return chosen, blocks
 
-    def book(
+    def add_load(
         self, worker: SimulatedWorker, *, prompt: int = 0, held: int = 0, requests: int = 0
     ) -> None:
         """Add to a worker's blocks to compute, blocks held and requests, or take from them."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from baton.balance.settings import Rules
-from baton.bench.report.summary import Limits
+from baton.bench.report.summary import LatencyLimits
 from baton.bench.workloads.workload import Workload
 from baton.planner.profile import Profile
 
@@ -14,7 +14,7 @@ class Scenario:
     profile: Profile
     workload: Workload
     workers: int
-    limits: Limits
+    limits: LatencyLimits
     rules: Rules
     num_kv_blocks: int
     max_batch_size: int

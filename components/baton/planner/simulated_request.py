@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from baton.bench.workloads.workload import Call
+from baton.bench.workloads.workload import RequestSpec
 
 
 @dataclass(slots=True, eq=False)
 class SimulatedRequest:
     index: int
-    call: Call
+    spec: RequestSpec
     due: float
     tokens: int = 0
     first_at: float = 0
@@ -21,7 +21,7 @@ class SimulatedRequest:
         return self.first_at - self.due
 
     @property
-    def mean_gap(self) -> float | None:
+    def mean_itl(self) -> float | None:
         return (self.last_at - self.first_at) / (self.tokens - 1) if self.tokens > 1 else None
 
     def receive(self, now: float, tokens: int = 1, pause: float | None = None) -> None:

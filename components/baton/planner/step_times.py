@@ -36,28 +36,28 @@ class StepTimes:
         """Each of `decode` is a mean over `steps`. All ran with `budget` tokens to a step."""
         reads = [
             # Streams grow while they are timed, and while the later prompts are computed.
-            (each, each.batch * (each.context + (steps + each.batch * each.context / budget) / 2))
-            for each in decode
+            (step, step.batch * (step.context + (steps + step.batch * step.context / budget) / 2))
+            for step in decode
         ]
         self.per_cached_token = _slope_within_batches(reads)
         self._streams = _Curve(
             {
                 batch: statistics.fmean(
                     # The cache cannot account for a whole step, whatever noise suggests.
-                    max(each.ms / 1e3 - self.per_cached_token * tokens, each.ms / 1e4)
-                    for each, tokens in reads
-                    if each.batch == batch
+                    max(step.ms / 1e3 - self.per_cached_token * tokens, step.ms / 1e4)
+                    for step, tokens in reads
+                    if step.batch == batch
                 )
-                for batch in {each.batch for each in decode}
+                for batch in {step.batch for step in decode}
             }
         )
-        alone = {each.tokens: each.ms / 1e3 for each in prompts if not each.streams}
+        alone = {step.tokens: step.ms / 1e3 for step in prompts if not step.streams}
         self._per_pair = _attention_cost(alone, budget)
         self._rows = _Curve(
             {n: max(t - self._per_pair * n * n, t / 10) for n, t in alone.items() if n <= budget}
         )
         self._per_stream = 0.0
-        if extras := [self._extra_per_stream(each) for each in prompts if each.streams]:
+        if extras := [self._extra_per_stream(step) for step in prompts if step.streams]:
             self._per_stream = max(0, statistics.median(extras))
 
     def decode(self, streams: int, cached_tokens: int) -> float:
@@ -82,9 +82,9 @@ class StepTimes:
 
 def _slope_within_batches(reads: Sequence[tuple[DecodeStep, float]]) -> float:
     """Least squares, with an intercept of its own for each batch size."""
-    batches = sorted({each.batch for each, _ in reads})
-    terms = [[tokens, *(each.batch == batch for batch in batches)] for each, tokens in reads]
-    fit = np.linalg.lstsq(np.array(terms), [each.ms / 1e3 for each, _ in reads], rcond=None)
+    batches = sorted({step.batch for step, _ in reads})
+    terms = [[tokens, *(step.batch == batch for batch in batches)] for step, tokens in reads]
+    fit = np.linalg.lstsq(np.array(terms), [step.ms / 1e3 for step, _ in reads], rcond=None)
     return max(0.0, float(fit[0][0]))
 
 

@@ -18,21 +18,21 @@ _inherited: list[Scenario] = []  # by a forked process, which spares a copy for 
 def sweep(scenario: Scenario, layouts: Sequence[ClusterLayout], jobs: int) -> list[Result]:
     """The results of `layouts`, and then of the balancer, which starts from the best ratio."""
     rules = scenario.rules
-    starts = [
-        each
-        for each in layouts
-        if each.kind == "fixed"
-        and each.prefill >= rules.min_prefill
-        and each.decode >= rules.min_decode
+    balancer_starts = [
+        layout
+        for layout in layouts
+        if layout.kind == "fixed"
+        and layout.prefill >= rules.min_prefill
+        and layout.decode >= rules.min_decode
     ]
     results: dict[ClusterLayout, Result] = {}
-    with Progress("simulating", len(layouts) + bool(starts), "layout") as progress:
+    with Progress("simulating", len(layouts) + bool(balancer_starts), "layout") as progress:
         for result in _simulate_all(scenario, layouts, jobs):
             results[result.layout] = result
             progress.advance()
-        ordered = [results[each] for each in layouts]
-        if starts:
-            start = best(results[each] for each in starts).layout
+        ordered = [results[layout] for layout in layouts]
+        if balancer_starts:
+            start = best(results[layout] for layout in balancer_starts).layout
             ordered.append(simulate(scenario, replace(start, kind="balancer")))
             progress.advance()
     return ordered
@@ -42,7 +42,10 @@ def best(results: Iterable[Result]) -> Result:
     """Of those with equal goodput, the one whose slowest first tokens come soonest."""
     return max(
         results,
-        key=lambda each: (each.good_requests_per_second, -each.ttft_ms.p99 if each.ttft_ms else 0),
+        key=lambda result: (
+            result.good_requests_per_second,
+            -result.ttft_ms.p99 if result.ttft_ms else 0,
+        ),
     )
 
 
@@ -50,12 +53,12 @@ def _simulate_all(
     scenario: Scenario, layouts: Sequence[ClusterLayout], jobs: int
 ) -> Iterator[Result]:
     if min(jobs, len(layouts)) == 1:
-        yield from (simulate(scenario, each) for each in layouts)
+        yield from (simulate(scenario, layout) for layout in layouts)
         return
     context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(min(jobs, len(layouts)), context, _enter, (scenario,)) as pool:
+    with ProcessPoolExecutor(min(jobs, len(layouts)), context, _init_process, (scenario,)) as pool:
         try:
-            for future in as_completed([pool.submit(_simulate, each) for each in layouts]):
+            for future in as_completed([pool.submit(_simulate, layout) for layout in layouts]):
                 yield future.result()
         except BrokenProcessPool:
             raise BatonError("a simulation was killed; if memory ran out, lower --jobs") from None
@@ -65,7 +68,7 @@ def _simulate_all(
             raise
 
 
-def _enter(scenario: Scenario) -> None:
+def _init_process(scenario: Scenario) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _inherited.append(scenario)

@@ -13,7 +13,7 @@ WINDOW_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Reading:
+class ProcessMetrics:
     """All three are empty for a process that does not answer."""
 
     member: Member
@@ -27,27 +27,31 @@ class History:
     def __init__(self) -> None:
         self._scrapes: dict[tuple[str, int | None], deque[Scrape]] = {}
 
-    def read(self, members: Sequence[Member]) -> list[Reading]:
+    def read(self, members: Sequence[Member]) -> list[ProcessMetrics]:
         with ThreadPoolExecutor(32) as pool:  # so that a frozen process delays no other
             return self.add(members, list(pool.map(scrape, (m.metrics_url for m in members))))
 
-    def add(self, members: Sequence[Member], scrapes: Sequence[Scrape | None]) -> list[Reading]:
+    def add(
+        self, members: Sequence[Member], scrapes: Sequence[Scrape | None]
+    ) -> list[ProcessMetrics]:
         # By process id too, since a restart sets the counters back.
         keys = [(member.name, member.pid) for member in members]
         self._scrapes = {key: self._scrapes.get(key, deque()) for key in keys}
         return [
-            _reading(member, self._scrapes[key], latest)
+            _process_metrics(member, self._scrapes[key], latest)
             for member, key, latest in zip(members, keys, scrapes, strict=True)
         ]
 
 
-def _reading(member: Member, earlier: deque[Scrape], now: Scrape | None) -> Reading:
+def _process_metrics(member: Member, earlier: deque[Scrape], now: Scrape | None) -> ProcessMetrics:
     if now is None:
-        return Reading(member, Scrape(), Scrape(), Scrape())
+        return ProcessMetrics(member, Scrape(), Scrape(), Scrape())
     earlier.append(now)
     while len(earlier) > 1 and now.seconds - earlier[1].seconds >= WINDOW_SECONDS:
         earlier.popleft()
-    older = [each for each in earlier if now.seconds - each.seconds >= RATE_SECONDS]
+    older = [past for past in earlier if now.seconds - past.seconds >= RATE_SECONDS]
     recent = now - (older[-1] if older else earlier[0])
     is_windowed = now.seconds - earlier[0].seconds >= WINDOW_SECONDS
-    return Reading(member, now, recent, now - earlier[0] if is_windowed else now, is_windowed)
+    return ProcessMetrics(
+        member, now, recent, now - earlier[0] if is_windowed else now, is_windowed
+    )

@@ -37,15 +37,17 @@ class Scrape:
         return Scrape(
             self.seconds - earlier.seconds,
             {
-                name: {key: n - earlier.series.get(name, {}).get(key, 0) for key, n in each.items()}
-                for name, each in self.series.items()
+                name: {
+                    key: n - earlier.series.get(name, {}).get(key, 0) for key, n in samples.items()
+                }
+                for name, samples in self.series.items()
             },
         )
 
     def __add__(self, other: "Scrape") -> "Scrape":
-        series = {name: dict(each) for name, each in self.series.items()}
-        for name, each in other.series.items():
-            for key, value in each.items():
+        series = {name: dict(samples) for name, samples in self.series.items()}
+        for name, samples in other.series.items():
+            for key, value in samples.items():
                 series.setdefault(name, {})[key] = series.get(name, {}).get(key, 0) + value
         return Scrape(max(self.seconds, other.seconds), series)
 
@@ -60,12 +62,12 @@ class Scrape:
         count = self.value(f"{histogram}_count")
         return self.value(f"{histogram}_sum") / count if count else None
 
-    def quantile(self, histogram: str, share: float) -> float | None:
+    def quantile(self, histogram: str, fraction: float) -> float | None:
         """Linear within its bucket, as Prometheus has it."""
         counts: defaultdict[float, float] = defaultdict(float)
         for key, count in self.series.get(f"{histogram}_bucket", {}).items():
             counts[float(dict(key)["le"])] += count
-        rank, low, below = share * counts[math.inf], 0.0, 0.0
+        rank, low, below = fraction * counts[math.inf], 0.0, 0.0
         for high, count in sorted(counts.items()):
             if count >= rank > 0:
                 part = (rank - below) / (count - below)

@@ -8,10 +8,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from baton.top.history import RATE_SECONDS, WINDOW_SECONDS, Reading
+from baton.top.history import RATE_SECONDS, WINDOW_SECONDS, ProcessMetrics
 from baton.top.scrape import Scrape
-from baton.top.units import ABSENT, amount, duration, share, speed
-from baton.top.warnings import findings
+from baton.top.units import ABSENT, format_count, format_duration, format_share, format_speed
+from baton.top.warnings import find_warnings
 
 # For each state of a block: its cell, its cell in ASCII, and its colour.
 _CELLS = {
@@ -33,13 +33,15 @@ _MAX_BAR = 30
 _MIN_BAR = 7
 
 
-def frame(readings: Sequence[Reading], width: int, ascii_only: bool = False) -> RenderableType:
-    frontends = [each for each in readings if each.member.role == "frontend"]
-    workers = [each for each in readings if each.member.is_worker]
+def frame(
+    processes: Sequence[ProcessMetrics], width: int, ascii_only: bool = False
+) -> RenderableType:
+    frontends = [process for process in processes if process.member.role == "frontend"]
+    workers = [process for process in processes if process.member.is_worker]
     # Above the workers, of which a terminal may show only the first.
-    warnings = "".join(f"\n! {finding}" for finding in findings(readings))
+    warnings = "".join(f"\n! {warning}" for warning in find_warnings(processes))
     span = "since the start"
-    if any(each.is_windowed for each in readings):
+    if any(process.is_windowed for process in processes):
         span = f"over {WINDOW_SECONDS} s"
     return Group(
         _traffic(frontends),
@@ -60,8 +62,8 @@ def bar_cells(blocks: Mapping[str, float], width: int) -> dict[str, int]:
     return cells
 
 
-def _traffic(frontends: Sequence[Reading]) -> RenderableType:
-    if not any(each.now.series for each in frontends):
+def _traffic(frontends: Sequence[ProcessMetrics]) -> RenderableType:
+    if not any(frontend.now.series for frontend in frontends):
         return Text("No frontend answers.", "bold red")
     now, recent, window = (
         functools.reduce(operator.add, scrapes)
@@ -70,8 +72,8 @@ def _traffic(frontends: Sequence[Reading]) -> RenderableType:
     requests = "dynamo_frontend_requests_total"
     summary = Text.assemble(
         ("Frontend  ", "bold"),
-        f"{amount(recent.rate(requests))} requests/s   ",
-        f"{amount(recent.rate('dynamo_frontend_output_tokens_total'))} tokens/s   ",
+        f"{format_count(recent.rate(requests))} requests/s   ",
+        f"{format_count(recent.rate('dynamo_frontend_output_tokens_total'))} tokens/s   ",
         f"{now.value('dynamo_frontend_inflight_requests'):.0f} open   ",
         f"{window.value(requests, status='success'):.0f} answered   ",
         f"{window.value(requests, status='error'):.0f} failed",
@@ -80,11 +82,13 @@ def _traffic(frontends: Sequence[Reading]) -> RenderableType:
     for name in ("p50", "p90", "p99"):
         table.add_column(name, justify="right", min_width=7)
     for title, histogram in _LATENCIES.items():
-        table.add_row(title, *(duration(window.quantile(histogram, q)) for q in (0.5, 0.9, 0.99)))
+        table.add_row(
+            title, *(format_duration(window.quantile(histogram, q)) for q in (0.5, 0.9, 0.99))
+        )
     return Group(summary, table)
 
 
-def _workers(workers: Sequence[Reading], width: int, ascii_only: bool) -> RenderableType:
+def _workers(workers: Sequence[ProcessMetrics], width: int, ascii_only: bool) -> RenderableType:
     if not workers:
         return Text("No worker is running.", "bold red")
     rows = [_row(worker) for worker in workers]
@@ -110,21 +114,21 @@ def _workers(workers: Sequence[Reading], width: int, ascii_only: bool) -> Render
     return table
 
 
-def _row(worker: Reading) -> dict[str, str]:
+def _row(worker: ProcessMetrics) -> dict[str, str]:
     member, now, recent, window = worker.member, worker.now, worker.recent, worker.window
     blocks, prompt = _blocks(now), "baton_prompt_tokens_total"
     states = ("waiting", "transferring", "running")
     measured = {
-        "REQUESTS": "/".join(f"{now.value('baton_requests', state=each):.0f}" for each in states),
+        "REQUESTS": "/".join(f"{now.value('baton_requests', state=state):.0f}" for state in states),
         "KV POOL": "",
-        "USED": share(blocks["active"] + blocks["leased"], sum(blocks.values())),
-        "HITS": share(window.value(prompt, source="cached"), window.value(prompt)),
-        "IN/S": amount(recent.rate(prompt, source="computed")),
-        "OUT/S": amount(recent.rate("baton_generated_tokens_total")),
-        "TRANSFER": speed(recent.rate("baton_kv_transfer_bytes_total")),
-        "QUEUE": duration(window.mean("baton_queue_time_seconds")),
-        "STEP": duration(window.mean("baton_step_time_seconds")),
-        "PULL": duration(window.mean("baton_kv_transfer_seconds")),
+        "USED": format_share(blocks["active"] + blocks["leased"], sum(blocks.values())),
+        "HITS": format_share(window.value(prompt, source="cached"), window.value(prompt)),
+        "IN/S": format_count(recent.rate(prompt, source="computed")),
+        "OUT/S": format_count(recent.rate("baton_generated_tokens_total")),
+        "TRANSFER": format_speed(recent.rate("baton_kv_transfer_bytes_total")),
+        "QUEUE": format_duration(window.mean("baton_queue_time_seconds")),
+        "STEP": format_duration(window.mean("baton_step_time_seconds")),
+        "PULL": format_duration(window.mean("baton_kv_transfer_seconds")),
     }
     if "baton_requests" not in now.series:
         measured = dict.fromkeys(measured, ABSENT)
@@ -147,7 +151,7 @@ def _cell(state: str, ascii_only: bool, count: int = 1) -> Text:
 
 
 def _legend(ascii_only: bool) -> RenderableType:
-    pool = Text("  ").join(Text.assemble(_cell(each, ascii_only), f" {each}") for each in _CELLS)
+    pool = Text("  ").join(Text.assemble(_cell(state, ascii_only), f" {state}") for state in _CELLS)
     return Group(
         Text.assemble(pool, ("   REQUESTS: waiting/transferring/running", "dim")),
         Text(

@@ -3,7 +3,7 @@
 ABSENT = "-"
 
 
-def duration(seconds: float | None) -> str:
+def format_duration(seconds: float | None) -> str:
     if seconds is None:
         return ABSENT
     if seconds >= 0.9995:
@@ -11,17 +11,17 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
 
 
-def amount(value: float) -> str:
+def format_count(value: float) -> str:
     if value >= 9999.5:
         return f"{value / 1000:.0f}k"
     return f"{value:.{1 if 0 < value < 10 else 0}f}"
 
 
-def speed(bytes_a_second: float) -> str:
+def format_speed(bytes_a_second: float) -> str:
     if bytes_a_second >= 1e9:
-        return f"{amount(bytes_a_second / 1e9)} GB/s"
-    return f"{amount(bytes_a_second / 1e6)} MB/s"
+        return f"{format_count(bytes_a_second / 1e9)} GB/s"
+    return f"{format_count(bytes_a_second / 1e6)} MB/s"
 
 
-def share(part: float, whole: float) -> str:
+def format_share(part: float, whole: float) -> str:
     return f"{part / whole:.0%}" if whole else ABSENT

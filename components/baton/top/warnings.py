@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 
-from baton.top.history import Reading
-from baton.top.units import duration, speed
+from baton.top.history import ProcessMetrics
+from baton.top.units import format_duration, format_speed
 
 # Both must hold: a small pull is all latency, and a large one takes long on any link.
 SLOW_BYTES_A_SECOND = 1e9
 SLOW_PULL_SECONDS = 0.1
 
 
-def findings(readings: Sequence[Reading]) -> Iterator[str]:
-    prefills = [each.member for each in readings if each.member.role == "prefill"]
+def find_warnings(processes: Sequence[ProcessMetrics]) -> Iterator[str]:
+    prefills = [process.member for process in processes if process.member.role == "prefill"]
     if prefills and not any(member.state == "ready" for member in prefills):
         yield "No prefill worker is ready, so no request is split."
-    for node in sorted({e.member.node or "" for e in readings if e.member.state == "unreachable"}):
+    for node in sorted({e.member.node or "" for e in processes if e.member.state == "unreachable"}):
         yield f"The node {node} does not answer."
-    for reading in readings:
-        for finding in _of_process(reading):
-            yield f"{reading.member.name}: {finding}"
+    for process in processes:
+        for warning in _process_warnings(process):
+            yield f"{process.member.name}: {warning}"
 
 
-def _of_process(reading: Reading) -> Iterator[str]:
-    window = reading.window
-    if reading.member.state == "ready" and reading.member.metrics_url and not reading.now.series:
+def _process_warnings(process: ProcessMetrics) -> Iterator[str]:
+    window = process.window
+    if process.member.state == "ready" and process.member.metrics_url and not process.now.series:
         yield "its metrics port does not answer; it may be frozen."
     if recomputed := window.value("baton_kv_transfers_total", outcome="recomputed"):
         handoffs = window.value("baton_kv_transfers_total")
@@ -36,7 +36,7 @@ def _of_process(reading: Reading) -> Iterator[str]:
             < SLOW_BYTES_A_SECOND
         ):
             yield (
-                f"slow transport: a pull takes {duration(pull)}, at {speed(rate)}. "
+                f"slow transport: a pull takes {format_duration(pull)}, at {format_speed(rate)}. "
                 "Check UCX_TLS and UCX_NET_DEVICES."
             )
     if expired := window.value("baton_kv_expired_leases_total"):

@@ -42,8 +42,8 @@ def watch(state_dir: StateDir, interval: float) -> None:
     console = Console()
     try:
         with Live(console=console, screen=True, auto_refresh=False) as live:
-            for each in _frames(state_dir, interval, console):
-                live.update(each, refresh=True)
+            for screen in _frames(state_dir, interval, console):
+                live.update(screen, refresh=True)
     except KeyboardInterrupt:
         pass
 

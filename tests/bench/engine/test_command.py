@@ -7,7 +7,7 @@ import pytest
 from baton.bench import baseline
 from baton.bench.engine.command import main
 from baton.bench.engine.roofline import matrix_shapes
-from baton.bench.jobs import ModelChoice
+from baton.bench.jobs import ModelOptions
 from baton.bench.shapes import SHAPES, write_shape
 from baton.bench.workloads.prompts import load_tokenizer
 from baton.bench.workloads.synthetic import MultiTurn
@@ -38,7 +38,7 @@ def test_it_reports_each_figure(tiny_model, tmp_path, capsys):
     (generation,) = report["generation"]
     assert (report["format"], report["version"]) == ("baton-bench-engine", 1)
     assert (len(report["decode"]), list(report["floors"]["products_ms"])) == (8, ["1", "4"])
-    prompts = [(each["tokens"], each["streams"]) for each in report["prompt_steps"]]
+    prompts = [(step["tokens"], step["streams"]) for step in report["prompt_steps"]]
     assert prompts[3:] == [(496, 0), (1500, 0), (16, 1), (64, 1), (256, 1), (496, 1), (511, 1)]
     assert read_profile(path).times.step(2, 100, [(0, 100)]) > 0
     assert generation["total_output_tokens"] == 15
@@ -54,7 +54,7 @@ def test_a_context_that_does_not_fit_is_an_error(tiny_model, capsys):
 async def test_the_peer_does_the_same_work_as_the_engine(tiny_model, load_format):
     prompts = [list(range(10, 50)), [70, 80, 90]]
     options = {"model": tiny_model, "device": "cpu", "load_format": load_format}
-    tokens, times = baseline.generate(baseline.load_model(ModelChoice(**options)), prompts, 12)
+    tokens, times = baseline.generate(baseline.load_model(ModelOptions(**options)), prompts, 12)
     assert len(times) == 12
     spec = EngineSpec("baton.engines.builtin.factory:create", options | {"handoff": False})
     client = await InProcessClient.start(spec)
@@ -67,7 +67,7 @@ async def test_the_peer_does_the_same_work_as_the_engine(tiny_model, load_format
 
 
 def test_the_peer_never_batches_a_turn_with_the_one_before():
-    workload = closed_loop(MultiTurn(conversations=2, turns=2).calls(0), 8)
+    workload = closed_loop(MultiTurn(conversations=2, turns=2).sample(0), 8)
     assert list(baseline.batches(workload)) == [[0, 1], [2, 3]]
 
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from baton.bench.report.outcome import Outcome
-from baton.bench.report.summary import Limits, caveats, summarize
+from baton.bench.report.summary import LatencyLimits, caveats, summarize
 from baton.bench.serving.stream import StreamError, StreamReader
-from baton.bench.workloads.workload import Call, Span
+from baton.bench.workloads.workload import RequestSpec, Segment
 
 
 def event(text=None, count=None, finish=None, **fields):
@@ -30,7 +30,7 @@ def read(*pieces):
 def test_a_running_count_tells_how_many_tokens_a_chunk_holds():
     outcome = read(event("", 0), event("", 1), event("abcd", 5), event("", 5, "length"))
     assert outcome.chunks == [(2, 1), (3, 4)]
-    assert (outcome.ttft, outcome.gaps, outcome.longest_pause) == (2, [0.25] * 4, 1)
+    assert (outcome.ttft, outcome.itls, outcome.longest_pause) == (2, [0.25] * 4, 1)
 
 
 @pytest.mark.parametrize(
@@ -39,9 +39,9 @@ def test_a_running_count_tells_how_many_tokens_a_chunk_holds():
 def test_without_one_a_chunk_with_text_is_a_token_and_the_report_says_so(end):
     outcome = read(event(""), event("a"), event("b"), end + b"data: [DONE]\n\n")
     assert outcome.chunks == [(2, 1), (3, 1), (4, 1)]
-    assert (outcome.generated_tokens, outcome.mean_gap) == (5, 0.5)
-    calls = [Call((Span("a", 10),), 5)]
-    (note,) = caveats(calls, [outcome], summarize(calls, [outcome], Limits()))
+    assert (outcome.generated_tokens, outcome.mean_itl) == (5, 0.5)
+    requests = [RequestSpec((Segment("a", 10),), 5)]
+    (note,) = caveats(requests, [outcome], summarize(requests, [outcome], LatencyLimits()))
     assert "chunks of unknown size" in note
 
 
@@ -80,7 +80,9 @@ def outcome_of(index, times, due=0.0, **fields):
     return Outcome(index=index, due=due, sent=due, ended=times[-1], chunks=chunks, **counts)
 
 
-CALLS = [Call((Span("same", 5), Span(str(n), 5)), 3, group="ab"[n // 2]) for n in range(4)]
+CALLS = [
+    RequestSpec((Segment("same", 5), Segment(str(n), 5)), 3, group="ab"[n // 2]) for n in range(4)
+]
 OUTCOMES = [
     outcome_of(0, [0.1, 0.2, 0.3]),
     outcome_of(1, [1.5, 1.6, 1.7], due=1.0),
@@ -90,25 +92,25 @@ OUTCOMES = [
 
 
 def test_a_summary_counts_only_what_completed():
-    summary = summarize(CALLS, OUTCOMES, Limits())
+    summary = summarize(CALLS, OUTCOMES, LatencyLimits())
     assert (summary.completed, summary.failed, summary.errors) == (3, 1, {"broke": 1})
     assert (summary.output_tokens_per_second, summary.requests_per_second) == (4.5, 1.5)
     assert (summary.input_tokens, summary.cached_tokens, summary.reusable_tokens) == (30, 12, 10)
     assert (summary.ttft_ms.p50, summary.ttft_ms.p90) == pytest.approx((200, 440))
     assert (summary.itl_ms.p50, summary.itl_ms.max) == pytest.approx((100, 700))
     assert summary.good_share is None
-    groups = [summarize(CALLS, OUTCOMES, Limits(), name) for name in "ab"]
-    assert [each.output_tokens_per_second for each in groups] == [3, 1.5]
+    groups = [summarize(CALLS, OUTCOMES, LatencyLimits(), name) for name in "ab"]
+    assert [group.output_tokens_per_second for group in groups] == [3, 1.5]
 
 
 @pytest.mark.parametrize(
     ("limits", "good"),
     [
-        (Limits(ttft_ms=600), 3),
-        (Limits(ttft_ms=300), 2),
-        (Limits(itl_ms=450), 3),
-        (Limits(pause_ms=450), 2),
-        (Limits(ttft_ms=300, itl_ms=300), 1),
+        (LatencyLimits(ttft_ms=600), 3),
+        (LatencyLimits(ttft_ms=300), 2),
+        (LatencyLimits(itl_ms=450), 3),
+        (LatencyLimits(pause_ms=450), 2),
+        (LatencyLimits(ttft_ms=300, itl_ms=300), 1),
     ],
 )
 def test_goodput_needs_every_limit_and_no_failure(limits, good):
@@ -127,4 +129,4 @@ def test_goodput_needs_every_limit_and_no_failure(limits, good):
 )
 def test_a_figure_that_would_mislead_gets_a_note(fields, note):
     outcomes = [outcome_of(0, [1, 2, 3], **{"cached_tokens": 0} | fields)]
-    assert note in caveats(CALLS, outcomes, summarize(CALLS, outcomes, Limits()))[0]
+    assert note in caveats(CALLS, outcomes, summarize(CALLS, outcomes, LatencyLimits()))[0]

@@ -49,7 +49,7 @@ def test_conversations_agree_with_the_workers_own_counts(graph, measure, tmp_pat
     assert (summary["input_tokens"], summary["output_tokens"]) == (3 * (128 + 192), 6 * 32)
     assert summary["cached_tokens"] == summary["reusable_tokens"] == cached() - before == 3 * 128
     assert run["groups"]["first turn"]["cached_tokens"] == 0
-    assert all("prefill_worker_id" in each["nvext"]["worker_id"] for each in run["outcomes"])
+    assert all("prefill_worker_id" in outcome["nvext"]["worker_id"] for outcome in run["outcomes"])
     assert "Group: follow-up" in result.stdout
     assert plot.read_bytes().startswith(b"\x89PNG")
 
@@ -60,7 +60,7 @@ def test_text_prompts_have_exact_lengths(graph, measure):
         *("--url", graph.url),
     )
     lengths = [
-        [(each["input_tokens"], each["output_tokens"]) for each in rows]
+        [(row["input_tokens"], row["output_tokens"]) for row in rows]
         for rows in (report["calls"], report["runs"][0]["outcomes"])
     ]
     assert lengths[0] == lengths[1]
@@ -87,9 +87,11 @@ def test_the_peer_stands_beside_a_server(graph, measure, tiny_model):
         "--peer transformers --requests 5 --concurrency 3 --output-tokens 2-20",
         *("--model", tiny_model, "--url", graph.url),
     )
-    server, peer = ([each["output_tokens"] for each in run["outcomes"]] for run in report["runs"])
-    assert server == peer == [call["output_tokens"] for call in report["calls"]]
-    assert len({each["sent"] for each in report["runs"][1]["outcomes"]}) == 2
+    server, peer = (
+        [outcome["output_tokens"] for outcome in run["outcomes"]] for run in report["runs"]
+    )
+    assert server == peer == [request["output_tokens"] for request in report["calls"]]
+    assert len({outcome["sent"] for outcome in report["runs"][1]["outcomes"]}) == 2
 
 
 def test_ctrl_c_reports_what_finished_and_stops_the_graph(tiny_model, tmp_path):

@@ -5,25 +5,25 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from baton.bench.report.outcome import Outcome
-from baton.bench.serving.client import RequestStyle, connect
+from baton.bench.serving.client import RequestOptions, connect
 from baton.bench.serving.load_generator import LoadGenerator
 from baton.bench.workloads.synthetic import Fixed, MultiTurn
 from baton.bench.workloads.workload import closed_loop, open_loop
 
 
-async def play(workload, answer):
+async def run(workload, answer):
     outcomes = []
 
     async def send(body, outcome, clock):
         await answer(outcome)
 
     await asyncio.wait_for(LoadGenerator(workload, lambda _: b"", send, outcomes.append).run(), 20)
-    assert sorted(each.index for each in outcomes) == list(range(len(workload.calls)))
-    return sorted(outcomes, key=lambda each: each.index)
+    assert sorted(outcome.index for outcome in outcomes) == list(range(len(workload.requests)))
+    return sorted(outcomes, key=lambda outcome: outcome.index)
 
 
 async def test_a_closed_loop_fills_its_slots_and_keeps_turns_in_order():
-    workload = closed_loop(MultiTurn(conversations=5, turns=4).calls(0), 3)
+    workload = closed_loop(MultiTurn(conversations=5, turns=4).sample(0), 3)
     running, counts = set(), []
 
     async def answer(outcome):
@@ -32,10 +32,10 @@ async def test_a_closed_loop_fills_its_slots_and_keeps_turns_in_order():
         await asyncio.sleep(0.001 * (1 + outcome.index % 4))
         running.remove(outcome.index)
 
-    outcomes = await play(workload, answer)
+    outcomes = await run(workload, answer)
     assert max(counts) == 3
-    for call, outcome in zip(workload.calls[5:], outcomes[5:], strict=True):
-        assert outcome.sent >= outcomes[call.after].ended
+    for request, outcome in zip(workload.requests[5:], outcomes[5:], strict=True):
+        assert outcome.sent >= outcomes[request.after].ended
 
 
 async def test_an_open_loop_waits_for_no_answer_and_counts_from_the_schedule():
@@ -46,23 +46,23 @@ async def test_an_open_loop_waits_for_no_answer_and_counts_from_the_schedule():
             time.sleep(0.05)  # the generator itself falls behind
         await all_open.wait()
 
-    outcomes = await play(open_loop(Fixed(requests=3).calls(0), times), answer)
-    assert [each.due for each in outcomes] == times
+    outcomes = await run(open_loop(Fixed(requests=3).sample(0), times), answer)
+    assert [outcome.due for outcome in outcomes] == times
     assert outcomes[1].sent >= 0.05
 
 
 async def test_in_an_open_loop_a_turn_is_due_once_the_last_has_ended():
-    workload = open_loop(MultiTurn(conversations=1, turns=2).calls(0), [0, 0])
-    first, second = await play(workload, lambda _: asyncio.sleep(0.01))
+    workload = open_loop(MultiTurn(conversations=1, turns=2).sample(0), [0, 0])
+    first, second = await run(workload, lambda _: asyncio.sleep(0.01))
     assert second.due == first.ended
 
 
 async def error_from(handler, timeout=20):
     app = web.Application()
     app.router.add_post("/v1/completions", handler)
-    style = RequestStyle("ids", {}, timeout, api_key="sesame")
+    options = RequestOptions("ids", {}, timeout, api_key="sesame")
     outcome = Outcome(index=0, due=0, sent=0)
-    async with TestServer(app) as server, connect(str(server.make_url("/v1")), style) as client:
+    async with TestServer(app) as server, connect(str(server.make_url("/v1")), options) as client:
         await client.send(b"{}", outcome, time.perf_counter)
     return outcome.error
 
@@ -105,8 +105,8 @@ async def test_a_kept_connection_that_the_server_drops_is_no_error_but_a_new_one
 
     app = web.Application()
     app.router.add_post("/v1/completions", answer_once_per_connection)
-    style, errors = RequestStyle("ids", {}, 20), []
-    async with TestServer(app) as server, connect(str(server.make_url("/v1")), style) as client:
+    options, errors = RequestOptions("ids", {}, 20), []
+    async with TestServer(app) as server, connect(str(server.make_url("/v1")), options) as client:
         for refusing in (False, False, True):  # noqa: B007
             outcome = Outcome(index=0, due=0, sent=0)
             await client.send(b"{}", outcome, time.perf_counter)

@@ -23,16 +23,19 @@ def with_times(first, second):
 
 @pytest.fixture
 def replay(tmp_path):
-    def calls(content, **settings):
+    def requests(content, **settings):
         path = tmp_path / "trace"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Replay(trace=path, **settings).calls(0)
+        return Replay(trace=path, **settings).sample(0)
 
-    return calls
+    return requests
 
 
-def shape(calls):
-    return [(round(call.arrival, 3), call.input_tokens, call.output_tokens) for call in calls]
+def shape(requests):
+    return [
+        (round(request.arrival, 3), request.input_tokens, request.output_tokens)
+        for request in requests
+    ]
 
 
 @pytest.mark.parametrize(
@@ -98,10 +101,10 @@ def test_a_unit_makes_bare_numbers_readable(replay):
 
 
 def test_times_and_lengths_scale(replay):
-    calls = replay(CSV, time_scale=2, length_scale=0.01)
-    assert shape(calls) == [(0, 12, 1), (5, 1, 10)]
-    calls = replay(CSV, output_scale=0.5, max_input_tokens=100, requests=1)
-    assert shape(calls) == [(0, 100, 15)]
+    requests = replay(CSV, time_scale=2, length_scale=0.01)
+    assert shape(requests) == [(0, 12, 1), (5, 1, 10)]
+    requests = replay(CSV, output_scale=0.5, max_input_tokens=100, requests=1)
+    assert shape(requests) == [(0, 100, 15)]
 
 
 @pytest.mark.parametrize(("scale", "expected"), [(1, [0, 1024, 512, 0]), (0.1, [0, 102, 51, 0])])

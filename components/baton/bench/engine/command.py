@@ -18,22 +18,22 @@ from baton.bench.engine.results import (
     Generation,
     Prefill,
     PromptStep,
-    floor_lines,
+    roofline_lines,
 )
 from baton.bench.engine.timer import GREEDY, TOP_P, EngineTimer
-from baton.bench.interruption import INTERRUPTED_STATUS, run_to_end
+from baton.bench.interruption import INTERRUPTED_STATUS, run_until_interrupted
 from baton.bench.jobs import (
-    FLOORS_MODULE,
-    PEER_MODULE,
-    Floors,
-    FloorsJob,
-    ModelChoice,
-    PeerJob,
-    PeerResult,
+    BASELINE_MODULE,
+    ROOFLINE_MODULE,
+    BaselineJob,
+    BaselineResult,
+    ModelOptions,
+    Roofline,
+    RooflineJob,
 )
 from baton.bench.report.files import check_writable, cpu_threads, write_json
 from baton.bench.shapes import write_shape
-from baton.bench.workloads.prompts import PromptWriter
+from baton.bench.workloads.prompts import PromptGenerator
 from baton.bench.workloads.synthetic import Fixed
 from baton.bench.workloads.workload import MAX_TOKENS, Workload, closed_loop
 from baton.contract import ChildProcessClient, EngineInfo, EngineSpec, StartError
@@ -48,22 +48,22 @@ class _EngineBench:
 
     def __init__(self, arguments: argparse.Namespace, model: str) -> None:
         self._arguments = arguments
-        self._choice = ModelChoice.from_flags(arguments, model)
+        self._model_options = ModelOptions.from_flags(arguments, model)
         self._workloads: list[Workload] = []  # one for each of the report's generations
         self.report = EngineReport(threads=cpu_threads())
 
     async def measure(self) -> None:
         await self._measure_engine()
         if not self._arguments.no_floors:
-            await self._measure_floors()
+            await self._measure_roofline()
         if self._arguments.peer:
-            await self._measure_peer()
+            await self._measure_baseline()
 
     async def _measure_engine(self) -> None:
         arguments = self._arguments
         os.environ["OMP_NUM_THREADS"] = str(self.report.threads)
         limits = {"max_batch_size": largest_batch(arguments), "handoff": False}
-        spec = EngineSpec(_FACTORY, msgspec.structs.asdict(self._choice) | limits)
+        spec = EngineSpec(_FACTORY, msgspec.structs.asdict(self._model_options) | limits)
         client = await ChildProcessClient.start(spec)
         try:
             info = self.report.engine = client.info
@@ -102,8 +102,8 @@ class _EngineBench:
 
     async def _measure_prefill(self, timer: EngineTimer) -> None:
         low, high = sorted(self._arguments.prompt_tokens)
-        generator = random.Random(1)
-        lengths = [generator.randint(low, high) for _ in range(self._arguments.prompts)]
+        rng = random.Random(1)
+        lengths = [rng.randint(low, high) for _ in range(self._arguments.prompts)]
         for name, groups in (("at once", [lengths]), ("one by one", [[n] for n in lengths])):
             rate = await timer.prefill_rate(groups)
             self.report.prefill.append(Prefill(len(lengths), low, high, name, rate))
@@ -112,38 +112,44 @@ class _EngineBench:
     async def _measure_generation(self, timer: EngineTimer) -> None:
         rounds = self._arguments.rounds
         for number, (batch, inputs, outputs) in enumerate(self._arguments.generate):
-            calls = Fixed(requests=batch, input_tokens=inputs, output_tokens=outputs).calls(0)
+            requests = Fixed(requests=batch, input_tokens=inputs, output_tokens=outputs).sample(0)
             # Other tokens in each round, or the prefix cache would spare the engine its prefill.
-            writers = [PromptWriter(number * rounds + each) for each in range(rounds)]
-            seconds = [await timer.generate_seconds(calls, writer) for writer in writers]
-            total = sum(call.output_tokens for call in calls)
-            self._workloads.append(closed_loop(calls, batch))
+            generators = [PromptGenerator(number * rounds + index) for index in range(rounds)]
+            seconds = [
+                await timer.generate_seconds(requests, generator) for generator in generators
+            ]
+            total = sum(request.output_tokens for request in requests)
+            self._workloads.append(closed_loop(requests, batch))
             self.report.generation.append(Generation(batch, inputs, outputs, total, seconds))
             _show(self.report.generation[-1].line())
 
-    async def _measure_floors(self) -> None:
+    async def _measure_roofline(self) -> None:
         report = self.report
         assert report.engine is not None
 
-        def record(floors: Floors) -> None:
-            report.floors = floors
-            _show("\n".join(floor_lines(floors, report)))
+        def record(roofline: Roofline) -> None:
+            report.floors = roofline
+            _show("\n".join(roofline_lines(roofline, report)))
 
-        job = FloorsJob(self._choice, self._arguments.batch, report.engine.max_num_tokens)
-        await run_job(FLOORS_MODULE, job, Floors, record, report.threads)
+        job = RooflineJob(self._model_options, self._arguments.batch, report.engine.max_num_tokens)
+        await run_job(ROOFLINE_MODULE, job, Roofline, record, report.threads)
 
-    async def _measure_peer(self) -> None:
+    async def _measure_baseline(self) -> None:
         rounds = self._arguments.rounds
-        job = PeerJob(self._choice, [each for each in self._workloads for _ in range(rounds)], 0)
+        job = BaselineJob(
+            self._model_options,
+            [workload for workload in self._workloads for _ in range(rounds)],
+            0,
+        )
         ends = [0.0] * len(job.rounds)
 
-        def record(result: PeerResult) -> None:
+        def record(result: BaselineResult) -> None:
             ends[result.round] = max(ends[result.round], result.outcome.ended - result.outcome.sent)
 
-        await run_job(PEER_MODULE, job, PeerResult, record, self.report.threads)
+        await run_job(BASELINE_MODULE, job, BaselineResult, record, self.report.threads)
         for number, generation in enumerate(self.report.generation):
             generation.peer_seconds = ends[number * rounds : (number + 1) * rounds]
-            _show(generation.peer_line())
+            _show(generation.baseline_line())
 
 
 def _show(line: str) -> None:
@@ -158,7 +164,7 @@ def run(arguments: argparse.Namespace) -> None:
         bench = _EngineBench(arguments, arguments.model or folder)
         finished = False
         try:
-            finished = run_to_end(bench.measure())
+            finished = run_until_interrupted(bench.measure())
         finally:  # a part that fails does not cost the figures before it
             if arguments.json and bench.report.decode:
                 content = {"settings": engine_settings(arguments), "interrupted": not finished}

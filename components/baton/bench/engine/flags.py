@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from baton.bench import flags
-from baton.bench.workloads.synthetic import Lengths
+from baton.bench.workloads.synthetic import LengthRange
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "cuda": {
@@ -24,9 +24,12 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "chunk": [16, 64, 256, 496, 1500],
     },
 }
-_PEER_CASES = {
-    "cuda": [(64, Lengths(1024, 1024), Lengths(128, 128))],
-    "cpu": [(1, Lengths(32, 32), Lengths(128, 128)), (16, Lengths(16, 200), Lengths(16, 128))],
+_BASELINE_CASES = {
+    "cuda": [(64, LengthRange(1024, 1024), LengthRange(128, 128))],
+    "cpu": [
+        (1, LengthRange(32, 32), LengthRange(128, 128)),
+        (16, LengthRange(16, 200), LengthRange(16, 128)),
+    ],
 }
 
 
@@ -70,7 +73,11 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def largest_batch(arguments: argparse.Namespace) -> int:
     """The engine needs it before its device is known, so the defaults of both must fit."""
-    cases = [case for each in _PEER_CASES.values() for case in each] if arguments.peer else []
+    cases = (
+        [case for by_device in _BASELINE_CASES.values() for case in by_device]
+        if arguments.peer
+        else []
+    )
     batches = [case[0].high for case in arguments.generate or ()] or [case[0] for case in cases]
     return int(max([*batches, *(arguments.batch or _DEFAULTS["cuda"]["batch"])]))
 
@@ -79,4 +86,4 @@ def fill_defaults(arguments: argparse.Namespace, device: str) -> None:
     for name, value in _DEFAULTS[device].items():
         setattr(arguments, name, getattr(arguments, name) or value)
     given = [(batch.high, *lengths) for batch, *lengths in arguments.generate or ()]
-    arguments.generate = given or (_PEER_CASES[device] if arguments.peer else [])
+    arguments.generate = given or (_BASELINE_CASES[device] if arguments.peer else [])

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from baton.bench.jobs import Floors
-from baton.bench.workloads.synthetic import Lengths
+from baton.bench.jobs import Roofline
+from baton.bench.workloads.synthetic import LengthRange
 from baton.contract import EngineInfo
 
 
@@ -49,8 +49,8 @@ class Generation(msgspec.Struct):
     """Whole requests, sent at once. The times are those of each round."""
 
     batch: int
-    input_tokens: Lengths
-    output_tokens: Lengths
+    input_tokens: LengthRange
+    output_tokens: LengthRange
     total_output_tokens: int
     seconds: list[float]
     peer_seconds: list[float] = []
@@ -58,7 +58,7 @@ class Generation(msgspec.Struct):
     def line(self) -> str:
         return f"generate, {self._rate(self.seconds)}"
 
-    def peer_line(self) -> str:
+    def baseline_line(self) -> str:
         ratio = min(self.peer_seconds) / min(self.seconds)
         return f"transformers, {self._rate(self.peer_seconds)} (engine: {ratio:.2f} times that)"
 
@@ -74,22 +74,22 @@ class EngineReport(msgspec.Struct):
     prompt_steps: list[PromptStep] = []
     prefill: list[Prefill] = []
     generation: list[Generation] = []
-    floors: Floors | None = None
+    floors: Roofline | None = None  # the JSON file's name for it
 
 
-def floor_lines(floors: Floors, report: EngineReport) -> Iterator[str]:
-    yield f"floor, device copy: {floors.copy_bytes_per_second / 1e9:,.1f} GB/s read and written"
+def roofline_lines(roofline: Roofline, report: EngineReport) -> Iterator[str]:
+    yield f"floor, device copy: {roofline.copy_bytes_per_second / 1e9:,.1f} GB/s read and written"
     yield (
-        f"floor, reading {floors.weight_bytes / 1e9:.2f} GB of weights at that rate: "
-        f"{floors.weights_read_ms:.2f} ms"
+        f"floor, reading {roofline.weight_bytes / 1e9:.2f} GB of weights at that rate: "
+        f"{roofline.weights_read_ms:.2f} ms"
     )
-    products = f"floor, matrix products ({floors.method})"
-    for batch, ms in floors.products_ms.items():
-        steps = [each for each in report.decode if each.batch == batch]
-        step = max(steps, key=lambda each: each.context)
+    products = f"floor, matrix products ({roofline.method})"
+    for batch, ms in roofline.products_ms.items():
+        steps = [step for step in report.decode if step.batch == batch]
+        step = max(steps, key=lambda step: step.context)
         yield f"{products}, batch {batch}: {ms:.2f} ms (engine: {step.ms / ms:.2f} times that)"
-    rate = floors.prefill_tokens_per_second
+    rate = roofline.prefill_tokens_per_second
     yield (
-        f"{products}, {floors.prefill_tokens} tokens: {rate:,.0f} tokens/s "
+        f"{products}, {roofline.prefill_tokens} tokens: {rate:,.0f} tokens/s "
         f"(engine: {report.prefill[0].tokens_per_second / rate:.0%} of that)"
     )

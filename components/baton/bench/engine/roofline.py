@@ -10,17 +10,17 @@ import torch
 from torch.nn import functional
 
 from baton.bench.children import serve_job
-from baton.bench.jobs import Floors, FloorsJob
+from baton.bench.jobs import Roofline, RooflineJob
 from baton.engines.builtin.device import choose_device, choose_dtype
 from baton.engines.builtin.model.config import ModelConfig, read_config
 from baton.engines.builtin.model.linear import Linear, packing_works
 from baton.runtime.hub import model_folder
 
 _COPY_BYTES = {"cpu": 2**28, "cuda": 2**31}  # well past the last cache
-_SECONDS = 0.5
-_FEWEST_RUNS = 5
+_MIN_SECONDS = 0.5
+_MIN_RUNS = 5
 
-_Product = Callable[[torch.Tensor], torch.Tensor]
+_Matmul = Callable[[torch.Tensor], torch.Tensor]
 
 
 def matrix_shapes(config: ModelConfig) -> list[tuple[int, int]]:
@@ -40,26 +40,26 @@ class _Matrices:
         self._is_16_bit = config.checkpoint_dtype in ("bfloat16", "float16")
         shapes = matrix_shapes(config)
         self.num_bytes = sum(outputs * inputs for outputs, inputs in shapes) * dtype.itemsize
-        self._products = [(self._product(shape), shape[1]) for shape in shapes]
+        self._matmuls = [(self._matmul(shape), shape[1]) for shape in shapes]
 
     def seconds(self, rows: int, *, head: bool) -> float:
-        products = self._products if head else self._products[:-1]
-        inputs = {width: self._random(rows, width) for width in {width for _, width in products}}
+        matmuls = self._matmuls if head else self._matmuls[:-1]
+        inputs = {width: self._random(rows, width) for width in {width for _, width in matmuls}}
 
         def step() -> None:
-            for product, width in products:
-                product(inputs[width])
+            for matmul, width in matmuls:
+                matmul(inputs[width])
 
-        return _median_seconds(_captured(step) if self._device.type == "cuda" else step)
+        return _median_seconds(_in_cuda_graph(step) if self._device.type == "cuda" else step)
 
-    def _product(self, shape: tuple[int, int]) -> _Product:
+    def _matmul(self, shape: tuple[int, int]) -> _Matmul:
         weight = self._random(shape).mul_(shape[1] ** -0.5)
         if self._device.type == "cpu":
             return Linear(weight.bfloat16().to(weight.dtype) if self._is_16_bit else weight)
         return functools.partial(functional.linear, weight=weight)
 
 
-def _captured(step: Callable[[], None]) -> Callable[[], None]:
+def _in_cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
     # cuBLAS sets itself up on first use in a stream, which it may not do during a capture.
     stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
     stream.wait_stream(torch.cuda.current_stream())
@@ -69,10 +69,10 @@ def _captured(step: Callable[[], None]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         step()
-    return _awaited(graph.replay)
+    return _synchronized(graph.replay)
 
 
-def _awaited(launch: Callable[[], object]) -> Callable[[], None]:
+def _synchronized(launch: Callable[[], object]) -> Callable[[], None]:
     def run() -> None:
         launch()
         torch.cuda.synchronize()
@@ -83,8 +83,8 @@ def _awaited(launch: Callable[[], object]) -> Callable[[], None]:
 def _median_seconds(run: Callable[[], object]) -> float:
     run()
     times: list[float] = []
-    deadline = time.perf_counter() + _SECONDS
-    while (started := time.perf_counter()) < deadline or len(times) < _FEWEST_RUNS:
+    deadline = time.perf_counter() + _MIN_SECONDS
+    while (started := time.perf_counter()) < deadline or len(times) < _MIN_RUNS:
         run()
         times.append(time.perf_counter() - started)
     return statistics.median(times)
@@ -93,29 +93,34 @@ def _median_seconds(run: Callable[[], object]) -> float:
 def _copy_rate(device: torch.device) -> float:
     source = torch.rand(_COPY_BYTES[device.type] // 4, device=device)
     copy = functools.partial(torch.empty_like(source).copy_, source)
-    return 2 * source.nbytes / _median_seconds(_awaited(copy) if device.type == "cuda" else copy)
+    return (
+        2 * source.nbytes / _median_seconds(_synchronized(copy) if device.type == "cuda" else copy)
+    )
 
 
 @torch.inference_mode()
-def _work(job: FloorsJob, emit: Callable[[object], None]) -> None:
-    choice = job.choice
-    config = read_config(model_folder(choice.model, choice.revision, weights=False), choice.model)
-    device = choose_device(choice.device)
-    dtype = choose_dtype(choice.dtype, config.checkpoint_dtype, device)
+def _run_job(job: RooflineJob, emit: Callable[[object], None]) -> None:
+    model_options = job.model_options
+    config = read_config(
+        model_folder(model_options.model, model_options.revision, weights=False),
+        model_options.model,
+    )
+    device = choose_device(model_options.device)
+    dtype = choose_dtype(model_options.dtype, config.checkpoint_dtype, device)
     rate = _copy_rate(device)
     matrices = _Matrices(config, device, dtype)
-    products = {batch: matrices.seconds(batch, head=True) * 1e3 for batch in job.batches}
+    matmuls = {batch: matrices.seconds(batch, head=True) * 1e3 for batch in job.batches}
     prefill_rate = job.prefill_tokens / matrices.seconds(job.prefill_tokens, head=False)
     if device.type == "cuda":
         method = "cuBLAS in a CUDA graph"
     else:
         method = "packed as in the engine" if packing_works(dtype) else "plain"
     emit(
-        Floors(
+        Roofline(
             copy_bytes_per_second=rate,
             weight_bytes=matrices.num_bytes,
             weights_read_ms=matrices.num_bytes / rate * 1e3,
-            products_ms=products,
+            products_ms=matmuls,
             prefill_tokens=job.prefill_tokens,
             prefill_tokens_per_second=prefill_rate,
             method=method,
@@ -124,4 +129,4 @@ def _work(job: FloorsJob, emit: Callable[[object], None]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(serve_job(FloorsJob, _work))
+    sys.exit(serve_job(RooflineJob, _run_job))

@@ -7,8 +7,8 @@ import time
 import uuid
 from collections.abc import Sequence
 
-from baton.bench.workloads.prompts import PromptWriter
-from baton.bench.workloads.workload import Call
+from baton.bench.workloads.prompts import PromptGenerator
+from baton.bench.workloads.workload import RequestSpec
 from baton.contract import (
     EngineClient,
     OutputBatch,
@@ -25,8 +25,8 @@ GREEDY = Sampling(temperature=0)
 TOP_P = Sampling(temperature=0.8, top_p=0.9)
 
 _ROUNDS = 3
-_MOST_STEPS = 1024
-_CALM_STEPS = 4  # before a prompt joins the streams
+_MAX_STEPS = 1024
+_SETTLING_STEPS = 4  # before a prompt joins the streams
 
 
 class EngineTimer:
@@ -41,9 +41,11 @@ class EngineTimer:
         self, batch: int, context: int, steps: int, sampling: Sampling
     ) -> float:
         """The mean of `steps` steps in a row, from when every prompt has been computed."""
-        lead_in = 2 * batch * context // self._client.info.max_num_tokens + 4
+        prefill_steps = 2 * batch * context // self._client.info.max_num_tokens + 4
         self._arrivals.clear()
-        await self._run(self._random_requests([context] * batch, lead_in + steps + 1), sampling)
+        await self._run(
+            self._random_requests([context] * batch, prefill_steps + steps + 1), sampling
+        )
         times = [when for when, tokens in self._arrivals if tokens == batch][1 : steps + 2]
         if len(times) <= steps:
             raise BatonError(
@@ -55,7 +57,7 @@ class EngineTimer:
     async def prompt_step_ms(self, tokens: int, streams: int, context: int) -> float:
         """The median time of a step that computes a whole prompt beside running streams."""
         times: list[float] = []
-        steps = 2 * streams * context // self._client.info.max_num_tokens + 4 * _CALM_STEPS
+        steps = 2 * streams * context // self._client.info.max_num_tokens + 4 * _SETTLING_STEPS
         while len(times) < _ROUNDS:
             self._steps.clear()
             if not streams:
@@ -63,7 +65,7 @@ class EngineTimer:
                 times.append(sum(step.seconds for step in self._steps))
             elif seconds := await self._joined_step_seconds(tokens, streams, context, steps):
                 times.append(seconds)
-            elif (steps := steps * 2) > _MOST_STEPS:
+            elif (steps := steps * 2) > _MAX_STEPS:
                 raise BatonError(f"{tokens} tokens did not run beside {streams} streams")
         return statistics.median(times) * 1e3
 
@@ -74,28 +76,34 @@ class EngineTimer:
         prompt = self._random_requests([tokens], 1)
         requests = self._random_requests([context] * streams, steps)
         running = asyncio.create_task(self._run(requests, GREEDY))
-        while not running.done() and len(self._steps_of(streams)) <= _CALM_STEPS:
+        while not running.done() and len(self._steps_of(streams)) <= _SETTLING_STEPS:
             await asyncio.sleep(0.001)
         await asyncio.gather(running, self._run(prompt, GREEDY))
         joined = next((n for n, step in enumerate(self._steps) if step.batch_size > streams), None)
         if joined is None:
             return None
         # With overlap, the time to launch a step shows in the one before it.
-        calm = statistics.median(step.seconds for step in self._steps_of(streams))
-        return self._steps[joined].seconds + max(0, self._steps[joined - 1].seconds - calm)
+        decode_seconds = statistics.median(step.seconds for step in self._steps_of(streams))
+        return self._steps[joined].seconds + max(
+            0, self._steps[joined - 1].seconds - decode_seconds
+        )
 
     def _steps_of(self, batch: int) -> list[StepReport]:
         return [step for step in self._steps if step.batch_size == batch]
 
     async def prefill_rate(self, groups: Sequence[Sequence[int]]) -> float:
         """Prompt tokens a second. Each group of lengths is sent at once, after the last ends."""
-        seconds = [await self._run(self._random_requests(each, 1), GREEDY) for each in groups]
+        seconds = [await self._run(self._random_requests(lengths, 1), GREEDY) for lengths in groups]
         return sum(map(sum, groups)) / sum(seconds)
 
-    async def generate_seconds(self, calls: Sequence[Call], writer: PromptWriter) -> float:
+    async def generate_seconds(
+        self, requests: Sequence[RequestSpec], generator: PromptGenerator
+    ) -> float:
         """From sending them all at once to the last token."""
-        requests = [(writer.token_ids(call.prompt), call.output_tokens) for call in calls]
-        return await self._run(requests, GREEDY)
+        prompts = [
+            (generator.token_ids(request.prompt), request.output_tokens) for request in requests
+        ]
+        return await self._run(prompts, GREEDY)
 
     def _random_requests(self, lengths: Sequence[int], output: int) -> list[tuple[list[int], int]]:
         # Random prompts share no prefix, so nothing comes from the cache.

@@ -32,7 +32,7 @@ class Outcome(msgspec.Struct, kw_only=True):
         return self.chunks[0][0] - self.due
 
     @property
-    def gaps(self) -> list[float]:
+    def itls(self) -> list[float]:
         """The time before each token after the first chunk. A chunk's tokens share its wait."""
         return [
             share
@@ -41,7 +41,7 @@ class Outcome(msgspec.Struct, kw_only=True):
         ]
 
     @property
-    def mean_gap(self) -> float | None:
+    def mean_itl(self) -> float | None:
         (first, in_first), (last, _) = self.chunks[0], self.chunks[-1]
         later = self.generated_tokens - in_first
         return (last - first) / later if len(self.chunks) > 1 and later > 0 else None

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from baton.bench.report.outcome import Outcome
-from baton.bench.workloads.workload import Call, reusable_tokens
+from baton.bench.workloads.workload import RequestSpec, reusable_tokens
 
 _LATE_MS = 10
 
@@ -19,12 +19,12 @@ class Latencies(Protocol):
     @property
     def ttft(self) -> float: ...
     @property
-    def mean_gap(self) -> float | None: ...
+    def mean_itl(self) -> float | None: ...
     @property
     def longest_pause(self) -> float | None: ...
 
 
-class Limits(msgspec.Struct, frozen=True):
+class LatencyLimits(msgspec.Struct, frozen=True):
     """What a request must meet to count as goodput."""
 
     ttft_ms: float | None = None
@@ -32,14 +32,14 @@ class Limits(msgspec.Struct, frozen=True):
     pause_ms: float | None = None
 
     def met_by(self, outcome: Latencies) -> bool:
-        measured = (outcome.ttft, outcome.mean_gap, outcome.longest_pause)
+        measured = (outcome.ttft, outcome.mean_itl, outcome.longest_pause)
         return all(
             limit is None or seconds is None or seconds * 1e3 <= limit
             for seconds, limit in zip(measured, msgspec.structs.astuple(self), strict=True)
         )
 
 
-class Spread(msgspec.Struct, frozen=True):
+class Distribution(msgspec.Struct, frozen=True):
     mean: float
     p50: float
     p90: float
@@ -63,65 +63,70 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     output_tokens_per_second: float
     good_requests_per_second: float | None
     good_share: float | None
-    ttft_ms: Spread | None
-    itl_ms: Spread | None  # over all tokens
-    request_itl_ms: Spread | None  # over each request's mean
-    pause_ms: Spread | None  # over each request's longest
-    latency_ms: Spread | None
-    send_delay_ms: Spread | None
+    ttft_ms: Distribution | None
+    itl_ms: Distribution | None  # over all tokens
+    request_itl_ms: Distribution | None  # over each request's mean
+    pause_ms: Distribution | None  # over each request's longest
+    latency_ms: Distribution | None
+    send_delay_ms: Distribution | None
 
 
 def summarize(
-    calls: Sequence[Call], outcomes: Sequence[Outcome], limits: Limits, group: str | None = None
+    requests: Sequence[RequestSpec],
+    outcomes: Sequence[Outcome],
+    limits: LatencyLimits,
+    group: str | None = None,
 ) -> Summary:
     """A group's rates are over the whole run, so that the groups add up to it."""
-    seconds = max((each.ended for each in outcomes), default=0.0)
+    seconds = max((outcome.ended for outcome in outcomes), default=0.0)
     per_second = 1 / seconds if seconds else 0.0
-    chosen = [each for each in outcomes if group in (None, calls[each.index].group)]
-    done = [each for each in chosen if each.error is None]
-    inputs = sum(each.input_tokens or calls[each.index].input_tokens for each in done)
-    outputs = sum(each.generated_tokens for each in done)
-    cached = [each.cached_tokens for each in done if each.cached_tokens is not None]
+    chosen = [outcome for outcome in outcomes if group in (None, requests[outcome.index].group)]
+    done = [outcome for outcome in chosen if outcome.error is None]
+    inputs = sum(outcome.input_tokens or requests[outcome.index].input_tokens for outcome in done)
+    outputs = sum(outcome.generated_tokens for outcome in done)
+    cached = [outcome.cached_tokens for outcome in done if outcome.cached_tokens is not None]
     good = sum(map(limits.met_by, done))
-    is_judged = limits != Limits() and bool(chosen)
+    has_limits = limits != LatencyLimits() and bool(chosen)
     return Summary(
         completed=len(done),
         failed=len(chosen) - len(done),
-        errors=dict(Counter(each.error for each in chosen if each.error).most_common()),
+        errors=dict(Counter(outcome.error for outcome in chosen if outcome.error).most_common()),
         seconds=seconds,
         input_tokens=inputs,
         output_tokens=outputs,
         cached_tokens=sum(cached) if cached else None,
-        reusable_tokens=_reusable(calls, outcomes, done),
+        reusable_tokens=_reusable(requests, outcomes, done),
         requests_per_second=len(done) * per_second,
         input_tokens_per_second=inputs * per_second,
         output_tokens_per_second=outputs * per_second,
-        good_requests_per_second=good * per_second if is_judged else None,
-        good_share=good / len(chosen) if is_judged else None,
-        ttft_ms=spread_of(each.ttft for each in done),
-        itl_ms=spread_of(gap for each in done for gap in each.gaps),
-        request_itl_ms=spread_of(each.mean_gap for each in done),
-        pause_ms=spread_of(each.longest_pause for each in done),
-        latency_ms=spread_of(each.ended - each.due for each in done),
-        send_delay_ms=spread_of(each.sent - each.due for each in done),
+        good_requests_per_second=good * per_second if has_limits else None,
+        good_share=good / len(chosen) if has_limits else None,
+        ttft_ms=distribution_ms(outcome.ttft for outcome in done),
+        itl_ms=distribution_ms(gap for outcome in done for gap in outcome.itls),
+        request_itl_ms=distribution_ms(outcome.mean_itl for outcome in done),
+        pause_ms=distribution_ms(outcome.longest_pause for outcome in done),
+        latency_ms=distribution_ms(outcome.ended - outcome.due for outcome in done),
+        send_delay_ms=distribution_ms(outcome.sent - outcome.due for outcome in done),
     )
 
 
-def caveats(calls: Sequence[Call], outcomes: Sequence[Outcome], summary: Summary) -> list[str]:
+def caveats(
+    requests: Sequence[RequestSpec], outcomes: Sequence[Outcome], summary: Summary
+) -> list[str]:
     """Whatever makes the figures mean less than they seem to."""
-    done = [(calls[each.index], each) for each in outcomes if each.error is None]
+    done = [(requests[outcome.index], outcome) for outcome in outcomes if outcome.error is None]
     counts = {
         "came without usage, so each chunk counts as one token": sum(
-            each.output_tokens is None for _, each in done
+            outcome.output_tokens is None for _, outcome in done
         ),
         "had another output length than was asked; does the server honour ignore_eos?": sum(
-            each.output_tokens not in (None, call.output_tokens) for call, each in done
+            outcome.output_tokens not in (None, request.output_tokens) for request, outcome in done
         ),
         "had another prompt length than was meant, by the server's count": sum(
-            each.input_tokens not in (None, call.input_tokens) for call, each in done
+            outcome.input_tokens not in (None, request.input_tokens) for request, outcome in done
         ),
         "had chunks of unknown size, so the times between tokens are those between chunks": sum(
-            each.streamed_tokens != each.generated_tokens for _, each in done
+            outcome.streamed_tokens != outcome.generated_tokens for _, outcome in done
         ),
     }
     notes = [f"{count} of {len(done)} requests {what}" for what, count in counts.items() if count]
@@ -132,15 +137,19 @@ def caveats(calls: Sequence[Call], outcomes: Sequence[Outcome], summary: Summary
     return notes
 
 
-def _reusable(calls: Sequence[Call], outcomes: Sequence[Outcome], done: Sequence[Outcome]) -> int:
-    ordered = sorted((each for each in outcomes if each.error is None), key=lambda each: each.sent)
-    counts = reusable_tokens([calls[each.index] for each in ordered])
-    by_index = {each.index: count for each, count in zip(ordered, counts, strict=True)}
-    return sum(by_index[each.index] for each in done)
+def _reusable(
+    requests: Sequence[RequestSpec], outcomes: Sequence[Outcome], done: Sequence[Outcome]
+) -> int:
+    ordered = sorted(
+        (outcome for outcome in outcomes if outcome.error is None), key=lambda outcome: outcome.sent
+    )
+    counts = reusable_tokens([requests[outcome.index] for outcome in ordered])
+    by_index = {outcome.index: count for outcome, count in zip(ordered, counts, strict=True)}
+    return sum(by_index[outcome.index] for outcome in done)
 
 
-def spread_of(seconds: Iterable[float | None]) -> Spread | None:
-    values = np.fromiter((each for each in seconds if each is not None), float) * 1e3
+def distribution_ms(seconds: Iterable[float | None]) -> Distribution | None:
+    values = np.fromiter((value for value in seconds if value is not None), float) * 1e3
     if not len(values):
         return None
-    return Spread(float(values.mean()), *np.percentile(values, [50, 90, 99, 100]).tolist())
+    return Distribution(float(values.mean()), *np.percentile(values, [50, 90, 99, 100]).tolist())

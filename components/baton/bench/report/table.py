@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from baton.bench.report.summary import Spread, Summary
+from baton.bench.report.summary import Distribution, Summary
 from baton.bench.serving.runner import RunReport
 
 _ERRORS_SHOWN = 3
@@ -17,11 +17,11 @@ def render_table(reports: Sequence[RunReport]) -> str:
     for group in reports[0].groups:
         rows += [[], [f"Group: {group}"]]
         rows += _rows([report.groups[group] for report in reports], indent="  ")
-    remarks = [f"{report.name}: {remark}" for report in reports for remark in _remarks(report)]
-    return "\n".join(map(str.rstrip, [*aligned(rows), "", *remarks])).rstrip()
+    notes = [f"{report.name}: {note}" for report in reports for note in _notes(report)]
+    return "\n".join(map(str.rstrip, [*align_columns(rows), "", *notes])).rstrip()
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
     """The first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
     return [
@@ -30,7 +30,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-def figure(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     """At least three digits, and no exponent."""
     if not value:
         return _NOTHING if value is None else "0"
@@ -51,24 +51,24 @@ def _cells(summary: Summary) -> dict[str, str]:
     return {
         "Requests completed": f"{summary.completed:,}",
         "Requests failed": f"{summary.failed:,}",
-        "Duration, s": figure(summary.seconds),
-        "Output tokens/s": figure(summary.output_tokens_per_second),
-        "Input tokens/s": figure(summary.input_tokens_per_second),
-        "Requests/s": figure(summary.requests_per_second),
-        "Goodput, requests/s": figure(summary.good_requests_per_second),
+        "Duration, s": format_number(summary.seconds),
+        "Output tokens/s": format_number(summary.output_tokens_per_second),
+        "Input tokens/s": format_number(summary.input_tokens_per_second),
+        "Requests/s": format_number(summary.requests_per_second),
+        "Goodput, requests/s": format_number(summary.good_requests_per_second),
         "Requests within the limits": _share(summary.good_share, 1),
         **_percentiles("First token", summary.ttft_ms),
         **_percentiles("Between tokens", summary.itl_ms),
-        "Longest pause, ms": figure(pause.max if pause else None),
+        "Longest pause, ms": format_number(pause.max if pause else None),
         **_percentiles("Whole request", summary.latency_ms),
         "Prompt tokens cached": _share(summary.cached_tokens, summary.input_tokens),
         "Prompt tokens reusable": _share(summary.reusable_tokens or None, summary.input_tokens),
     }
 
 
-def _percentiles(label: str, spread: Spread | None) -> dict[str, str]:
+def _percentiles(label: str, distribution: Distribution | None) -> dict[str, str]:
     return {
-        f"{label} {name}, ms": figure(getattr(spread, name) if spread else None)
+        f"{label} {name}, ms": format_number(getattr(distribution, name) if distribution else None)
         for name in ("p50", "p90", "p99")
     }
 
@@ -77,7 +77,7 @@ def _share(part: float | None, whole: float) -> str:
     return _NOTHING if part is None or not whole else f"{part / whole:.1%}"
 
 
-def _remarks(report: RunReport) -> Iterator[str]:
+def _notes(report: RunReport) -> Iterator[str]:
     errors = list(report.summary.errors.items())
     for message, count in errors[:_ERRORS_SHOWN]:
         yield f"{count} failed: {message}"

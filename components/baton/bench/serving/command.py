@@ -8,16 +8,16 @@ import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from baton.bench.interruption import INTERRUPTED_STATUS, run_to_end
-from baton.bench.jobs import ModelChoice
+from baton.bench.interruption import INTERRUPTED_STATUS, run_until_interrupted
+from baton.bench.jobs import ModelOptions
 from baton.bench.report.files import check_outputs, cpu_threads, write_json
-from baton.bench.report.summary import Limits
+from baton.bench.report.summary import LatencyLimits
 from baton.bench.report.table import render_table
-from baton.bench.serving.client import RequestStyle
-from baton.bench.serving.runner import Runner, RunReport, report_on
-from baton.bench.serving.targets import GraphTarget, PeerTarget, Target, Trial, UrlTarget
+from baton.bench.serving.client import RequestOptions
+from baton.bench.serving.runner import Runner, RunReport, build_report
+from baton.bench.serving.targets import BaselineTarget, GraphTarget, RunConfig, Target, UrlTarget
 from baton.bench.shapes import write_shape
-from baton.bench.workloads.flags import Recipe, recipe_from, workload_from
+from baton.bench.workloads.flags import Dataset, dataset_from, workload_from
 from baton.bench.workloads.workload import Workload, describe, warm_up_for
 from baton.errors import BatonError
 from baton.graph.hardware import find_hardware
@@ -29,12 +29,12 @@ _KEY_VARIABLES = ("BATON_API_KEY", "OPENAI_API_KEY")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    recipe = recipe_from(arguments)
-    workload = workload_from(recipe, arguments)
+    dataset = dataset_from(arguments)
+    workload = workload_from(dataset, arguments)
     print(describe(workload), flush=True)
     if arguments.dry_run:
         return
-    _check(arguments, workload)
+    _check_flags(arguments, workload)
     if arguments.prompt_seed is None:
         arguments.prompt_seed = secrets.randbelow(2**31)  # so that no cache knows the prompts
     with tempfile.TemporaryDirectory(prefix="baton-bench-") as scratch:
@@ -43,16 +43,18 @@ def run(arguments: argparse.Namespace) -> None:
             model = str(Path(scratch, arguments.shape))
             write_shape(arguments.shape, Path(model))
         targets = _targets(arguments, model)
-        runner = Runner(_trial(arguments, workload), arguments.verbose)
-        finished = run_to_end(runner.play(targets, arguments.together))
-    limits = Limits(arguments.ttft, arguments.itl, arguments.pause)
-    reports = [report_on(each, workload.calls, limits) for each in runner.runs]
-    settings = _settings(arguments, recipe, workload)
+        runner = Runner(_run_config(arguments, workload), arguments.verbose)
+        finished = run_until_interrupted(runner.run(targets, arguments.together))
+    limits = LatencyLimits(arguments.ttft, arguments.itl, arguments.pause)
+    reports = [build_report(run, workload.requests, limits) for run in runner.runs]
+    settings = _settings(arguments, dataset, workload)
     if any(report.outcomes for report in reports):
         print(f"\n{render_table(reports)}", flush=True)
         if arguments.json:
             content = {"settings": settings, "interrupted": not finished, "runs": reports}
-            write_json(arguments.json, "baton-bench", content | {"calls": _calls(workload)})
+            write_json(
+                arguments.json, "baton-bench", content | {"calls": _request_records(workload)}
+            )
     if arguments.plot and any(report.summary.completed for report in reports):
         from baton.bench.report.plot import write_plot  # an extra, and slow to import
 
@@ -63,8 +65,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise BatonError("; ".join(problems))
 
 
-def _check(arguments: argparse.Namespace, workload: Workload) -> None:
-    if arguments.peer and any(call.arrival is not None for call in workload.calls):
+def _check_flags(arguments: argparse.Namespace, workload: Workload) -> None:
+    if arguments.peer and any(request.arrival is not None for request in workload.requests):
         raise BatonError("--peer needs a closed loop, since `generate` takes no request midway")
     for name in ("shape", "dtype", "device"):
         if getattr(arguments, name) and not (arguments.graph or arguments.peer):
@@ -72,29 +74,29 @@ def _check(arguments: argparse.Namespace, workload: Workload) -> None:
     check_outputs(arguments.json, arguments.plot, {"--trace": arguments.trace})
 
 
-def _trial(arguments: argparse.Namespace, workload: Workload) -> Trial:
+def _run_config(arguments: argparse.Namespace, workload: Workload) -> RunConfig:
     key = next(filter(None, (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)), None)
     if key and not (key.isascii() and key.isprintable()):
         raise BatonError(f"the key in {' or '.join(_KEY_VARIABLES)} must be one line of ASCII")
-    style = RequestStyle(arguments.prompts, arguments.extra_body, arguments.timeout, key)
+    options = RequestOptions(arguments.prompts, arguments.extra_body, arguments.timeout, key)
     warm_up = warm_up_for(workload, arguments.warm_up)
-    return Trial(workload, warm_up, arguments.prompt_seed, arguments.tokenizer, style)
+    return RunConfig(workload, warm_up, arguments.prompt_seed, arguments.tokenizer, options)
 
 
 def _targets(arguments: argparse.Namespace, model: str | None) -> list[Target]:
     """Every graph is checked here, before the first one takes any time."""
-    graphs = [_graph(name, arguments, model) for name in arguments.graph]
+    graphs = [_graph_target(name, arguments, model) for name in arguments.graph]
     urls = arguments.url or ([] if graphs or arguments.peer else [_running_url(arguments)])
     # Beside a graph or a peer, --model names files, which a server may list by another name.
     served = arguments.served_model_name or (None if graphs or arguments.peer else model)
     targets: list[Target] = [*graphs]
     targets += [UrlTarget(urlsplit(url).netloc, url, served) for url in urls]
     if arguments.peer:
-        targets.append(PeerTarget(_peer_model(arguments, model, graphs), cpu_threads()))
+        targets.append(BaselineTarget(_baseline_model(arguments, model, graphs), cpu_threads()))
     return targets
 
 
-def _graph(name: str, arguments: argparse.Namespace, model: str | None) -> GraphTarget:
+def _graph_target(name: str, arguments: argparse.Namespace, model: str | None) -> GraphTarget:
     wanted = {
         "DYN_TRTLLM_LOAD_FORMAT": arguments.shape and "dummy",
         "BATON_DTYPE": arguments.dtype,
@@ -120,30 +122,32 @@ def _running_url(arguments: argparse.Namespace) -> str:
     )
 
 
-def _peer_model(
+def _baseline_model(
     arguments: argparse.Namespace, model: str | None, graphs: list[GraphTarget]
-) -> ModelChoice:
+) -> ModelOptions:
     if graphs:
         settings = graphs[0].plan.workers[0].settings
-        return ModelChoice(*(getattr(settings, name) for name in ModelChoice.__struct_fields__))
+        return ModelOptions(*(getattr(settings, name) for name in ModelOptions.__struct_fields__))
     if model is None:
         raise BatonError("--peer needs a model: give --model, --shape or --graph")
-    return ModelChoice.from_flags(arguments, model)
+    return ModelOptions.from_flags(arguments, model)
 
 
 def _settings(
-    arguments: argparse.Namespace, recipe: Recipe, workload: Workload
+    arguments: argparse.Namespace, dataset: Dataset, workload: Workload
 ) -> dict[str, object]:
     """The flags, with the defaults that took effect."""
-    values = vars(arguments) | dataclasses.asdict(recipe)
-    if any(call.arrival is None for call in workload.calls):
+    values = vars(arguments) | dataclasses.asdict(dataset)
+    if any(request.arrival is None for request in workload.requests):
         values["concurrency"] = workload.concurrency
-    return {name: each for name, each in values.items() if each is not None and not callable(each)}
+    return {
+        name: value for name, value in values.items() if value is not None and not callable(value)
+    }
 
 
-def _calls(workload: Workload) -> list[dict[str, object]]:
+def _request_records(workload: Workload) -> list[dict[str, object]]:
     names = ("input_tokens", "output_tokens", "arrival", "after", "group")
-    return [{name: getattr(call, name) for name in names} for call in workload.calls]
+    return [{name: getattr(request, name) for name in names} for request in workload.requests]
 
 
 def _problem(report: RunReport) -> str | None:

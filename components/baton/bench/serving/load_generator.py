@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
 from baton.bench.report.outcome import Outcome
-from baton.bench.workloads.workload import Call, Workload
+from baton.bench.workloads.workload import RequestSpec, Workload
 
 Clock = Callable[[], float]
 Send = Callable[[bytes, Outcome, Clock], Awaitable[None]]
@@ -19,13 +19,13 @@ class LoadGenerator:
     def __init__(
         self,
         workload: Workload,
-        write: Callable[[Call], bytes],
+        make_body: Callable[[RequestSpec], bytes],
         send: Send,
         record: Callable[[Outcome], None],
     ) -> None:
-        self._calls = workload.calls
+        self._requests = workload.requests
         self._free_slots = workload.concurrency
-        self._write = write
+        self._make_body = make_body
         self._send = send
         self._record = record
         self._tasks = asyncio.TaskGroup()
@@ -35,20 +35,20 @@ class LoadGenerator:
 
     async def run(self) -> None:
         timed = []
-        for index, call in enumerate(self._calls):
-            if call.after is not None:
-                self._followers[call.after].append(index)
-            elif call.arrival is None:
+        for index, request in enumerate(self._requests):
+            if request.after is not None:
+                self._followers[request.after].append(index)
+            elif request.arrival is None:
                 self._ready.append(index)
             else:
-                timed.append((call.arrival, index))
+                timed.append((request.arrival, index))
         timed.sort()
         self._started = time.perf_counter()
         async with self._tasks:
             self._fill_slots()
             for arrival, index in timed:
                 await self._sleep_until(arrival)
-                self._tasks.create_task(self._play(index, arrival))
+                self._tasks.create_task(self._send_when_due(index, arrival))
 
     def _clock(self) -> float:
         return time.perf_counter() - self._started
@@ -60,10 +60,10 @@ class LoadGenerator:
     def _fill_slots(self) -> None:
         while self._free_slots and self._ready:
             self._free_slots -= 1
-            self._tasks.create_task(self._play(heapq.heappop(self._ready), None))
+            self._tasks.create_task(self._send_when_due(heapq.heappop(self._ready), None))
 
-    async def _play(self, index: int, due: float | None) -> None:
-        body = self._write(self._calls[index])
+    async def _send_when_due(self, index: int, due: float | None) -> None:
+        body = self._make_body(self._requests[index])
         if due is not None:
             await self._sleep_until(due)
         sent = self._clock()
@@ -72,10 +72,10 @@ class LoadGenerator:
         outcome.ended = self._clock()
         self._record(outcome)
         for follower in self._followers.pop(index, ()):
-            arrival = self._calls[follower].arrival
+            arrival = self._requests[follower].arrival
             if arrival is None:
                 heapq.heappush(self._ready, follower)
             else:
-                self._tasks.create_task(self._play(follower, max(arrival, outcome.ended)))
+                self._tasks.create_task(self._send_when_due(follower, max(arrival, outcome.ended)))
         self._free_slots += due is None
         self._fill_slots()

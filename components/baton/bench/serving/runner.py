@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from baton.bench.report.outcome import Outcome
 from baton.bench.report.progress import Progress
-from baton.bench.report.summary import Limits, Summary, caveats, summarize
-from baton.bench.serving.targets import Observer, Target, Trial
-from baton.bench.workloads.workload import Call
+from baton.bench.report.summary import LatencyLimits, Summary, caveats, summarize
+from baton.bench.serving.targets import Observer, RunConfig, Target
+from baton.bench.workloads.workload import RequestSpec
 from baton.errors import BatonError
 
 _BUSY_SHARE = 0.8
@@ -38,24 +38,24 @@ class RunReport(msgspec.Struct, frozen=True):
 class Runner:
     """`runs` grows as the work goes on, so it is of use after an interruption too."""
 
-    def __init__(self, trial: Trial, verbose: bool) -> None:
-        self._trial = trial
+    def __init__(self, config: RunConfig, verbose: bool) -> None:
+        self._config = config
         self._verbose = verbose
         self.runs: list[Run] = []
 
-    async def play(self, targets: Sequence[Target], together: bool) -> None:
+    async def run(self, targets: Sequence[Target], together: bool) -> None:
         if together:
             async with asyncio.TaskGroup() as tasks:
                 for target in targets:
-                    tasks.create_task(self._play_one(target))
+                    tasks.create_task(self._run_target(target))
         else:
             for target in targets:
-                await self._play_one(target)
+                await self._run_target(target)
 
-    async def _play_one(self, target: Target) -> None:
-        run = Run(self._unique(target.name))
+    async def _run_target(self, target: Target) -> None:
+        run = Run(self._unique_name(target.name))
         self.runs.append(run)
-        total = len(self._trial.workload.calls)
+        total = len(self._config.workload.requests)
         with Progress(run.name, total) as progress:
 
             def record(outcome: Outcome) -> None:
@@ -67,26 +67,28 @@ class Runner:
                     tqdm.write(line, sys.stderr)
 
             try:
-                await target.play(
-                    self._trial, Observer(record, progress.show_phase, log, run.details)
+                await target.run(
+                    self._config, Observer(record, progress.show_phase, log, run.details)
                 )
             except BatonError as error:
                 run.failure = str(error)
 
-    def _unique(self, name: str) -> str:
+    def _unique_name(self, name: str) -> str:
         taken = {run.name for run in self.runs}
         names = (name, *(f"{name} ({number})" for number in range(2, len(taken) + 2)))
-        return next(each for each in names if each not in taken)
+        return next(candidate for candidate in names if candidate not in taken)
 
 
-def report_on(run: Run, calls: Sequence[Call], limits: Limits) -> RunReport:
+def build_report(run: Run, requests: Sequence[RequestSpec], limits: LatencyLimits) -> RunReport:
     outcomes = sorted(run.outcomes, key=lambda outcome: outcome.index)
-    summary = summarize(calls, outcomes, limits)
-    notes = caveats(calls, outcomes, summary)
-    if outcomes and len(outcomes) < len(calls):
-        notes.append(f"stopped early: the figures cover {len(outcomes)} of {len(calls)} requests")
+    summary = summarize(requests, outcomes, limits)
+    notes = caveats(requests, outcomes, summary)
+    if outcomes and len(outcomes) < len(requests):
+        notes.append(
+            f"stopped early: the figures cover {len(outcomes)} of {len(requests)} requests"
+        )
     if (share := run.details.get("generator_cpu_share", 0)) > _BUSY_SHARE:
         notes.append(f"the load generator used {share:.0%} of a core, so it may be the limit")
-    names = dict.fromkeys(call.group for call in calls if call.group)
-    groups = {name: summarize(calls, outcomes, limits, name) for name in names}
+    names = dict.fromkeys(request.group for request in requests if request.group)
+    groups = {name: summarize(requests, outcomes, limits, name) for name in names}
     return RunReport(run.name, run.details, run.failure, notes, summary, groups, outcomes)

@@ -135,5 +135,5 @@ def error_message(body: bytes) -> str:
             text += f" {msgspec.json.encode(error['details']).decode()}"
     except (ValueError, RecursionError, AttributeError, KeyError):
         pass
-    words = "".join(each if each.isprintable() else " " for each in text).split()
+    words = "".join(char if char.isprintable() else " " for char in text).split()
     return " ".join(words)[:_MAX_MESSAGE]

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from baton.bench.children import run_job
-from baton.bench.jobs import PEER_MODULE, ModelChoice, PeerJob, PeerResult
+from baton.bench.jobs import BASELINE_MODULE, BaselineJob, BaselineResult, ModelOptions
 from baton.bench.report.outcome import Outcome
-from baton.bench.serving.client import RequestStyle, connect
+from baton.bench.serving.client import RequestOptions, connect
 from baton.bench.serving.load_generator import LoadGenerator
-from baton.bench.workloads.prompts import PromptWriter, load_tokenizer
+from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
 from baton.bench.workloads.workload import Workload
 from baton.errors import BatonError
 from baton.graph.background import Log, running_graph
@@ -20,14 +20,14 @@ from baton.graph.plan import Plan
 
 
 @dataclass(frozen=True)
-class Trial:
+class RunConfig:
     """What every target of one run gets."""
 
     workload: Workload
     warm_up: Workload
     prompt_seed: int
     tokenizer: str | None
-    style: RequestStyle
+    options: RequestOptions
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Target(Protocol):
     @property
     def name(self) -> str: ...
 
-    async def play(self, trial: Trial, observer: Observer) -> None: ...
+    async def run(self, config: RunConfig, observer: Observer) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -51,21 +51,25 @@ class UrlTarget:
     url: str  # ends in /v1
     model: str | None  # None is the server's only one
 
-    async def play(self, trial: Trial, observer: Observer) -> None:
-        async with connect(self.url, trial.style) as server:
-            model = self.model or await server.only_model()
+    async def run(self, config: RunConfig, observer: Observer) -> None:
+        async with connect(self.url, config.options) as client:
+            model = self.model or await client.only_model()
             observer.details.update(url=self.url, model=model)
-            write = functools.partial(server.body, model, _writer(trial, model))
+            make_body = functools.partial(
+                client.request_body, model, _prompt_generator(config, model)
+            )
             observer.show_phase("warming up")
-            warm: list[Outcome] = []
-            await LoadGenerator(trial.warm_up, write, server.send, warm.append).run()
-            if warm and all(each.error for each in warm):
-                raise BatonError(f"no warm-up request succeeded: {warm[0].error}")
+            warm_up_outcomes: list[Outcome] = []
+            await LoadGenerator(
+                config.warm_up, make_body, client.send, warm_up_outcomes.append
+            ).run()
+            if warm_up_outcomes and all(outcome.error for outcome in warm_up_outcomes):
+                raise BatonError(f"no warm-up request succeeded: {warm_up_outcomes[0].error}")
             observer.show_phase("measuring")
-            started, used = time.perf_counter(), time.process_time()
-            await LoadGenerator(trial.workload, write, server.send, observer.record).run()
-            share = (time.process_time() - used) / (time.perf_counter() - started)
-            observer.details["generator_cpu_share"] = share
+            started, cpu_started = time.perf_counter(), time.process_time()
+            await LoadGenerator(config.workload, make_body, client.send, observer.record).run()
+            cpu_share = (time.process_time() - cpu_started) / (time.perf_counter() - started)
+            observer.details["generator_cpu_share"] = cpu_share
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class GraphTarget:
     model: str | None  # in place of the graph's
     env: dict[str, str]
 
-    async def play(self, trial: Trial, observer: Observer) -> None:
+    async def run(self, config: RunConfig, observer: Observer) -> None:
         observer.details.update(graph=str(self.path), env=self.env, processes=self._processes())
         observer.show_phase("starting")
         started, path = time.perf_counter(), str(self.path.absolute())
@@ -84,7 +88,7 @@ class GraphTarget:
             observer.details["ready_seconds"] = time.perf_counter() - started
             served = self.plan.workers[0].served_model_name
             try:
-                await UrlTarget(self.name, f"{graph.url}/v1", served).play(trial, observer)
+                await UrlTarget(self.name, f"{graph.url}/v1", served).run(config, observer)
             finally:
                 observer.show_phase("stopping")
 
@@ -103,29 +107,29 @@ class GraphTarget:
 
 
 @dataclass(frozen=True)
-class PeerTarget:
-    choice: ModelChoice
+class BaselineTarget:
+    model_options: ModelOptions
     threads: int
     name: str = "transformers"
 
-    async def play(self, trial: Trial, observer: Observer) -> None:
-        def record(result: PeerResult) -> None:
+    async def run(self, config: RunConfig, observer: Observer) -> None:
+        def record(result: BaselineResult) -> None:
             if result.round == 1:
                 observer.record(result.outcome)
 
-        observer.details.update(peer=self.choice, threads=self.threads)
+        observer.details.update(peer=self.model_options, threads=self.threads)
         observer.show_phase("loading, warming up and measuring")
-        rounds = [trial.warm_up, trial.workload]
-        job = PeerJob(self.choice, rounds, trial.prompt_seed, trial.tokenizer)
-        await run_job(PEER_MODULE, job, PeerResult, record, self.threads, observer.log)
+        rounds = [config.warm_up, config.workload]
+        job = BaselineJob(self.model_options, rounds, config.prompt_seed, config.tokenizer)
+        await run_job(BASELINE_MODULE, job, BaselineResult, record, self.threads, observer.log)
 
 
-def _writer(trial: Trial, model: str) -> PromptWriter:
-    if trial.tokenizer is not None:
-        return PromptWriter(trial.prompt_seed, load_tokenizer(trial.tokenizer))
-    if trial.style.prompts == "ids":
-        return PromptWriter(trial.prompt_seed)
+def _prompt_generator(config: RunConfig, model: str) -> PromptGenerator:
+    if config.tokenizer is not None:
+        return PromptGenerator(config.prompt_seed, load_tokenizer(config.tokenizer))
+    if config.options.prompts == "ids":
+        return PromptGenerator(config.prompt_seed)
     try:
-        return PromptWriter(trial.prompt_seed, load_tokenizer(model))
+        return PromptGenerator(config.prompt_seed, load_tokenizer(model))
     except BatonError as error:
         raise BatonError(f"text needs a tokenizer, which --tokenizer names: {error}") from None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.bench import flags
-from baton.bench.workloads.shifting import Phase, Shifting
+from baton.bench.workloads.shifting import Shifting, TrafficPhase
 from baton.bench.workloads.synthetic import Fixed, Mixed, MultiTurn, SharedPrefix
 from baton.bench.workloads.trace import Replay
 from baton.bench.workloads.trace_values import TIME_UNITS
@@ -14,7 +14,7 @@ from baton.bench.workloads.workload import (
     MAX_REQUESTS,
     MAX_TOKENS,
     Arrivals,
-    Call,
+    RequestSpec,
     Workload,
     arrival_times,
     closed_loop,
@@ -22,9 +22,9 @@ from baton.bench.workloads.workload import (
 )
 from baton.errors import BatonError
 
-Recipe = Fixed | MultiTurn | Shifting | Replay
+Dataset = Fixed | MultiTurn | Shifting | Replay
 
-_KINDS: dict[str, type[Recipe]] = {
+_KINDS: dict[str, type[Dataset]] = {
     "fixed": Fixed,
     "shared-prefix": SharedPrefix,
     "multi-turn": MultiTurn,
@@ -66,7 +66,7 @@ class _AddPhase(argparse.Action):
     ) -> None:
         try:
             seconds, rate = map(flags.positive, values[:2])
-            phase = Phase(seconds, rate, *map(flags.lengths, values[2:]))
+            phase = TrafficPhase(seconds, rate, *map(flags.lengths, values[2:]))
         except argparse.ArgumentTypeError as error:
             raise argparse.ArgumentError(self, str(error)) from None
         namespace.phase = (*(namespace.phase or ()), phase)
@@ -84,7 +84,9 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
         help="a stretch of shifting traffic, such as 120 20 4000-8000 100-300; repeat it",
     )
     for name, (read, metavar, text) in _FIELDS.items():
-        group.add_argument(_spelled(name), type=read, metavar=metavar, help=text + _defaults(name))
+        group.add_argument(
+            _flag_name(name), type=read, metavar=metavar, help=text + _defaults_help(name)
+        )
     group.add_argument("--time-unit", choices=TIME_UNITS, help="of a trace's times, if numbers")
     group.add_argument("--seed", type=int, default=0, help="for lengths, order and arrivals")
     group = parser.add_argument_group("pace")
@@ -99,66 +101,73 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--arrivals", choices=("poisson", "even"), help="default: poisson")
 
 
-def recipe_from(arguments: argparse.Namespace) -> Recipe:
+def dataset_from(arguments: argparse.Namespace) -> Dataset:
     implied = "trace" if arguments.trace else "shifting" if arguments.phase else "fixed"
     kind = arguments.workload = arguments.workload or implied
     values = vars(arguments)
     names = (*_FIELDS, "time_unit", "phase")
     given = {name: values[name] for name in names if values[name] is not None}
     for name in given:
-        if kind not in (kinds := _kinds_with(name)):
-            raise BatonError(f"{_spelled(name)} is for --workload {' or '.join(kinds)}, not {kind}")
+        if kind not in (kinds := _defaults_by_kind(name)):
+            raise BatonError(
+                f"{_flag_name(name)} is for --workload {' or '.join(kinds)}, not {kind}"
+            )
     if kind == "trace" and not arguments.trace:
         raise BatonError("--workload trace needs --trace FILE")
     if kind == "shifting" and not arguments.phase:
         raise BatonError("--workload shifting needs --phase SECONDS RATE INPUT OUTPUT")
     if kind == "shifting" and (arguments.rate or arguments.concurrency):
         raise BatonError("each --phase has its own rate; leave out --rate and --concurrency")
-    recipe = _KINDS[kind](**given)
-    if isinstance(recipe, MultiTurn) and recipe.conversations * recipe.turns > MAX_REQUESTS:
+    dataset = _KINDS[kind](**given)
+    if isinstance(dataset, MultiTurn) and dataset.conversations * dataset.turns > MAX_REQUESTS:
         raise BatonError(f"--conversations times --turns is over {MAX_REQUESTS:,} requests")
-    return recipe
+    return dataset
 
 
-def workload_from(recipe: Recipe, arguments: argparse.Namespace) -> Workload:
-    workload = _paced(recipe.calls(arguments.seed), arguments)
-    if isinstance(recipe, Mixed):
-        workload = recipe.with_long_prompts(workload, arguments.seed)
-    if any(max(call.input_tokens, call.output_tokens) > MAX_TOKENS for call in workload.calls):
+def workload_from(dataset: Dataset, arguments: argparse.Namespace) -> Workload:
+    workload = _paced(dataset.sample(arguments.seed), arguments)
+    if isinstance(dataset, Mixed):
+        workload = dataset.with_long_prompts(workload, arguments.seed)
+    if any(
+        max(request.input_tokens, request.output_tokens) > MAX_TOKENS
+        for request in workload.requests
+    ):
         raise BatonError(f"a prompt or an answer would have over {MAX_TOKENS:,} tokens")
     return workload
 
 
-def _paced(calls: list[Call], arguments: argparse.Namespace) -> Workload:
+def _paced(requests: list[RequestSpec], arguments: argparse.Namespace) -> Workload:
     if arguments.arrivals and not arguments.rate:
         raise BatonError("--arrivals needs --rate")
     if arguments.time_scale and (arguments.rate or arguments.concurrency):
         raise BatonError("--time-scale has no effect beside --rate or --concurrency")
     if arguments.rate:
         arrivals: Arrivals = arguments.arrivals or "poisson"
-        return open_loop(calls, arrival_times(len(calls), arguments.rate, arrivals, arguments.seed))
+        return open_loop(
+            requests, arrival_times(len(requests), arguments.rate, arrivals, arguments.seed)
+        )
     if (arguments.trace or arguments.phase) and not arguments.concurrency:
-        return Workload(tuple(calls))
-    return closed_loop(calls, arguments.concurrency or _DEFAULT_CONCURRENCY)
+        return Workload(tuple(requests))
+    return closed_loop(requests, arguments.concurrency or _DEFAULT_CONCURRENCY)
 
 
-def _kinds_with(name: str) -> dict[str, object]:
+def _defaults_by_kind(name: str) -> dict[str, object]:
     """The workloads that have this field, each with its default."""
     return {
         kind: field.default
-        for kind, recipe in _KINDS.items()
-        for field in dataclasses.fields(recipe)
+        for kind, dataset in _KINDS.items()
+        for field in dataclasses.fields(dataset)
         if field.name == name
     }
 
 
-def _defaults(name: str) -> str:
-    known = _kinds_with(name).items()
+def _defaults_help(name: str) -> str:
+    known = _defaults_by_kind(name).items()
     shown = [
         f"{kind}: {value}" for kind, value in known if value not in (None, dataclasses.MISSING)
     ]
     return f" ({', '.join(shown)})" if shown else ""
 
 
-def _spelled(name: str) -> str:
+def _flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 from tokenizers import Tokenizer
 
-from baton.bench.workloads.workload import Span
+from baton.bench.workloads.workload import Segment
 from baton.errors import BatonError
 from baton.runtime.hub import model_folder
 
 _IN_EVERY_VOCABULARY = range(10, 256)
 # A word with its space, which no tokenizer joins to its neighbour; failing that, a letter.
 _PLAIN_TOKENS = (re.compile("[Ġ▁][a-z]{2,}"), re.compile("[A-Za-z]"))
-_FEWEST_TOKENS = 16
+_MIN_PLAIN_TOKENS = 16
 
 
-class PromptWriter:
+class PromptGenerator:
     """A span's tokens depend on its key and the seed alone."""
 
     def __init__(self, seed: int, tokenizer: Tokenizer | None = None) -> None:
@@ -25,15 +25,15 @@ class PromptWriter:
         self._tokenizer = tokenizer
         self._ids = np.array(_plain_ids(tokenizer) if tokenizer else _IN_EVERY_VOCABULARY)
 
-    def token_ids(self, prompt: Sequence[Span]) -> list[int]:
+    def token_ids(self, prompt: Sequence[Segment]) -> list[int]:
         noise = b"".join(
-            hashlib.shake_128(f"{self._seed} {span.key}".encode()).digest(4 * span.tokens)
-            for span in prompt
+            hashlib.shake_128(f"{self._seed} {segment.key}".encode()).digest(4 * segment.tokens)
+            for segment in prompt
         )
         ids: list[int] = self._ids[np.frombuffer(noise, "<u4") % len(self._ids)].tolist()
         return ids
 
-    def text(self, prompt: Sequence[Span]) -> str:
+    def text(self, prompt: Sequence[Segment]) -> str:
         assert self._tokenizer is not None
         return str(self._tokenizer.decode(self.token_ids(prompt)))
 
@@ -52,14 +52,14 @@ def load_tokenizer(model: str) -> Tokenizer:
 def _plain_ids(tokenizer: Tokenizer) -> list[int]:
     """Tokens that come back as themselves from text, in any order."""
 
-    def survive(ids: list[int]) -> bool:
+    def round_trips(ids: list[int]) -> bool:
         return bool(tokenizer.encode(tokenizer.decode(ids), add_special_tokens=False).ids == ids)
 
     vocabulary = tokenizer.get_vocab(with_added_tokens=False)
     for pattern in _PLAIN_TOKENS:
         matching = (index for piece, index in vocabulary.items() if pattern.fullmatch(piece))
-        ids = sorted(index for index in matching if survive([index]))
-        if len(ids) >= _FEWEST_TOKENS and survive(ids + ids[::-1]):
+        ids = sorted(index for index in matching if round_trips([index]))
+        if len(ids) >= _MIN_PLAIN_TOKENS and round_trips(ids + ids[::-1]):
             return ids
     raise BatonError(
         "this tokenizer gives no text of an exact length; use --prompts ids without --tokenizer"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.bench.workloads.trace_file import Row, read_trace
-from baton.bench.workloads.workload import Call, Span
+from baton.bench.workloads.workload import RequestSpec, Segment
 from baton.errors import BatonError
 
 
@@ -19,12 +19,12 @@ class Replay:
     max_input_tokens: int | None = None
     hash_tokens: int = 512
 
-    def calls(self, seed: int) -> list[Call]:
+    def sample(self, seed: int) -> list[RequestSpec]:
         """Nothing is drawn, so the seed has no effect."""
         rows = read_trace(self.trace, self.requests, self.time_unit)
         output_scale = self.output_scale or self.length_scale
         return [
-            Call(
+            RequestSpec(
                 self._prompt(row, index),
                 max(1, round(row.output_tokens * output_scale)),
                 arrival=row.seconds * self.time_scale,
@@ -32,7 +32,7 @@ class Replay:
             for index, row in enumerate(rows)
         ]
 
-    def _prompt(self, row: Row, index: int) -> tuple[Span, ...]:
+    def _prompt(self, row: Row, index: int) -> tuple[Segment, ...]:
         """Blocks shrink with the prompt, so the share of it that is a known prefix stays."""
         if len(row.hash_ids) > row.input_tokens // self.hash_tokens + 1:
             raise BatonError(
@@ -42,12 +42,12 @@ class Replay:
             )
         length = max(1, round(row.input_tokens * self.length_scale))
         length = min(length, self.max_input_tokens or length)
-        spans, start = [], 0
+        segments, start = [], 0
         for count, hash_id in enumerate(row.hash_ids, start=1):
             end = min(length, round(count * self.hash_tokens * self.length_scale))
             if end > start:
-                spans.append(Span(f"block {hash_id}", end - start))
+                segments.append(Segment(f"block {hash_id}", end - start))
                 start = end
         if start < length:
-            spans.append(Span(f"row {index}", length - start))
-        return tuple(spans)
+            segments.append(Segment(f"row {index}", length - start))
+        return tuple(segments)

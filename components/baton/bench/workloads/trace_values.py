@@ -40,7 +40,7 @@ def read_hash_ids(line: int, value: object) -> tuple[int, ...]:
         return ()
     with contextlib.suppress(ValueError):
         if isinstance(value, list):
-            return tuple(each if type(each) is int else to_int(each) for each in value)
+            return tuple(item if type(item) is int else to_int(item) for item in value)
     raise CellError(line, "hash_ids must be a list of whole numbers")
 
 

@@ -13,7 +13,7 @@ Arrivals = Literal["poisson", "even"]
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class Segment:
     """The first `tokens` tokens of an endless text. Equal keys name the same text."""
 
     key: str
@@ -21,10 +21,10 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class RequestSpec:
     """One request."""
 
-    prompt: tuple[Span, ...]
+    prompt: tuple[Segment, ...]
     output_tokens: int
     arrival: float | None = None  # seconds from the start; None goes when a slot is free
     after: int | None = None  # the index of an earlier call, which must have ended first
@@ -32,69 +32,69 @@ class Call:
 
     @property
     def input_tokens(self) -> int:
-        return sum(span.tokens for span in self.prompt)
+        return sum(segment.tokens for segment in self.prompt)
 
 
 @dataclass(frozen=True)
 class Workload:
     """A free slot takes the first call that has no arrival time and waits for no other."""
 
-    calls: tuple[Call, ...]
+    requests: tuple[RequestSpec, ...]
     concurrency: int = 1  # the number of slots; a call with an arrival time needs none
 
 
 def arrival_times(count: int, rate: float, arrivals: Arrivals, seed: int) -> list[float]:
     """`rate` requests a second on average, the first at 0."""
-    generator = random.Random(f"arrivals {seed}")
-    gaps = (
-        generator.expovariate(rate) if arrivals == "poisson" else 1 / rate for _ in range(count - 1)
-    )
+    rng = random.Random(f"arrivals {seed}")
+    gaps = (rng.expovariate(rate) if arrivals == "poisson" else 1 / rate for _ in range(count - 1))
     return list(itertools.accumulate(gaps, initial=0.0))
 
 
-def open_loop(calls: Sequence[Call], times: Sequence[float]) -> Workload:
-    timed = (replace(call, arrival=time) for call, time in zip(calls, times, strict=True))
+def open_loop(requests: Sequence[RequestSpec], times: Sequence[float]) -> Workload:
+    timed = (replace(request, arrival=time) for request, time in zip(requests, times, strict=True))
     return Workload(tuple(timed))
 
 
-def closed_loop(calls: Sequence[Call], concurrency: int) -> Workload:
-    return Workload(tuple(replace(call, arrival=None) for call in calls), concurrency)
+def closed_loop(requests: Sequence[RequestSpec], concurrency: int) -> Workload:
+    return Workload(tuple(replace(request, arrival=None) for request in requests), concurrency)
 
 
 def warm_up_for(workload: Workload, count: int) -> Workload:
     """Prompts as long as the first ones, with which they share no prefix, and short answers."""
-    calls = (
-        Call((Span(f"warm-up {index}", call.input_tokens),), min(call.output_tokens, 8))
-        for index, call in zip(range(count), itertools.cycle(workload.calls))
+    requests = (
+        RequestSpec(
+            (Segment(f"warm-up {index}", request.input_tokens),), min(request.output_tokens, 8)
+        )
+        for index, request in zip(range(count), itertools.cycle(workload.requests))
     )
-    return Workload(tuple(calls), workload.concurrency)
+    return Workload(tuple(requests), workload.concurrency)
 
 
-def reusable_tokens(calls: Sequence[Call]) -> list[int]:
+def reusable_tokens(requests: Sequence[RequestSpec]) -> list[int]:
     """For each call, the prompt tokens that an endless cache with one-token blocks would hold."""
     longest: dict[tuple[int, str], int] = {}  # by the prefix before a span, and the span's key
-    prefixes: dict[tuple[int, Span], int] = {}
+    prefixes: dict[tuple[int, Segment], int] = {}
     counts = []
-    for call in calls:
+    for request in requests:
         prefix = count = 0
-        for span in call.prompt:
-            seen = longest.get((prefix, span.key), 0)
-            count += min(seen, span.tokens)
-            longest[prefix, span.key] = max(seen, span.tokens)
-            prefix = prefixes.setdefault((prefix, span), len(prefixes) + 1)
+        for segment in request.prompt:
+            seen = longest.get((prefix, segment.key), 0)
+            count += min(seen, segment.tokens)
+            longest[prefix, segment.key] = max(seen, segment.tokens)
+            prefix = prefixes.setdefault((prefix, segment), len(prefixes) + 1)
         counts.append(count)
     return counts
 
 
 def describe(workload: Workload) -> str:
-    calls = workload.calls
-    inputs = sum(call.input_tokens for call in calls)
-    times = [call.arrival for call in calls if call.arrival is not None]
-    pace = [f"{workload.concurrency} at a time"] if len(times) < len(calls) else []
+    requests = workload.requests
+    inputs = sum(request.input_tokens for request in requests)
+    times = [request.arrival for request in requests if request.arrival is not None]
+    pace = [f"{workload.concurrency} at a time"] if len(times) < len(requests) else []
     if times:
         pace.append(f"{len(times):,} arriving over {max(times):,.3f} s")
     return (
-        f"{len(calls):,} request{'s' * (len(calls) > 1)}, {' and '.join(pace)}; "
-        f"{inputs:,} tokens in ({sum(reusable_tokens(calls)) / inputs:.0%} reusable), "
-        f"{sum(call.output_tokens for call in calls):,} out"
+        f"{len(requests):,} request{'s' * (len(requests) > 1)}, {' and '.join(pace)}; "
+        f"{inputs:,} tokens in ({sum(reusable_tokens(requests)) / inputs:.0%} reusable), "
+        f"{sum(request.output_tokens for request in requests):,} out"
     )
