@@ -6,7 +6,7 @@ from baton.balance.policy import Blocked, Move, PolicyState, decide
 from baton.balance.settings import BalanceSettings, Rules
 from baton.balance.window import Counters, RoleLoad, WorkerSnapshot
 from baton.errors import BatonError
-from baton.settings.declare import parse
+from baton.settings.schema.flags import parse
 
 RULES = Rules(ttft=1000, itl=50, patience_seconds=2, cool_down_seconds=5, reverse_seconds=30)
 

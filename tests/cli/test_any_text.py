@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 
 from baton.bench.workloads.trace import Replay
 from baton.errors import BatonError
-from baton.graph import keys
-from baton.graph.schema import MAX_PROBLEMS, parse_graph
+from baton.graph.spec import schema as keys
+from baton.graph.spec.loader import MAX_PROBLEMS, parse_graph
 from baton.runtime.lifecycle import exit_status
-from baton.settings.declare import graph_keys
 from baton.settings.dump import dump_json
-from baton.settings.entries import flatten
-from baton.settings.keywords import load_keywords
+from baton.settings.engine_args.entries import flatten
+from baton.settings.engine_args.keywords import load_keywords
 from baton.settings.resolve import resolve
+from baton.settings.schema.flags import graph_keys
 
 GRAPH = "model: org/model\nworkers: {w: {role: aggregated}}\n"
 # As they would be typed: `\0` is an escape in the file.

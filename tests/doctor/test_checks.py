@@ -21,7 +21,7 @@ from baton.doctor.versions import check_imports, check_versions, requirements
 from baton.errors import BatonError
 from baton.graph.hardware import Hardware
 from baton.graph.review import review
-from baton.graph.schema import read_graph
+from baton.graph.spec.loader import read_graph
 from baton.runtime.etcd import Etcd
 from baton.settings.engine_choice import Installation
 from tests.support.graphs import group, unsplit

@@ -5,7 +5,7 @@ from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.runtime.environment import broker_addresses
 from baton.runtime.state import StateDir
-from baton.settings.declare import parse
+from baton.settings.schema.flags import parse
 from tests.support.processes import Running, free_port, wait_until
 
 

@@ -15,7 +15,7 @@ from baton.gateways.frontends import Frontends
 from baton.gateways.settings import GatewaySettings
 from baton.runtime.members import live_members
 from baton.runtime.state import StateDir
-from baton.settings.declare import parse
+from baton.settings.schema.flags import parse
 from tests.support.gateways import running_gateway
 from tests.support.processes import run_module, wait_until
 from tests.support.programs import program

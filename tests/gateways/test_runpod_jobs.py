@@ -6,7 +6,7 @@ from baton.gateways.refusal import RefusalError
 from baton.gateways.runpod.jobs import CHAT, COMPLETIONS, Call, read_job
 from baton.gateways.runpod.replies import event_text
 from baton.gateways.runpod.settings import RunpodSettings
-from baton.settings.declare import settings_of
+from baton.settings.schema.setting import settings_of
 
 
 @pytest.mark.parametrize(

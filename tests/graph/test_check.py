@@ -11,11 +11,11 @@ import pytest
 
 from baton.errors import BatonError
 from baton.graph.hardware import Hardware
-from baton.graph.keys import json_schema
 from baton.graph.review import review
-from baton.graph.schema import parse_graph, read_graph, shipped_graphs
-from baton.graph.variables import mask, unmask
-from baton.settings.yaml_file import parse_yaml
+from baton.graph.spec.loader import parse_graph, read_graph, shipped_graphs
+from baton.graph.spec.schema import json_schema
+from baton.graph.spec.variables import mask, unmask
+from baton.settings.schema.yaml_file import parse_yaml
 from tests.support.plans import DECODE, graph_of
 
 ROOT = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ from baton.errors import BatonError
 from baton.graph import compatibility
 from baton.graph.hardware import Hardware
 from baton.graph.plan import make_plan
-from baton.graph.schema import read_graph
+from baton.graph.spec.loader import read_graph
 from baton.settings import engine_choice
 
 

@@ -9,8 +9,8 @@ from baton.errors import BatonError
 from baton.graph import stopping
 from baton.graph.peers import Peer
 from baton.graph.plan import make_plan
-from baton.graph.schema import parse_graph
 from baton.graph.spares import check_removable, needs_stand_in
+from baton.graph.spec.loader import parse_graph
 from baton.runtime.members import Member
 
 GRAPH = """

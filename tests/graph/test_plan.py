@@ -6,7 +6,7 @@ from baton.errors import BatonError
 from baton.graph.hardware import Hardware, cpu_quotas, find_hardware
 from baton.graph.placement import Demand, Placement, place
 from baton.graph.plan import make_plan
-from baton.graph.schema import read_graph
+from baton.graph.spec.loader import read_graph
 
 
 @pytest.fixture

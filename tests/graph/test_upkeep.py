@@ -14,8 +14,8 @@ from baton.graph import peers
 from baton.graph.console import Console
 from baton.graph.crew import Crew
 from baton.graph.plan import Launch, make_plan
-from baton.graph.schema import parse_graph
 from baton.graph.service import Service
+from baton.graph.spec.loader import parse_graph
 from baton.graph.upkeep import RouteAudit
 from baton.runtime.members import Membership, live_members
 from baton.runtime.state import StateDir

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from baton.graph.schema import parse_graph
-from baton.settings.declare import parse
+from baton.graph.spec.loader import parse_graph
+from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings
 from tests.support.processes import environment, run_module, wait_until
 from tests.support.rendering import AWKWARD, SPANNING, as_started, render, write_graph

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.graph.schema import find_graph, read_graph
+from baton.graph.spec.loader import find_graph, read_graph
 from tests.support.processes import ROOT
 
 DOCKERFILE = (ROOT / "launch/Dockerfile").read_text()

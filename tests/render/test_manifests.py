@@ -16,10 +16,10 @@ from baton.gateways.settings import GatewaySettings
 from baton.graph.render.containers import literal
 from baton.graph.render.manifests import to_yaml
 from baton.graph.render.names import label
-from baton.graph.schema import shipped_graphs
-from baton.settings.declare import parse
+from baton.graph.spec.loader import shipped_graphs
 from baton.settings.engine_choice import EngineChoice
 from baton.settings.resolve import resolve
+from baton.settings.schema.flags import parse
 from tests.support.graphs import split, unsplit
 from tests.support.rendering import (
     AWKWARD,

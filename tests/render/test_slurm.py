@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from baton.graph.schema import shipped_graphs
+from baton.graph.spec.loader import shipped_graphs
 from tests.support.graphs import ENDLESS, LETTERS, READY, group, openai_client, unsplit
 from tests.support.processes import wait_until_gone
 from tests.support.programs import program

@@ -5,11 +5,11 @@ from pathlib import Path
 from baton.balance.settings import BalanceSettings
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
-from baton.settings.declare import settings_of
-from baton.settings.older_names import RENAMED, RETIRED, SWITCHES, TENSORRT_ONLY
-from baton.settings.reference import refusals_table, settings_tables
+from baton.settings.engine_args.older_names import RENAMED, RETIRED, SWITCHES, TENSORRT_ONLY
 from baton.settings.runtime import RuntimeSettings
+from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
+from tests.support.flag_reference import refusals_table, settings_tables
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARKER = "<!-- Generated from here on, by `python -m tests.settings.test_docs`. -->\n"

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from baton.contract.codec import decode, encode
-from baton.settings.declare import to_argv
-from baton.settings.keywords import accepts, load_keywords
-from baton.settings.older_names import RENAMED, SWITCHES
+from baton.settings.engine_args.keywords import accepts, load_keywords
+from baton.settings.engine_args.older_names import RENAMED, SWITCHES
+from baton.settings.schema.flags import to_argv
 from baton.settings.worker import WorkerSettings
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "engines"

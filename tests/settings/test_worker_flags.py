@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from baton.errors import BatonError
-from baton.settings.declare import exported, parse, settings_of, to_argv
+from baton.settings.schema.flags import exported, parse, to_argv
+from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
 
 LINES = Path(__file__).with_name("dynamo_trtllm_flags.txt").read_text().splitlines()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from baton.graph.hardware import Hardware
 from baton.graph.plan import make_plan
-from baton.graph.schema import parse_graph
+from baton.graph.spec.loader import parse_graph
 
 DECODE = "workers: {d: {role: decode}}\n"
 

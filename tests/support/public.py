@@ -7,8 +7,8 @@ from baton.frontend.settings import FrontendSettings
 from baton.gateways.runpod.settings import RunpodSettings
 from baton.gateways.settings import GatewaySettings
 from baton.graph.plan import make_plan
-from baton.graph.schema import read_graph
-from baton.settings.declare import parse
+from baton.graph.spec.loader import read_graph
+from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings
 from baton.worker.metrics import WorkerMetrics
 from tests.support.scripted_client import ScriptedClient

@@ -10,8 +10,9 @@ from typing import Any
 from baton.api.plain import plain
 from baton.contract import EngineSpec
 from baton.errors import BatonError
-from baton.settings.declare import settings_of, to_argv
 from baton.settings.resolve import ResolvedWorker, resolve
+from baton.settings.schema.flags import to_argv
+from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
 
 _ENGINE_GROUPS = ("Model", "Engine", "Batches and memory", "Parallelism")

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from baton.errors import BatonError
-from baton.settings.declare import setting
-from baton.settings.durations import to_milliseconds
 from baton.settings.runtime import RuntimeSettings
+from baton.settings.schema.setting import setting
+from baton.settings.schema.values import to_milliseconds
 
 _limits = partial(setting, group="Limits")
 _pace = partial(setting, group="Pace")

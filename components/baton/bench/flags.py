@@ -10,8 +10,7 @@ from urllib.parse import urlsplit
 from baton.bench.shapes import SHAPES
 from baton.bench.workloads.synthetic import LengthRange
 from baton.bench.workloads.workload import MAX_REQUESTS, MAX_TOKENS
-from baton.settings.durations import to_milliseconds
-from baton.settings.values import to_float, to_int, to_object
+from baton.settings.schema.values import to_float, to_int, to_milliseconds, to_object
 from baton.settings.worker_values import to_device
 
 Value = TypeVar("Value")

@@ -6,10 +6,11 @@ import os
 from baton.cli.graph_flags import add_graph_arguments, graph_from
 from baton.errors import BatonError
 from baton.graph.hardware import Hardware, find_hardware
-from baton.graph.keys import MAX_GPUS, json_schema
 from baton.graph.plan import Plan
 from baton.graph.review import review
-from baton.settings.json_schema import schema_text
+from baton.graph.spec.graph import MAX_GPUS
+from baton.graph.spec.schema import json_schema
+from baton.settings.schema.json_schema import schema_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

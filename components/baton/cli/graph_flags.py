@@ -3,7 +3,8 @@
 import argparse
 import os
 
-from baton.graph.schema import Graph, find_graph, read_graph, shipped_graphs
+from baton.graph.spec.graph import Graph
+from baton.graph.spec.loader import find_graph, read_graph, shipped_graphs
 
 
 def add_graph_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from baton.balance.settings import Rules
 from baton.bench import flags
 from baton.bench.workloads.flags import add_workload_flags
-from baton.settings.declare import settings_of
+from baton.settings.schema.setting import settings_of
 
 _MAX_GPUS = 1024
 _LIMITS = ("ttft", "itl")

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from baton.doctor.findings import Finding, failure, failures, note, ok, warning
 from baton.doctor.share import Share
 from baton.errors import BatonError
-from baton.graph.parts import Server
 from baton.graph.servers import find_program
+from baton.graph.spec.graph import Server
 from baton.runtime.etcd import ENDPOINTS_VARIABLE, Etcd
 from baton.runtime.state import StateDir, user_folder
 

@@ -18,7 +18,7 @@ from baton.errors import BatonError
 from baton.graph.hardware import Hardware, find_hardware
 from baton.graph.plan import make_plan
 from baton.settings.engine_choice import probe
-from baton.settings.values import to_path
+from baton.settings.schema.values import to_path
 
 
 def examine(

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from baton.errors import BatonError
 from baton.graph.launch import Launch
-from baton.graph.parts import Graph, Node
 from baton.graph.plan import Plan
+from baton.graph.spec.graph import Graph, Node
 from baton.runtime.binding import interface_of, ip_of, node_variables
-from baton.settings.spelling import suggestion
+from baton.settings.schema.spelling import suggestion
 
 
 @dataclass(frozen=True)

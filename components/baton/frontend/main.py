@@ -15,7 +15,7 @@ from baton.runtime.log_relay import relay_logs
 from baton.runtime.logs import FRONTEND_REQUESTS, QUIET_DYNAMO, configure_logging
 from baton.runtime.members import Membership
 from baton.runtime.state import StateDir
-from baton.settings.declare import parse
+from baton.settings.schema.flags import parse
 
 _DYNAMO_DEFAULTS = {
     # Dynamo's own buckets are a factor of two apart, which is too coarse for a percentile.

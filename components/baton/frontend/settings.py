@@ -6,8 +6,8 @@ from functools import partial
 from typing import Literal
 
 from baton.errors import BatonError
-from baton.settings.declare import setting
 from baton.settings.runtime import RuntimeSettings
+from baton.settings.schema.setting import setting
 
 _http = partial(setting, group="HTTP")
 _routing = partial(setting, group="Routing")

@@ -17,7 +17,7 @@ from baton.runtime.log_relay import relay_logs
 from baton.runtime.logs import configure_logging
 from baton.runtime.members import Membership
 from baton.runtime.state import StateDir
-from baton.settings.declare import parse
+from baton.settings.schema.flags import parse
 
 logger = logging.getLogger(__name__)
 

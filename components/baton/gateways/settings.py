@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 from baton.errors import BatonError
 from baton.frontend.settings import to_host
-from baton.settings.declare import setting
 from baton.settings.runtime import RuntimeSettings
+from baton.settings.schema.setting import setting
 
 API_KEY_VARIABLE = "BATON_API_KEY"
 

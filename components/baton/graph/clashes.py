@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from baton.graph.launch import Launch
-from baton.graph.problems import Problems
 from baton.graph.site import Site
+from baton.graph.spec.problems import Problems
 
 _EVERYWHERE = ("0.0.0.0", "::", None)
 _PORT_VARIABLES = ("DYN_SYSTEM_PORT", "DYN_TCP_RPC_PORT")

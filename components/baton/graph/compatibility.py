@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from baton.graph.plan import Launch, Plan
-from baton.graph.problems import Problems
+from baton.graph.spec.problems import Problems
 from baton.runtime.hub import model_folder
 from baton.settings.resolve import ResolvedWorker
 

@@ -10,11 +10,11 @@ from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
 from baton.graph.launch import Launch
-from baton.graph.problems import Problems
 from baton.graph.site import Environment, Site
+from baton.graph.spec.problems import Problems
 from baton.runtime.addresses import http_url, reachable
-from baton.settings.declare import parse, stated
 from baton.settings.media import media_variables
+from baton.settings.schema.flags import parse, stated
 from baton.settings.worker import WorkerSettings
 
 S = TypeVar("S")

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from baton.errors import BatonError
-from baton.graph.parts import Group
 from baton.graph.site import Environment, Site
-from baton.settings.declare import parse, settings_of, stated
+from baton.graph.spec.graph import Group
 from baton.settings.engine_choice import EngineChoice, choose_engine
 from baton.settings.resolve import ResolvedWorker, resolve
+from baton.settings.schema.flags import parse, stated
+from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
 
 _BUILTIN = EngineChoice("builtin", "the graph alone does not call for TensorRT-LLM")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from baton.graph.parts import Secret
 from baton.graph.placement import Placement
+from baton.graph.spec.graph import Secret
 from baton.settings.resolve import ResolvedWorker
 
 

@@ -13,8 +13,8 @@ from dataclasses import replace
 from baton.errors import BatonError
 from baton.graph import rank
 from baton.graph.launch import Launch
-from baton.graph.parts import Group, Node
 from baton.graph.site import Site
+from baton.graph.spec.graph import Group, Node
 from baton.graph.ssh.messages import forwarded
 
 # The interpreter may need these before it can apply the rest.

@@ -9,12 +9,12 @@ from baton.graph import front_launches
 from baton.graph.clashes import check_addresses, check_clashes
 from baton.graph.hardware import Hardware
 from baton.graph.launch import Launch
-from baton.graph.problems import Problems
-from baton.graph.schema import MAX_REPLICAS, Graph, Node
 from baton.graph.site import Site
+from baton.graph.spec.graph import MAX_REPLICAS, Graph, Node
+from baton.graph.spec.problems import Problems
 from baton.graph.worker_launches import worker_launches
 from baton.settings.resolve import ResolvedWorker
-from baton.settings.spelling import suggestion
+from baton.settings.schema.spelling import suggestion
 
 __all__ = ["Launch", "Plan", "make_plan", "rescale"]
 

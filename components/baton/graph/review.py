@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from baton.graph.compatibility import check_compatible
 from baton.graph.hardware import Hardware
 from baton.graph.plan import Plan, make_plan
-from baton.graph.problems import Problems
-from baton.graph.schema import Graph
+from baton.graph.spec.graph import Graph
+from baton.graph.spec.problems import Problems
 
 
 def review(graph: Graph, hardware: Hardware | None, environ: Mapping[str, str]) -> Plan:

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from baton.errors import BatonError
 from baton.graph.console import Console
 from baton.graph.plan import Launch, Plan
-from baton.graph.schema import Server
 from baton.graph.service import Service
+from baton.graph.spec.graph import Server
 from baton.runtime.addresses import accepts, check_free, host_and_port, http_url
 from baton.runtime.binding import ip_of, is_loopback, node_variables
 from baton.runtime.etcd import ENDPOINTS_VARIABLE

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from baton.errors import BatonError
 from baton.graph.hardware import Hardware, listed_gpus
-from baton.graph.parts import Graph, Node, Secret
-from baton.graph.problems import Problems
+from baton.graph.spec.graph import Graph, Node, Secret
+from baton.graph.spec.problems import Problems
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from baton.graph.group_plan import GroupPlan, plan_group
 from baton.graph.hardware import listed_gpus
 from baton.graph.launch import Launch
 from baton.graph.mpi import under_mpirun
-from baton.graph.parts import Group
 from baton.graph.placement import Demand, Placement, ShortageError, place
-from baton.graph.problems import Problems
 from baton.graph.site import Site
+from baton.graph.spec.graph import Group
+from baton.graph.spec.problems import Problems
 
 
 def worker_launches(

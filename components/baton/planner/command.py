@@ -18,7 +18,7 @@ from baton.planner.report import recommended, render
 from baton.planner.scenario import ClusterLayout, Scenario
 from baton.planner.sweep import sweep
 from baton.runtime.lifecycle import STOP_SIGNALS
-from baton.settings.declare import settings_of
+from baton.settings.schema.setting import settings_of
 
 _UNSPLIT_BUDGETS = 6  # each half of the last
 

@@ -11,8 +11,8 @@ from baton.bench.report.files import VERSION
 from baton.contract import EngineInfo
 from baton.errors import BatonError
 from baton.planner.step_times import StepTimes
-from baton.settings.spelling import suggestion
-from baton.settings.yaml_file import read_text
+from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.yaml_file import read_text
 
 _SHIPPED = Path(__file__).with_name("profiles")
 _VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}

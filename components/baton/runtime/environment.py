@@ -8,8 +8,8 @@ from pathlib import Path
 from baton.runtime.binding import LISTENERS
 from baton.runtime.logs import QUIET_DYNAMO
 from baton.runtime.state import StateDir
-from baton.settings.declare import exported
 from baton.settings.runtime import RuntimeSettings
+from baton.settings.schema.flags import exported
 
 
 def broker_addresses(sockets: Path) -> tuple[str, str]:

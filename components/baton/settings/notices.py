@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from baton.settings.declare import settings_of
-from baton.settings.spelling import suggestion
+from baton.settings.schema.setting import settings_of
+from baton.settings.schema.spelling import suggestion
 from baton.settings.worker import Role, WorkerSettings
 
 _UNREAD_VARIABLES = {

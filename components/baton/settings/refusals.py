@@ -1,6 +1,6 @@
 """The flags of `dynamo.trtllm` that a Baton worker does not take, and why."""
 
-from baton.settings.declare import Refusal
+from baton.settings.schema.setting import Refusal
 
 NO_DIFFUSION = "Baton serves language models, not diffusion models"
 NO_GMS = "Baton does not load weights through the GPU memory service"

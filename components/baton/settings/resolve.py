@@ -7,15 +7,16 @@ from typing import Any
 
 from baton.contract import EngineSpec
 from baton.errors import BatonError
-from baton.settings.builtin_options import builtin_options
-from baton.settings.declare import parse, settings_of, stated
+from baton.settings.engine_args.builtin import builtin_options
+from baton.settings.engine_args.keywords import load_keywords
+from baton.settings.engine_args.layers import Merged, merge
+from baton.settings.engine_args.trtllm import trtllm_args
 from baton.settings.engine_choice import EngineChoice, EngineName, choose_engine
-from baton.settings.keywords import load_keywords
-from baton.settings.layers import Merged, merge
 from baton.settings.notices import worker_notices
 from baton.settings.redaction import redact
 from baton.settings.runtime import to_name
-from baton.settings.trtllm_args import trtllm_args
+from baton.settings.schema.flags import parse, stated
+from baton.settings.schema.setting import settings_of
 from baton.settings.worker import Role, WorkerSettings
 
 _SPLIT_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode", "encode": "encode"}

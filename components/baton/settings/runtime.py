@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from baton.settings.declare import setting
+from baton.settings.schema.setting import setting
 
 _cluster = partial(setting, group="Cluster")
 
@@ -35,7 +35,7 @@ def _discovery_from(environ: Mapping[str, str]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class RuntimeSettings:
-    """Pass `declare.exported(settings)` to the environment before the runtime starts."""
+    """Pass `flags.exported(settings)` to the environment before the runtime starts."""
 
     namespace: str = _cluster(
         "dynamo", "The Dynamo namespace.", env=("DYN_NAMESPACE",), metavar="NAME", read=to_name

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from baton.settings import worker_values
-from baton.settings.declare import Refusal, setting
 from baton.settings.refusals import NO_DIFFUSION, NO_GMS, REFUSALS
 from baton.settings.runtime import RuntimeSettings
+from baton.settings.schema.setting import Refusal, setting
 
 Role = Literal["prefill", "decode", "aggregated", "encode"]
 CHANGEABLE_ROLES: tuple[Role, ...] = ("prefill", "decode", "aggregated")

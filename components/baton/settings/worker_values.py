@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from baton.settings.runtime import to_name
-from baton.settings.values import to_bool, to_float, to_object, to_path
+from baton.settings.schema.values import to_bool, to_float, to_object, to_path
 
 
 class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):

@@ -23,7 +23,7 @@ from baton.errors import BatonError
 from baton.graph.hardware import find_hardware
 from baton.graph.plan import make_plan
 from baton.graph.roster import processes, running_state_dir
-from baton.graph.schema import find_graph, read_graph
+from baton.graph.spec.loader import find_graph, read_graph
 
 _KEY_VARIABLES = ("BATON_API_KEY", "OPENAI_API_KEY")
 

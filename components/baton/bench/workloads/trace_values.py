@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from baton.bench.workloads.workload import MAX_TOKENS
-from baton.settings.values import to_float, to_int
+from baton.settings.schema.values import to_float, to_int
 
 TIME_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "days": 86_400.0}
 

@@ -12,8 +12,8 @@ from baton.doctor.trtllm.examination import Examination
 from baton.doctor.trtllm.graphs import TRANSFER_VARIABLE, Deadlines
 from baton.doctor.trtllm.report import report
 from baton.runtime.lifecycle import first_of, stop_event
-from baton.settings.declare import parse
 from baton.settings.redaction import redact
+from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings
 
 

@@ -22,7 +22,7 @@ from baton.doctor.trtllm.processes import MARK_VARIABLE, kill_marked
 from baton.doctor.trtllm.waiting import CheckFailed, within
 from baton.graph.background import RunningGraph, running_graph
 from baton.graph.roster import local_processes
-from baton.graph.variables import escape
+from baton.graph.spec.variables import escape
 from baton.runtime.members import Member
 from baton.top.scrape import Labels, Scrape
 

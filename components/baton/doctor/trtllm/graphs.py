@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.frontend.settings import FrontendSettings
-from baton.settings.declare import settings_of
+from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
 
 SERVED_NAME = "doctor"

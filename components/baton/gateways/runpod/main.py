@@ -21,12 +21,12 @@ from baton.gateways.runpod.handler import Handler
 from baton.gateways.runpod.settings import RunpodSettings
 from baton.gateways.runpod.watch import cause_of_death
 from baton.graph.background import RunningGraph, running_graph
-from baton.graph.schema import shipped_graphs
+from baton.graph.spec.loader import shipped_graphs
 from baton.runtime.hosted import Hosted
 from baton.runtime.lifecycle import STOP_SIGNALS, exit_status, stop_on_failure
 from baton.runtime.log_relay import relay_logs
 from baton.runtime.state import StateDir
-from baton.settings.declare import parse
+from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings
 
 _PROGRAM = "python -m baton.gateways.runpod"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from baton.settings.declare import setting
+from baton.settings.schema.setting import setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from baton.graph.launch import Launch
-from baton.graph.parts import Secret
 from baton.graph.render.manifests import Manifest
+from baton.graph.spec.graph import Secret
 from baton.runtime.binding import HOST_VARIABLES
 
 GPU_RESOURCE = "nvidia.com/gpu"

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.errors import BatonError
-from baton.graph.parts import Discovery, Graph
 from baton.graph.render.manifests import Manifest, manifest, to_yaml
 from baton.graph.render.pod_plan import PodPlan, place_of, plan_pods, stated_in
 from baton.graph.render.pods import SHARED_MEMORY, Pod, Pods
 from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import Rendering
+from baton.graph.spec.graph import Discovery, Graph
 
 # The operator would otherwise take the image's tag for it.
 RUNTIME_VERSION = "1.6.1"

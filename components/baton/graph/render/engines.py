@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from baton.errors import BatonError
 from baton.graph.group_plan import GroupPlan, plan_group
-from baton.graph.parts import Group
 from baton.graph.site import Site
-from baton.settings.declare import stated
+from baton.graph.spec.graph import Group
 from baton.settings.engine_choice import EngineName
+from baton.settings.schema.flags import stated
 from baton.settings.worker import WorkerSettings
 
 

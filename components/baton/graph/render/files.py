@@ -9,8 +9,8 @@ from pathlib import Path
 from baton.errors import BatonError
 from baton.graph.render.manifests import Manifest, manifest
 from baton.graph.render.names import digest
-from baton.settings.declare import Setting, settings_of
-from baton.settings.yaml_file import read_text
+from baton.settings.schema.setting import Setting, settings_of
+from baton.settings.schema.yaml_file import read_text
 
 FOLDER = "/etc/baton"
 

@@ -3,7 +3,6 @@
 import re
 
 from baton.errors import BatonError
-from baton.graph.parts import Graph, Server
 from baton.graph.render.containers import container_ports, http_get, probes
 from baton.graph.render.manifests import Manifest, labels, manifest, to_yaml
 from baton.graph.render.names import label
@@ -11,6 +10,7 @@ from baton.graph.render.pod_plan import plan_pods
 from baton.graph.render.pods import SHARED_MEMORY, Pod, Pods, add_volume
 from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import Rendering
+from baton.graph.spec.graph import Graph, Server
 
 _ETCD_IMAGE = "registry.k8s.io/etcd:3.5.21-0"
 _NATS_IMAGE = "nats:2.11"

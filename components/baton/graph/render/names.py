@@ -4,7 +4,7 @@ import hashlib
 import re
 
 from baton.errors import BatonError
-from baton.graph.parts import Graph
+from baton.graph.spec.graph import Graph
 
 OWN_NAMES = ("frontend", "etcd", "nats")
 

@@ -11,12 +11,13 @@ from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
 from baton.graph import front_launches
 from baton.graph.group_plan import plan_group
 from baton.graph.launch import Launch
-from baton.graph.parts import Graph, Group, Secret
-from baton.graph.problems import Problems
 from baton.graph.render.engines import engines_to_name, with_engine
-from baton.graph.secrets import DEFAULT_KUBERNETES_SECRET
 from baton.graph.site import Site
-from baton.settings.declare import parse, settings_of, stated
+from baton.graph.spec.graph import Graph, Group, Secret
+from baton.graph.spec.problems import Problems
+from baton.graph.spec.secrets import DEFAULT_KUBERNETES_SECRET
+from baton.settings.schema.flags import parse, stated
+from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
 
 SYSTEM_PORT = 9090  # the one that Dynamo's operator scrapes

@@ -9,7 +9,6 @@ from urllib.parse import quote
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
 from baton.graph.launch import Launch
-from baton.graph.parts import Graph, Group
 from baton.graph.render import pre_stop
 from baton.graph.render.containers import GPU_RESOURCE, container, http_get, loopback_get, probes
 from baton.graph.render.files import Files
@@ -17,8 +16,9 @@ from baton.graph.render.manifests import Manifest
 from baton.graph.render.names import check_distinct, label
 from baton.graph.render.pod_plan import PodPlan, differences, without
 from baton.graph.render.rdma import Rdma
+from baton.graph.spec.graph import Graph, Group
 from baton.runtime.addresses import http_url
-from baton.settings.declare import parse
+from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings
 
 SHARED_MEMORY = "8Gi"  # NCCL, MPI and UCX need more than a container's 64 MiB

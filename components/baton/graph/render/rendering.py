@@ -7,9 +7,9 @@ from typing import NamedTuple
 import yaml
 
 from baton.errors import BatonError
-from baton.graph.parts import Graph
 from baton.graph.render.containers import literal
-from baton.graph.variables import escape
+from baton.graph.spec.graph import Graph
+from baton.graph.spec.variables import escape
 from baton.settings.redaction import redact
 
 

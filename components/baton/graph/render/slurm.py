@@ -9,15 +9,15 @@ from pathlib import Path
 
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
-from baton.graph.parts import Graph, Group
 from baton.graph.plan import Plan
 from baton.graph.render.engines import engines_to_name
 from baton.graph.render.names import label
 from baton.graph.render.rendering import Rendering
-from baton.graph.schema import parse_graph
+from baton.graph.spec.graph import Graph, Group
+from baton.graph.spec.loader import parse_graph
 from baton.runtime.binding import is_loopback
 from baton.runtime.state import StateDir
-from baton.settings.declare import settings_of
+from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
 
 _WARNING_SECONDS = 60  # before the time limit

@@ -18,7 +18,7 @@ from baton.graph.console import SUPERVISOR, Console
 from baton.graph.hardware import find_hardware
 from baton.graph.peers import Peer, read_peers
 from baton.graph.plan import make_plan
-from baton.graph.schema import parse_graph
+from baton.graph.spec.loader import parse_graph
 from baton.graph.ssh.messages import KILL, STOP, Line, Order, Ready, Report, Status
 from baton.graph.supervisor import run_graph
 from baton.runtime.lifecycle import stop_on_failure

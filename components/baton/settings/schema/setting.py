@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from baton.errors import BatonError
-from baton.settings import values
-from baton.settings.spelling import suggestion
+from baton.settings.schema import values
+from baton.settings.schema.spelling import suggestion
 
 _READERS: dict[type, Callable[[str], Any]] = {
     bool: values.to_bool,

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import yaml
 
 from baton.errors import BatonError
-from baton.settings.spelling import suggestion
+from baton.settings.schema.spelling import suggestion
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 200_000  # counted after aliases are expanded

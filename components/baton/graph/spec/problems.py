@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from baton.errors import BatonError
-from baton.settings.yaml_file import Section, place_of
+from baton.settings.schema.yaml_file import Section, place_of
 
 
 class Problems(list[str]):

@@ -1,7 +1,7 @@
 import pytest
 
 from baton.errors import BatonError
-from baton.graph.schema import find_graph, read_graph, shipped_graphs
+from baton.graph.spec.loader import find_graph, read_graph, shipped_graphs
 
 HEAD = "model: m\nworkers:\n"
 

@@ -4,9 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from baton.runtime.addresses import http_url
-from baton.settings.values import to_float
-from baton.settings.yaml_file import Section
+from baton.settings.schema.values import to_float
+from baton.settings.schema.yaml_file import Section
 
+ROLES = ("prefill", "decode", "aggregated", "encode")
+RESTART_POLICIES = ("on-failure", "always", "never")
+MAX_REPLICAS = 256
+MAX_GPUS = 4096
 DEFAULT_START_SECONDS = 3600  # a large model loads and compiles for many minutes
 
 

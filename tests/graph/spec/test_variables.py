@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from baton.errors import BatonError
-from baton.graph.schema import parse_graph
+from baton.graph.spec.loader import parse_graph
 from tests.support.plans import DECODE, by_name, graph_of, plan_of
 
 AWKWARD = "a b\n'c' \"d\" $(e) ${F} $${G} {h: [i]} #j \\ é\xa0 "

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from baton.settings.setting import Refusal, Setting
+from baton.settings.schema.setting import Refusal, Setting
 
 
 def settings_tables(settings: Iterable[Setting]) -> str:

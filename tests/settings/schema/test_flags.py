@@ -8,8 +8,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from baton.errors import BatonError
-from baton.settings.declare import exported, parse, setting, to_argv
-from baton.settings.yaml_file import parse_yaml
+from baton.settings.schema.flags import exported, parse, to_argv
+from baton.settings.schema.setting import setting
+from baton.settings.schema.yaml_file import parse_yaml
 
 
 @dataclass(frozen=True, kw_only=True)

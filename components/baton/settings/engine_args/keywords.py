@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import BatonError
-from baton.settings import values
-from baton.settings.entries import Entry, KeyPath, dotted
-from baton.settings.spelling import suggestion
-from baton.settings.yaml_file import read_yaml
+from baton.settings.engine_args.entries import Entry, KeyPath, dotted
+from baton.settings.schema import values
+from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.yaml_file import read_yaml
 
 # A section maps each key to another section, or to its alternatives, as in `int|null`.
 Keywords = dict[str, Any]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from baton.settings.yaml_file import place_of, spelling_of
+from baton.settings.schema.yaml_file import place_of, spelling_of
 
 KeyPath = tuple[Any, ...]
 

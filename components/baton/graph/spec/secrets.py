@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, count
 
 from baton.gateways.settings import API_KEY_VARIABLE
-from baton.graph.parts import Secret
-from baton.graph.variables import REFERENCE, UnsetError, expand, names_in
+from baton.graph.spec.graph import Secret
+from baton.graph.spec.variables import REFERENCE, UnsetError, expand, names_in
 from baton.settings.redaction import HIDDEN, redact
 
 DEFAULT_KUBERNETES_SECRET = "baton-secrets"

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.errors import BatonError
-from baton.settings import entries, keywords, older_names
-from baton.settings.declare import settings_of
-from baton.settings.entries import Entry
-from baton.settings.values import shown
+from baton.settings.engine_args import entries, keywords, older_names
+from baton.settings.engine_args.entries import Entry
+from baton.settings.schema.setting import settings_of
+from baton.settings.schema.values import shown
+from baton.settings.schema.yaml_file import MAX_DEPTH, parse_yaml, read_scalar, read_yaml
 from baton.settings.worker import WorkerSettings
-from baton.settings.yaml_file import MAX_DEPTH, parse_yaml, read_scalar, read_yaml
 
 _BY_ENGINE_KEY = {each.engine_key: each for each in settings_of(WorkerSettings) if each.engine_key}
 # Flags whose engine arguments count in tokens and in milliseconds.

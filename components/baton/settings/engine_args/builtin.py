@@ -7,9 +7,9 @@ import msgspec
 
 from baton.engines.builtin.options import BuiltinOptions
 from baton.errors import BatonError
-from baton.settings import entries
-from baton.settings.layers import Merged
-from baton.settings.values import shown
+from baton.settings.engine_args import entries
+from baton.settings.engine_args.layers import Merged
+from baton.settings.schema.values import shown
 from baton.settings.worker import Role
 
 _ONE_DEVICE = "runs each worker on one device"

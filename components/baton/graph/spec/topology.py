@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from baton.graph.parts import Discovery, Node, Server
-from baton.graph.problems import Problems
-from baton.graph.secrets import has_credentials
-from baton.settings.spelling import suggestion
-from baton.settings.yaml_file import Section
+from baton.graph.spec.graph import Discovery, Node, Server
+from baton.graph.spec.problems import Problems
+from baton.graph.spec.secrets import has_credentials
+from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.yaml_file import Section
 
 _ETCD_PORT = 2379
 _NATS_PORT = 4222

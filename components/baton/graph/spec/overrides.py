@@ -3,9 +3,9 @@
 from typing import Any
 
 from baton.errors import BatonError
-from baton.graph.variables import escape
-from baton.settings.spelling import suggestion
-from baton.settings.yaml_file import MAX_DEPTH, Section
+from baton.graph.spec.variables import escape
+from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.yaml_file import MAX_DEPTH, Section
 
 
 def apply_override(top: Section, assignment: str) -> None:

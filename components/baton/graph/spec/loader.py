@@ -5,28 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from baton.errors import BatonError
-from baton.graph import keys, topology
-from baton.graph.document import load, portable_text
-from baton.graph.keys import MAX_REPLICAS, RESTART_POLICIES, ROLES
-from baton.graph.parts import Discovery, Graph, Group, Node, Secret, Server
-from baton.graph.problems import Problems
-from baton.settings.yaml_file import Section, read_text
-
-__all__ = [
-    "MAX_REPLICAS",
-    "RESTART_POLICIES",
-    "ROLES",
-    "Discovery",
-    "Graph",
-    "Group",
-    "Node",
-    "Secret",
-    "Server",
-    "find_graph",
-    "parse_graph",
-    "read_graph",
-    "shipped_graphs",
-]
+from baton.graph.spec import schema as keys
+from baton.graph.spec import topology
+from baton.graph.spec.document import load, portable_text
+from baton.graph.spec.graph import Graph, Group, Node, Secret
+from baton.graph.spec.problems import Problems
+from baton.settings.schema.yaml_file import Section, read_text
 
 DEFAULT_HEARTBEAT_SECONDS = 5
 MAX_GROUPS = 256
@@ -47,8 +31,8 @@ class _FirstProblems(Problems):
 
 
 def shipped_graphs() -> dict[str, Path]:
-    """A wheel has them beside this module, and a checkout in graphs/."""
-    here = Path(__file__).resolve().parent
+    """A wheel has them in baton/graph/shipped, and a checkout in graphs/."""
+    here = Path(__file__).resolve().parents[1]
     folder = here / "shipped" if (here / "shipped").is_dir() else here.parents[2] / "graphs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 

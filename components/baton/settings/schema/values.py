@@ -3,12 +3,13 @@
 import json
 import math
 import os
+import re
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, NoReturn
 
 from baton.errors import BatonError
-from baton.settings.yaml_file import (
+from baton.settings.schema.yaml_file import (
     MAX_DEPTH,
     MAX_KEY_LENGTH,
     MAX_VALUES,
@@ -47,6 +48,15 @@ def to_float(value: object) -> float:
     if not math.isfinite(number):
         raise ValueError(f"{shown(value)} is too large")
     return number
+
+
+def to_milliseconds(text: str) -> float:
+    """A latency limit: `500ms` or `2s`. A bare number is in milliseconds."""
+    if not (match := re.fullmatch(r"([\d.]+) ?(ms|s)?", text)):
+        raise ValueError(f"expected a time such as 500ms or 2s, got {text!r}")
+    if not 1e-9 <= (number := to_float(match[1])) <= 1e9:
+        raise ValueError(f"expected a number above 0 and up to a billion, got {match[1]}")
+    return number * (1000 if match[2] == "s" else 1)
 
 
 def to_path(text: str) -> Path:

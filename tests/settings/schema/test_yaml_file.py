@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.errors import BatonError
-from baton.settings.yaml_file import (
+from baton.settings.schema.yaml_file import (
     MAX_BYTES,
     check_keys,
     parse_yaml,

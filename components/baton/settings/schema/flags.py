@@ -15,24 +15,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from baton.errors import BatonError
-from baton.settings import command_line
-from baton.settings.setting import Refusal, Setting, refusals_of, setting, settings_of
-from baton.settings.spelling import suggestion
-from baton.settings.values import shown, to_path
-from baton.settings.yaml_file import place_of, spelling_of
-
-__all__ = [
-    "Refusal",
-    "Setting",
-    "exported",
-    "graph_keys",
-    "is_known",
-    "parse",
-    "setting",
-    "settings_of",
-    "stated",
-    "to_argv",
-]
+from baton.settings.schema import command_line
+from baton.settings.schema.setting import Setting, refusals_of, settings_of
+from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.values import shown, to_path
+from baton.settings.schema.yaml_file import place_of, spelling_of
 
 S = TypeVar("S")
 

@@ -11,15 +11,21 @@ import yaml
 
 from baton.errors import BatonError
 from baton.gateways.settings import API_KEY_VARIABLE
-from baton.graph.keys import SECRETS
-from baton.graph.overrides import apply_override
-from baton.graph.parts import Secret
-from baton.graph.problems import Problems
-from baton.graph.secrets import Secrets
-from baton.graph.variables import escape, expand, mask, names_in, unmask
-from baton.settings.declare import settings_of
+from baton.graph.spec.graph import Secret
+from baton.graph.spec.overrides import apply_override
+from baton.graph.spec.problems import Problems
+from baton.graph.spec.schema import SECRETS
+from baton.graph.spec.secrets import Secrets
+from baton.graph.spec.variables import escape, expand, mask, names_in, unmask
+from baton.settings.schema.setting import settings_of
+from baton.settings.schema.yaml_file import (
+    MAX_CHARACTERS,
+    Section,
+    parse_yaml,
+    read_scalar,
+    spelling_of,
+)
 from baton.settings.worker import WorkerSettings
-from baton.settings.yaml_file import MAX_CHARACTERS, Section, parse_yaml, read_scalar, spelling_of
 
 KeyPath = tuple[Any, ...]
 

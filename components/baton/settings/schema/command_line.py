@@ -8,8 +8,8 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from baton.errors import BatonError
-from baton.settings.setting import Setting, refusals_of, settings_of
-from baton.settings.spelling import suggestion
+from baton.settings.schema.setting import Setting, refusals_of, settings_of
+from baton.settings.schema.spelling import suggestion
 
 
 class _Parser(argparse.ArgumentParser):

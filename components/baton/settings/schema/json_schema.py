@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from baton.settings.setting import Setting, refusals_of, settings_of
+from baton.settings.schema.setting import Setting, refusals_of, settings_of
 
 Schema = dict[str, Any]
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from baton.errors import BatonError
-from baton.settings.entries import Entry, KeyPath, dotted
-from baton.settings.keywords import Keywords, accepts
-from baton.settings.spelling import suggestion
-from baton.settings.values import shown, to_bool
+from baton.settings.engine_args.entries import Entry, KeyPath, dotted
+from baton.settings.engine_args.keywords import Keywords, accepts
+from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.values import shown, to_bool
 
 RENAMED = {
     "build_config.max_batch_size": "max_batch_size",

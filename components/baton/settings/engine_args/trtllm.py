@@ -7,8 +7,8 @@ from typing import Any
 from baton.engines.trtllm import rules
 from baton.engines.trtllm.options import TrtllmOptions
 from baton.errors import BatonError
-from baton.settings import entries
-from baton.settings.layers import Merged
+from baton.settings.engine_args import entries
+from baton.settings.engine_args.layers import Merged
 from baton.settings.worker import Role, WorkerSettings
 
 _HANDOFF_ROLES = ("prefill", "decode")

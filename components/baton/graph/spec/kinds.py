@@ -5,12 +5,18 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from baton.graph.parts import Secret
-from baton.graph.problems import Problems
-from baton.settings.json_schema import SCALAR, Schema, choice_schema, number_schema, or_variable
-from baton.settings.spelling import suggestion
-from baton.settings.values import shown, to_float, to_int
-from baton.settings.yaml_file import Section, spelling_of
+from baton.graph.spec.graph import Secret
+from baton.graph.spec.problems import Problems
+from baton.settings.schema.json_schema import (
+    SCALAR,
+    Schema,
+    choice_schema,
+    number_schema,
+    or_variable,
+)
+from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.values import shown, to_float, to_int
+from baton.settings.schema.yaml_file import Section, spelling_of
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,13 @@
 from baton.balance.settings import BalanceSettings
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
-from baton.graph.kinds import Choice, Kind, Number, Text, Words
-from baton.graph.sections import Named, Record
-from baton.graph.variables import NAME
-from baton.settings.json_schema import DEFINITIONS, Schema
+from baton.graph.spec.graph import MAX_GPUS, MAX_REPLICAS, RESTART_POLICIES, ROLES
+from baton.graph.spec.kinds import Choice, Kind, Number, Text, Words
+from baton.graph.spec.sections import Named, Record
+from baton.graph.spec.variables import NAME
+from baton.settings.schema.json_schema import DEFINITIONS, Schema
 from baton.settings.worker import WorkerSettings
 
-ROLES = ("prefill", "decode", "aggregated", "encode")
-RESTART_POLICIES = ("on-failure", "always", "never")
-MAX_REPLICAS = 256
-
-MAX_GPUS = 4096
 _LABEL = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
 _NOT_A_VARIABLE = "this is not the name of an environment variable"
 _STATE_DIR = {"state-dir": "`baton up --state-dir`"}

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import BatonError
-from baton.graph.kinds import Kind, single
-from baton.graph.problems import Problems
-from baton.settings.declare import graph_keys, is_known, to_argv
-from baton.settings.json_schema import Schema, flags_schema
-from baton.settings.spelling import suggestion
-from baton.settings.values import shown
-from baton.settings.yaml_file import Section, place_of
+from baton.graph.spec.kinds import Kind, single
+from baton.graph.spec.problems import Problems
+from baton.settings.schema.flags import graph_keys, is_known, to_argv
+from baton.settings.schema.json_schema import Schema, flags_schema
+from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.values import shown
+from baton.settings.schema.yaml_file import Section, place_of
 
 
 @dataclass(frozen=True)

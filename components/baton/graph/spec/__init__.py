@@ -1,0 +1,1 @@
+"""What a graph file may say, and how it is read into a `Graph`."""

@@ -1,0 +1,1 @@
+"""Engine arguments: TensorRT-LLM's keywords in files and overrides, and what each engine gets."""

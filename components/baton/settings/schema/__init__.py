@@ -1,0 +1,1 @@
+"""How a setting is declared, and how flags, variables and files become checked values."""
