@@ -3,12 +3,11 @@
 #
 #   launch/test.sh [--all] [PYTEST_ARGS]
 #
-# Without PYTEST_ARGS the whole suite runs, in two processes. With them pytest runs in one, from
-# the checkout's root, unless they include `-n 2`. `--all` changes nothing, as no test is left out.
+# The slow tests are left out, unless `--all` is given. A path, `-k` or `-m` runs what it names,
+# slow or not. Paths start from the checkout's root.
 set -euo pipefail
 
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
 launch/setup.sh dev
-[[ ${1:-} != --all ]] || shift
-(($#)) || set -- --numprocesses=2
-exec .venv/bin/python -m pytest "$@"
+unset PYTHONDONTWRITEBYTECODE # tests start many processes, and each would compile Baton again
+exec .venv/bin/python -m pytest --numprocesses=auto "$@"

@@ -2,8 +2,11 @@
 
 import ctypes
 import os
+import sys
 
 import pytest
+
+from tests.support.serving import SERVING
 
 _LASTING_GRAPHS = {
     *("split_graph", "unsplit_graph", "split_parrot", "unsplit_parrot", "router_graph"),
@@ -29,10 +32,43 @@ if not _HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-def pytest_collection_modifyitems(items):
-    """Modules that share these graphs go last: even idle, they slow every other test's starts."""
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
+
+
+def _names_tests(config):
+    """Whether the command line says which tests to run."""
+    has_paths = config.args_source == pytest.Config.ArgsSource.ARGS
+    return has_paths or any(config.getoption(name, None) for name in ("keyword", "markexpr", "lf"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    # Starting a graph takes seconds, so such a test is slow unless it says otherwise.
+    for item in items:
+        if item.nodeid.startswith(SERVING) and not item.get_closest_marker("quick"):
+            item.add_marker("slow")
+    yield
+    if not (config.getoption("all") or _names_tests(config)):
+        config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
+        items[:] = [item for item in items if not _is_slow(item)]
+    _put_lasting_graphs_last(items)
+
+
+def _is_slow(item):
+    return item.get_closest_marker("slow") is not None
+
+
+def _put_lasting_graphs_last(items):
+    """Even idle, these graphs slow every other test's starts."""
     sharing = {item.path for item in items if _LASTING_GRAPHS.intersection(item.fixturenames)}
     items.sort(key=lambda item: item.path in sharing)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """A few named tests start sooner in pytest's own process, and can show their output there."""
+    return 0 if _names_tests(config) else 2
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -59,17 +95,16 @@ _test_environment = pytest.fixture(autouse=True)(_restore_environment)
 @pytest.fixture(autouse=True, scope="module")
 def _one_thread_beside_graphs(request, _module_environment):
     """In a parallel run the other tests fill the graphs' waits, and must leave them a core."""
-    if not hasattr(request.config, "workerinput"):
+    if not hasattr(request.config, "workerinput") or request.node.nodeid.startswith(SERVING):
         yield
         return
-    import torch
-
-    from tests.support.parallel import SERVING
-
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch = sys.modules.get("torch")
+    if torch is None:  # it will read the variable if it is imported later
+        yield
+        return
     threads = torch.get_num_threads()
-    if not request.node.nodeid.startswith(SERVING):
-        os.environ["OMP_NUM_THREADS"] = "1"
-        torch.set_num_threads(1)
+    torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
 

@@ -6,6 +6,14 @@ import textwrap
 import pytest
 
 from tests.support.processes import ROOT, run_module
+from tests.support.serving import SERVING
+
+SET_UP = (
+    "pyproject.toml",
+    "tests/conftest.py",
+    "tests/support/parallel.py",
+    "tests/support/serving.py",
+)
 
 
 @pytest.fixture
@@ -20,7 +28,7 @@ def run_suite(tmp_path, monkeypatch):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(textwrap.dedent(text))
         (tmp_path / "tests/support").mkdir()
-        for name in ("pyproject.toml", "tests/conftest.py", "tests/support/parallel.py"):
+        for name in SET_UP:
             shutil.copy(ROOT / name, tmp_path / name)
         result = run_module("pytest", *flags, cwd=tmp_path)
         assert result.returncode == 0, result.stdout + result.stderr
@@ -77,7 +85,7 @@ def test_in_parallel_one_process_runs_the_tests_that_start_graphs_in_order(run_s
                 print(request.node.nodeid, os.getpid(), threads, file=log)
     """
     serving = ["chaos/test_a.py", "e2e/test_b.py", "e2e/test_c.py", "render/test_pods.py"]
-    run_suite(dict.fromkeys([*serving, "graph/test_d.py"], module), "--numprocesses=2")
+    run_suite(dict.fromkeys([*serving, "graph/test_d.py"], module), "--numprocesses=2", "--all")
     runs = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
     graphs = [run for run in runs if "test_d" not in run[0]]
     pid = graphs[0][1]
@@ -85,3 +93,43 @@ def test_in_parallel_one_process_runs_the_tests_that_start_graphs_in_order(run_s
         [f"tests/{name}::test_it[{number}]", pid, "None"] for name in serving for number in range(4)
     ]
     assert [(run[1] == pid, run[2]) for run in runs if run not in graphs] == [(False, "1")] * 4
+
+
+def test_each_place_of_the_tests_that_start_graphs_exists():
+    ids = [str(path.relative_to(ROOT)) for path in ROOT.glob("tests/**/test_*.py")]
+    assert [prefix for prefix in SERVING if not any(id.startswith(prefix) for id in ids)] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected", "is_parallel"),
+    [
+        ("", "unit shared_graph", True),
+        ("-q --all", "unit long own_graph shared_graph", True),
+        ("tests/e2e", "own_graph shared_graph", False),
+        ("tests/test_a.py::test_long", "long", False),
+        ("-k long", "long", False),
+        ("--all -k own", "own_graph", False),
+        ("-m slow", "long own_graph", False),
+    ],
+)
+def test_slow_tests_run_with_all_or_when_named(run_suite, tmp_path, flags, expected, is_parallel):
+    module = """
+        import pytest
+
+        @pytest.fixture(autouse=True)
+        def log(request):
+            with open("log", "a") as log:
+                print(request.node.name, hasattr(request.config, "workerinput"), file=log)
+
+        def test_{}(): pass
+
+        @pytest.mark.{}
+        def test_{}(): pass
+    """
+    files = {
+        "test_a.py": module.format("unit", "slow", "long"),
+        "e2e/test_b.py": module.format("own_graph", "quick", "shared_graph"),
+    }
+    run_suite(files, "--numprocesses=auto", *flags.split())
+    runs = (tmp_path / "log").read_text().splitlines()
+    assert sorted(runs) == sorted(f"test_{name} {is_parallel}" for name in expected.split())

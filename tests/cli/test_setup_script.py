@@ -79,10 +79,10 @@ def test_tensorrt_llm_gets_its_own_pins_and_keeps_them(checkout):
 @pytest.mark.parametrize(
     ("args", "command"),
     [
-        ([], "pytest --numprocesses=2"),
-        (["--all"], "pytest --numprocesses=2"),
-        (["--all", "-k", "name"], "pytest -k name"),
-        (["tests/cli"], "pytest tests/cli"),
+        ([], "pytest --numprocesses=auto"),
+        (["--all"], "pytest --numprocesses=auto --all"),
+        (["--all", "-k", "name"], "pytest --numprocesses=auto --all -k name"),
+        (["tests/cli"], "pytest --numprocesses=auto tests/cli"),
     ],
 )
 def test_the_test_script_runs_only_the_whole_suite_in_parallel(checkout, args, command):

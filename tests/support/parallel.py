@@ -2,20 +2,13 @@
 
 from xdist.scheduler import LoadScopeScheduling
 
-# Where the tests that start graphs are. Two graphs at once would starve each other's deadlines.
-SERVING = (
-    "tests/e2e/",
-    "tests/chaos/",
-    "tests/bench/serving/test_command.py",
-    "tests/doctor/test_trtllm_",
-    "tests/render/test_pods.py",
-    "tests/render/test_slurm.py",
-    "tests/render/test_spanning.py",
-)
+from tests.support.serving import SERVING
 
 
 class ServingScheduling(LoadScopeScheduling):
     """One process runs the tests that start graphs, in order. Others take the rest by file.
+
+    Two graphs at once would starve each other's deadlines.
 
     `--dist=loadgroup` could do this too, but it appends the group to the id of each test,
     which then no longer selects it.
