@@ -4,8 +4,8 @@ import random
 
 import torch
 
+from baton.engines.builtin.executor.batch import Batch, Span
 from baton.engines.builtin.factory import load_decoder
-from baton.engines.builtin.model.batch import Batch, Span
 from baton.engines.builtin.options import BuiltinOptions
 
 

@@ -12,15 +12,15 @@ from queue import Queue
 from types import SimpleNamespace
 
 from baton.contract import EngineInfo, Layout, Peer
-from baton.engines.builtin.block_pool import BlockPool
+from baton.engines.builtin.core.block_pool import BlockPool
+from baton.engines.builtin.core.scheduler import Scheduler
+from baton.engines.builtin.core.step import Drawn
 from baton.engines.builtin.engine import BuiltinEngine
-from baton.engines.builtin.sampling.preparer import Preparer
-from baton.engines.builtin.scheduler import Scheduler
-from baton.engines.builtin.step import Drawn
+from baton.engines.builtin.sampling.processor_builder import Preparer
+from baton.transfer.lease_words import WordTable
 from baton.transfer.leases import LeaseTable
-from baton.transfer.link import LinkError
+from baton.transfer.nixl_agent import LinkError
 from baton.transfer.pulls import Puller
-from baton.transfer.words import WordTable
 
 VOCAB_SIZE = 12
 BLOCK_SIZE = 4

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from baton.contract import InProcessClient, StartError
 from baton.engines.builtin import factory
-from baton.transfer.link import LinkError
+from baton.transfer.nixl_agent import LinkError
 from tests.support.engines import (
     BuiltinKit,
     answer,

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from baton.transfer.events import Pull, PullEnded, PullSettled
+from baton.transfer.lease_words import WordTable
 from baton.transfer.leases import LeaseTable
-from baton.transfer.link import Link, PoolMemory
+from baton.transfer.nixl_agent import Link, PoolMemory
 from baton.transfer.pulls import Puller
-from baton.transfer.words import WordTable
 
 BLOCKS, BLOCK_BYTES = 16, 4096
 EVEN, ODD = tuple(range(0, BLOCKS, 2)), tuple(range(1, BLOCKS, 2))

@@ -1,8 +1,8 @@
 from baton.contract import Peer
 from baton.transfer.events import LeaseEnded
+from baton.transfer.lease_words import WordTable
 from baton.transfer.leases import LeaseTable
-from baton.transfer.link import merged_runs
-from baton.transfer.words import WordTable
+from baton.transfer.nixl_agent import merged_runs
 
 
 def table(size=2):

@@ -13,8 +13,8 @@ from baton.bench.jobs import BaselineJob, BaselineResult, ModelOptions
 from baton.bench.report.outcome import Outcome
 from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
 from baton.bench.workloads.workload import Workload
-from baton.engines.builtin.device import choose_device, choose_dtype
-from baton.engines.builtin.model.checkpoint import DummyCheckpoint
+from baton.engines.builtin.executor.device import choose_device, choose_dtype
+from baton.engines.builtin.models.checkpoint import DummyCheckpoint
 from baton.runtime.hub import model_folder
 
 _PAD_ID = 0

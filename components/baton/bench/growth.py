@@ -10,12 +10,12 @@ from queue import Queue
 from typing import NamedTuple
 
 from baton.contract import EngineInfo, Layout, Request, Stopping
-from baton.engines.builtin.block_pool import BlockPool
+from baton.engines.builtin.core.block_pool import BlockPool
+from baton.engines.builtin.core.scheduler import Scheduler
+from baton.engines.builtin.core.step import Drawn, Step
 from baton.engines.builtin.engine import BuiltinEngine
-from baton.engines.builtin.model.batch import Span, pack
-from baton.engines.builtin.sampling.preparer import Preparer
-from baton.engines.builtin.scheduler import Scheduler
-from baton.engines.builtin.step import Drawn, Step
+from baton.engines.builtin.executor.batch import Span, pack
+from baton.engines.builtin.sampling.processor_builder import Preparer
 
 _BLOCK_SIZE, _BATCH_SIZE, _BUDGET, _OUTPUT_TOKENS = 32, 64, 8192, 128
 

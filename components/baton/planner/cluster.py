@@ -10,7 +10,7 @@ from baton.balance.policy import Move, PolicyState, decide
 from baton.balance.window import ROLES, MetricsWindow, Role
 from baton.bench.workloads.prompts import PromptGenerator
 from baton.contract import Phase, Request, Sampling
-from baton.engines.builtin.job import Job
+from baton.engines.builtin.core.sequence import Job
 from baton.planner.clock import Clock
 from baton.planner.router import Router
 from baton.planner.scenario import ClusterLayout, Scenario

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from collections.abc import Sequence as Items
 from typing import Literal
 
-from baton.engines.builtin.block_pool import BlockPool
-from baton.engines.builtin.job import Sequence
-from baton.engines.builtin.scheduler import Scheduler
-from baton.engines.builtin.step import Step
+from baton.engines.builtin.core.block_pool import BlockPool
+from baton.engines.builtin.core.scheduler import Scheduler
+from baton.engines.builtin.core.sequence import Sequence
+from baton.engines.builtin.core.step import Step
 
 
 class LendingScheduler(Scheduler):

@@ -1,6 +1,6 @@
 """A model of Dynamo's `kv` router for one role, with the frontend's default weights."""
 
-from baton.engines.builtin.job import Job
+from baton.engines.builtin.core.sequence import Job
 from baton.frontend.settings import FrontendSettings
 from baton.planner.worker import SimulatedWorker
 

@@ -5,7 +5,7 @@ import heapq
 import itertools
 from collections.abc import Callable, Collection
 
-from baton.engines.builtin.job import Sequence
+from baton.engines.builtin.core.sequence import Sequence
 from baton.planner.fast_forward import LendingScheduler
 
 

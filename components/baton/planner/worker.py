@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from baton.balance.window import Counters, Role, WorkerSnapshot
 from baton.contract import Lease, Peer
-from baton.engines.builtin.block_pool import BlockPool
-from baton.engines.builtin.job import Job, Sequence
-from baton.engines.builtin.step import Step
+from baton.engines.builtin.core.block_pool import BlockPool
+from baton.engines.builtin.core.sequence import Job, Sequence
+from baton.engines.builtin.core.step import Step
 from baton.planner.clock import Clock
 from baton.planner.fast_forward import CountingPool, LendingScheduler
 from baton.planner.scenario import Scenario

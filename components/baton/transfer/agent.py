@@ -13,10 +13,10 @@ import torch
 from baton.contract import Lease
 from baton.contract.background import start_thread
 from baton.transfer.events import Pull, TransferCrashed, TransferEvent
+from baton.transfer.lease_words import WordTable
 from baton.transfer.leases import LeaseTable
-from baton.transfer.link import Link, LinkError, PoolMemory
+from baton.transfer.nixl_agent import Link, LinkError, PoolMemory
 from baton.transfer.pulls import Puller
-from baton.transfer.words import WordTable
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from baton.contract import Lease, Peer
 from baton.transfer.events import LeaseEnded
-from baton.transfer.words import WordTable
+from baton.transfer.lease_words import WordTable
 
 
 class LeaseTable:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.transfer.events import Pull, PullEnded, PullSettled, TransferEvent
-from baton.transfer.link import Link, LinkError, Read, ReadFailed
-from baton.transfer.words import WordTable
+from baton.transfer.lease_words import WordTable
+from baton.transfer.nixl_agent import Link, LinkError, Read, ReadFailed
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from baton.contract import BlocksRemoved, BlocksStored, CacheCleared
-from baton.engines.builtin.block_pool import BlockPool, block_digest, event_hash, root_digest
+from baton.engines.builtin.core.block_pool import BlockPool, block_digest, event_hash, root_digest
 
 
 def chain(token_ids, salt=None):

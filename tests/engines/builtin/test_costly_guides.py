@@ -15,8 +15,8 @@ import pytest
 from msgspec.structs import replace
 
 from baton.contract import ChildProcessClient, Guide, Sampling, assemble
-from baton.engines.builtin.sampling import guide_process, guide_server
-from baton.engines.builtin.sampling.guide_process import GuideProcess
+from baton.engines.builtin.guides import guide_process, guide_server
+from baton.engines.builtin.guides.guide_process import GuideProcess
 from tests.engines.builtin.costly_requests import optional_properties
 from tests.support.engines import (
     GREEDY,

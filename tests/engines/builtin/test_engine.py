@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton.contract import Sampling
-from baton.engines.builtin.device import DEFAULT_CPU_POOL_BYTES, pool_size
+from baton.engines.builtin.executor.device import DEFAULT_CPU_POOL_BYTES, pool_size
 from baton.engines.builtin.options import BuiltinOptions
 from tests.support.engines import BuiltinKit, answer, outcome, request, running, until_idle
 from tests.support.paged import random_prompts

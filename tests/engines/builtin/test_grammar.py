@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from baton.bench.shapes import save_byte_tokenizer
 from baton.contract import Guide
-from baton.engines.builtin.sampling.grammar import GrammarCompiler, GuideError
+from baton.engines.builtin.guides.grammar import GrammarCompiler, GuideError
 from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE
 
 A, B = 67, 68  # the letters a and b

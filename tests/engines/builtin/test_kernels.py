@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from baton.engines.builtin.executor.batch import Batch, Span, pack
 from baton.engines.builtin.kernels import gumbel, threshold
 from baton.engines.builtin.kernels.matrix_vector import matrix_vector
-from baton.engines.builtin.model import fused_ops, plain_ops
-from baton.engines.builtin.model.batch import Batch, Span, pack
-from baton.engines.builtin.model.decoder import Decoder
+from baton.engines.builtin.layers import torch_backend as plain_ops
+from baton.engines.builtin.layers import triton_backend as fused_ops
+from baton.engines.builtin.models.decoder import Decoder
 from baton.engines.builtin.sampling.noise import add_gumbel_noise, noise_key
 from baton.engines.builtin.sampling.sampler import least_kept_logit
 from tests.support.paged import (

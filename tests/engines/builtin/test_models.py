@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from baton.contract import InProcessClient, StartError
-from baton.engines.builtin.model import linear
+from baton.engines.builtin.layers import linear
 from tests.support.engines import BuiltinKit
 from tests.support.paged import decoder_for, paged_logits, random_prompts, relative_error
 from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model

@@ -1,7 +1,7 @@
 """The scheduler's policy, step by step. test_simulation.py covers its safety."""
 
 from baton.contract import Guide, Request, Sampling, Stopping
-from baton.engines.builtin.job import Job
+from baton.engines.builtin.core.sequence import Job
 from tests.support.simulation import Node, World
 
 

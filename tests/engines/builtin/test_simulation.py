@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from baton.contract import Abort, BlocksStored, End, Request, Sampling, Stopping
 from baton.contract.limits import refusal
-from baton.engines.builtin.block_pool import event_hash
+from baton.engines.builtin.core.block_pool import event_hash
 from tests.support.simulation import VOCAB_SIZE, Node, World, expected_tokens
 
 REQUESTS = 40

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from baton.bench.children import serve_job
 from baton.bench.jobs import Roofline, RooflineJob
-from baton.engines.builtin.device import choose_device, choose_dtype
-from baton.engines.builtin.model.config import ModelConfig, read_config
-from baton.engines.builtin.model.linear import Linear, packing_works
+from baton.engines.builtin.executor.device import choose_device, choose_dtype
+from baton.engines.builtin.layers.linear import Linear, packing_works
+from baton.engines.builtin.models.config import ModelConfig, read_config
 from baton.runtime.hub import model_folder
 
 _COPY_BYTES = {"cpu": 2**28, "cuda": 2**31}  # well past the last cache

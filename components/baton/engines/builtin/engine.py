@@ -25,21 +25,21 @@ from baton.contract import (
     StepLoad,
     Ticket,
 )
+from baton.engines.builtin.core.scheduler import Scheduler
+from baton.engines.builtin.core.sequence import Job, Sequence
+from baton.engines.builtin.core.step import Chunk, Drawn, Launched, Runner, Step
+from baton.engines.builtin.guides.guide_process import GuideProcesses
+from baton.engines.builtin.guides.manager import Masks, MasksOverdue, MasksReady
 from baton.engines.builtin.handoff import Handoff, Transport
-from baton.engines.builtin.intake import Arrival, Intake
-from baton.engines.builtin.job import Job, Sequence
-from baton.engines.builtin.sampling.guide_process import GuideProcesses
-from baton.engines.builtin.sampling.masks import Masks, MasksOverdue, MasksReady
-from baton.engines.builtin.sampling.preparer import Prepared, Preparer
-from baton.engines.builtin.scheduler import Scheduler
-from baton.engines.builtin.step import Chunk, Drawn, Launched, Runner, Step
+from baton.engines.builtin.input_processor import Arrival, Intake
+from baton.engines.builtin.sampling.processor_builder import Prepared, Preparer
+from baton.engines.builtin.stats import Tally
 from baton.engines.builtin.step_load import step_load
-from baton.engines.builtin.tally import Tally
 from baton.engines.builtin.vision.results import Embedded, ImagesChanged
 from baton.transfer.events import LeaseEnded, TransferCrashed, TransferEvent
 
 if TYPE_CHECKING:
-    from baton.engines.builtin.vision.jobs import ImageJobs
+    from baton.engines.builtin.vision.image_inputs import ImageJobs
 
 _NO_ROOM = Failure("overloaded", "reads from a silent prefill worker hold the blocks that it needs")
 _NO_TOKENIZER = Failure("invalid_request", "this engine has no tokenizer to follow a guide with")

@@ -8,24 +8,24 @@ import msgspec
 import torch
 
 from baton.contract import Emit, Engine, EngineInfo, Layout, StartError
-from baton.engines.builtin.block_pool import BlockPool
-from baton.engines.builtin.cuda_graphs import DecodeGraphs
-from baton.engines.builtin.device import choose_device, choose_dtype, describe, pool_size
+from baton.engines.builtin.core.block_pool import BlockPool
+from baton.engines.builtin.core.scheduler import Scheduler
 from baton.engines.builtin.engine import BuiltinEngine, InboxItem
-from baton.engines.builtin.files import model_files, open_checkpoint, tokenizer_files
-from baton.engines.builtin.model.config import read_config
-from baton.engines.builtin.model.decoder import Decoder
-from baton.engines.builtin.model.weights import load_weights
+from baton.engines.builtin.executor.cuda_graphs import DecodeGraphs
+from baton.engines.builtin.executor.device import choose_device, choose_dtype, describe, pool_size
+from baton.engines.builtin.executor.model_runner import ModelRunner
+from baton.engines.builtin.executor.warm_up import warm_up
+from baton.engines.builtin.guides.guide_process import GuideProcesses
+from baton.engines.builtin.models.config import read_config
+from baton.engines.builtin.models.decoder import Decoder
+from baton.engines.builtin.models.loader import model_files, open_checkpoint, tokenizer_files
+from baton.engines.builtin.models.weights import load_weights
 from baton.engines.builtin.options import BuiltinOptions
-from baton.engines.builtin.runner import ModelRunner
-from baton.engines.builtin.sampling.guide_process import GuideProcesses
-from baton.engines.builtin.sampling.preparer import Preparer
-from baton.engines.builtin.scheduler import Scheduler
-from baton.engines.builtin.warm_up import warm_up
+from baton.engines.builtin.sampling.processor_builder import Preparer
 from baton.engines.logits_processors import resolve_factories
 from baton.errors import BatonError
 from baton.transfer.agent import TransferAgent
-from baton.transfer.link import LinkError
+from baton.transfer.nixl_agent import LinkError
 
 logger = logging.getLogger(__name__)
 

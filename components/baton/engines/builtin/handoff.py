@@ -11,9 +11,9 @@ from baton.contract import (
     Ticket,
     TransferReport,
 )
-from baton.engines.builtin.job import Job, Sequence
-from baton.engines.builtin.scheduler import Scheduler
-from baton.engines.builtin.step import Drawn
+from baton.engines.builtin.core.scheduler import Scheduler
+from baton.engines.builtin.core.sequence import Job, Sequence
+from baton.engines.builtin.core.step import Drawn
 from baton.engines.causes import CauseLog
 from baton.transfer.events import LeaseEnded, Pull, PullEnded, PullSettled, TransferEvent
 

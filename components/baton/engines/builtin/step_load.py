@@ -3,8 +3,8 @@
 from itertools import chain
 
 from baton.contract import StepLoad
-from baton.engines.builtin.scheduler import Scheduler
-from baton.engines.builtin.step import Step
+from baton.engines.builtin.core.scheduler import Scheduler
+from baton.engines.builtin.core.step import Step
 
 
 def step_load(step: Step, scheduler: Scheduler) -> StepLoad:

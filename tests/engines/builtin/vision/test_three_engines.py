@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.contract import Sampling, assemble, ticket_from_text, ticket_to_text
-from baton.engines.builtin.vision import exchange
+from baton.engines.builtin.vision import embedding_transfer as exchange
 from tests.support.engines import (
     answer,
     outcome,

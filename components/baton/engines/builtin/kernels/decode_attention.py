@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.kernels.paged_softmax import attend_range, is_wide, page_constants
-from baton.engines.builtin.model.batch import Batch
 
 
 class Tiling(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from baton.engines.builtin.model.batch import Batch
+from baton.engines.builtin.executor.batch import Batch
 
 _GATE_TILE = 1024
 

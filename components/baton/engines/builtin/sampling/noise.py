@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from baton.engines.builtin.staging import upload
+from baton.engines.builtin.executor.staging import upload
 
 NoiseKey = tuple[int, int]  # two signed 32-bit words
 

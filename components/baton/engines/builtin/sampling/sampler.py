@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from baton.contract import Logprobs, Sampling
+from baton.engines.builtin.executor.staging import upload
 from baton.engines.builtin.sampling.noise import NoiseKey, add_gumbel_noise
-from baton.engines.builtin.staging import upload
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 

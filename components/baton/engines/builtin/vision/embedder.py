@@ -11,7 +11,7 @@ import torch
 from baton.contract import EncodedImage, Image, ImageSource, Ticket
 from baton.contract.background import DaemonPool
 from baton.engines.builtin.vision.cache import Embedding, EmbeddingCache
-from baton.engines.builtin.vision.exchange import Exchange, PullFailed
+from baton.engines.builtin.vision.embedding_transfer import Exchange, PullFailed
 from baton.engines.builtin.vision.processor import ImageProcessor
 from baton.engines.builtin.vision.tower import Tower
 from baton.engines.causes import CauseLog

@@ -8,14 +8,14 @@ from transformers import AutoConfig
 
 from baton.contract import Emit, EngineInfo, Layout, StartError
 from baton.contract.limits import LANGUAGE_ROLES
-from baton.engines.builtin.device import choose_device, choose_dtype, describe
-from baton.engines.builtin.files import model_files, open_checkpoint, tokenizer_files
-from baton.engines.builtin.model.config import VISION_ARCHITECTURE, read_config
+from baton.engines.builtin.executor.device import choose_device, choose_dtype, describe
+from baton.engines.builtin.models.config import VISION_ARCHITECTURE, read_config
+from baton.engines.builtin.models.loader import model_files, open_checkpoint, tokenizer_files
 from baton.engines.builtin.options import BuiltinOptions
 from baton.engines.builtin.vision.cache import EmbeddingCache
 from baton.engines.builtin.vision.embedder import Embedder
 from baton.engines.builtin.vision.encoder import EncoderEngine
-from baton.engines.builtin.vision.jobs import ImageJobs
+from baton.engines.builtin.vision.image_inputs import ImageJobs
 from baton.engines.builtin.vision.processor import ImageProcessor
 from baton.engines.builtin.vision.results import Post
 from baton.engines.builtin.vision.service import ImageService

@@ -12,7 +12,7 @@ from baton.contract import EncodedImage, Failure, LoadSnapshot, Request, Ticket
 from baton.contract.background import Tasks, start_thread
 from baton.engines.builtin.vision.cache import Embedding
 from baton.engines.builtin.vision.embedder import Embedder, ImagesRefused, LengthCheck
-from baton.engines.builtin.vision.exchange import Exchange
+from baton.engines.builtin.vision.embedding_transfer import Exchange
 from baton.engines.builtin.vision.results import Embedded, ImagesChanged, Post
 from baton.transfer.events import TransferCrashed
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from baton.engines.builtin.model.checkpoint import Checkpoint
-from baton.engines.builtin.model.linear import Linear
+from baton.engines.builtin.layers.linear import Linear
+from baton.engines.builtin.models.checkpoint import Checkpoint
 
 
 class Tower:

@@ -1,0 +1,1 @@
+"""The scheduler and its state. Nothing here holds a tensor or reads a clock."""

@@ -1,0 +1,1 @@
+"""Structured output: the masks of the tokens that a guide allows."""

@@ -1,0 +1,170 @@
+"""Gets guided sequences their masks, each request through a thread and a process of its own."""
+
+import logging
+import threading
+from collections.abc import Callable
+from queue import Queue
+from typing import NamedTuple
+
+from baton.contract import Failure
+from baton.contract.background import DaemonPool
+from baton.engines.builtin.core.sequence import Job, Sequence
+from baton.engines.builtin.guides import guide_process
+from baton.engines.builtin.guides.guide_process import (
+    GuideProcess,
+    GuideProcesses,
+    MaskOrder,
+    MaskReply,
+)
+
+logger = logging.getLogger(__name__)
+
+_NO_PROCESS = Failure("overloaded", "no process or thread could be started to follow the guide")
+
+
+class MasksReady(NamedTuple):
+    job: Job
+    masks: dict[Sequence, bytes]
+    failure: Failure | None = None
+
+
+class MasksOverdue(NamedTuple):
+    """An order has taken long, and is still being worked on."""
+
+    job: Job
+
+
+Post = Callable[[MasksReady | MasksOverdue], None]
+
+
+class Masks:
+    """Call it on the engine's thread. Each order is answered by a post, unless its job ends."""
+
+    def __init__(self, processes: GuideProcesses, post: Post) -> None:
+        self._processes = processes
+        self._post = post
+        self._threads = DaemonPool("guide", processes.capacity)
+        self._followers: dict[Job, _Follower] = {}
+
+    @property
+    def queued(self) -> list[Job]:
+        """The jobs that wait for another guided job to end."""
+        return list(self._followers)[self._processes.capacity :]
+
+    def order(self, job: Job, sequences: list[Sequence]) -> None:
+        if job not in self._followers:
+            follower = _Follower(job, self._processes, self._post)
+            try:
+                self._threads.submit(follower.run)
+            except RuntimeError:
+                self._post(MasksReady(job, {}, _NO_PROCESS))
+                return
+            self._followers[job] = follower
+        self._followers[job].orders.put(sequences)
+
+    def abandon(self, job: Job) -> None:
+        if follower := self._followers.pop(job, None):
+            follower.stop()
+
+    def close(self) -> None:
+        for job in list(self._followers):
+            self.abandon(job)
+        self._threads.close()
+        self._processes.close()
+
+
+class _StoppedError(Exception):
+    """The job has ended."""
+
+
+class _Follower:
+    """Passes one job's orders to a process, and the replies back."""
+
+    def __init__(self, job: Job, processes: GuideProcesses, post: Post) -> None:
+        self.orders: Queue[list[Sequence] | None] = Queue()
+        self._job = job
+        self._processes = processes
+        self._post = post
+        self._process: GuideProcess | None = None
+        self._sent: dict[Sequence, int] = {}  # how many of its tokens the process knows
+        self._lock = threading.Lock()  # so that `stop` never kills a process that has moved on
+        self._busy = False
+        self._stopped = False
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            if self._busy and self._process is not None:
+                self._process.kill()
+        self.orders.put(None)
+
+    def run(self) -> None:
+        try:
+            while (sequences := self.orders.get()) is not None and not self._stopped:
+                ready = self._answer(sequences)
+                self._post(ready)
+                if ready.failure is not None:
+                    break
+        except BaseException as error:  # the pool would keep it to itself, and the job would hang
+            if not self._stopped:
+                logger.exception("Request %s got no mask", self._job.request.request_id)
+                failure = Failure("internal", f"following the guide failed: {error!r}")
+                self._post(MasksReady(self._job, {}, failure))
+        finally:
+            if self._process is not None:
+                self._processes.give_back(self._process)
+
+    def _answer(self, sequences: list[Sequence]) -> MasksReady:
+        try:
+            # A process may have been killed from outside, so only a second death is the guide's.
+            reply = self._ask(sequences, fresh=False) or self._ask(sequences, fresh=True)
+        except guide_process.NoProcessError as error:
+            logger.warning("Request %s got no process: %s", self._job.request.request_id, error)
+            return MasksReady(self._job, {}, _NO_PROCESS)
+        except TimeoutError:
+            seconds = guide_process.MAX_GUIDE_SECONDS
+            return self._refusal(f"the guide takes too long; the limit is {seconds} s a token")
+        if reply is None:
+            size = guide_process.MAX_GUIDE_BYTES // 2**20
+            return self._refusal(
+                f"the guide crashes llguidance or takes too much memory; the limit is {size:,} MiB"
+            )
+        if reply.problem is not None:
+            return self._refusal(reply.problem)
+        return MasksReady(self._job, dict(zip(sequences, reply.masks, strict=True)))
+
+    def _refusal(self, problem: str) -> MasksReady:
+        return MasksReady(self._job, {}, Failure("invalid_request", problem))
+
+    def _ask(self, sequences: list[Sequence], fresh: bool) -> MaskReply | None:
+        """None if the process has died. A mask follows from the tokens, so another can go on."""
+        guide = None
+        if self._process is None:
+            self._process, self._sent = self._processes.take(fresh), {}
+            guide = self._job.request.sampling.guide
+        new_tokens = {}
+        for sequence in sequences:  # none of them grows until it has its mask
+            known = self._sent.get(sequence, self._job.answer_start)
+            new_tokens[sequence.choice] = sequence.token_ids[known:]
+            self._sent[sequence] = len(sequence.token_ids)
+        self._set_busy(True)
+        try:
+            reply = self._process.ask(MaskOrder(guide, new_tokens), self._report_overdue)
+        except ConnectionError:
+            reply = None
+        self._set_busy(False)
+        if reply is None:
+            self._process.close()
+            self._process = None
+        return reply
+
+    def _report_overdue(self) -> None:
+        self._post(MasksOverdue(self._job))
+
+    def _set_busy(self, busy: bool) -> None:
+        with self._lock:
+            if self._stopped:
+                assert self._process is not None
+                self._process.reusable = False  # `stop` may have killed it
+                raise _StoppedError
+            self._busy = busy

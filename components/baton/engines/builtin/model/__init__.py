@@ -1,1 +1,0 @@
-"""The decoder-only transformer that Llama, Mistral, Qwen2 and Qwen3 share."""
