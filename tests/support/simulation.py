@@ -14,12 +14,12 @@ from types import SimpleNamespace
 from baton.contract import EngineInfo, Layout, Peer
 from baton.engines.builtin.core.block_pool import BlockPool
 from baton.engines.builtin.core.scheduler import Scheduler
-from baton.engines.builtin.core.step import Drawn
+from baton.engines.builtin.core.step import SampledToken
 from baton.engines.builtin.engine import BuiltinEngine
-from baton.engines.builtin.sampling.processor_builder import Preparer
-from baton.transfer.lease_words import WordTable
+from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
+from baton.transfer.lease_words import LeaseWords
 from baton.transfer.leases import LeaseTable
-from baton.transfer.nixl_agent import LinkError
+from baton.transfer.nixl_agent import NixlError
 from baton.transfer.pulls import Puller
 
 VOCAB_SIZE = 12
@@ -84,7 +84,7 @@ class Node:
             self.info,
             self.scheduler,
             self,
-            Preparer("checksum"),
+            LogitsProcessorBuilder("checksum"),
             self.transport,
             self._inbox,
             self.batches.append,
@@ -118,7 +118,7 @@ class Node:
                 self.memory[blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = entries[-1]
             drawn += [_next_token(entries, each.choice) for each in chunk.draws]
         self._drawn = drawn
-        return [Drawn(token_id) for token_id in drawn]
+        return [SampledToken(token_id) for token_id in drawn]
 
 
 class Transport:
@@ -130,8 +130,8 @@ class Transport:
         self._world, self._post, self._kept = world, post, {}
         self.memory, self.words, self._pulled = (
             memory,
-            WordTable(len(memory)),
-            WordTable(len(memory)),
+            LeaseWords(len(memory)),
+            LeaseWords(len(memory)),
         )
         self.leases = LeaseTable(Peer(name, b"", "DRAM", 0, 0), self.words, LEASE_SECONDS)
         self._puller = Puller(self, self._pulled, TIMEOUT_SECONDS, post, lambda: world.now)
@@ -178,7 +178,7 @@ class Transport:
             return False
         read.land()
         if self._world.faults():
-            raise LinkError("disconnected")
+            raise NixlError("disconnected")
         return True
 
     def _read(self, land):

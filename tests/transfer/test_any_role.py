@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from baton.contract import InProcessClient, StartError
 from baton.engines.builtin import factory
-from baton.transfer.nixl_agent import LinkError
+from baton.transfer.nixl_agent import NixlError
 from tests.support.engines import (
     BuiltinKit,
     answer,
@@ -51,7 +51,7 @@ async def test_pools_full_of_leases_for_each_other_do_not_deadlock(tiny_model, c
 
 async def test_only_an_engine_that_need_not_split_starts_without_nixl(tiny_model, monkeypatch):
     def broken(*_):
-        raise LinkError("no such device")
+        raise NixlError("no such device")
 
     monkeypatch.setattr(factory, "TransferAgent", broken)
     kit = BuiltinKit(tiny_model)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from baton.transfer.events import Pull, PullEnded, PullSettled
-from baton.transfer.lease_words import WordTable
+from baton.transfer.lease_words import LeaseWords
 from baton.transfer.leases import LeaseTable
-from baton.transfer.nixl_agent import Link, PoolMemory
+from baton.transfer.nixl_agent import NixlAgent, PoolMemory
 from baton.transfer.pulls import Puller
 
 BLOCKS, BLOCK_BYTES = 16, 4096
@@ -21,9 +21,9 @@ class Side:
     """The parts of a transfer agent, which move only when the test polls them."""
 
     def __init__(self, fill):
-        self.pool, self.words = np.full((BLOCKS, BLOCK_BYTES), fill, np.uint8), WordTable(BLOCKS)
+        self.pool, self.words = np.full((BLOCKS, BLOCK_BYTES), fill, np.uint8), LeaseWords(BLOCKS)
         memory = PoolMemory(self.pool.ctypes.data, BLOCKS, BLOCK_BYTES, "DRAM", 0)
-        self.link = Link(memory, [self.words])
+        self.link = NixlAgent(memory, [self.words])
         self.lease = LeaseTable(self.link.peer, self.words, 60).grant(range(BLOCKS), now=0)
         self.events, self.now = [], 0.0
         self.puller = Puller(self.link, self.words, 10, self.events.append, lambda: self.now)

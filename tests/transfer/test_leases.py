@@ -1,12 +1,12 @@
 from baton.contract import Peer
 from baton.transfer.events import LeaseEnded
-from baton.transfer.lease_words import WordTable
+from baton.transfer.lease_words import LeaseWords
 from baton.transfer.leases import LeaseTable
 from baton.transfer.nixl_agent import merged_runs
 
 
 def table(size=2):
-    words = WordTable(size)
+    words = LeaseWords(size)
     return LeaseTable(Peer("here", b"", "DRAM", 0, 0), words, seconds=10), words
 
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from baton.contract import EngineInfo, Layout, Request, Stopping
 from baton.engines.builtin.core.block_pool import BlockPool
 from baton.engines.builtin.core.scheduler import Scheduler
-from baton.engines.builtin.core.step import Drawn, Step
+from baton.engines.builtin.core.step import SampledToken, Step
 from baton.engines.builtin.engine import BuiltinEngine
 from baton.engines.builtin.executor.batch import Span, pack
-from baton.engines.builtin.sampling.processor_builder import Preparer
+from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 
 _BLOCK_SIZE, _BATCH_SIZE, _BUDGET, _OUTPUT_TOKENS = 32, 64, 8192, 128
 
@@ -48,8 +48,8 @@ class _NoModel:
         )
         return self
 
-    def wait(self) -> list[Drawn]:
-        return [Drawn(0)] * self._draws
+    def wait(self) -> list[SampledToken]:
+        return [SampledToken(0)] * self._draws
 
 
 def step_seconds(load: Load) -> float:
@@ -58,7 +58,7 @@ def step_seconds(load: Load) -> float:
         Layout("", "", "", _BLOCK_SIZE), "", 256, 2**20, _BATCH_SIZE, _BUDGET, load.blocks
     )
     scheduler = Scheduler(BlockPool(load.blocks, _BLOCK_SIZE), _BATCH_SIZE, _BUDGET)
-    runner, preparer = _NoModel(), Preparer("")
+    runner, preparer = _NoModel(), LogitsProcessorBuilder("")
     engine = BuiltinEngine(info, scheduler, runner, preparer, None, Queue(), lambda _: None, False)
     for index in range(load.requests):
         prompt = tuple(random.Random(index).randbytes(load.prompt_tokens))

@@ -10,7 +10,7 @@ from baton.balance.policy import Move, PolicyState, decide
 from baton.balance.window import ROLES, MetricsWindow, Role
 from baton.bench.workloads.prompts import PromptGenerator
 from baton.contract import Phase, Request, Sampling
-from baton.engines.builtin.core.sequence import Job
+from baton.engines.builtin.core.sequence import SequenceGroup
 from baton.planner.clock import Clock
 from baton.planner.router import Router
 from baton.planner.scenario import ClusterLayout, Scenario
@@ -80,29 +80,29 @@ class Cluster:
         else:
             prompt = (0,) * spec.input_tokens
         if self._kind == "unsplit":
-            self._send_unsplit(request, _job(request, prompt, "full"))
+            self._send_unsplit(request, _sequence_group(request, prompt, "full"))
         else:
-            self._send_prefill(request, _job(request, prompt, "prefill"))
+            self._send_prefill(request, _sequence_group(request, prompt, "prefill"))
 
-    def _send_unsplit(self, request: SimulatedRequest, job: Job) -> None:
+    def _send_unsplit(self, request: SimulatedRequest, group: SequenceGroup) -> None:
         router = self._routers["decode"]
-        worker, uncached_blocks = router.choose(job)
+        worker, uncached_blocks = router.choose(group)
         router.add_load(worker, prompt=uncached_blocks)
         self._decode_on(
-            worker, request, job, partial(router.add_load, worker, prompt=-uncached_blocks)
+            worker, request, group, partial(router.add_load, worker, prompt=-uncached_blocks)
         )
 
-    def _send_prefill(self, request: SimulatedRequest, job: Job) -> None:
+    def _send_prefill(self, request: SimulatedRequest, group: SequenceGroup) -> None:
         router = self._routers["prefill"]
-        worker, uncached_blocks = router.choose(job)
+        worker, uncached_blocks = router.choose(group)
         router.add_load(worker, prompt=uncached_blocks, requests=1)
 
         def hand_over(blocks: list[int]) -> None:
             due = self._clock.now + _TICKET_SECONDS
-            self._clock.at(due, self._send_ticket, request, job.request.prompt, worker, blocks)
+            self._clock.at(due, self._send_ticket, request, group.request.prompt, worker, blocks)
 
         prompt_done = partial(router.add_load, worker, prompt=-uncached_blocks, requests=-1)
-        worker.submit(Assignment(request, job, prompt_done, hand_over))
+        worker.submit(Assignment(request, group, prompt_done, hand_over))
 
     def _send_ticket(
         self,
@@ -116,25 +116,25 @@ class Cluster:
             source.end_lease(blocks)
             self._finish(request)
             return
-        job = _job(request, prompt, "decode")
-        worker, _ = self._routers["decode"].choose(job)
-        self._decode_on(worker, request, job, partial(source.end_lease, blocks))
+        group = _sequence_group(request, prompt, "decode")
+        worker, _ = self._routers["decode"].choose(group)
+        self._decode_on(worker, request, group, partial(source.end_lease, blocks))
 
     def _decode_on(
         self,
         worker: SimulatedWorker,
         request: SimulatedRequest,
-        job: Job,
+        group: SequenceGroup,
         prompt_done: Callable[[], None],
     ) -> None:
-        router, held = self._routers["decode"], worker.pool.blocks_for(job.prompt_len)
+        router, held = self._routers["decode"], worker.pool.blocks_for(group.prompt_len)
 
         def ended(_: list[int]) -> None:
             router.add_load(worker, held=-held, requests=-1)
             self._finish(request)
 
         router.add_load(worker, held=held, requests=1)
-        worker.submit(Assignment(request, job, prompt_done, ended))
+        worker.submit(Assignment(request, group, prompt_done, ended))
 
     def _finish(self, request: SimulatedRequest) -> None:
         self.done.append(request)
@@ -160,5 +160,7 @@ class Cluster:
             self._clock.at(due, self._balance, window, state)
 
 
-def _job(request: SimulatedRequest, prompt: tuple[int, ...], phase: Phase) -> Job:
-    return Job(Request("", prompt, _SAMPLING, phase=phase), request.spec.output_tokens)
+def _sequence_group(
+    request: SimulatedRequest, prompt: tuple[int, ...], phase: Phase
+) -> SequenceGroup:
+    return SequenceGroup(Request("", prompt, _SAMPLING, phase=phase), request.spec.output_tokens)

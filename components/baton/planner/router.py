@@ -1,6 +1,6 @@
 """A model of Dynamo's `kv` router for one role, with the frontend's default weights."""
 
-from baton.engines.builtin.core.sequence import Job
+from baton.engines.builtin.core.sequence import SequenceGroup
 from baton.frontend.settings import FrontendSettings
 from baton.planner.worker import SimulatedWorker
 
@@ -23,12 +23,12 @@ class Router:
         self._costs.setdefault(worker, 0)
         self._prompt_blocks.setdefault(worker, 0)
 
-    def choose(self, job: Job) -> tuple[SimulatedWorker, int]:
+    def choose(self, group: SequenceGroup) -> tuple[SimulatedWorker, int]:
         """The cheapest worker, and how many of the prompt's blocks it lacks."""
         pool = self.workers[0].pool
-        blocks = pool.blocks_for(job.prompt_len)
+        blocks = pool.blocks_for(group.prompt_len)
         if self._credits_cache:
-            digests = job.sequences[0].digests(0, blocks - 1, pool.block_size)
+            digests = group.sequences[0].digests(0, blocks - 1, pool.block_size)
             found = {worker: len(worker.pool.find_prefix(digests)) for worker in self.workers}
             chosen = min(
                 found,

@@ -76,8 +76,10 @@ class Streams:
         return ended
 
     def _end_of(self, sequence: Sequence) -> int:
-        job = sequence.job
-        return self._since[sequence] + job.output_limit + job.prompt_len - len(sequence.token_ids)
+        group = sequence.group
+        return (
+            self._since[sequence] + group.output_limit + group.prompt_len - len(sequence.token_ids)
+        )
 
     def _next_end(self) -> int:
         while True:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from baton.balance.window import Counters, Role, WorkerSnapshot
 from baton.contract import Lease, Peer
 from baton.engines.builtin.core.block_pool import BlockPool
-from baton.engines.builtin.core.sequence import Job, Sequence
+from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
 from baton.engines.builtin.core.step import Step
 from baton.planner.clock import Clock
 from baton.planner.fast_forward import CountingPool, LendingScheduler
@@ -24,7 +24,7 @@ class Assignment:
     """A request's stay on one worker."""
 
     request: SimulatedRequest
-    job: Job
+    group: SequenceGroup
     prompt_done: Callable[[], None]  # computed here, or pulled
     ended: Callable[[list[int]], None]  # with the blocks that a prefill leaves leased
 
@@ -54,19 +54,19 @@ class SimulatedWorker:
             self.pool, scenario.max_batch_size, max_num_tokens, scenario.prefix_caching
         )
         self._streams = Streams(self.scheduler, self._note_returned)
-        self._assignments: dict[Job, Assignment] = {}
+        self._assignments: dict[SequenceGroup, Assignment] = {}
         self._run: _Run | None = None
         self._link_free_at = 0.0
         self._first_tokens = self._gaps = 0
         self._first_token_seconds = self._gap_seconds = self._busy_seconds = 0.0
 
     def submit(self, assignment: Assignment) -> None:
-        job = assignment.job
-        if job.request.phase == "decode":
-            job.lease = _LEASE
-            job.append(job.sequences[0], 0, None)  # the first token comes with the ticket
-        self._assignments[job] = assignment
-        self.scheduler.add(job)
+        group = assignment.group
+        if group.request.phase == "decode":
+            group.lease = _LEASE
+            group.append(group.sequences[0], 0, None)  # the first token comes with the ticket
+        self._assignments[group] = assignment
+        self.scheduler.add(group)
         self._wake()
 
     def end_lease(self, blocks: list[int]) -> None:
@@ -97,9 +97,9 @@ class SimulatedWorker:
             streams.make_room()
         if scheduler.waiting or scheduler.running:
             step = scheduler.schedule()
-            for job in scheduler.admitted:
-                if job.lease is not None:
-                    self._pull(job.sequences[0])
+            for group in scheduler.admitted:
+                if group.lease is not None:
+                    self._pull(group.sequences[0])
         now, count, cached = self._clock.now, scheduler.lent, streams.cached_tokens
         if step is not None:
             singles = [chunk.start for chunk in step.chunks if chunk.end - chunk.start == 1]
@@ -114,9 +114,11 @@ class SimulatedWorker:
 
     def _give_up_pulls(self) -> None:
         """As the engine does when its own leases, from before a move, leave no room for them."""
-        for job in (each.job for each in self.scheduler.waiting if each.job.lease is not None):
-            job.lease = None
-            self._clock.at(self._clock.now, self._assignments[job].prompt_done)
+        for group in (
+            each.group for each in self.scheduler.waiting if each.group.lease is not None
+        ):
+            group.lease = None
+            self._clock.at(self._clock.now, self._assignments[group].prompt_done)
 
     def _start(self, run: _Run) -> None:
         self._run = run
@@ -159,44 +161,44 @@ class SimulatedWorker:
         self._begin()
 
     def _draw(self, sequence: Sequence) -> None:
-        job, now = sequence.job, self._clock.now
-        assignment = self._assignments[job]
+        group, now = sequence.group, self._clock.now
+        assignment = self._assignments[group]
         if assignment.request.tokens:
             self._gaps += 1
             self._gap_seconds += now - assignment.request.last_at
         else:
             self._first_tokens += 1
             self._first_token_seconds += now - assignment.request.due
-            assignment.request.cached_tokens = job.cached_tokens
+            assignment.request.cached_tokens = group.cached_tokens
             assignment.prompt_done()
-        if job.request.phase == "prefill":
+        if group.request.phase == "prefill":
             self.pool.lease(sequence.blocks)
             self._end(sequence)
             return
-        job.append(sequence, 0, None)
+        group.append(sequence, 0, None)
         assignment.request.receive(now)
         if sequence.finish is not None:
             self._end(sequence)
 
     def _note_returned(self, sequence: Sequence, tokens: int, longest_step: float) -> None:
-        self._assignments[sequence.job].request.receive(self._clock.now, tokens, longest_step)
+        self._assignments[sequence.group].request.receive(self._clock.now, tokens, longest_step)
 
     def _end(self, sequence: Sequence) -> None:
         blocks = sequence.blocks
         self.scheduler.retire(sequence)
-        sequence.job.sequences.clear()  # or its tokens would stay until the next garbage collection
-        self._assignments.pop(sequence.job).ended(blocks)
+        sequence.group.sequences.clear()  # or its tokens would stay until the next garbage collection
+        self._assignments.pop(sequence.group).ended(blocks)
 
     def _pull(self, sequence: Sequence) -> None:
         """One pull at a time, of the blocks that the prefix cache lacks."""
-        blocks = self.pool.blocks_for(sequence.job.prompt_len) - sequence.stored_blocks
+        blocks = self.pool.blocks_for(sequence.group.prompt_len) - sequence.stored_blocks
         size = blocks * self.pool.block_size * self._scenario.profile.kv_bytes_per_token
         seconds = size / self._scenario.link_bytes_per_second
         self._link_free_at = max(self._link_free_at, self._clock.now) + seconds
         self._clock.at(self._link_free_at, self._pulled, sequence)
 
     def _pulled(self, sequence: Sequence) -> None:
-        sequence.job.lease = None
+        sequence.group.lease = None
         self.scheduler.transferred(sequence)
         self._wake()
-        self._assignments[sequence.job].prompt_done()
+        self._assignments[sequence.group].prompt_done()

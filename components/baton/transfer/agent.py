@@ -13,9 +13,9 @@ import torch
 from baton.contract import Lease
 from baton.contract.background import start_thread
 from baton.transfer.events import Pull, TransferCrashed, TransferEvent
-from baton.transfer.lease_words import WordTable
+from baton.transfer.lease_words import LeaseWords
 from baton.transfer.leases import LeaseTable
-from baton.transfer.nixl_agent import Link, LinkError, PoolMemory
+from baton.transfer.nixl_agent import NixlAgent, NixlError, PoolMemory
 from baton.transfer.pulls import Puller
 
 logger = logging.getLogger(__name__)
@@ -50,11 +50,11 @@ class TransferAgent:
             device_index=pool.device.index or 0,
         )
         # Each lease and each pull has a block of its own, so neither outnumbers the blocks.
-        granted_words, pulled_words = WordTable(len(pool)), WordTable(len(pool))
-        self._link = Link(memory, [granted_words, pulled_words])
-        self._leases = LeaseTable(self._link.peer, granted_words, lease_seconds)
+        granted_words, pulled_words = LeaseWords(len(pool)), LeaseWords(len(pool))
+        self._nixl = NixlAgent(memory, [granted_words, pulled_words])
+        self._leases = LeaseTable(self._nixl.peer, granted_words, lease_seconds)
         self._leases_lock = threading.Lock()
-        self._puller = Puller(self._link, pulled_words, timeout_seconds, post, time.monotonic)
+        self._puller = Puller(self._nixl, pulled_words, timeout_seconds, post, time.monotonic)
         self._renewals: dict[Lease, float] = {}
         self._busy_until = 0.0
         self._closing = False
@@ -108,7 +108,7 @@ class TransferAgent:
         return _LEASED_POLL_SECONDS if self._leases or self._renewals else _IDLE_POLL_SECONDS
 
     def _poll(self) -> None:
-        for notice in self._link.take_notices():
+        for notice in self._nixl.take_notices():
             self._take_notice(notice)
         self._puller.poll()
         now = time.monotonic()
@@ -117,7 +117,7 @@ class TransferAgent:
         with self._leases_lock:
             for ended in self._leases.expire(now):
                 self._post(ended)
-        self._link.drop_stale_peers(now, keep=self._puller.peer_names)
+        self._nixl.drop_stale_peers(now, keep=self._puller.peer_names)
 
     def _renew(self, lease: Lease) -> None:
         self._renewals[lease] = time.monotonic() + lease.seconds / _RENEWALS_PER_LEASE
@@ -129,12 +129,12 @@ class TransferAgent:
 
     def _send_notice(self, lease: Lease, keep: bool) -> None:
         notice = _NOTICE.pack(keep, lease.word)
-        if lease.peer.name == self._link.peer.name:
+        if lease.peer.name == self._nixl.peer.name:
             self._take_notice(notice)
             return
         try:
-            self._link.notify(lease.peer, notice)
-        except LinkError as error:  # the lease expires by itself, and a pull will name the cause
+            self._nixl.notify(lease.peer, notice)
+        except NixlError as error:  # the lease expires by itself, and a pull will name the cause
             logger.debug("A lease notice to %s was lost: %s", lease.peer.name, error)
 
     def _take_notice(self, notice: bytes) -> None:

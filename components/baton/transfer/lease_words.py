@@ -5,7 +5,7 @@ import numpy as np
 WORD_BYTES = 8
 
 
-class WordTable:
+class LeaseWords:
     def __init__(self, size: int) -> None:
         self._words = np.zeros(size, np.uint64)
         self.address: int = self._words.ctypes.data

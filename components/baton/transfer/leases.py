@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from baton.contract import Lease, Peer
 from baton.transfer.events import LeaseEnded
-from baton.transfer.lease_words import WordTable
+from baton.transfer.lease_words import LeaseWords
 
 
 class LeaseTable:
@@ -15,7 +15,7 @@ class LeaseTable:
     So a puller that reads the word after the blocks, and finds it, has read the right blocks.
     """
 
-    def __init__(self, peer: Peer, words: WordTable, seconds: float) -> None:
+    def __init__(self, peer: Peer, words: LeaseWords, seconds: float) -> None:
         self._peer = peer
         self._words = words
         self._seconds = seconds

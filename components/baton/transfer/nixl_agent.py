@@ -16,7 +16,7 @@ import torch
 
 from baton.contract import Peer
 from baton.transfer import cuda_ipc
-from baton.transfer.lease_words import WORD_BYTES, WordTable
+from baton.transfer.lease_words import WORD_BYTES, LeaseWords
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +26,11 @@ _KNOCK, _KNOCK_SECONDS = b"?", 1
 _SHUTDOWN_POLLS, _SHUTDOWN_POLL_SECONDS = 20, 0.001
 
 
-class LinkError(Exception):
+class NixlError(Exception):
     """NIXL refused or failed an operation."""
 
 
-class ReadFailed(LinkError):
+class ReadFailed(NixlError):
     """A read failed after it had begun. Its pieces may still land, and NIXL cannot stop them."""
 
 
@@ -59,8 +59,8 @@ def merged_runs(sources: Sequence[int], targets: Sequence[int]) -> list[tuple[in
     return runs
 
 
-class Link:
-    def __init__(self, pool: PoolMemory, word_tables: Sequence[WordTable]) -> None:
+class NixlAgent:
+    def __init__(self, pool: PoolMemory, word_tables: Sequence[LeaseWords]) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
         if pool.memory == "VRAM":
@@ -76,7 +76,7 @@ class Link:
         self.pool = pool
         self._disconnect_error = nixl.nixlRemoteDisconnectError
         name = f"baton-{uuid.uuid4().hex[:12]}"
-        with _as_link_error():
+        with _as_nixl_error():
             # NIXL's own progress thread would spin a whole core while idle.
             self._agent = nixl.nixl_agent(name, nixl.nixl_agent_config(enable_prog_thread=False))
             size = pool.num_blocks * pool.block_bytes
@@ -126,7 +126,7 @@ class Link:
             with self._talking_to(read.peer_name, ReadFailed):
                 state = str(self._agent.check_xfer_state(read.handle))
                 if state == "ERR":
-                    raise LinkError("NIXL reported an error")
+                    raise NixlError("NIXL reported an error")
         finally:
             if state != "PROC":
                 self._close(read)
@@ -167,7 +167,7 @@ class Link:
         if now >= self._next_knock:  # a mapping keeps a dead peer's GPU memory, so look for those
             self._next_knock = now + _KNOCK_SECONDS
             for name in self._mapped_pools:
-                with contextlib.suppress(LinkError), self._talking_to(name):
+                with contextlib.suppress(NixlError), self._talking_to(name):
                     self._agent.send_notif(name, _KNOCK)
         if now >= self._next_sweep:
             self._broken_peers |= self._known_peers - self._used_peers
@@ -185,7 +185,7 @@ class Link:
                 cuda_ipc.unmap_pool(address)
 
     def _progress(self) -> None:
-        with _as_link_error():
+        with _as_nixl_error():
             by_peer = self._agent.get_new_notifs()
         self._notices += [
             notice for sent in by_peer.values() for notice in sent if notice != _KNOCK
@@ -221,11 +221,11 @@ class Link:
                 self._mapped_pools[peer.name] = address
 
     @contextlib.contextmanager
-    def _talking_to(self, peer_name: str, kind: type[LinkError] = LinkError) -> Iterator[None]:
+    def _talking_to(self, peer_name: str, kind: type[NixlError] = NixlError) -> Iterator[None]:
         try:
-            with _as_link_error(kind):
+            with _as_nixl_error(kind):
                 yield
-        except LinkError as error:
+        except NixlError as error:
             self._broken_peers.add(peer_name)
             if isinstance(error.__cause__, self._disconnect_error):
                 self._disconnected_peers.add(peer_name)
@@ -233,7 +233,7 @@ class Link:
 
 
 @contextlib.contextmanager
-def _as_link_error(kind: type[LinkError] = LinkError) -> Iterator[None]:
+def _as_nixl_error(kind: type[NixlError] = NixlError) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # NIXL's exceptions have no common base

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.transfer.events import Pull, PullEnded, PullSettled, TransferEvent
-from baton.transfer.lease_words import WordTable
-from baton.transfer.nixl_agent import Link, LinkError, Read, ReadFailed
+from baton.transfer.lease_words import LeaseWords
+from baton.transfer.nixl_agent import NixlAgent, NixlError, Read, ReadFailed
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +29,13 @@ class _Progress:
 class Puller:
     def __init__(
         self,
-        link: Link,
-        words: WordTable,
+        nixl_agent: NixlAgent,
+        words: LeaseWords,
         timeout_seconds: float,
         post: Callable[[TransferEvent], None],
         clock: Callable[[], float],
     ) -> None:
-        self._link = link
+        self._nixl = nixl_agent
         self._words = words
         self._timeout_seconds = timeout_seconds
         self._post = post
@@ -84,7 +84,7 @@ class Puller:
             elif self._clock() - progress.started > self._timeout_seconds:
                 seconds = f"{self._timeout_seconds:g} s"
                 self._judge(progress, f"{source} did not answer within {seconds}")
-        except LinkError as error:
+        except NixlError as error:
             failure = f"{source} could not be read ({error})"
             if isinstance(error, ReadFailed):
                 progress.read, progress.failure = None, failure
@@ -94,9 +94,9 @@ class Puller:
     def _drain(self, progress: _Progress) -> None:
         """Keep the targets and the word until no piece of the failed read can land."""
         if self._is_flushed(progress) or (
-            progress.read is None and self._link.is_cut_off(progress.pull.lease.peer)
+            progress.read is None and self._nixl.is_cut_off(progress.pull.lease.peer)
         ):
-            self._link.finish_copies()
+            self._nixl.finish_copies()
             self._settle(progress, progress.failure)
         else:
             self._judge(progress, progress.failure)
@@ -108,30 +108,30 @@ class Puller:
                 if self._clock() < progress.next_flush:
                     return False
                 progress.read = self._read_word(progress)
-            return self._link.is_done(progress.read)
-        except LinkError:
+            return self._nixl.is_done(progress.read)
+        except NixlError:
             progress.read, progress.next_flush = None, self._clock() + _FLUSH_RETRY_SECONDS
             return False
 
     def _advance(self, progress: _Progress) -> bool:
         """Go as far as is possible now, and return whether nothing is left to read."""
-        pull, link = progress.pull, self._link
+        pull, nixl_agent = progress.pull, self._nixl
         if not pull.targets:
             return True
         if progress.read is None:
-            progress.read = link.read_blocks(pull.lease.peer, pull.sources, pull.targets)
-        if not link.is_done(progress.read):
+            progress.read = nixl_agent.read_blocks(pull.lease.peer, pull.sources, pull.targets)
+        if not nixl_agent.is_done(progress.read):
             return False
         if progress.word_address is not None or progress.judged:
             return True
         progress.read = self._read_word(progress)
-        return link.is_done(progress.read)
+        return nixl_agent.is_done(progress.read)
 
     def _read_word(self, progress: _Progress) -> Read:
         if progress.word_address is None:
             progress.word_address = self._words.take()
         lease = progress.pull.lease
-        return self._link.read_word(lease.peer, lease.word_address, progress.word_address)
+        return self._nixl.read_word(lease.peer, lease.word_address, progress.word_address)
 
     def _word_failure(self, progress: _Progress) -> str | None:
         address = progress.word_address
@@ -149,6 +149,6 @@ class Puller:
     def _judge(self, progress: _Progress, failure: str | None) -> None:
         if not progress.judged:
             progress.judged = True
-            num_bytes = len(progress.pull.targets) * self._link.pool.block_bytes
+            num_bytes = len(progress.pull.targets) * self._nixl.pool.block_bytes
             seconds = self._clock() - progress.started
             self._post(PullEnded(progress.pull, failure, num_bytes, seconds))

@@ -1,13 +1,13 @@
 import pytest
 
 from baton.contract import BlocksRemoved, BlocksStored, CacheCleared
-from baton.engines.builtin.core.block_pool import BlockPool, block_digest, event_hash, root_digest
+from baton.engines.builtin.core.block_pool import BlockPool, event_hash, hash_block, root_hash
 
 
 def chain(token_ids, salt=None):
-    digests = [root_digest(salt)]
+    digests = [root_hash(salt)]
     for start in range(0, len(token_ids), 2):
-        digests.append(block_digest(digests[-1], token_ids[start : start + 2]))
+        digests.append(hash_block(digests[-1], token_ids[start : start + 2]))
     return digests[1:]
 
 

@@ -62,10 +62,10 @@ def test_add_norm(dtype, width, adds):
     residual, weight = rounded(5, width, dtype=dtype), rounded(width, dtype=dtype)
     update = rounded(5, width, dtype=dtype) if adds else None
     fused_residual = on_device(residual, dtype)
-    actual = fused_ops.add_norm(
+    actual = fused_ops.add_rms_norm(
         fused_residual, on_device(update, dtype), on_device(weight, dtype), 0.1
     )
-    expected = plain_ops.add_norm(residual, update, weight, 0.1)
+    expected = plain_ops.add_rms_norm(residual, update, weight, 0.1)
     assert relative_error(actual, expected) < TOLERANCES[dtype]
     assert relative_error(fused_residual, residual) < TOLERANCES[dtype]
 
@@ -74,8 +74,8 @@ def test_add_norm(dtype, width, adds):
 @pytest.mark.parametrize("width", [160, 2500])
 def test_silu_gate(dtype, width):
     gate_up = rounded(3, 2 * width, dtype=dtype)
-    actual = fused_ops.silu_gate(on_device(gate_up, dtype))
-    assert relative_error(actual, plain_ops.silu_gate(gate_up)) < TOLERANCES[dtype]
+    actual = fused_ops.silu_and_mul(on_device(gate_up, dtype))
+    assert relative_error(actual, plain_ops.silu_and_mul(gate_up)) < TOLERANCES[dtype]
 
 
 def attention_case(spans, heads, kv_heads, head_dim, block_size, dtype):

@@ -19,9 +19,9 @@ from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 from baton.contract import ChildProcessClient, Guide, Sampling
 from baton.contract.limits import MAX_GUIDE_CHARACTERS
-from baton.engines.builtin.core.sequence import Job
-from baton.engines.builtin.sampling.bad_words import Bans
-from baton.engines.builtin.sampling.processor_builder import Preparer
+from baton.engines.builtin.core.sequence import SequenceGroup
+from baton.engines.builtin.sampling.bad_words import BadWords
+from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 from tests.support.engines import GREEDY, BuiltinKit, answer, outcome, request, running, until_idle
 from tests.support.processes import wait_until
 
@@ -106,8 +106,8 @@ async def test_min_tokens_holds_back_exactly_that_many(engine):
 
 def test_a_factory_that_hangs_shows_as_a_count_that_stands_still():
     may_finish, posted = threading.Event(), Queue()
-    preparer = Preparer("any", [lambda _: may_finish.wait(20) and None])
-    preparer.prepare(Job(request(PROMPT), 1), posted.put)
+    preparer = LogitsProcessorBuilder("any", [lambda _: may_finish.wait(20) and None])
+    preparer.prepare(SequenceGroup(request(PROMPT), 1), posted.put)
     assert preparer.thread_progress() == {"logits processor": 0}
     may_finish.set()
     assert posted.get(timeout=20).failure is None
@@ -116,8 +116,8 @@ def test_a_factory_that_hangs_shows_as_a_count_that_stands_still():
 
 
 def test_a_factory_that_exits_fails_its_request():
-    posted, preparer = Queue(), Preparer("any", [sys.exit])
-    preparer.prepare(Job(request(PROMPT), 1), posted.put)
+    posted, preparer = Queue(), LogitsProcessorBuilder("any", [sys.exit])
+    preparer.prepare(SequenceGroup(request(PROMPT), 1), posted.put)
     assert "SystemExit" in posted.get(timeout=20).failure.message
     preparer.close()
 
@@ -128,7 +128,7 @@ def test_the_index_of_banned_words_agrees_with_a_search():
         words = [tuple(rng.choices(range(3), k=rng.randint(1, 4))) for _ in range(rng.randrange(9))]
         prompt, output = rng.choices(range(3), k=3), rng.choices(range(3), k=rng.randrange(6))
         banned = {w[-1] for w in words if (*output, w[-1])[-len(w) :] == w}
-        assert set(Bans(words).after(prompt + output, len(prompt))) == banned
+        assert set(BadWords(words).after(prompt + output, len(prompt))) == banned
 
 
 async def test_a_processor_that_raises_fails_its_own_request(tiny_model):

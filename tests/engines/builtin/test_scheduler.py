@@ -1,7 +1,7 @@
 """The scheduler's policy, step by step. test_simulation.py covers its safety."""
 
 from baton.contract import Guide, Request, Sampling, Stopping
-from baton.engines.builtin.core.sequence import Job
+from baton.engines.builtin.core.sequence import SequenceGroup
 from tests.support.simulation import Node, World
 
 
@@ -19,7 +19,7 @@ def steps_until_idle(engine):
     while engine.engine.iterate():
         pass
     return [
-        [(chunk.sequence.job.request.request_id, chunk.start, chunk.end) for chunk in step.chunks]
+        [(chunk.sequence.group.request.request_id, chunk.start, chunk.end) for chunk in step.chunks]
         for step in engine.steps[start:]
     ]
 
@@ -87,12 +87,14 @@ def test_many_choices_need_one_free_seat_and_then_take_turns():
 
 def test_a_preempted_sequence_draws_nothing_until_it_has_its_mask():
     scheduler = node().scheduler
-    job = Job(Request("a", (1, 2), Sampling(guide=Guide("regex", "a+"))), output_limit=9)
-    (sequence,) = job.sequences
+    group = SequenceGroup(
+        Request("a", (1, 2), Sampling(guide=Guide("regex", "a+"))), output_limit=9
+    )
+    (sequence,) = group.sequences
     sequence.mask = b"first"
-    scheduler.add(job)
+    scheduler.add(group)
     scheduler.land(scheduler.schedule())
-    job.append(sequence, 3, None)
+    group.append(sequence, 3, None)
     assert scheduler.schedule() is None
     scheduler.requeue(sequence)
     assert [scheduler.schedule(), scheduler.schedule()] == [None, None]

@@ -26,20 +26,20 @@ from baton.contract import (
     Ticket,
 )
 from baton.engines.builtin.core.scheduler import Scheduler
-from baton.engines.builtin.core.sequence import Job, Sequence
-from baton.engines.builtin.core.step import Chunk, Drawn, Launched, Runner, Step
+from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
+from baton.engines.builtin.core.step import Chunk, Launched, Runner, SampledToken, Step
 from baton.engines.builtin.guides.guide_process import GuideProcesses
-from baton.engines.builtin.guides.manager import Masks, MasksOverdue, MasksReady
+from baton.engines.builtin.guides.manager import MasksOverdue, MasksReady, StructuredOutputManager
 from baton.engines.builtin.handoff import Handoff, Transport
-from baton.engines.builtin.input_processor import Arrival, Intake
-from baton.engines.builtin.sampling.processor_builder import Prepared, Preparer
-from baton.engines.builtin.stats import Tally
+from baton.engines.builtin.input_processor import Arrival, InputProcessor
+from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder, ProcessorsBuilt
+from baton.engines.builtin.stats import EngineStats
 from baton.engines.builtin.step_load import step_load
 from baton.engines.builtin.vision.results import Embedded, ImagesChanged
 from baton.transfer.events import LeaseEnded, TransferCrashed, TransferEvent
 
 if TYPE_CHECKING:
-    from baton.engines.builtin.vision.image_inputs import ImageJobs
+    from baton.engines.builtin.vision.image_inputs import ImageInputs
 
 _NO_ROOM = Failure("overloaded", "reads from a silent prefill worker hold the blocks that it needs")
 _NO_TOKENIZER = Failure("invalid_request", "this engine has no tokenizer to follow a guide with")
@@ -48,7 +48,7 @@ _NO_TOKENIZER = Failure("invalid_request", "this engine has no tokenizer to foll
 _MASK_WAIT_SHARE = 0.5
 _MAX_MASK_WAIT_SECONDS = 0.05
 _MaskNews = MasksReady | MasksOverdue
-_News = Prepared | _MaskNews | Embedded | ImagesChanged | TransferEvent | TransferCrashed
+_News = ProcessorsBuilt | _MaskNews | Embedded | ImagesChanged | TransferEvent | TransferCrashed
 InboxItem = Arrival | Abort | ClearCache | Shutdown | _News
 
 
@@ -58,34 +58,34 @@ class BuiltinEngine:
         info: EngineInfo,
         scheduler: Scheduler,
         runner: Runner,
-        preparer: Preparer,
+        preparer: LogitsProcessorBuilder,
         transport: Transport | None,
         inbox: Queue[InboxItem],
         emit: Emit,
         overlap: bool,
-        images: "ImageJobs | None" = None,
+        images: "ImageInputs | None" = None,
         guides: GuideProcesses | None = None,
     ) -> None:
         self.info = info
         self._scheduler = scheduler
         self._runner = runner
         self._preparer = preparer
-        self._masks = None if guides is None else Masks(guides, inbox.put)
-        self._masks_due: dict[Job, list[Sequence]] = {}
+        self._masks = None if guides is None else StructuredOutputManager(guides, inbox.put)
+        self._masks_due: dict[SequenceGroup, list[Sequence]] = {}
         self._masks_deadline = 0.0
         self._transport = transport
         self._handoff = Handoff(info, scheduler, transport)
         self._images = images
-        self._intake = Intake(info, transport, images, emit)
+        self._intake = InputProcessor(info, transport, images, emit)
         self._inbox = inbox
         self._emit = emit
         self._overlap = overlap
         self._in_flight: tuple[Step, StepLoad, float, Launched] | None = None
-        self._jobs: dict[str, Job] = {}
-        self._probes: set[Job] = set()
+        self._groups: dict[str, SequenceGroup] = {}
+        self._probes: set[SequenceGroup] = set()
         self._frames: list[Frame] = []
         self._cleared: list[CacheCleared] = []
-        self._tally = Tally()
+        self._tally = EngineStats()
         self._turns = 0
         self._asleep = False
         self._reported_load: LoadSnapshot | None = None
@@ -136,13 +136,13 @@ class BuiltinEngine:
         while not self._inbox.empty():
             self._handle(self._inbox.get())
         step = self._scheduler.schedule()
-        for job in self._scheduler.admitted:
-            self._tally.note_admitted(job)
+        for group in self._scheduler.admitted:
+            self._tally.note_admitted(group)
         self._handoff.start_pulls()
-        for job in self._scheduler.parked:
-            self._order_embeddings(job)
+        for group in self._scheduler.parked:
+            self._order_embeddings(group)
         if self._scheduler.starved:
-            waiting = [sequence.job for sequence in self._scheduler.waiting]
+            waiting = [sequence.group for sequence in self._scheduler.waiting]
             self._handoff.break_deadlock(waiting + (self._masks.queued if self._masks else []))
         if hopeless := self._scheduler.hopeless(self._handoff.stuck_blocks):
             self._end(hopeless, "error", _NO_ROOM)  # or it would hold up all that wait behind it
@@ -172,23 +172,23 @@ class BuiltinEngine:
     def _handle(self, item: InboxItem) -> None:
         match item:
             case Arrival():
-                self._tally.note_queued(item.job, item.arrived_at)
-                self._open(item.job, item.recompute_cause, item.refusal)
-            case Embedded(Job() as job):
-                self._take_embeddings(job, item)
-            case Prepared(job, failure):
+                self._tally.note_queued(item.group, item.arrived_at)
+                self._open(item.group, item.recompute_cause, item.refusal)
+            case Embedded(SequenceGroup() as group):
+                self._take_embeddings(group, item)
+            case ProcessorsBuilt(group, failure):
                 if failure is not None:
-                    self._end(job, "error", failure)
-                elif job.guided:
-                    self._order_masks(job, job.unfinished)
-                elif not job.ended:
-                    self._scheduler.add(job)
+                    self._end(group, "error", failure)
+                elif group.guided:
+                    self._order_masks(group, group.unfinished)
+                elif not group.ended:
+                    self._scheduler.add(group)
             case MasksReady():
                 self._take_masks(item)
             case MasksOverdue():
-                item.job.masks_overdue = True
+                item.group.masks_overdue = True
             case Abort():
-                if aborted := self._jobs.get(item.request_id):
+                if aborted := self._groups.get(item.request_id):
                     self._end(aborted, "cancelled")
             case ClearCache():
                 self._cleared.append(self._scheduler.pool.clear())
@@ -205,64 +205,64 @@ class BuiltinEngine:
                 if arrived := self._handoff.handle(item):
                     self._tally.count_prompt(arrived, "transferred")
 
-    def _open(self, job: Job, recompute_cause: str | None, refusal: str | None) -> None:
-        self._jobs[job.request.request_id] = job
-        if job.request.probe:
-            self._probes.add(job)
-        first_tokens = sum(len(each.token_ids) - job.prompt_len for each in job.sequences)
-        self._tally.count_generated(job, first_tokens)
+    def _open(self, group: SequenceGroup, recompute_cause: str | None, refusal: str | None) -> None:
+        self._groups[group.request.request_id] = group
+        if group.request.probe:
+            self._probes.add(group)
+        first_tokens = sum(len(each.token_ids) - group.prompt_len for each in group.sequences)
+        self._tally.count_generated(group, first_tokens)
         if recompute_cause is not None:
             self._handoff.report_recompute(recompute_cause)
         if refusal is not None:
-            self._end(job, "error", Failure("invalid_request", refusal))
-        elif job.request.images and not job.images:
-            self._order_embeddings(job)
-        elif job.unfinished:
-            self._preparer.prepare(job, self._inbox.put)
+            self._end(group, "error", Failure("invalid_request", refusal))
+        elif group.request.images and not group.images:
+            self._order_embeddings(group)
+        elif group.unfinished:
+            self._preparer.prepare(group, self._inbox.put)
         else:
-            self._end(job, job.natural_end())
+            self._end(group, group.natural_end())
 
-    def _order_masks(self, job: Job, sequences: list[Sequence]) -> None:
+    def _order_masks(self, group: SequenceGroup, sequences: list[Sequence]) -> None:
         if self._masks is None:
-            self._end(job, "error", _NO_TOKENIZER)
-        elif not job.ended:
-            self._masks.order(job, sequences)
+            self._end(group, "error", _NO_TOKENIZER)
+        elif not group.ended:
+            self._masks.order(group, sequences)
 
     def _take_masks(self, ready: MasksReady) -> None:
-        job = ready.job
-        job.masks_overdue = False
-        self._masks_due.pop(job, None)
+        group = ready.group
+        group.masks_overdue = False
+        self._masks_due.pop(group, None)
         if ready.failure is not None:
-            self._end(job, "error", ready.failure)
+            self._end(group, "error", ready.failure)
         for sequence, mask in ready.masks.items():
             sequence.mask = mask
             if sequence.state == "parked":
                 self._scheduler.requeue(sequence)
-        if not job.ended and all(sequence.state == "new" for sequence in job.unfinished):
-            self._scheduler.add(job)
+        if not group.ended and all(sequence.state == "new" for sequence in group.unfinished):
+            self._scheduler.add(group)
 
-    def _order_embeddings(self, job: Job) -> None:
+    def _order_embeddings(self, group: SequenceGroup) -> None:
         assert self._images is not None
-        self._images.order(job)
+        self._images.order(group)
 
-    def _take_embeddings(self, job: Job, embedded: Embedded) -> None:
+    def _take_embeddings(self, group: SequenceGroup, embedded: Embedded) -> None:
         assert self._images is not None
-        was_scheduled = bool(job.images)
-        if job.ended:
+        was_scheduled = bool(group.images)
+        if group.ended:
             return
-        if failure := self._images.accept(job, embedded):
-            self._end(job, "error", failure)
+        if failure := self._images.accept(group, embedded):
+            self._end(group, "error", failure)
         elif was_scheduled:
-            self._scheduler.unpark(job)
+            self._scheduler.unpark(group)
         else:
-            self._preparer.prepare(job, self._inbox.put)
+            self._preparer.prepare(group, self._inbox.put)
 
     def _launch(self, step: Step) -> tuple[Step, StepLoad, float, Launched]:
         launched_at, launched = time.monotonic(), self._runner.launch(step)
         return step, step_load(step, self._scheduler), launched_at, launched
 
     def _land(self, step: Step, load: StepLoad, launched_at: float, launched: Launched) -> None:
-        results: Iterator[Drawn] = iter(launched.wait())
+        results: Iterator[SampledToken] = iter(launched.wait())
         self._tally.note_landed(load, launched_at)
         self._scheduler.land(step)
         for chunk in step.chunks:
@@ -270,51 +270,51 @@ class BuiltinEngine:
             # A step launched ahead may draw for a sequence that has ended since.
             if drawn and chunk.sequence.state != "retired":
                 self._accept(chunk, drawn)
-        for job, sequences in self._masks_due.items():
-            self._order_masks(job, sequences)
+        for group, sequences in self._masks_due.items():
+            self._order_masks(group, sequences)
         now = time.monotonic()
         wait = min((now - launched_at) * _MASK_WAIT_SHARE, _MAX_MASK_WAIT_SECONDS)
         self._masks_deadline = now + wait
 
-    def _accept(self, chunk: Chunk, drawn: list[Drawn]) -> None:
-        job = chunk.sequence.job
-        self._tally.count_prompt(job, "computed")
+    def _accept(self, chunk: Chunk, drawn: list[SampledToken]) -> None:
+        group = chunk.sequence.group
+        self._tally.count_prompt(group, "computed")
         if failure := next((each.failure for each in drawn if each.failure), None):
-            self._end(job, "error", failure)
-        elif job.request.phase == "prefill":
-            self._end(job, "length", ticket=self._handoff.issue_ticket(chunk.sequence, drawn))
+            self._end(group, "error", failure)
+        elif group.request.phase == "prefill":
+            self._end(group, "length", ticket=self._handoff.issue_ticket(chunk.sequence, drawn))
         else:
-            self._tally.count_generated(job, len(drawn))
+            self._tally.count_generated(group, len(drawn))
             for sequence, each in zip(chunk.draws, drawn, strict=True):
-                self._frames.append(job.append(sequence, each.token_id, each.logprobs))
+                self._frames.append(group.append(sequence, each.token_id, each.logprobs))
                 if sequence.finish is not None:
                     self._scheduler.retire(sequence)
-                    if not job.unfinished:
-                        self._end(job, job.natural_end())
-                elif job.guided:
-                    self._masks_due.setdefault(job, []).append(sequence)
+                    if not group.unfinished:
+                        self._end(group, group.natural_end())
+                elif group.guided:
+                    self._masks_due.setdefault(group, []).append(sequence)
 
     def _end(
         self,
-        job: Job,
+        group: SequenceGroup,
         reason: EndReason,
         failure: Failure | None = None,
         ticket: Ticket | None = None,
     ) -> None:
-        if job.ended:
+        if group.ended:
             return
-        self._handoff.abandon(job)
+        self._handoff.abandon(group)
         if self._masks is not None:
-            self._masks.abandon(job)
-            self._masks_due.pop(job, None)
-        if job.request.images and self._images is not None:
-            self._images.abandon(job)
-        for sequence in job.sequences:
+            self._masks.abandon(group)
+            self._masks_due.pop(group, None)
+        if group.request.images and self._images is not None:
+            self._images.abandon(group)
+        for sequence in group.sequences:
             self._scheduler.retire(sequence)
-        del self._jobs[job.request.request_id]
-        self._probes.discard(job)
-        self._tally.note_ended(job)
-        self._frames.append(job.end(reason, failure, ticket))
+        del self._groups[group.request.request_id]
+        self._probes.discard(group)
+        self._tally.note_ended(group)
+        self._frames.append(group.end(reason, failure, ticket))
 
     def _report(self) -> None:
         frames, self._frames = tuple(self._frames), []
@@ -340,9 +340,9 @@ class BuiltinEngine:
             held = sum(len(sequence.blocks) for sequence in probe.sequences)
             blocks["active"] -= held
             blocks["free"] += held
-        running = len({sequence.job for sequence in scheduler.running} - self._probes)
+        running = len({sequence.group for sequence in scheduler.running} - self._probes)
         transferring = len(scheduler.transferring)
-        waiting = len(self._jobs) - len(self._probes) - running - transferring
+        waiting = len(self._groups) - len(self._probes) - running - transferring
         load = LoadSnapshot(
             blocks,
             {"waiting": waiting, "transferring": transferring, "running": running},

@@ -21,11 +21,11 @@ from baton.engines.builtin.models.decoder import Decoder
 from baton.engines.builtin.models.loader import model_files, open_checkpoint, tokenizer_files
 from baton.engines.builtin.models.weights import load_weights
 from baton.engines.builtin.options import BuiltinOptions
-from baton.engines.builtin.sampling.processor_builder import Preparer
+from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 from baton.engines.logits_processors import resolve_factories
 from baton.errors import BatonError
 from baton.transfer.agent import TransferAgent
-from baton.transfer.nixl_agent import LinkError
+from baton.transfer.nixl_agent import NixlError
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
         raise StartError(f"bad options for the built-in engine: {error}") from None
     except BatonError as error:
         raise StartError(str(error)) from None
-    except LinkError as error:
+    except NixlError as error:
         raise StartError(_NO_NIXL.format(error)) from None
     except torch.OutOfMemoryError as error:
         raise StartError(f"the model does not fit on the GPU: {error}") from None
@@ -102,7 +102,7 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
         info,
         Scheduler(pool, info.max_batch_size, info.max_num_tokens, options.prefix_caching),
         ModelRunner(decoder, cache, graphs),
-        Preparer(options.model, preparer_factories),
+        LogitsProcessorBuilder(options.model, preparer_factories),
         transport,
         inbox,
         emit,
@@ -121,7 +121,7 @@ def _start_transport(
     try:
         timeout = options.transfer_timeout_seconds
         return TransferAgent(cache, inbox.put, options.lease_seconds, timeout), None
-    except (LinkError, ImportError) as error:
+    except (NixlError, ImportError) as error:
         if options.handoff != "if-possible":
             raise
         logger.warning("This worker cannot become prefill or decode: %s", _NO_NIXL.format(error))

@@ -12,8 +12,8 @@ from baton.contract import (
     TransferReport,
 )
 from baton.engines.builtin.core.scheduler import Scheduler
-from baton.engines.builtin.core.sequence import Job, Sequence
-from baton.engines.builtin.core.step import Drawn
+from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
+from baton.engines.builtin.core.step import SampledToken
 from baton.engines.causes import CauseLog
 from baton.transfer.events import LeaseEnded, Pull, PullEnded, PullSettled, TransferEvent
 
@@ -36,13 +36,13 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def ticket_problem(job: Job, info: EngineInfo) -> str | None:
+def ticket_problem(group: SequenceGroup, info: EngineInfo) -> str | None:
     """Why nothing in the request's ticket, not even its first tokens, can be trusted."""
-    request, ticket = job.request, job.request.ticket
+    request, ticket = group.request, group.request.ticket
     assert ticket is not None
     if differences := info.layout.differences(ticket.layout):
         return f"the prefill worker differs from this one: {'; '.join(differences)}"
-    if request.images and not job.images:
+    if request.images and not group.images:
         return "the prefill worker had other images, or other --mm-processor-kwargs"
     blocks = -(-len(request.prompt) // info.layout.block_size)
     if (
@@ -73,16 +73,16 @@ class Handoff:
         """Those that a read which timed out may still write to."""
         return sum(len(pull.targets) for pull, timed_out in self._unsettled.items() if timed_out)
 
-    def issue_ticket(self, leader: Sequence, drawn: Items[Drawn]) -> Ticket:
+    def issue_ticket(self, leader: Sequence, drawn: Items[SampledToken]) -> Ticket:
         lease = None
         if self._transport is not None:
             self._pool.lease(leader.blocks)
             lease = self._transport.grant(leader.blocks)
         first_tokens = tuple(FirstToken(each.token_id, each.logprobs) for each in drawn)
-        job = leader.job
-        images = tuple(each.image for each in job.images)
+        group = leader.group
+        images = tuple(each.image for each in group.images)
         return Ticket(
-            self._layout, job.prompt_len, job.cached_tokens, first_tokens, lease, images=images
+            self._layout, group.prompt_len, group.cached_tokens, first_tokens, lease, images=images
         )
 
     def start_pulls(self) -> None:
@@ -93,7 +93,7 @@ class Handoff:
         for sequence in self._scheduler.transferring:
             if sequence in started:
                 continue
-            lease, found = sequence.job.lease, sequence.stored_blocks
+            lease, found = sequence.group.lease, sequence.stored_blocks
             assert lease is not None and self._transport is not None
             # The pull is a holder of its own, since a read can outlive its request.
             targets = self._pool.hold(sequence.blocks[found : len(lease.blocks)])
@@ -101,8 +101,8 @@ class Handoff:
             self._pulls[pull], self._unsettled[pull] = sequence, False
             self._transport.pull(pull)
 
-    def handle(self, event: TransferEvent) -> Job | None:
-        """Return the job whose prompt has now arrived, if any."""
+    def handle(self, event: TransferEvent) -> SequenceGroup | None:
+        """Return the group whose prompt has now arrived, if any."""
         if isinstance(event, PullEnded) and event.pull in self._unsettled:
             self._unsettled[event.pull] = True
         match event:
@@ -116,28 +116,30 @@ class Handoff:
             case PullEnded() if sequence := self._pulls.pop(event.pull, None):
                 if event.failure is None:
                     self._end_lease(
-                        sequence.job, TransferReport("ok", event.num_bytes, event.seconds)
+                        sequence.group, TransferReport("ok", event.num_bytes, event.seconds)
                     )
                     self._scheduler.transferred(sequence)
-                    return sequence.job
-                self._end_lease(sequence.job, None)
+                    return sequence.group
+                self._end_lease(sequence.group, None)
                 self.report_recompute(event.failure)
                 self._scheduler.requeue(sequence)
         return None
 
-    def abandon(self, job: Job) -> None:
-        """A job ends. If its prompt has not arrived, prefill may have its blocks back at once."""
-        if job.lease is not None:
-            self._end_lease(job, TransferReport("cancelled"))
-            self._pulls = {pull: each for pull, each in self._pulls.items() if each.job is not job}
+    def abandon(self, group: SequenceGroup) -> None:
+        """A group ends. If its prompt has not arrived, prefill may have its blocks back at once."""
+        if group.lease is not None:
+            self._end_lease(group, TransferReport("cancelled"))
+            self._pulls = {
+                pull: each for pull, each in self._pulls.items() if each.group is not group
+            }
 
-    def break_deadlock(self, waiting: Items[Job]) -> None:
+    def break_deadlock(self, waiting: Items[SequenceGroup]) -> None:
         """After a change of role, the leases that fill the pool may be those of the jobs that wait
         for room in it, or in the pool of a worker that is stuck likewise. Renewals would never end.
         """
-        for job in waiting:
-            if job.lease is not None:
-                self._end_lease(job, None)
+        for group in waiting:
+            if group.lease is not None:
+                self._end_lease(group, None)
                 self.report_recompute("this worker's own leases leave no room for a pull")
 
     def report_recompute(self, cause: str) -> None:
@@ -148,9 +150,9 @@ class Handoff:
         reports, self._reports = tuple(self._reports), []
         return reports
 
-    def _end_lease(self, job: Job, report: TransferReport | None) -> None:
-        assert job.lease is not None and self._transport is not None
-        self._transport.release(job.lease)
-        job.lease = None
+    def _end_lease(self, group: SequenceGroup, report: TransferReport | None) -> None:
+        assert group.lease is not None and self._transport is not None
+        self._transport.release(group.lease)
+        group.lease = None
         if report is not None:
             self._reports.append(report)

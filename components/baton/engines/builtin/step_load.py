@@ -11,20 +11,20 @@ def step_load(step: Step, scheduler: Scheduler) -> StepLoad:
     """Call it right after `step` was scheduled. Health checks are left out."""
     prefills, decodes = [], []
     for chunk in step.chunks:
-        job = chunk.sequence.job
-        if job.request.probe:
+        group = chunk.sequence.group
+        if group.request.probe:
             continue
         # The tokens that a preempted sequence computes again are prefill too.
-        if chunk.end - chunk.start > 1 or chunk.start < job.prompt_len:
+        if chunk.end - chunk.start > 1 or chunk.start < group.prompt_len:
             prefills.append(chunk)
         else:
             decodes.append(chunk)
     queued_prefills, queued_decodes = [], []
     for sequence in chain(scheduler.waiting, scheduler.transferring):
         length = len(sequence.token_ids)
-        if sequence.job.request.probe:
+        if sequence.group.request.probe:
             continue
-        if length > sequence.job.prompt_len:
+        if length > sequence.group.prompt_len:
             queued_decodes.append(length)
         else:
             queued_prefills.append(length)

@@ -8,19 +8,19 @@ from typing import Literal
 
 from baton.contract import BlocksRemoved, BlocksStored, CacheCleared, KvEvent
 
-Digest = bytes
+BlockHash = bytes
 
 
-def root_digest(cache_salt: str | None) -> Digest:
+def root_hash(cache_salt: str | None) -> BlockHash:
     return hashlib.sha256((cache_salt or "").encode(errors="surrogatepass")).digest()
 
 
-def block_digest(parent: Digest, token_ids: Sequence[int], images: bytes = b"") -> Digest:
+def hash_block(parent: BlockHash, token_ids: Sequence[int], images: bytes = b"") -> BlockHash:
     """Cryptographic, so that no client can build a prompt that collides with another's."""
     return hashlib.sha256(parent + array("i", token_ids).tobytes() + images).digest()
 
 
-def event_hash(digest: Digest) -> int:
+def event_hash(digest: BlockHash) -> int:
     return int.from_bytes(digest[:8], signed=True)
 
 
@@ -40,9 +40,9 @@ class BlockPool:
         self._active = 0
         self._free = list(reversed(range(num_blocks)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._digest_of: dict[int, Digest] = {}
-        self._blocks_of: dict[Digest, list[int]] = {}
-        self._unannounced: set[Digest] = set()
+        self._digest_of: dict[int, BlockHash] = {}
+        self._blocks_of: dict[BlockHash, list[int]] = {}
+        self._unannounced: set[BlockHash] = set()
         self._events: list[KvEvent] = []
 
     @property
@@ -60,7 +60,7 @@ class BlockPool:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def find_prefix(self, digests: Iterable[Digest]) -> list[int]:
+    def find_prefix(self, digests: Iterable[BlockHash]) -> list[int]:
         prefix = []
         for digest in digests:
             if digest not in self._blocks_of:
@@ -119,9 +119,9 @@ class BlockPool:
     def store(
         self,
         blocks: Sequence[int],
-        digests: Sequence[Digest],
+        digests: Sequence[BlockHash],
         token_ids: Sequence[int],
-        parent: Digest | None,
+        parent: BlockHash | None,
         cache_salt: str | None,
         announce: int | None = None,
     ) -> None:

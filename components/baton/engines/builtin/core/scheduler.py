@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import MutableSequence
 
 from baton.engines.builtin.core.block_pool import BlockPool
-from baton.engines.builtin.core.sequence import Job, Sequence, SequenceState
+from baton.engines.builtin.core.sequence import Sequence, SequenceGroup, SequenceState
 from baton.engines.builtin.core.step import Chunk, Step
 
 
@@ -19,15 +19,15 @@ class Scheduler:
         self.transferring: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self.admitted: list[Job] = []  # by the latest call of `schedule`
-        self.parked: list[Job] = []  # by that call, until they have their embeddings
+        self.admitted: list[SequenceGroup] = []  # by the latest call of `schedule`
+        self.parked: list[SequenceGroup] = []  # by that call, until they have their embeddings
         self._max_batch_size = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens
         self._prefix_caching = prefix_caching
         self._steps_in_flight = 0
 
-    def add(self, job: Job) -> None:
-        leader, *followers = job.unfinished
+    def add(self, group: SequenceGroup) -> None:
+        leader, *followers = group.unfinished
         leader.followers = followers
         leader.state = "waiting"
         self.waiting.append(leader)
@@ -49,7 +49,7 @@ class Scheduler:
         seats = self._taken_seats()
         while self.waiting and (admitted := self._admit(seats, budget)):
             seats += admitted.seats
-            self.admitted.append(admitted.job)
+            self.admitted.append(admitted.group)
             if admitted.state == "running" and not admitted.awaits_mask:
                 budget -= self._add_chunk(step, admitted, budget)
         blocked = bool(self.waiting) and budget > 0
@@ -71,7 +71,7 @@ class Scheduler:
 
     def transferred(self, sequence: Sequence) -> None:
         self._move(sequence, "running")
-        sequence.launched = sequence.job.prompt_len
+        sequence.launched = sequence.group.prompt_len
         self._advance(sequence, sequence.launched)
 
     def requeue(self, sequence: Sequence) -> None:
@@ -79,8 +79,8 @@ class Scheduler:
         self._move(sequence, "waiting")
         self._release_blocks(sequence)
 
-    def unpark(self, job: Job) -> None:
-        for sequence in job.sequences:
+    def unpark(self, group: SequenceGroup) -> None:
+        for sequence in group.sequences:
             if sequence.state == "parked":
                 self.requeue(sequence)
 
@@ -89,12 +89,12 @@ class Scheduler:
             self._move(sequence, "retired")
             self._release_blocks(sequence)
 
-    def hopeless(self, lost_blocks: int) -> Job | None:
-        """The first waiting job, if it cannot fit while that many blocks stay out of reach."""
+    def hopeless(self, lost_blocks: int) -> SequenceGroup | None:
+        """The first waiting group, if it cannot fit while that many blocks stay out of reach."""
         if self.waiting and lost_blocks:
             sequence = self.waiting[0]
             if self.pool.blocks_for(len(sequence.token_ids)) + lost_blocks > self.pool.num_blocks:
-                return sequence.job
+                return sequence.group
         return None
 
     @property
@@ -105,8 +105,8 @@ class Scheduler:
         return not self.parked and self.pool.counts()["leased"] > 0
 
     def _taken_seats(self) -> int:
-        """The choices of a job that wait for their masks share one seat."""
-        held_back = {sequence.job for sequence in self.running if sequence.awaits_mask}
+        """The choices of a group that wait for their masks share one seat."""
+        held_back = {sequence.group for sequence in self.running if sequence.awaits_mask}
         residents = self.running + self.transferring
         return len(held_back) + sum(seq.seats for seq in residents if not seq.awaits_mask)
 
@@ -115,7 +115,7 @@ class Scheduler:
         while True:
             seated = [sequence for sequence in self.running if not sequence.awaits_mask]
             ready = list(filter(_can_go_on, seated[: self._max_batch_size]))
-            if any(each.awaits_token and each.job.reads_history for each in ready):
+            if any(each.awaits_token and each.group.reads_history for each in ready):
                 return None
             if sum(map(self._needs_block, ready)) <= self.pool.available:
                 return ready
@@ -127,7 +127,7 @@ class Scheduler:
 
     def _park_overdue(self) -> bool:
         """Take the seats and blocks of the sequences that a slow guide holds up, if any."""
-        overdue = [seq for seq in self.running if seq.job.masks_overdue and seq.awaits_mask]
+        overdue = [seq for seq in self.running if seq.group.masks_overdue and seq.awaits_mask]
         for sequence in overdue:
             self.preemptions += 1
             self._move(sequence, "parked")
@@ -149,7 +149,7 @@ class Scheduler:
         start, count = sequence.launched, min(sequence.tokens_due, budget)
         draws: tuple[Sequence, ...] = ()
         if count == sequence.tokens_due:
-            at_first_token = start + count == sequence.job.prompt_len
+            at_first_token = start + count == sequence.group.prompt_len
             draws = (sequence, *sequence.followers) if at_first_token else (sequence,)
         step.chunks.append(Chunk(sequence, start, start + count, draws, fed_from))
         sequence.launched += count
@@ -166,54 +166,54 @@ class Scheduler:
     def _admit(self, seats: int, budget: int) -> Sequence | None:
         """Give the first waiting sequence blocks for all its tokens, if everything fits."""
         sequence, pool = self.waiting[0], self.pool
-        job, length = sequence.job, len(sequence.token_ids)
+        group, length = sequence.group, len(sequence.token_ids)
         if seats >= self._max_batch_size:
             return None
-        if job.lease is None and not budget:
+        if group.lease is None and not budget:
             return None
         # The last token is always computed: its output is the next token's distribution.
-        reusable = (length - 1) // pool.block_size if self._caches(job) else 0
+        reusable = (length - 1) // pool.block_size if self._caches(group) else 0
         prefix = pool.find_prefix(sequence.digests(0, reusable, pool.block_size))
-        computes_image = job.lease is None and len(prefix) * pool.block_size < job.images_end
+        computes_image = group.lease is None and len(prefix) * pool.block_size < group.images_end
         if (
-            computes_image and not job.embeddings
+            computes_image and not group.embeddings
         ):  # it had counted on a pull, or has been preempted since
             self._move(sequence, "parked")
-            self.parked.append(job)
+            self.parked.append(group)
             return None
         fresh = pool.blocks_for(length) - len(prefix)
         # One spare block for each resident, or admission would soon be undone by preemption.
-        spare = 0 if job.request.phase == "prefill" else seats
+        spare = 0 if group.request.phase == "prefill" else seats
         if fresh + spare > pool.available_beside(prefix):
             return None
         sequence.blocks = pool.hold(prefix) + pool.allocate(fresh)
         sequence.stored_blocks = len(prefix)
         sequence.computed = sequence.launched = len(prefix) * pool.block_size
-        if job.found_tokens is None:
-            job.found_tokens = sequence.computed
-        self._move(sequence, "running" if job.lease is None else "transferring")
+        if group.found_tokens is None:
+            group.found_tokens = sequence.computed
+        self._move(sequence, "running" if group.lease is None else "transferring")
         return sequence
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed
-        job, size = sequence.job, self.pool.block_size
+        group, size = sequence.group, self.pool.block_size
         start, end = sequence.stored_blocks, computed // size
-        if start < end and self._caches(job):
+        if start < end and self._caches(group):
             self.pool.store(
                 sequence.blocks[start:end],
                 sequence.digests(start, end, size),
                 sequence.token_ids[start * size : end * size],
                 sequence.digests(start - 1, start, size)[0] if start else None,
-                job.request.cache_salt,
+                group.request.cache_salt,
                 # The router sees prompts unexpanded, so it could only misread what follows.
-                max(job.images[0].start // size - start, 0) if job.images else None,
+                max(group.images[0].start // size - start, 0) if group.images else None,
             )
             sequence.stored_blocks = end
-        if sequence.followers and computed >= job.prompt_len:
+        if sequence.followers and computed >= group.prompt_len:
             self._fork(sequence)
 
     def _fork(self, leader: Sequence) -> None:
-        length = leader.job.prompt_len
+        length = leader.group.prompt_len
         for follower in leader.followers:
             follower.blocks = self.pool.hold(leader.blocks[: self.pool.blocks_for(length)])
             follower.stored_blocks = length // self.pool.block_size
@@ -222,8 +222,8 @@ class Scheduler:
             self._move(follower, "running")
         leader.followers = []
 
-    def _caches(self, job: Job) -> bool:
-        return self._prefix_caching and not job.request.probe
+    def _caches(self, group: SequenceGroup) -> bool:
+        return self._prefix_caching and not group.request.probe
 
     def _move(self, sequence: Sequence, state: SequenceState) -> None:
         queues: dict[SequenceState, MutableSequence[Sequence]] = {
@@ -248,7 +248,7 @@ class Scheduler:
 
 def _can_go_on(sequence: Sequence) -> bool:
     """False while a step in flight draws its last token, or computes the prompt it must share."""
-    job = sequence.job
-    if sequence.followers and sequence.launched >= job.prompt_len:
+    group = sequence.group
+    if sequence.followers and sequence.launched >= group.prompt_len:
         return False
-    return sequence.launched + 1 - job.prompt_len < job.output_limit
+    return sequence.launched + 1 - group.prompt_len < group.output_limit

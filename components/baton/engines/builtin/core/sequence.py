@@ -18,15 +18,15 @@ from baton.contract import (
     Ticket,
     Tokens,
 )
-from baton.engines.builtin.core.block_pool import Digest, block_digest, root_digest
-from baton.engines.builtin.sampling.bad_words import Bans
+from baton.engines.builtin.core.block_pool import BlockHash, hash_block, root_hash
+from baton.engines.builtin.sampling.bad_words import BadWords
 from baton.engines.builtin.vision.prompt import PlacedImage
 from baton.engines.logits_processors import Processor
 
 SequenceState = Literal["new", "waiting", "parked", "transferring", "running", "retired"]
 
 
-class Job:
+class SequenceGroup:
     """Decides when choices end, and numbers the request's frames."""
 
     def __init__(self, request: Request, output_limit: int) -> None:
@@ -75,8 +75,8 @@ class Job:
         return np.array(self.request.stopping.stop_token_ids, np.int64)
 
     @functools.cached_property
-    def bans(self) -> Bans:
-        return Bans(self.request.sampling.banned_sequences)
+    def bad_words(self) -> BadWords:
+        return BadWords(self.request.sampling.banned_sequences)
 
     @property
     def unfinished(self) -> list["Sequence"]:
@@ -124,10 +124,10 @@ class Job:
 class Sequence:
     """There is no prefill or decode phase, only tokens whose KV cache is computed or is not."""
 
-    def __init__(self, job: Job, choice: int) -> None:
-        self.job = job
+    def __init__(self, group: SequenceGroup, choice: int) -> None:
+        self.group = group
         self.choice = choice
-        self.token_ids = list(job.request.prompt)
+        self.token_ids = list(group.request.prompt)
         self.finish: ChoiceFinish | None = None
         self.state: SequenceState = "new"
         self.followers: list[Sequence] = []  # choices that wait to share this one's prompt
@@ -139,11 +139,11 @@ class Sequence:
         self.draw_row = 0  # where its latest step puts its next token
         self.processors: tuple[Processor, ...] = ()
         self.mask: bytes | None = None  # a bit for each token that its guide allows next
-        self._digests: list[Digest] = []
+        self._digests: list[BlockHash] = []
 
     @property
     def output_ids(self) -> list[int]:
-        return self.token_ids[self.job.answer_start :]
+        return self.token_ids[self.group.answer_start :]
 
     @property
     def awaits_token(self) -> bool:
@@ -152,7 +152,7 @@ class Sequence:
 
     @property
     def awaits_mask(self) -> bool:
-        return self.job.guided and self.mask is None
+        return self.group.guided and self.mask is None
 
     @property
     def tokens_due(self) -> int:
@@ -166,14 +166,14 @@ class Sequence:
         """Take over the digests that another choice has for the first blocks."""
         self._digests = other._digests[:blocks]
 
-    def digests(self, start: int, end: int, block_size: int) -> list[Digest]:
+    def digests(self, start: int, end: int, block_size: int) -> list[BlockHash]:
         """The digests of its full blocks from `start` to `end`."""
         while (index := len(self._digests)) < end:
-            parent = self._digests[-1] if index else root_digest(self.job.request.cache_salt)
+            parent = self._digests[-1] if index else root_hash(self.group.request.cache_salt)
             token_ids = self.token_ids[index * block_size : (index + 1) * block_size]
             images = b""
-            for each in self.job.images:
+            for each in self.group.images:
                 if each.start // block_size == index:
                     images += each.start.to_bytes(4) + each.image.key
-            self._digests.append(block_digest(parent, token_ids, images))
+            self._digests.append(hash_block(parent, token_ids, images))
         return self._digests[start:end]

@@ -23,14 +23,14 @@ class Step:
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, done first
 
 
-class Drawn(NamedTuple):
+class SampledToken(NamedTuple):
     token_id: int
     logprobs: Logprobs | None = None
     failure: Failure | None = None  # then the token means nothing
 
 
 class Launched(Protocol):
-    def wait(self) -> list[Drawn]:
+    def wait(self) -> list[SampledToken]:
         """One result for each draw, in order. All the step's writes are then complete."""
 
 

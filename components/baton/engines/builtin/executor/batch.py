@@ -34,8 +34,8 @@ class Batch:
     token_ids: torch.Tensor  # for each token
     positions: torch.Tensor
     slots: torch.Tensor  # block * block size + offset
-    query_starts: torch.Tensor  # for each span, and one more for the end
-    context_lens: torch.Tensor  # for each span
+    cu_seqlens_q: torch.Tensor  # for each span, and one more for the end
+    seq_lens: torch.Tensor  # for each span
     table_starts: torch.Tensor
     tables: torch.Tensor  # every span's blocks, end to end
 
@@ -74,7 +74,7 @@ def pack(spans: Sequence[Span], block_size: int, padding: int = 0) -> npt.NDArra
     table = np.array(tables, np.int32)
     table_index = np.repeat(np.array(table_starts, np.int32), lengths) + positions // block_size
     slots = table[table_index] * block_size + positions % block_size
-    query_starts = np.concatenate(([0], lengths.cumsum()))
+    cu_seqlens_q = np.concatenate(([0], lengths.cumsum()))
 
     def padded(values: npt.ArrayLike, filler: int = 0) -> npt.NDArray[np.int32]:
         array = np.asarray(values, np.int32)
@@ -84,5 +84,5 @@ def pack(spans: Sequence[Span], block_size: int, padding: int = 0) -> npt.NDArra
         return section
 
     per_token = (padded(token_ids), padded(positions), padded(slots, NO_SLOT))
-    per_span = (padded(query_starts), padded(ends), padded(table_starts))
+    per_span = (padded(cu_seqlens_q), padded(ends), padded(table_starts))
     return np.concatenate((*per_token, *per_span, table))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from baton.contract import Failure
-from baton.engines.builtin.core.step import Chunk, Drawn, Step
+from baton.engines.builtin.core.step import Chunk, SampledToken, Step
 from baton.engines.builtin.executor.batch import Batch, Span
 from baton.engines.builtin.executor.cuda_graphs import DecodeGraphs
 from baton.engines.builtin.executor.staging import Download, upload
@@ -18,7 +18,7 @@ from baton.engines.builtin.sampling.sampler import LogprobTable, is_greedy, read
 
 _NO_TOKEN = Failure(
     "internal",
-    "the logits are NaN or all -inf: the model overflows its dtype, or a processor bans all",
+    "the logits are NaN or all -inf: the model overflows its dtype, or a processor bad_words all",
 )
 
 
@@ -28,11 +28,11 @@ class LaunchedStep:
     logprob_rows: dict[int, int]
     failures: dict[int, Failure]
 
-    def wait(self) -> list[Drawn]:
+    def wait(self) -> list[SampledToken]:
         token_ids, usable, *tables = self.download.wait()
         logprobs = read_logprobs(self.logprob_rows, *tables) if tables else {}
         return [
-            Drawn(
+            SampledToken(
                 token_id,
                 logprobs.get(row),
                 self.failures.get(row, None if usable[row] else _NO_TOKEN),
@@ -99,9 +99,9 @@ class ModelRunner:
         indices: list[int] = []
         pieces, offset = [], 0
         for sequence, start, end, _, _ in chunks:
-            job = sequence.job
-            if start < job.images_end:
-                for (_, _, positions), rows in zip(job.images, job.embeddings, strict=True):
+            group = sequence.group
+            if start < group.images_end:
+                for (_, _, positions), rows in zip(group.images, group.embeddings, strict=True):
                     first, last = bisect_left(positions, start), bisect_left(positions, end)
                     indices += (offset + each - start for each in positions[first:last])
                     pieces.append(rows[first:last])
@@ -121,9 +121,9 @@ class ModelRunner:
         return batch
 
     def _draw(self, logits: torch.Tensor, draws: list[Draw]) -> LaunchedStep:
-        settings = [draw.sequence.job.request.sampling for draw in draws]
+        settings = [draw.sequence.group.request.sampling for draw in draws]
         keys = [
-            None if is_greedy(each) else noise_key(sequence.job.seed, sequence.choice, position)
+            None if is_greedy(each) else noise_key(sequence.group.seed, sequence.choice, position)
             for each, (sequence, position) in zip(settings, draws, strict=True)
         ]
         logprobs = LogprobTable.of(logits, settings)

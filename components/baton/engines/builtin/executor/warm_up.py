@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from baton.contract import Request, Sampling, Stopping
 from baton.contract.limits import MAX_CHOICES
-from baton.engines.builtin.core.sequence import Job
+from baton.engines.builtin.core.sequence import SequenceGroup
 from baton.engines.builtin.core.step import Chunk, Step
 from baton.engines.builtin.executor.model_runner import ModelRunner
 from baton.engines.builtin.models.decoder import Decoder
@@ -44,7 +44,7 @@ def _falling(size: int) -> Iterator[int]:
 
 
 def _chunk(length: int, block_size: int, sampling: Sampling, fed_from: int | None) -> Chunk:
-    job = Job(Request("warm-up", (0,) * length, sampling, Stopping(1)), output_limit=1)
-    (sequence,) = job.sequences
+    group = SequenceGroup(Request("warm-up", (0,) * length, sampling, Stopping(1)), output_limit=1)
+    (sequence,) = group.sequences
     sequence.blocks = [0] * -(-length // block_size)  # the results do not matter
     return Chunk(sequence, 0, length, (sequence,), fed_from)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from baton.contract import Failure
 from baton.contract.background import DaemonPool
-from baton.engines.builtin.core.sequence import Job, Sequence
+from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
 from baton.engines.builtin.guides import guide_process
 from baton.engines.builtin.guides.guide_process import (
     GuideProcess,
@@ -23,7 +23,7 @@ _NO_PROCESS = Failure("overloaded", "no process or thread could be started to fo
 
 
 class MasksReady(NamedTuple):
-    job: Job
+    group: SequenceGroup
     masks: dict[Sequence, bytes]
     failure: Failure | None = None
 
@@ -31,58 +31,58 @@ class MasksReady(NamedTuple):
 class MasksOverdue(NamedTuple):
     """An order has taken long, and is still being worked on."""
 
-    job: Job
+    group: SequenceGroup
 
 
 Post = Callable[[MasksReady | MasksOverdue], None]
 
 
-class Masks:
-    """Call it on the engine's thread. Each order is answered by a post, unless its job ends."""
+class StructuredOutputManager:
+    """Call it on the engine's thread. Each order is answered by a post, unless its group ends."""
 
     def __init__(self, processes: GuideProcesses, post: Post) -> None:
         self._processes = processes
         self._post = post
         self._threads = DaemonPool("guide", processes.capacity)
-        self._followers: dict[Job, _Follower] = {}
+        self._clients: dict[SequenceGroup, _GuideClient] = {}
 
     @property
-    def queued(self) -> list[Job]:
-        """The jobs that wait for another guided job to end."""
-        return list(self._followers)[self._processes.capacity :]
+    def queued(self) -> list[SequenceGroup]:
+        """The jobs that wait for another guided group to end."""
+        return list(self._clients)[self._processes.capacity :]
 
-    def order(self, job: Job, sequences: list[Sequence]) -> None:
-        if job not in self._followers:
-            follower = _Follower(job, self._processes, self._post)
+    def order(self, group: SequenceGroup, sequences: list[Sequence]) -> None:
+        if group not in self._clients:
+            client = _GuideClient(group, self._processes, self._post)
             try:
-                self._threads.submit(follower.run)
+                self._threads.submit(client.run)
             except RuntimeError:
-                self._post(MasksReady(job, {}, _NO_PROCESS))
+                self._post(MasksReady(group, {}, _NO_PROCESS))
                 return
-            self._followers[job] = follower
-        self._followers[job].orders.put(sequences)
+            self._clients[group] = client
+        self._clients[group].orders.put(sequences)
 
-    def abandon(self, job: Job) -> None:
-        if follower := self._followers.pop(job, None):
-            follower.stop()
+    def abandon(self, group: SequenceGroup) -> None:
+        if client := self._clients.pop(group, None):
+            client.stop()
 
     def close(self) -> None:
-        for job in list(self._followers):
-            self.abandon(job)
+        for group in list(self._clients):
+            self.abandon(group)
         self._threads.close()
         self._processes.close()
 
 
 class _StoppedError(Exception):
-    """The job has ended."""
+    """The group has ended."""
 
 
-class _Follower:
-    """Passes one job's orders to a process, and the replies back."""
+class _GuideClient:
+    """Passes one group's orders to a process, and the replies back."""
 
-    def __init__(self, job: Job, processes: GuideProcesses, post: Post) -> None:
+    def __init__(self, group: SequenceGroup, processes: GuideProcesses, post: Post) -> None:
         self.orders: Queue[list[Sequence] | None] = Queue()
-        self._job = job
+        self._job = group
         self._processes = processes
         self._post = post
         self._process: GuideProcess | None = None
@@ -105,7 +105,7 @@ class _Follower:
                 self._post(ready)
                 if ready.failure is not None:
                     break
-        except BaseException as error:  # the pool would keep it to itself, and the job would hang
+        except BaseException as error:  # the pool would keep it to itself, and the group would hang
             if not self._stopped:
                 logger.exception("Request %s got no mask", self._job.request.request_id)
                 failure = Failure("internal", f"following the guide failed: {error!r}")

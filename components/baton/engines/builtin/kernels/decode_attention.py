@@ -38,7 +38,7 @@ def decode_attention(
     _attend_splits[(kv_heads, rows, splits)](
         qkv,
         pages,
-        batch.context_lens,
+        batch.seq_lens,
         batch.table_starts,
         batch.tables,
         means,
@@ -65,7 +65,7 @@ def decode_attention(
 def _attend_splits(
     qkv: tl.tensor,
     pages: tl.tensor,
-    context_lens: tl.tensor,
+    seq_lens: tl.tensor,
     table_starts: tl.tensor,
     tables: tl.tensor,
     means: tl.tensor,
@@ -83,7 +83,7 @@ def _attend_splits(
 ) -> None:
     kv_head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     splits = tl.num_programs(2)
-    context_len = tl.load(context_lens + row)
+    context_len = tl.load(seq_lens + row)
     table = tables + tl.load(table_starts + row)
     used_splits = tl.minimum(tl.maximum(context_len // least_keys, 1), splits)
     split_len = tl.cdiv(tl.cdiv(context_len, used_splits), KEY_TILE) * KEY_TILE

@@ -9,22 +9,22 @@ from baton.engines.builtin.executor.batch import Batch
 _GATE_TILE = 1024
 
 
-def add_norm(
+def add_rms_norm(
     residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
 ) -> torch.Tensor:
     rows, width = residual.shape
     output = torch.empty_like(residual)
     tile = triton.next_power_of_2(width)
-    _add_norm[(rows,)](
+    _add_rms_norm[(rows,)](
         residual, update, weight, output, eps, width, tile, num_warps=8 if tile >= 2048 else 4
     )
     return output
 
 
-def silu_gate(gate_up: torch.Tensor) -> torch.Tensor:
+def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     output = gate_up.new_empty(rows, width)
-    _silu_gate[(rows, triton.cdiv(width, _GATE_TILE))](gate_up, output, width, _GATE_TILE)
+    _silu_and_mul[(rows, triton.cdiv(width, _GATE_TILE))](gate_up, output, width, _GATE_TILE)
     return output
 
 
@@ -59,7 +59,7 @@ def rotate_and_store(
 
 
 @triton.jit
-def _add_norm(
+def _add_rms_norm(
     residual: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
@@ -82,7 +82,7 @@ def _add_norm(
 
 
 @triton.jit
-def _silu_gate(
+def _silu_and_mul(
     gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)

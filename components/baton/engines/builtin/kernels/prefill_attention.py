@@ -31,8 +31,8 @@ def prefill_attention(
     _prefill_attention[(heads, triton.cdiv(max(lengths), tiling.queries), len(lengths))](
         qkv,
         pages,
-        batch.query_starts,
-        batch.context_lens,
+        batch.cu_seqlens_q,
+        batch.seq_lens,
         batch.table_starts,
         batch.tables,
         output,
@@ -49,8 +49,8 @@ def prefill_attention(
 def _prefill_attention(
     qkv: tl.tensor,
     pages: tl.tensor,
-    query_starts: tl.tensor,
-    context_lens: tl.tensor,
+    cu_seqlens_q: tl.tensor,
+    seq_lens: tl.tensor,
     table_starts: tl.tensor,
     tables: tl.tensor,
     output: tl.tensor,
@@ -68,11 +68,11 @@ def _prefill_attention(
     head, span = tl.program_id(0), first_span + tl.program_id(2)
     # Late tiles see the most keys, so they start first.
     tile_start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERY_TILE
-    first_row = tl.load(query_starts + span)
-    length = tl.load(query_starts + span + 1) - first_row
+    first_row = tl.load(cu_seqlens_q + span)
+    length = tl.load(cu_seqlens_q + span + 1) - first_row
     if tile_start >= length:
         return
-    context_len = tl.load(context_lens + span)
+    context_len = tl.load(seq_lens + span)
     first_position = context_len - length + tile_start
 
     members, columns = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]

@@ -16,12 +16,12 @@ class Attention(Protocol):
 class Ops(Protocol):
     """A module with these functions: `plain_ops` anywhere, `fused_ops` on a GPU."""
 
-    def add_norm(
+    def add_rms_norm(
         self, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
     ) -> torch.Tensor:
         """Add `update` to `residual` in place, and return the sum's RMS norm."""
 
-    def silu_gate(self, gate_up: torch.Tensor) -> torch.Tensor: ...
+    def silu_and_mul(self, gate_up: torch.Tensor) -> torch.Tensor: ...
 
     def attention(
         self, config: ModelConfig, rope: torch.Tensor, cache: torch.Tensor, batch: Batch

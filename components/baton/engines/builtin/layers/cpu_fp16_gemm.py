@@ -16,7 +16,7 @@ _TOP_EXPONENT = 15  # float16's largest
 _SMALLEST_STEP = 2**-24  # between float16's smallest values
 
 
-class NarrowWeight:
+class Fp16Weight:
     def __init__(self, scaled: torch.Tensor, bias: torch.Tensor | None, scale: float) -> None:
         scaled_bias = None if bias is None else bias * scale
         self._packed = torch.ops.quantized.linear_prepack_fp16(scaled, scaled_bias)
@@ -46,7 +46,7 @@ def _works() -> bool:
     weight = torch.linspace(-1, 1, 64 * 48).view(64, 48).half().float()
     rows = torch.linspace(0, 1, 3 * 48).view(3, 48)
     try:
-        product = NarrowWeight(weight, None, 1).product(rows)
+        product = Fp16Weight(weight, None, 1).product(rows)
     except (AttributeError, RuntimeError):
         return False
     return torch.allclose(product, functional.linear(rows, weight), rtol=1e-5, atol=1e-5)

@@ -21,7 +21,7 @@ class Linear:
         self.packed = weight.device.type == "cpu" and packing_works(weight.dtype)
         self._weight = _pack(weight) if self.packed else weight
         self._bias = bias
-        self.narrow = narrow.NarrowWeight.of(weight, bias)
+        self.narrow = narrow.Fp16Weight.of(weight, bias)
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         if self.narrow is not None and len(rows) <= narrow.MAX_ROWS:

@@ -12,7 +12,7 @@ from baton.engines.builtin.layers.backend import Attention
 from baton.engines.builtin.models.config import ModelConfig
 
 
-def add_norm(
+def add_rms_norm(
     residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
 ) -> torch.Tensor:
     if update is not None:
@@ -20,7 +20,7 @@ def add_norm(
     return _rms_norm(residual, weight, eps)
 
 
-def silu_gate(gate_up: torch.Tensor) -> torch.Tensor:
+def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return torch.mul(functional.silu(gate, inplace=True), up)
 
@@ -89,10 +89,10 @@ def _attend(queries: torch.Tensor, pages: torch.Tensor, group: _Group) -> torch.
 
 def _groups(batch: Batch, cache: torch.Tensor) -> Iterator[_Group]:
     block_size, device = cache.shape[4], cache.device
-    context_lens, query_starts = batch.context_lens.tolist(), batch.query_starts.tolist()
+    seq_lens, cu_seqlens_q = batch.seq_lens.tolist(), batch.cu_seqlens_q.tolist()
 
     def group(spans: list[int], rows: torch.Tensor | slice, causal: bool = False) -> _Group:
-        used = -(-batch.context_lens[spans] // block_size)
+        used = -(-batch.seq_lens[spans] // block_size)
         # Shorter rows repeat their last block, which the mask hides.
         columns = torch.arange(int(used.max()), device=device).minimum(used[:, None] - 1)
         blocks = batch.tables[batch.table_starts[spans, None] + columns].long()
@@ -108,9 +108,9 @@ def _groups(batch: Batch, cache: torch.Tensor) -> Iterator[_Group]:
     like_lengths: defaultdict[int, list[int]] = defaultdict(list)
     decode_rows = batch.decode_rows
     for row in range(decode_rows):
-        like_lengths[max(context_lens[row], 2 * block_size).bit_length()].append(row)
+        like_lengths[max(seq_lens[row], 2 * block_size).bit_length()].append(row)
     for rows in like_lengths.values():
         yield group(rows, torch.tensor(rows, device=device))
-    for span in range(decode_rows, len(context_lens)):
-        whole = 1 < batch.query_lens[span] == context_lens[span]
-        yield group([span], slice(query_starts[span], query_starts[span + 1]), causal=whole)
+    for span in range(decode_rows, len(seq_lens)):
+        whole = 1 < batch.query_lens[span] == seq_lens[span]
+        yield group([span], slice(cu_seqlens_q[span], cu_seqlens_q[span + 1]), causal=whole)

@@ -4,12 +4,12 @@ import torch
 
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.kernels.decode_attention import decode_attention
-from baton.engines.builtin.kernels.elementwise import add_norm, rotate_and_store, silu_gate
+from baton.engines.builtin.kernels.elementwise import add_rms_norm, rotate_and_store, silu_and_mul
 from baton.engines.builtin.kernels.prefill_attention import prefill_attention
 from baton.engines.builtin.layers.backend import Attention
 from baton.engines.builtin.models.config import ModelConfig
 
-__all__ = ["add_norm", "attention", "silu_gate"]
+__all__ = ["add_rms_norm", "attention", "silu_and_mul"]
 
 
 def attention(

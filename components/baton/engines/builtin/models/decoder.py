@@ -45,8 +45,8 @@ class Decoder:
             residual.index_copy_(0, images.indices, images.embeddings)
         update = None
         for index, layer in enumerate(self.weights.layers):
-            normed = ops.add_norm(residual, update, layer.attention_norm, eps)
+            normed = ops.add_rms_norm(residual, update, layer.attention_norm, eps)
             update = layer.out(attend(index, layer.qkv(normed), layer.qk_norm))
-            normed = ops.add_norm(residual, update, layer.mlp_norm, eps)
-            update = layer.down(ops.silu_gate(layer.gate_up(normed)))
-        return ops.add_norm(residual, update, self.weights.final_norm, eps)
+            normed = ops.add_rms_norm(residual, update, layer.mlp_norm, eps)
+            update = layer.down(ops.silu_and_mul(layer.gate_up(normed)))
+        return ops.add_rms_norm(residual, update, self.weights.final_norm, eps)

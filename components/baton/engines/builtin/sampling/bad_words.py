@@ -9,7 +9,7 @@ import numpy.typing as npt
 NO_TOKENS = np.empty(0, np.int64)
 
 
-class Bans:
+class BadWords:
     def __init__(self, words: Iterable[tuple[int, ...]]) -> None:
         endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in words:

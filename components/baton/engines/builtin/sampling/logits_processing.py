@@ -28,12 +28,12 @@ class Draw(NamedTuple):
 
 
 def reads_history(sequence: Sequence) -> bool:
-    sampling = sequence.job.request.sampling
+    sampling = sequence.group.request.sampling
     return (
         _has_penalty(sampling)
-        or sequence.job.guided
+        or sequence.group.guided
         or bool(sequence.processors)
-        or sequence.job.bans.longest_start > 0
+        or sequence.group.bad_words.longest_start > 0
     )
 
 
@@ -55,10 +55,10 @@ def _has_penalty(sampling: Sampling) -> bool:
 
 
 def _is_steered(draw: Draw) -> bool:
-    job = draw.sequence.job
-    sampling = job.request.sampling
+    group = draw.sequence.group
+    sampling = group.request.sampling
     return (
-        job.reads_history
+        group.reads_history
         or sampling.allowed_token_ids is not None
         or bool(sampling.banned_sequences or len(_premature_stops(draw)))
     )
@@ -68,14 +68,14 @@ def _penalize(logits: torch.Tensor, draws: dict[int, Draw]) -> None:
     """Repetition counts the prompt too; presence and frequency count the answer alone."""
     repeated, factors, answered, costs = [], [], [], []
     for row, (sequence, _) in draws.items():
-        sampling, first = sequence.job.request.sampling, row * logits.shape[1]
+        sampling, first = sequence.group.request.sampling, row * logits.shape[1]
         if not _has_penalty(sampling):
             continue
         token_ids, counts = np.unique(np.array(sequence.output_ids, np.int64), return_counts=True)
         answered.append(first + token_ids)
         costs.append(sampling.presence_penalty + sampling.frequency_penalty * counts)
         if sampling.repetition_penalty != 1:
-            repeated.append(first + np.concatenate((sequence.job.prompt_vocabulary, token_ids)))
+            repeated.append(first + np.concatenate((sequence.group.prompt_vocabulary, token_ids)))
             factors.append(np.full(len(repeated[-1]), sampling.repetition_penalty, np.float32))
     flat, device = logits.view(-1), logits.device
     if repeated:  # a token in both prompt and answer is written twice, with the same value
@@ -90,10 +90,10 @@ def _penalize(logits: torch.Tensor, draws: dict[int, Draw]) -> None:
 def _run_processors(logits: torch.Tensor, draws: dict[int, Draw]) -> dict[int, Failure]:
     failures = {}
     for row, (sequence, _) in draws.items():
-        request = sequence.job.request
+        request = sequence.group.request
         try:
             for processor in sequence.processors:
-                processor(sequence.job.client_prompt, sequence.output_ids, logits[row])
+                processor(sequence.group.client_prompt, sequence.output_ids, logits[row])
         except Exception as error:  # a user's code can raise anything
             logger.exception("A logits processor failed on request %s", request.request_id)
             failures[row] = Failure("internal", f"a logits processor failed: {error!r}")
@@ -104,8 +104,8 @@ def _forbid(logits: torch.Tensor, draws: dict[int, Draw]) -> dict[int, Failure]:
     vocab_size, device = logits.shape[1], logits.device
     failures, masks, places = {}, {}, []
     for row, draw in draws.items():
-        job = draw.sequence.job
-        if not job.guided and job.request.sampling.allowed_token_ids is None:
+        group = draw.sequence.group
+        if not group.guided and group.request.sampling.allowed_token_ids is None:
             banned = np.concatenate((_banned_now(draw.sequence), _premature_stops(draw)))
             if len(banned) < vocab_size:
                 places.append(row * vocab_size + banned)
@@ -126,18 +126,18 @@ def _forbid(logits: torch.Tensor, draws: dict[int, Draw]) -> dict[int, Failure]:
 
 
 def _allowed(draw: Draw, vocab_size: int) -> npt.NDArray[np.bool_]:
-    sequence, job = draw.sequence, draw.sequence.job
-    if job.guided:
+    sequence, group = draw.sequence, draw.sequence.group
+    if group.guided:
         assert sequence.mask is not None
         bits = np.frombuffer(sequence.mask, np.uint8)
         allowed = np.unpackbits(bits, count=vocab_size).view(np.bool_)
     else:
         allowed = np.ones(vocab_size, np.bool_)
-    if (listed := job.request.sampling.allowed_token_ids) is not None:
-        if job.allowed_mask is None:
-            job.allowed_mask = np.zeros(vocab_size, np.bool_)
-            job.allowed_mask[list(listed)] = True
-        allowed &= job.allowed_mask
+    if (listed := group.request.sampling.allowed_token_ids) is not None:
+        if group.allowed_mask is None:
+            group.allowed_mask = np.zeros(vocab_size, np.bool_)
+            group.allowed_mask[list(listed)] = True
+        allowed &= group.allowed_mask
     allowed[_banned_now(sequence)] = False
     unstopped = allowed.copy()
     unstopped[_premature_stops(draw)] = False
@@ -146,10 +146,10 @@ def _allowed(draw: Draw, vocab_size: int) -> npt.NDArray[np.bool_]:
 
 
 def _banned_now(sequence: Sequence) -> npt.NDArray[np.int64]:
-    return sequence.job.bans.after(sequence.token_ids, sequence.job.answer_start)
+    return sequence.group.bad_words.after(sequence.token_ids, sequence.group.answer_start)
 
 
 def _premature_stops(draw: Draw) -> npt.NDArray[np.int64]:
-    job = draw.sequence.job
-    too_early = draw.position - job.prompt_len < job.request.stopping.min_tokens
-    return job.stop_tokens if too_early else NO_TOKENS
+    group = draw.sequence.group
+    too_early = draw.position - group.prompt_len < group.request.stopping.min_tokens
+    return group.stop_tokens if too_early else NO_TOKENS

@@ -6,29 +6,29 @@ from typing import NamedTuple
 
 from baton.contract import Failure
 from baton.contract.background import DaemonPool
-from baton.engines.builtin.core.sequence import Job
+from baton.engines.builtin.core.sequence import SequenceGroup
 from baton.engines.builtin.sampling.logits_processing import reads_history
 from baton.engines.logits_processors import ProcessorFactory, ProcessorInfo, build_processors
 
 logger = logging.getLogger(__name__)
 
 
-class Prepared(NamedTuple):
-    job: Job
+class ProcessorsBuilt(NamedTuple):
+    group: SequenceGroup
     failure: Failure | None
 
 
-class Preparer:
+class LogitsProcessorBuilder:
     def __init__(self, model: str, factories: Sequence[ProcessorFactory] = ()) -> None:
         self._model = model
         self._factories = factories
         self._factory_thread = DaemonPool("logits processor")
 
-    def prepare(self, job: Job, post: Callable[[Prepared], None]) -> None:
+    def prepare(self, group: SequenceGroup, post: Callable[[ProcessorsBuilt], None]) -> None:
         def build() -> None:
-            post(Prepared(job, self._build(job)))
+            post(ProcessorsBuilt(group, self._build(group)))
 
-        if self._factories and not job.request.probe:
+        if self._factories and not group.request.probe:
             self._factory_thread.submit(build)
         else:
             build()
@@ -40,14 +40,14 @@ class Preparer:
     def close(self) -> None:
         self._factory_thread.close()
 
-    def _build(self, job: Job) -> Failure | None:
-        sampling = job.request.sampling
+    def _build(self, group: SequenceGroup) -> Failure | None:
+        sampling = group.request.sampling
         try:
-            for sequence in () if job.request.probe else job.sequences:
+            for sequence in () if group.request.probe else group.sequences:
                 info = ProcessorInfo(self._model, sampling, sequence.choice)
                 sequence.processors = build_processors(self._factories, info)
         except BaseException as error:  # a user's factory can raise anything, even `SystemExit`
-            logger.exception("Request %s could not be prepared", job.request.request_id)
+            logger.exception("Request %s could not be prepared", group.request.request_id)
             return Failure("internal", f"preparing the request failed: {error!r}")
-        job.reads_history = any(map(reads_history, job.sequences))
+        group.reads_history = any(map(reads_history, group.sequences))
         return None

@@ -11,7 +11,7 @@ import torch
 from baton.contract import EncodedImage, Image, ImageSource, Ticket
 from baton.contract.background import DaemonPool
 from baton.engines.builtin.vision.cache import Embedding, EmbeddingCache
-from baton.engines.builtin.vision.embedding_transfer import Exchange, PullFailed
+from baton.engines.builtin.vision.embedding_transfer import EmbeddingTransfer, PullFailed
 from baton.engines.builtin.vision.processor import ImageProcessor
 from baton.engines.builtin.vision.tower import Tower
 from baton.engines.causes import CauseLog
@@ -62,7 +62,7 @@ class Embedder:
         self,
         images: Sequence[Image],
         ticket: Ticket | None,
-        exchange: Exchange | None,
+        transfer: EmbeddingTransfer | None,
         check: LengthCheck,
     ) -> list[Embedding]:
         keys = [self.key(image) for image in images]
@@ -88,7 +88,7 @@ class Embedder:
 
         take_cached()
         if ticket is not None:
-            pulls = [self._pull(key, ticket, exchange) for key in missing]
+            pulls = [self._pull(key, ticket, transfer) for key in missing]
             for embedding in filter(None, await asyncio.gather(*pulls)):
                 take(embedding, "transferred")
         check_length({})
@@ -112,7 +112,7 @@ class Embedder:
         return [found[key] for key in keys]
 
     async def _pull(
-        self, key: bytes, ticket: Ticket, exchange: Exchange | None
+        self, key: bytes, ticket: Ticket, transfer: EmbeddingTransfer | None
     ) -> Embedding | None:
         offer = next((each for each in ticket.images if each.key == key), None)
         try:
@@ -120,13 +120,13 @@ class Embedder:
                 raise PullFailed(
                     "the encoder had another image, model, --dtype or --mm-processor-kwargs"
                 )
-            if offer.lease is None or exchange is None:
+            if offer.lease is None or transfer is None:
                 raise PullFailed(
                     "the encoder had no room for a lease, or a worker runs without NIXL"
                 )
             count = offer.token_ids.count(self.image_token_id)
             rows = torch.empty(count, self._tower.width, dtype=self._tower.dtype)
-            await exchange.pull(offer.lease, rows)
+            await transfer.pull(offer.lease, rows)
         except PullFailed as error:
             self.fallbacks += 1
             self._causes.note(str(error))

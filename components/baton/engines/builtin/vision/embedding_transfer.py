@@ -26,7 +26,7 @@ class PullFailed(Exception):
     """Its message is the cause, to follow the word "because"."""
 
 
-class Exchange:
+class EmbeddingTransfer:
     """Use it on `loop`, except for `release`, `thread_progress` and `close`."""
 
     def __init__(

@@ -15,7 +15,7 @@ from baton.engines.builtin.options import BuiltinOptions
 from baton.engines.builtin.vision.cache import EmbeddingCache
 from baton.engines.builtin.vision.embedder import Embedder
 from baton.engines.builtin.vision.encoder import EncoderEngine
-from baton.engines.builtin.vision.image_inputs import ImageJobs
+from baton.engines.builtin.vision.image_inputs import ImageInputs
 from baton.engines.builtin.vision.processor import ImageProcessor
 from baton.engines.builtin.vision.results import Post
 from baton.engines.builtin.vision.service import ImageService
@@ -57,9 +57,9 @@ class Vision:
             service.connect(options.lease_seconds, options.transfer_timeout_seconds)
         return service
 
-    def beside(self, info: EngineInfo, post: Post, *, has_nixl: bool) -> ImageJobs:
+    def beside(self, info: EngineInfo, post: Post, *, has_nixl: bool) -> ImageInputs:
         """Serve the language engine that `info` describes."""
-        return ImageJobs(info, self.serve(post, has_nixl=has_nixl))
+        return ImageInputs(info, self.serve(post, has_nixl=has_nixl))
 
 
 def build_encoder(options: BuiltinOptions, emit: Emit) -> EncoderEngine:

@@ -12,7 +12,7 @@ from baton.contract import EncodedImage, Failure, LoadSnapshot, Request, Ticket
 from baton.contract.background import Tasks, start_thread
 from baton.engines.builtin.vision.cache import Embedding
 from baton.engines.builtin.vision.embedder import Embedder, ImagesRefused, LengthCheck
-from baton.engines.builtin.vision.embedding_transfer import Exchange
+from baton.engines.builtin.vision.embedding_transfer import EmbeddingTransfer
 from baton.engines.builtin.vision.results import Embedded, ImagesChanged, Post
 from baton.transfer.events import TransferCrashed
 
@@ -29,7 +29,7 @@ class ImageService:
         self.embedder = embedder
         self._post = post
         self._loop = asyncio.new_event_loop()
-        self._exchange: Exchange | None = None
+        self._transfer: EmbeddingTransfer | None = None
         self._tasks: dict[object, asyncio.Future[None]] = {}
         self._background = Tasks(self._crash)
         self._turns = 0
@@ -40,7 +40,9 @@ class ImageService:
 
     def connect(self, lease_seconds: float, timeout_seconds: float) -> None:
         """Start NIXL, without which embeddings neither come nor go."""
-        self._exchange = Exchange(self._loop, lease_seconds, timeout_seconds, self._changed)
+        self._transfer = EmbeddingTransfer(
+            self._loop, lease_seconds, timeout_seconds, self._changed
+        )
 
     def order(self, owner: object, request: Request, check: LengthCheck) -> None:
         """One `Embedded` follows, unless cancelled. Its image ticket is released either way."""
@@ -62,8 +64,8 @@ class ImageService:
 
     def release(self, images: Sequence[EncodedImage]) -> None:
         for lease in {image.lease for image in images}:
-            if lease is not None and self._exchange is not None:
-                self._exchange.release(lease)
+            if lease is not None and self._transfer is not None:
+                self._transfer.release(lease)
 
     def clear_cache(self) -> None:
         self._call(self.embedder.cache.clear)
@@ -75,15 +77,15 @@ class ImageService:
         threads = {"images": self._turns}
         if (calls := self.progress()) is not None:
             threads["vision tower"] = calls
-        return threads if self._exchange is None else threads | self._exchange.thread_progress()
+        return threads if self._transfer is None else threads | self._transfer.thread_progress()
 
     def add_to(self, load: LoadSnapshot) -> LoadSnapshot:
         totals = load.totals.copy()
         totals["image_fallbacks"] = self.embedder.fallbacks
         open_leases = 0
-        if (exchange := self._exchange) is not None:
-            totals["expired_leases"] = totals.get("expired_leases", 0) + exchange.expired_leases
-            open_leases = exchange.open_leases
+        if (transfer := self._transfer) is not None:
+            totals["expired_leases"] = totals.get("expired_leases", 0) + transfer.expired_leases
+            open_leases = transfer.open_leases
         counts = self.embedder.counts.copy()
         return replace(load, totals=totals, images=counts, image_leases=open_leases)
 
@@ -93,15 +95,15 @@ class ImageService:
         self._call(self._loop.stop)
         self._thread.join(_CLOSE_SECONDS)
         self.embedder.close(_CLOSE_SECONDS)
-        if self._exchange is not None:
-            self._exchange.close()
+        if self._transfer is not None:
+            self._transfer.close()
         if not self._thread.is_alive():
             self._loop.close()
 
     async def _serve(self, owner: object, request: Request, check: LengthCheck) -> None:
         ticket: Ticket | None = request.image_ticket
         try:
-            embeddings = await self.embedder.embed(request.images, ticket, self._exchange, check)
+            embeddings = await self.embedder.embed(request.images, ticket, self._transfer, check)
         except ImagesRefused as error:
             self._post(Embedded(owner, failure=Failure("invalid_request", str(error))))
         except Exception as error:  # the GPU may be out of memory, for one
@@ -114,8 +116,8 @@ class ImageService:
 
     def _offer(self, embeddings: list[Embedding]) -> list[EncodedImage]:
         distinct = {each.image.key: each.rows for each in embeddings}
-        exchange = self._exchange
-        leases = {key: exchange.offer(rows) for key, rows in distinct.items()} if exchange else {}
+        transfer = self._transfer
+        leases = {key: transfer.offer(rows) for key, rows in distinct.items()} if transfer else {}
         return [replace(each.image, lease=leases.get(each.image.key)) for each in embeddings]
 
     async def _cancel_all(self) -> None:
