@@ -6,8 +6,14 @@ import pytest
 
 from baton.balance.settings import Rules
 from baton.bench.report.summary import LatencyLimits
-from baton.bench.workloads.shifting import Shifting, TrafficPhase
-from baton.bench.workloads.synthetic import Fixed, LengthRange, MultiTurn, SharedPrefix
+from baton.bench.workloads.synthetic import (
+    Fixed,
+    LengthRange,
+    MultiTurn,
+    SharedPrefix,
+    Shifting,
+    TrafficPhase,
+)
 from baton.bench.workloads.workload import (
     RequestSpec,
     Segment,

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from baton.bench.children import serve_job
-from baton.bench.jobs import BaselineJob, BaselineResult, ModelOptions
+from baton.bench.jobs import BaselineJob, BaselineResult, ModelOptions, serve_job
 from baton.bench.report.outcome import Outcome
 from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
 from baton.bench.workloads.workload import Workload

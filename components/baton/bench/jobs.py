@@ -1,15 +1,29 @@
-"""What the processes that load torch are asked, and what they answer."""
+"""A benchmark's jobs that need torch. Each runs in a child process, which never outlives it."""
 
 import argparse
-from typing import Self
+import asyncio
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self, TypeVar
 
 import msgspec
 
 from baton.bench.report.outcome import Outcome
 from baton.bench.workloads.workload import Workload
+from baton.errors import BatonError
+from baton.graph.background import Log, running_module
+from baton.runtime.lifecycle import exit_status, first_of
 
 BASELINE_MODULE = "baton.bench.baseline"
 ROOFLINE_MODULE = "baton.bench.engine.roofline"
+
+_POLL_SECONDS = 0.25
+_JOB, _RESULTS = "job.json", "results.jsonl"
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 class ModelOptions(msgspec.Struct, frozen=True):
@@ -53,3 +67,50 @@ class Roofline(msgspec.Struct, frozen=True):
     prefill_tokens: int
     prefill_tokens_per_second: float
     method: str
+
+
+async def run_job(
+    module: str,
+    job: object,
+    result_type: type[Result],
+    record: Callable[[Result], None],
+    threads: int,
+    log: Log = lambda _: None,
+) -> None:
+    """Run a module that calls `serve_job`. When it ends, its memory and threads are free again."""
+    with tempfile.TemporaryDirectory(prefix="baton-bench-") as folder:
+        Path(folder, _JOB).write_bytes(msgspec.json.encode(job))
+        with Path(folder, _RESULTS).open("w+b") as results:
+            rest = b""
+
+            def collect() -> None:
+                nonlocal rest
+                *lines, rest = (rest + results.read()).split(b"\n")
+                for line in lines:
+                    record(msgspec.json.decode(line, type=result_type))
+
+            async def keep_collecting() -> None:
+                while True:
+                    await asyncio.sleep(_POLL_SECONDS)
+                    collect()
+
+            env = {"OMP_NUM_THREADS": str(threads)}
+            async with running_module(module, [folder], env, log) as process:
+                try:
+                    await first_of(process.wait(), keep_collecting())
+                finally:
+                    collect()
+                if await process.wait():
+                    raise BatonError(f"{module} {await process.cause()}")
+
+
+def serve_job(job_type: type[Job], work: Callable[[Job, Callable[[object], None]], None]) -> int:
+    """The child's side of `run_job`. `work` gets the job, and a function that takes each result."""
+    folder = Path(sys.argv[1])
+    job = msgspec.json.decode((folder / _JOB).read_bytes(), type=job_type)
+    with (folder / _RESULTS).open("ab", buffering=0) as results:
+
+        def emit(result: object) -> None:
+            results.write(msgspec.json.encode(result) + b"\n")
+
+        return exit_status(lambda: work(job, emit))

@@ -6,8 +6,15 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
-from baton.bench.workloads.shifting import Shifting, TrafficPhase
-from baton.bench.workloads.synthetic import Fixed, LengthRange, Mixed, MultiTurn, SharedPrefix
+from baton.bench.workloads.synthetic import (
+    Fixed,
+    LengthRange,
+    Mixed,
+    MultiTurn,
+    SharedPrefix,
+    Shifting,
+    TrafficPhase,
+)
 from baton.bench.workloads.workload import (
     Segment,
     arrival_times,

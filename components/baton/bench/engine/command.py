@@ -10,7 +10,6 @@ from pathlib import Path
 
 import msgspec
 
-from baton.bench.children import run_job
 from baton.bench.engine.flags import add_engine_flags, engine_settings, fill_defaults, largest_batch
 from baton.bench.engine.results import (
     DecodeStep,
@@ -30,6 +29,7 @@ from baton.bench.jobs import (
     ModelOptions,
     Roofline,
     RooflineJob,
+    run_job,
 )
 from baton.bench.report.files import check_writable, cpu_threads, write_json
 from baton.bench.shapes import write_shape

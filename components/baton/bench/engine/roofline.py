@@ -9,8 +9,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from baton.bench.children import serve_job
-from baton.bench.jobs import Roofline, RooflineJob
+from baton.bench.jobs import Roofline, RooflineJob, serve_job
 from baton.engines.builtin.executor.device import choose_device, choose_dtype
 from baton.engines.builtin.layers.linear import Linear, packing_works
 from baton.engines.builtin.models.config import ModelConfig, read_config

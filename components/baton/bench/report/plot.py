@@ -12,9 +12,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from baton.bench.report.files import writing
 from baton.bench.report.outcome import Outcome
-from baton.bench.report.summary import LatencyLimits
+from baton.bench.report.summary import LatencyLimits, RunReport
 from baton.bench.report.table import format_number
-from baton.bench.serving.runner import RunReport
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _PERCENTILES = (10, 50, 90, 99, 99.9)

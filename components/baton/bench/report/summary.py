@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
@@ -11,6 +11,7 @@ from baton.bench.report.outcome import Outcome
 from baton.bench.workloads.workload import RequestSpec, reusable_tokens
 
 _LATE_MS = 10
+_BUSY_SHARE = 0.8
 
 
 class Latencies(Protocol):
@@ -69,6 +70,38 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     pause_ms: Distribution | None  # over each request's longest
     latency_ms: Distribution | None
     send_delay_ms: Distribution | None
+
+
+class Run(msgspec.Struct):
+    name: str
+    details: dict[str, Any] = {}
+    failure: str | None = None  # why the target could not be measured to the end
+    outcomes: list[Outcome] = []
+
+
+class RunReport(msgspec.Struct, frozen=True):
+    name: str
+    details: dict[str, Any]
+    failure: str | None
+    notes: list[str]
+    summary: Summary
+    groups: dict[str, Summary]
+    outcomes: list[Outcome]
+
+
+def build_report(run: Run, requests: Sequence[RequestSpec], limits: LatencyLimits) -> RunReport:
+    outcomes = sorted(run.outcomes, key=lambda outcome: outcome.index)
+    summary = summarize(requests, outcomes, limits)
+    notes = caveats(requests, outcomes, summary)
+    if outcomes and len(outcomes) < len(requests):
+        notes.append(
+            f"stopped early: the figures cover {len(outcomes)} of {len(requests)} requests"
+        )
+    if (share := run.details.get("generator_cpu_share", 0)) > _BUSY_SHARE:
+        notes.append(f"the load generator used {share:.0%} of a core, so it may be the limit")
+    names = dict.fromkeys(request.group for request in requests if request.group)
+    groups = {name: summarize(requests, outcomes, limits, name) for name in names}
+    return RunReport(run.name, run.details, run.failure, notes, summary, groups, outcomes)
 
 
 def summarize(

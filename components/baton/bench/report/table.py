@@ -3,8 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from baton.bench.report.summary import Distribution, Summary
-from baton.bench.serving.runner import RunReport
+from baton.bench.report.summary import Distribution, RunReport, Summary
 
 _ERRORS_SHOWN = 3
 _NOTHING = "-"

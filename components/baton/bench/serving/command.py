@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 from baton.bench.interruption import INTERRUPTED_STATUS, run_until_interrupted
 from baton.bench.jobs import ModelOptions
 from baton.bench.report.files import check_outputs, cpu_threads, write_json
-from baton.bench.report.summary import LatencyLimits
+from baton.bench.report.summary import LatencyLimits, RunReport, build_report
 from baton.bench.report.table import render_table
 from baton.bench.serving.client import RequestOptions
-from baton.bench.serving.runner import Runner, RunReport, build_report
+from baton.bench.serving.runner import Runner
 from baton.bench.serving.targets import BaselineTarget, GraphTarget, RunConfig, Target, UrlTarget
 from baton.bench.shapes import write_shape
 from baton.bench.workloads.flags import Dataset, dataset_from, workload_from

@@ -3,36 +3,14 @@
 import asyncio
 import sys
 from collections.abc import Sequence
-from typing import Any
 
-import msgspec
 from tqdm import tqdm
 
 from baton.bench.report.outcome import Outcome
 from baton.bench.report.progress import Progress
-from baton.bench.report.summary import LatencyLimits, Summary, caveats, summarize
+from baton.bench.report.summary import Run
 from baton.bench.serving.targets import Observer, RunConfig, Target
-from baton.bench.workloads.workload import RequestSpec
 from baton.errors import BatonError
-
-_BUSY_SHARE = 0.8
-
-
-class Run(msgspec.Struct):
-    name: str
-    details: dict[str, Any] = {}
-    failure: str | None = None  # why the target could not be measured to the end
-    outcomes: list[Outcome] = []
-
-
-class RunReport(msgspec.Struct, frozen=True):
-    name: str
-    details: dict[str, Any]
-    failure: str | None
-    notes: list[str]
-    summary: Summary
-    groups: dict[str, Summary]
-    outcomes: list[Outcome]
 
 
 class Runner:
@@ -77,18 +55,3 @@ class Runner:
         taken = {run.name for run in self.runs}
         names = (name, *(f"{name} ({number})" for number in range(2, len(taken) + 2)))
         return next(candidate for candidate in names if candidate not in taken)
-
-
-def build_report(run: Run, requests: Sequence[RequestSpec], limits: LatencyLimits) -> RunReport:
-    outcomes = sorted(run.outcomes, key=lambda outcome: outcome.index)
-    summary = summarize(requests, outcomes, limits)
-    notes = caveats(requests, outcomes, summary)
-    if outcomes and len(outcomes) < len(requests):
-        notes.append(
-            f"stopped early: the figures cover {len(outcomes)} of {len(requests)} requests"
-        )
-    if (share := run.details.get("generator_cpu_share", 0)) > _BUSY_SHARE:
-        notes.append(f"the load generator used {share:.0%} of a core, so it may be the limit")
-    names = dict.fromkeys(request.group for request in requests if request.group)
-    groups = {name: summarize(requests, outcomes, limits, name) for name in names}
-    return RunReport(run.name, run.details, run.failure, notes, summary, groups, outcomes)

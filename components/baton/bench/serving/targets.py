@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from baton.bench.children import run_job
-from baton.bench.jobs import BASELINE_MODULE, BaselineJob, BaselineResult, ModelOptions
+from baton.bench.jobs import BASELINE_MODULE, BaselineJob, BaselineResult, ModelOptions, run_job
 from baton.bench.report.outcome import Outcome
 from baton.bench.serving.client import RequestOptions, connect
 from baton.bench.serving.load_generator import LoadGenerator

@@ -6,8 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from baton.bench import flags
-from baton.bench.workloads.shifting import Shifting, TrafficPhase
-from baton.bench.workloads.synthetic import Fixed, Mixed, MultiTurn, SharedPrefix
+from baton.bench.workloads.synthetic import (
+    Fixed,
+    Mixed,
+    MultiTurn,
+    SharedPrefix,
+    Shifting,
+    TrafficPhase,
+)
 from baton.bench.workloads.trace import Replay
 from baton.bench.workloads.trace_values import TIME_UNITS
 from baton.bench.workloads.workload import (
