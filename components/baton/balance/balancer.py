@@ -4,15 +4,15 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import cast
 
 from baton.balance.policy import Blocked, Move, Obstacle, PolicyState, decide
 from baton.balance.settings import Rules
 from baton.balance.window import ROLES, Counters, MetricsWindow, Role, WorkerSnapshot
 from baton.errors import BatonError
 from baton.runtime.members import Member
-from baton.top.scrape import Scrape, scrape
+from baton.top.scrape import Scrape, scrape_all
 
 logger = logging.getLogger(__name__)
 
@@ -66,28 +66,23 @@ class Balancer:
 
 def _snapshots(members: Sequence[Member]) -> list[WorkerSnapshot]:
     """Workers that are not ready, or do not answer, count for neither side."""
-    ready = [(m, role) for m in members for role in ROLES if (m.role, m.state) == (role, "ready")]
-    with ThreadPoolExecutor(32) as pool:  # so that a frozen worker delays no other
-        pages = pool.map(scrape, [member.metrics_url for member, _ in ready])
-    return [
-        _snapshot(member, role, page)
-        for (member, role), page in zip(ready, pages, strict=True)
-        if page is not None
-    ]
+    ready = [member for member in members if member.role in ROLES and member.state == "ready"]
+    scrapes = zip(ready, scrape_all(ready), strict=True)
+    return [_snapshot(member, scrape) for member, scrape in scrapes if scrape is not None]
 
 
-def _snapshot(member: Member, role: Role, page: Scrape) -> WorkerSnapshot:
-    first, between = "baton_time_to_first_token_seconds", "baton_inter_token_latency_seconds"
-    names = (f"{first}_count", f"{first}_sum", f"{between}_count", f"{between}_sum")
-    waiting = page.value("baton_requests", state="waiting")
-    blocks = page.value("baton_kv_blocks") or 1
+def _snapshot(member: Member, scrape: Scrape) -> WorkerSnapshot:
+    ttft, itl = "baton_time_to_first_token_seconds", "baton_inter_token_latency_seconds"
+    names = (f"{ttft}_count", f"{ttft}_sum", f"{itl}_count", f"{itl}_sum")
+    waiting = scrape.value("baton_requests", state="waiting")
+    blocks = scrape.value("baton_kv_blocks") or 1
     return WorkerSnapshot(
         member.name,
-        role,
-        Counters(*map(page.value, (*names, "baton_step_time_seconds_sum"))),
+        cast(Role, member.role),
+        Counters(*map(scrape.value, (*names, "baton_step_time_seconds_sum"))),
         waiting,
-        running=page.value("baton_requests") - waiting,
-        active=page.value("baton_kv_blocks", state="active") / blocks,
-        leased=page.value("baton_kv_blocks", state="leased") / blocks,
+        running=scrape.value("baton_requests") - waiting,
+        active=scrape.value("baton_kv_blocks", state="active") / blocks,
+        leased=scrape.value("baton_kv_blocks", state="leased") / blocks,
         pid=member.pid,
     )

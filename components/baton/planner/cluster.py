@@ -1,13 +1,12 @@
 """One layout under one workload: arrivals, routing, handoffs and the balancer's moves."""
 
-import heapq
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from baton.balance.policy import Move, PolicyState, decide
 from baton.balance.window import ROLES, MetricsWindow, Role
+from baton.bench.workloads.pacer import Pacer
 from baton.bench.workloads.prompts import PromptGenerator
 from baton.contract import Phase, Request, Sampling
 from baton.engines.builtin.core.sequence import SequenceGroup
@@ -46,31 +45,19 @@ class Cluster:
             "decode": Router(self.workers[layout.prefill :], credits_cache=caching and not split),
         }
         self._prompt_generator = PromptGenerator(0)
-        self._free_slots = scenario.workload.concurrency
-        self._ready: list[int] = []  # a heap of the calls that lack only a slot
-        self._followers: defaultdict[int, list[int]] = defaultdict(list)
+        self._pacer = Pacer(scenario.workload)
 
     def run(self) -> None:
-        for index, spec in enumerate(self._specs):
-            if spec.after is None:
-                self._release(index)
-            else:
-                self._followers[spec.after].append(index)
-        self._fill_slots()
+        self._schedule(self._pacer.arrivals)
         if self._kind == "balancer":
             self._balance(MetricsWindow(self._scenario.rules.window_seconds), PolicyState())
         self._clock.run()
 
-    def _release(self, index: int) -> None:
-        if (arrival := self._specs[index].arrival) is None:
-            heapq.heappush(self._ready, index)
-        else:
-            self._clock.at(max(arrival, self._clock.now), self._arrive, index)
-
-    def _fill_slots(self) -> None:
-        while self._free_slots and self._ready:
-            self._free_slots -= 1
-            self._clock.at(self._clock.now, self._arrive, heapq.heappop(self._ready))
+    def _schedule(self, arrivals: list[tuple[float, int]]) -> None:
+        for arrival, index in arrivals:
+            self._clock.at(arrival, self._arrive, index)
+        for index in self._pacer.fill_slots():
+            self._clock.at(self._clock.now, self._arrive, index)
 
     def _arrive(self, index: int) -> None:
         spec = self._specs[index]
@@ -88,9 +75,8 @@ class Cluster:
         router = self._routers["decode"]
         worker, uncached_blocks = router.choose(group)
         router.add_load(worker, prompt=uncached_blocks)
-        self._decode_on(
-            worker, request, group, partial(router.add_load, worker, prompt=-uncached_blocks)
-        )
+        prompt_done = partial(router.add_load, worker, prompt=-uncached_blocks)
+        self._decode_on(worker, request, group, prompt_done)
 
     def _send_prefill(self, request: SimulatedRequest, group: SequenceGroup) -> None:
         router = self._routers["prefill"]
@@ -138,10 +124,7 @@ class Cluster:
 
     def _finish(self, request: SimulatedRequest) -> None:
         self.done.append(request)
-        for follower in self._followers.pop(request.index, ()):
-            self._release(follower)
-        self._free_slots += request.spec.arrival is None
-        self._fill_slots()
+        self._schedule(self._pacer.finish(request.index, self._clock.now))
 
     def _balance(self, window: MetricsWindow, state: PolicyState) -> None:
         now, rules = self._clock.now, self._scenario.rules
@@ -155,7 +138,7 @@ class Cluster:
             self._routers[move.role].add_worker(worker)
             self.moves.append(RecordedMove(now, move, len(self._routers["prefill"].workers)))
         if self._clock.has_events:
-            # In a gap of days between two requests there is nothing to see each second.
+            # A trace may have days between two requests. Skip the idle part of such a gap.
             due = max(now + rules.interval_seconds, self._clock.next_time - _LONG_GAP_SECONDS)
             self._clock.at(due, self._balance, window, state)
 

@@ -7,7 +7,7 @@ import signal
 
 from baton.balance.settings import Rules
 from baton.bench.interruption import INTERRUPTED_STATUS
-from baton.bench.report.files import check_outputs, write_json
+from baton.bench.report.files import check_outputs, json_settings, write_json
 from baton.bench.report.summary import LatencyLimits
 from baton.bench.workloads.flags import dataset_from, workload_from
 from baton.bench.workloads.workload import Workload, describe, reusable_tokens
@@ -52,7 +52,7 @@ def _plan(arguments: argparse.Namespace) -> None:
         content = {
             "simulated": True,
             "step_times": profile.description,
-            "settings": {k: v for k, v in values.items() if v is not None and not callable(v)},
+            "settings": json_settings(values),
             "results": results,
             "recommended": choice.layout if choice.good_share else None,
         }

@@ -2,11 +2,10 @@
 
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from baton.runtime.members import Member
-from baton.top.scrape import Scrape, scrape
+from baton.top.scrape import Scrape
 
 RATE_SECONDS = 5
 WINDOW_SECONDS = 60
@@ -26,10 +25,6 @@ class ProcessMetrics:
 class History:
     def __init__(self) -> None:
         self._scrapes: dict[tuple[str, int | None], deque[Scrape]] = {}
-
-    def read(self, members: Sequence[Member]) -> list[ProcessMetrics]:
-        with ThreadPoolExecutor(32) as pool:  # so that a frozen process delays no other
-            return self.add(members, list(pool.map(scrape, (m.metrics_url for m in members))))
 
     def add(
         self, members: Sequence[Member], scrapes: Sequence[Scrape | None]

@@ -4,12 +4,15 @@ import http.client
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Self
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.runtime.fetch import fetch
+from baton.runtime.members import Member
 
 Labels = frozenset[tuple[str, str]]
 
@@ -76,8 +79,13 @@ class Scrape:
         return None
 
 
-def scrape(url: str | None) -> Scrape | None:
+def scrape_all(members: Iterable[Member]) -> list[Scrape | None]:
     """None for a process that does not answer."""
+    with ThreadPoolExecutor(32) as pool:  # so that a frozen process delays no other
+        return list(pool.map(_scrape, (member.metrics_url for member in members)))
+
+
+def _scrape(url: str | None) -> Scrape | None:
     if url is None:
         return None
     try:

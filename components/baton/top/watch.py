@@ -14,6 +14,7 @@ from baton.graph.roster import processes
 from baton.runtime.lifecycle import STOP_SIGNALS
 from baton.runtime.state import StateDir
 from baton.top.history import History
+from baton.top.scrape import scrape_all
 from baton.top.screen import frame
 
 _PIPE_WIDTH = 130
@@ -51,6 +52,7 @@ def watch(state_dir: StateDir, interval: float) -> None:
 def _frames(state_dir: StateDir, interval: float, console: Console) -> Iterator[RenderableType]:
     history = History()
     while members := processes(state_dir):
-        yield frame(history.read(members), console.width, console.options.ascii_only)
+        metrics = history.add(members, scrape_all(members))
+        yield frame(metrics, console.width, console.options.ascii_only)
         time.sleep(interval)
     raise BatonError("the graph has stopped")

@@ -70,6 +70,11 @@ def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
         path.write_bytes(msgspec.json.encode(document, enc_hook=str) + b"\n")
 
 
+def json_settings(values: Mapping[str, object]) -> dict[str, object]:
+    """Leave out the flags that are not set, and the function that argparse holds for a command."""
+    return {key: value for key, value in values.items() if not (value is None or callable(value))}
+
+
 def cpu_threads() -> int:
     """As many as a graph with one worker gives it."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")

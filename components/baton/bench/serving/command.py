@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from baton.bench.interruption import INTERRUPTED_STATUS, run_until_interrupted
 from baton.bench.jobs import ModelOptions
-from baton.bench.report.files import check_outputs, cpu_threads, write_json
+from baton.bench.report.files import check_outputs, cpu_threads, json_settings, write_json
 from baton.bench.report.summary import LatencyLimits, RunReport, build_report
 from baton.bench.report.table import render_table
 from baton.bench.serving.client import RequestOptions
@@ -140,9 +140,7 @@ def _settings(
     values = vars(arguments) | dataclasses.asdict(dataset)
     if any(request.arrival is None for request in workload.requests):
         values["concurrency"] = workload.concurrency
-    return {
-        name: value for name, value in values.items() if value is not None and not callable(value)
-    }
+    return json_settings(values)
 
 
 def _request_records(workload: Workload) -> list[dict[str, object]]:

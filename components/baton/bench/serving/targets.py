@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from baton.bench.jobs import BASELINE_MODULE, BaselineJob, BaselineResult, ModelOptions, run_job
 from baton.bench.report.outcome import Outcome
@@ -35,13 +35,6 @@ class Observer:
     show_phase: Callable[[str], None]
     log: Log
     details: dict[str, Any] = field(default_factory=dict)  # for the JSON file
-
-
-class Target(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    async def run(self, config: RunConfig, observer: Observer) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -121,6 +114,9 @@ class BaselineTarget:
         rounds = [config.warm_up, config.workload]
         job = BaselineJob(self.model_options, rounds, config.prompt_seed, config.tokenizer)
         await run_job(BASELINE_MODULE, job, BaselineResult, record, self.threads, observer.log)
+
+
+Target = UrlTarget | GraphTarget | BaselineTarget
 
 
 def _prompt_generator(config: RunConfig, model: str) -> PromptGenerator:
