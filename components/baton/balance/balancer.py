@@ -1,4 +1,4 @@
-"""One turn of the balancer: read the workers, ask the policy, and make its move."""
+"""One step of the balancer: read the workers, ask the policy, and make its move."""
 
 import logging
 import math
@@ -38,9 +38,8 @@ class Balancer:
     def step(self, members: Sequence[Member]) -> None:
         now = self._clock()
         loads = self._window.add(now, _snapshots(members))
-        failed_roles = [
-            r for r in ROLES if any((m.role, m.state) == (r, "failed") for m in members)
-        ]
+        failed = {member.role for member in members if member.state == "failed"}
+        failed_roles = [role for role in ROLES if role in failed]
         refused = [name for name, at in self._refused_at.items() if now - at < _REFUSAL_SECONDS]
         self._state, decision = decide(
             self._rules, loads, self._state, now, failed_roles=failed_roles, refused=refused
@@ -50,7 +49,7 @@ class Balancer:
                 self._logged_at[decision.obstacle] = now
                 logger.warning("No worker can move: %s", decision.reason)
         elif decision is not None and not self._move(decision):
-            # The cool-down stands, since a call that got no answer may yet take effect.
+            # The cool-down still applies, since a call that got no answer may yet take effect.
             self._refused_at[decision.worker] = now
             self._state = replace(self._state, moved_at=self._clock())
 
@@ -65,7 +64,7 @@ class Balancer:
 
 
 def _snapshots(members: Sequence[Member]) -> list[WorkerSnapshot]:
-    """Workers that are not ready, or do not answer, count for neither side."""
+    """Workers that are not ready, or do not answer, count for neither role."""
     ready = [member for member in members if member.role in ROLES and member.state == "ready"]
     scrapes = zip(ready, scrape_all(ready), strict=True)
     return [_snapshot(member, scrape) for member, scrape in scrapes if scrape is not None]

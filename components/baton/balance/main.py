@@ -43,6 +43,7 @@ async def _balance(settings: BalanceSettings, state_dir: StateDir) -> None:
             await asyncio.to_thread(lambda: balancer.step(processes(state_dir)))
             last_error = None
         except (BatonError, OSError) as error:
-            if last_error != (last_error := str(error)):
+            if str(error) != last_error:
+                last_error = str(error)
                 logger.warning("Cannot list the workers, and will try again: %s", error)
         await asyncio.sleep(settings.interval_seconds)

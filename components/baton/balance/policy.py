@@ -29,7 +29,7 @@ class Move(NamedTuple):
 
 
 class Blocked(NamedTuple):
-    """A side needs a worker, and cannot have one."""
+    """A role needs a worker, and cannot have one."""
 
     obstacle: Obstacle
     reason: str
@@ -45,7 +45,7 @@ def decide(
     refused: Collection[str] = (),
 ) -> tuple[PolicyState, Move | Blocked | None]:
     """`failed_roles` have a worker that failed for good. `refused` names workers to pass over."""
-    pressures = {role: _pressure(rules, role, loads[role], 0) for role in ROLES}
+    pressures = {role: _pressure(rules, role, loads[role], removed=0) for role in ROLES}
     below_minimum = [
         role for role in failed_roles if len(loads[role].workers) < _minimum(rules, role)
     ]
@@ -84,7 +84,7 @@ def _take_worker(
     workers = loads[donor].workers
     if len(workers) <= _minimum(rules, donor):
         return Blocked("minimum", f"{reason}, but {donor} is at min-{donor}")
-    after = _pressure(rules, donor, loads[donor], 1)
+    after = _pressure(rules, donor, loads[donor], removed=1)
     if after.share > rules.low_water and not force:
         return Blocked("would miss", f"{reason}, but after a move, {after.cause}")
     if not (candidates := [worker for worker in workers if worker.name not in refused]):

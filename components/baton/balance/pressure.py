@@ -1,4 +1,4 @@
-"""How near a side is to its limit, with the workers that it has or with one fewer. Pure."""
+"""How near a role is to its limit, with the workers that it has or with one fewer. Pure."""
 
 import math
 from statistics import fmean
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from baton.balance.window import RoleLoad
 
-_QUEUEING_UTILIZATION = 0.5  # the share of the time that workers are busy
+_QUEUEING_UTILIZATION = 0.5  # requests hardly queue at workers that are less busy
 _MAX_UTILIZATION = 0.9  # beyond it, a small rise in traffic makes a long queue
 _MOSTLY_LEASED = 0.5
 
@@ -26,13 +26,13 @@ def prefill_pressure(load: RoleLoad, limit_ms: float, num_workers: int) -> Press
         return Pressure(0, "prefill waits for decode to pull")
     if busy < _QUEUEING_UTILIZATION and not load.waiting:
         return Pressure(0, f"prefill is {busy:.0%} busy")
-    # Finished requests tell of the past. The queue tells what the next one will wait.
-    queue_seconds = (
-        load.waiting * busy_now / load.tokens_per_second if load.tokens_per_second else 0
-    )
+    # The mean latency covers only finished requests, so the wait in the queue is estimated too.
+    queue_seconds = 0.0
+    if load.tokens_per_second:
+        queue_seconds = load.waiting * busy_now / load.tokens_per_second
     ms = max(load.latency, queue_seconds) * 1e3
     if num_workers < len(load.workers):
-        ms *= (1 - busy_now) / (1 - busy)  # as the wait in any queue grows
+        ms *= (1 - busy_now) / (1 - busy)  # a queue's wait is proportional to 1 / (1 - busy)
     cause = f"first tokens take {ms:,.0f} ms of {limit_ms:,g}, with {load.waiting:,.0f} waiting"
     return Pressure(ms / limit_ms, cause)
 
@@ -43,13 +43,13 @@ def decode_pressure(load: RoleLoad, limit_ms: float, num_workers: int) -> Pressu
     growth = requests / load.running if load.running else 1
     pools = sum(worker.active for worker in load.workers)
     if num_workers < len(load.workers):
-        # The load of the workers that left last has yet to reach the others.
-        growth *= (
-            len(load.workers) / num_workers * (1 + load.kv_usage_on_prefill / pools if pools else 1)
-        )
+        # Workers that have left decode still run streams, whose successors will come here.
+        returning = load.kv_usage_on_prefill / pools if pools else 0
+        growth *= len(load.workers) / num_workers * (1 + returning)
     pool = pools / len(load.workers) * growth
-    if load.busy_workers / num_workers < _QUEUEING_UTILIZATION and not load.waiting:
-        return Pressure(0, f"decode is {load.busy_workers / num_workers:.0%} busy")
+    busy = load.busy_workers / num_workers
+    if busy < _QUEUEING_UTILIZATION and not load.waiting:
+        return Pressure(0, f"decode is {busy:.0%} busy")
     if requests <= num_workers:
         return Pressure(0, "decode has a worker for each stream")
     ms = load.latency * growth * 1e3

@@ -1,4 +1,4 @@
-"""From the workers' counters to how each side has fared lately. It does no I/O."""
+"""From the workers' counters to the recent load of each role. It does no I/O."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -29,20 +29,20 @@ class WorkerSnapshot:
     counters: Counters
     waiting: float = 0
     running: float = 0
-    active: float = 0  # shares of its KV pool
+    active: float = 0  # this and `leased` are shares of its KV pool
     leased: float = 0
     pid: int | None = None
 
 
 @dataclass(frozen=True)
 class RoleLoad:
-    """The workers that have a role now, and what that role went through in the window."""
+    """The workers that have a role now, and that role's means over the window."""
 
     workers: tuple[WorkerSnapshot, ...]
     latency: float = 0  # in seconds: to the first token on prefill, between tokens on decode
-    busy_workers: float = 0  # how many workers it kept busy
-    tokens_per_second: float = 0  # first tokens, or later ones, in a second
-    kv_usage_on_prefill: float = 0  # the pools that streams still fill on workers now on prefill
+    busy_workers: float = 0
+    tokens_per_second: float = 0  # first tokens on prefill, later ones on decode
+    kv_usage_on_prefill: float = 0  # in pools, by streams on workers that have left decode
 
     @property
     def waiting(self) -> float:
@@ -61,7 +61,7 @@ class _Interval(NamedTuple):
 
 
 class MetricsWindow:
-    """Sums by role, not by worker, so that a side's load still adds up after a move."""
+    """Sums by role, not by worker, so that a role's load still adds up after a move."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -73,11 +73,9 @@ class MetricsWindow:
     def add(self, now: float, snapshots: Sequence[WorkerSnapshot]) -> dict[Role, RoleLoad]:
         seconds = 0 if self._read_at is None else now - self._read_at
         deltas = [(worker, delta) for worker in snapshots if (delta := self._delta(worker))]
-        self._read_at, self._latest = (
-            now,
-            {(worker.name, worker.pid): worker.counters for worker in snapshots},
-        )
-        left = sum(
+        self._read_at = now
+        self._latest = {(worker.name, worker.pid): worker.counters for worker in snapshots}
+        kv_usage_on_prefill = sum(
             worker.active for worker, delta in deltas if worker.role == "prefill" and delta.gaps
         )
         loads = {}
@@ -91,12 +89,12 @@ class MetricsWindow:
                 max(mean, self._stalled_seconds(role, now, workers, latest)),
                 total.busy_seconds / total.seconds if total.seconds else 0,
                 total.tokens / total.seconds if total.seconds else 0,
-                left if role == "decode" else 0,
+                kv_usage_on_prefill if role == "decode" else 0,
             )
         return loads
 
     def _delta(self, snapshot: WorkerSnapshot) -> Counters | None:
-        """None for a worker that is new, was silent last time, or has begun to count anew."""
+        """None for a worker that is new, was silent last time, or has reset its counters."""
         if (earlier := self._latest.get((snapshot.name, snapshot.pid))) is None:
             return None
         delta = Counters(*(new - old for new, old in zip(snapshot.counters, earlier, strict=True)))
@@ -105,16 +103,14 @@ class MetricsWindow:
     def _total(self, role: Role, latest: _Interval) -> _Interval:
         intervals = self._intervals[role]
         intervals.append(latest)
-        while (
-            sum(interval.seconds for interval in intervals) - intervals[0].seconds >= self._seconds
-        ):
+        while sum(past.seconds for past in intervals) - intervals[0].seconds >= self._seconds:
             intervals.popleft()
         return _Interval(*map(sum, zip(*intervals, strict=True)))
 
     def _stalled_seconds(
         self, role: Role, now: float, workers: Sequence[WorkerSnapshot], latest: _Interval
     ) -> float:
-        """A side that finishes nothing reports no latency, though its requests grow old."""
+        """A role that finishes nothing reports no latency, though its requests grow old."""
         if latest.tokens or not any(worker.waiting or worker.running for worker in workers):
             self._stalled_since.pop(role, None)
             return 0
@@ -126,9 +122,10 @@ def _interval(
 ) -> _Interval:
     def busy(snapshot: WorkerSnapshot, delta: Counters) -> float:
         # Some engines report no steps, and none reports a step before its end.
-        return delta.busy_seconds or seconds * bool(snapshot.running)
+        return delta.busy_seconds or (seconds if snapshot.running else 0)
 
-    # Streams left from its time on decode keep a prefill worker stepping with no prompt to compute.
+    # A prefill worker that still has streams from decode looks busy even with no prompt to
+    # compute, so it is counted as the mean of the others.
     typical = [pair for pair in deltas if role == "decode" or not pair[1].gaps] or deltas
     busy_seconds = len(deltas) * fmean(busy(*pair) for pair in typical) if deltas else 0
     total = Counters(*map(sum, zip(*(delta for _, delta in deltas), strict=True)))

@@ -1,4 +1,4 @@
-"""Plays closed-loop workloads through `generate` of `transformers`, in padded batches."""
+"""The baseline of `--peer`: closed-loop workloads through `transformers`, in padded batches."""
 
 import sys
 import time
@@ -33,7 +33,7 @@ class _StepTimer:
 
 
 def load_model(model_options: ModelOptions) -> Any:
-    """The weights that the built-in engine has for this choice, made-up ones included."""
+    """The weights that the built-in engine has with these options, dummy ones included."""
     is_dummy = model_options.load_format == "dummy"
     folder = model_folder(model_options.model, model_options.revision, weights=not is_dummy)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -54,7 +54,7 @@ def load_model(model_options: ModelOptions) -> Any:
 
 
 def generate(model: Any, prompts: list[list[int]], steps: int) -> tuple[Any, list[float]]:
-    """The new tokens, and when each step's were there."""
+    """The new tokens, and the time at which each step ended."""
     width = max(map(len, prompts))
     ids = [[_PAD_ID] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -70,7 +70,7 @@ def generate(model: Any, prompts: list[list[int]], steps: int) -> tuple[Any, lis
 
 
 def batches(workload: Workload) -> Iterator[list[int]]:
-    """The calls in order, `concurrency` at a time. A turn never joins the one that it follows."""
+    """Indices in order, `concurrency` at a time. A turn never joins the one that it follows."""
     batch: list[int] = []
     for index, request in enumerate(workload.requests):
         if len(batch) == workload.concurrency or request.after in batch:
@@ -89,7 +89,7 @@ def _run_workload(model: Any, generator: PromptGenerator, workload: Workload) ->
         sent = time.perf_counter() - started
         _, times = generate(model, prompts, max(request.output_tokens for request in requests))
         for index, request in zip(batch, requests, strict=True):
-            # The rows that a batch computes past their own length count for nothing.
+            # A batch runs until its longest answer ends. Tokens past a row's length are dropped.
             chunks = [(when - started, 1) for when in times[: request.output_tokens]]
             yield Outcome(
                 index=index,

@@ -21,12 +21,12 @@ def add_shared_flags(parser: argparse.ArgumentParser, *, needs_model: bool) -> N
     source.add_argument("--model", help="a Hugging Face name or a folder")
     source.add_argument("--shape", choices=SHAPES, help="a model's shape, with random weights")
     parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"))
-    parser.add_argument("--device", type=_flag(to_device), help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--device", type=_flag_type(to_device), help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--peer", choices=["transformers"], help="also time its `generate`")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results there too")
 
 
-def _flag(read: Callable[[str], Value]) -> Callable[[str], Value]:
+def _flag_type(read: Callable[[str], Value]) -> Callable[[str], Value]:
     """argparse would replace the reason of a ValueError with a vague one."""
 
     def checked(text: str) -> Value:
@@ -44,30 +44,30 @@ def whole(low: int, high: int) -> Callable[[str], int]:
             raise ValueError(f"expected {low} to {high:,}, got {text}")
         return number
 
-    return _flag(read)
+    return _flag_type(read)
 
 
 count = whole(1, MAX_REQUESTS)
 tokens = whole(1, MAX_TOKENS)
-json_object = _flag(to_object)
-milliseconds = _flag(to_milliseconds)
+json_object = _flag_type(to_object)
+milliseconds = _flag_type(to_milliseconds)
 
 
-@_flag
+@_flag_type
 def positive(text: str) -> float:
     if not 1e-9 <= (number := to_float(text)) <= 1e9:
         raise ValueError(f"expected a number above 0 and up to a billion, got {text}")
     return number
 
 
-@_flag
+@_flag_type
 def lengths(text: str) -> LengthRange:
     if not (match := re.fullmatch(r"(\d+)(?:(?:-|:|\.\.)(\d+))?", text)):
         raise ValueError(f"expected a length such as 128, or a range such as 16-200, got {text!r}")
     return LengthRange(*sorted((tokens(match[1]), tokens(match[2] or match[1]))))
 
 
-@_flag
+@_flag_type
 def api_url(text: str) -> str:
     """A server's address in any usual form, as one that ends in /v1."""
     parts = urlsplit(text if "://" in text else f"http://{text}")

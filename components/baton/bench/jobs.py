@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import msgspec
 
@@ -15,9 +15,6 @@ from baton.bench.workloads.workload import Workload
 from baton.errors import BatonError
 from baton.graph.background import Log, running_module
 from baton.runtime.lifecycle import exit_status, first_of
-
-BASELINE_MODULE = "baton.bench.baseline"
-ROOFLINE_MODULE = "baton.bench.engine.roofline"
 
 _POLL_SECONDS = 0.25
 _JOB, _RESULTS = "job.json", "results.jsonl"
@@ -42,6 +39,7 @@ class ModelOptions(msgspec.Struct, frozen=True):
 
 
 class BaselineJob(msgspec.Struct, frozen=True):
+    module: ClassVar[str] = "baton.bench.baseline"
     model_options: ModelOptions
     rounds: list[Workload]  # each has a clock of its own
     prompt_seed: int
@@ -54,6 +52,7 @@ class BaselineResult(msgspec.Struct, frozen=True):
 
 
 class RooflineJob(msgspec.Struct, frozen=True):
+    module: ClassVar[str] = "baton.bench.engine.roofline"
     model_options: ModelOptions
     batches: list[int]
     prefill_tokens: int
@@ -70,14 +69,13 @@ class Roofline(msgspec.Struct, frozen=True):
 
 
 async def run_job(
-    module: str,
-    job: object,
+    job: BaselineJob | RooflineJob,
     result_type: type[Result],
     record: Callable[[Result], None],
     threads: int,
     log: Log = lambda _: None,
 ) -> None:
-    """Run a module that calls `serve_job`. When it ends, its memory and threads are free again."""
+    """Run the job's module, which calls `serve_job`. Its end frees its memory and threads."""
     with tempfile.TemporaryDirectory(prefix="baton-bench-") as folder:
         Path(folder, _JOB).write_bytes(msgspec.json.encode(job))
         with Path(folder, _RESULTS).open("w+b") as results:
@@ -95,13 +93,13 @@ async def run_job(
                     collect()
 
             env = {"OMP_NUM_THREADS": str(threads)}
-            async with running_module(module, [folder], env, log) as process:
+            async with running_module(job.module, [folder], env, log) as process:
                 try:
                     await first_of(process.wait(), keep_collecting())
                 finally:
                     collect()
                 if await process.wait():
-                    raise BatonError(f"{module} {await process.cause()}")
+                    raise BatonError(f"{job.module} {await process.cause()}")
 
 
 def serve_job(job_type: type[Job], work: Callable[[Job, Callable[[object], None]], None]) -> int:

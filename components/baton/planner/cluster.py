@@ -135,7 +135,7 @@ class Cluster:
         if isinstance(move, Move):
             worker = next(worker for worker in self.workers if worker.name == move.worker)
             self._routers["decode" if move.role == "prefill" else "prefill"].workers.remove(worker)
-            self._routers[move.role].add_worker(worker)
+            self._routers[move.role].workers.append(worker)
             self.moves.append(RecordedMove(now, move, len(self._routers["prefill"].workers)))
         if self._clock.has_events:
             # A trace may have days between two requests. Skip the idle part of such a gap.

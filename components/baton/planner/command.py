@@ -24,7 +24,7 @@ _UNSPLIT_BUDGETS = 6  # each half of the last
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for number in STOP_SIGNALS:  # by an exception, so that no simulation is left running
+    for number in STOP_SIGNALS:  # they raise KeyboardInterrupt, which ends every simulation
         signal.signal(number, signal.default_int_handler)
     try:
         _plan(arguments)
@@ -96,23 +96,17 @@ def _scenario(arguments: argparse.Namespace, profile: Profile, workload: Workloa
 def _layouts(arguments: argparse.Namespace, scenario: Scenario) -> list[ClusterLayout]:
     workers, rules = scenario.workers, scenario.rules
     measured = scenario.profile.engine.max_num_tokens
-    halves = [measured >> n for n in range(_UNSPLIT_BUDGETS)]
+    halves = [measured // 2**n for n in range(_UNSPLIT_BUDGETS)]
     budgets = [budget for budget in halves if budget >= scenario.max_batch_size] or [measured]
     counts = sorted(set(arguments.prefill_workers or range(1, workers)))
     if counts and counts[-1] >= workers:
         raise BatonError(f"--prefill-workers {counts[-1]} leaves none of {workers} for decode")
     if counts and not any(rules.min_prefill <= n <= workers - rules.min_decode for n in counts):
         raise BatonError("no ratio has both --min-prefill and --min-decode workers")
-    return [
-        *(
-            ClusterLayout("unsplit", 0, workers, n)
-            for n in sorted(set(arguments.unsplit_tokens or budgets))
-        ),
-        *(
-            ClusterLayout("fixed", n, workers - n, arguments.max_num_tokens or measured)
-            for n in counts
-        ),
-    ]
+    unsplit_budgets = sorted(set(arguments.unsplit_tokens or budgets))
+    split_budget = arguments.max_num_tokens or measured
+    unsplit = [ClusterLayout("unsplit", 0, workers, budget) for budget in unsplit_budgets]
+    return unsplit + [ClusterLayout("fixed", n, workers - n, split_budget) for n in counts]
 
 
 def _title(scenario: Scenario) -> str:

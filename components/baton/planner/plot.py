@@ -32,11 +32,9 @@ def _draw_ratios(axes: Axes, results: Sequence[Result], best_results: Mapping[st
     counts = [result.layout.prefill for result in fixed]
     for kind, result in best_results.items():
         colour, dashes = _STYLES[kind]
-        name = (
-            f"fixed ratios, at best {result.layout.name}" if kind == "fixed" else result.layout.name
-        )
-        label = f"{name}: {format_number(result.good_requests_per_second)} requests/s"
+        label = f"{result.layout.name}: {format_number(result.good_requests_per_second)} requests/s"
         if kind == "fixed":
+            label = f"fixed ratios, at best {label}"
             rates = [other.good_requests_per_second for other in fixed]
             axes.plot(counts, rates, "o-", color=colour, markersize=4, label=label)
         else:

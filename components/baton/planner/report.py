@@ -16,7 +16,7 @@ _HEADINGS = (
 
 
 def best_by_kind(results: Sequence[Result]) -> dict[str, Result]:
-    """By kind, the simplest first."""
+    """The best result of each kind of layout, the simplest kind first."""
     kinds = dict.fromkeys(result.layout.kind for result in results)
     return {
         kind: best(result for result in results if result.layout.kind == kind) for kind in kinds
@@ -50,23 +50,20 @@ def _row(result: Result) -> tuple[str, ...]:
 
 
 def _p50_and_p99(distribution: Distribution | None) -> str:
-    return (
-        f"{format_number(distribution.p50)} / {format_number(distribution.p99)}"
-        if distribution
-        else format_number(None)
-    )
+    if distribution is None:
+        return format_number(None)
+    return f"{format_number(distribution.p50)} / {format_number(distribution.p99)}"
 
 
 def _recommendation(results: Sequence[Result]) -> list[str]:
     best_results, choice = best_by_kind(results), recommended(results)
     lines = []
     if balancer := best_results.get("balancer"):
-        fixed, unsplit = (
-            _goodput_ratio(balancer, best_results[kind]) for kind in ("fixed", "unsplit")
-        )
-        count = len(balancer.moves)
+        fixed = _goodput_ratio(balancer, best_results["fixed"])
+        unsplit = _goodput_ratio(balancer, best_results["unsplit"])
+        moves = "1 move" if len(balancer.moves) == 1 else f"{len(balancer.moves)} moves"
         lines.append(
-            f"In simulation the balancer makes {count} move{'s' * (count != 1)}. Its goodput is "
+            f"In simulation the balancer makes {moves}. Its goodput is "
             f"{fixed} the best fixed ratio's, and {unsplit} the best unsplit layout's."
         )
     if not choice.good_share:

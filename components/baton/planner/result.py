@@ -9,6 +9,7 @@ import numpy as np
 from baton.bench.report.summary import Distribution, distribution_ms
 from baton.planner.cluster import Cluster, RecordedMove
 from baton.planner.scenario import ClusterLayout, Scenario
+from baton.planner.simulated_request import SimulatedRequest
 
 _SLICES = 40
 
@@ -31,7 +32,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
 
 def simulate(scenario: Scenario, layout: ClusterLayout) -> Result:
     cluster = Cluster(scenario, layout)
-    gc.disable()  # it would walk every waiting prompt, token by token, again and again
+    gc.disable()  # each collection would visit every token of every waiting prompt
     try:
         cluster.run()
     finally:
@@ -40,21 +41,18 @@ def simulate(scenario: Scenario, layout: ClusterLayout) -> Result:
     assert len(requests) == len(specs), f"{layout.name}: requests were left waiting"
     good = [request for request in requests if scenario.limits.met_by(request)]
     seconds = max(request.last_at for request in requests)
-    # A backlog costs a layout its late requests, and should not also stretch the divisor.
+    # Goodput is over the time of the arrivals, not of the run: a backlog already makes requests
+    # late, and should not count twice.
     arrivals = [spec.arrival for spec in specs if spec.arrival is not None and spec.after is None]
     arrival_seconds = max(arrivals) if len(arrivals) == len(specs) else 0
-    sent, met = (
-        Counter(spec.group for spec in specs),
-        Counter(request.spec.group for request in good),
-    )
+    sent = Counter(spec.group for spec in specs)
+    met = Counter(request.spec.group for request in good)
     return Result(
         layout=layout,
         good_requests_per_second=len(good) / (arrival_seconds or seconds),
         good_share=len(good) / len(specs),
         good_share_by_group={group: met[group] / n for group, n in sent.items() if group},
-        good_share_over_time=_over_time(
-            [request.due for request in requests], [request.due for request in good]
-        ),
+        good_share_over_time=_over_time(requests, good),
         seconds=seconds,
         output_tokens_per_second=sum(request.tokens for request in requests) / seconds,
         cached_tokens=sum(request.cached_tokens for request in requests),
@@ -66,8 +64,11 @@ def simulate(scenario: Scenario, layout: ClusterLayout) -> Result:
     )
 
 
-def _over_time(due: list[float], good: list[float]) -> list[tuple[float, float]]:
-    totals, edges = np.histogram(due, _SLICES)
+def _over_time(
+    requests: list[SimulatedRequest], good: list[SimulatedRequest]
+) -> list[tuple[float, float]]:
+    totals, edges = np.histogram([request.due for request in requests], _SLICES)
+    good_counts, _ = np.histogram([request.due for request in good], edges)
     middles = (edges[1:] + edges[:-1]) / 2
-    slices = zip(middles, np.histogram(good, edges)[0], totals, strict=True)
+    slices = zip(middles, good_counts, totals, strict=True)
     return [(float(middle), float(met / total)) for middle, met, total in slices if total]

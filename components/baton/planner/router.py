@@ -1,5 +1,7 @@
 """A model of Dynamo's `kv` router for one role, with the frontend's default weights."""
 
+from collections import defaultdict
+
 from baton.engines.builtin.core.sequence import SequenceGroup
 from baton.frontend.settings import FrontendSettings
 from baton.planner.worker import SimulatedWorker
@@ -13,15 +15,8 @@ class Router:
     def __init__(self, workers: list[SimulatedWorker], *, credits_cache: bool) -> None:
         self.workers = workers
         self._credits_cache = credits_cache
-        self._prompt_blocks: dict[SimulatedWorker, float] = dict.fromkeys(
-            workers, 0
-        )  # still to compute
-        self._costs: dict[SimulatedWorker, float] = dict.fromkeys(workers, 0)
-
-    def add_worker(self, worker: SimulatedWorker) -> None:
-        self.workers.append(worker)
-        self._costs.setdefault(worker, 0)
-        self._prompt_blocks.setdefault(worker, 0)
+        self._prompt_blocks = defaultdict[SimulatedWorker, float](float)  # still to compute
+        self._costs = defaultdict[SimulatedWorker, float](float)
 
     def choose(self, group: SequenceGroup) -> tuple[SimulatedWorker, int]:
         """The cheapest worker, and how many of the prompt's blocks it lacks."""

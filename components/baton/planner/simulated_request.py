@@ -1,4 +1,4 @@
-"""One simulated request, and what became of it. Times are in seconds from the start."""
+"""One simulated request, and its latencies. Times are in seconds from the start."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class SimulatedRequest:
         return (self.last_at - self.first_at) / (self.tokens - 1) if self.tokens > 1 else None
 
     def receive(self, now: float, tokens: int = 1, pause: float | None = None) -> None:
-        """Several tokens come with the longest `pause` among them."""
+        """When several tokens are given at once, `pause` is the longest gap before one."""
         if self.tokens:
             pause = now - self.last_at if pause is None else pause
             self.longest_pause = max(self.longest_pause or 0, pause)

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from baton.arithmetic import ceil_div
 from baton.bench.engine.results import DecodeStep, PromptStep
 
 _POINTS_FOR_ATTENTION = 4  # shorter prompts show the cost of launching kernels, and little else
 
 
 class _Curve:
-    """Straight between measured points, level below them, and on the last slope beyond."""
+    """Interpolates linearly. It is constant below the first point, and extrapolates above."""
 
     def __init__(self, points: Mapping[int, float]) -> None:
         self._xs = sorted(points)
@@ -43,7 +44,7 @@ class StepTimes:
         self._streams = _Curve(
             {
                 batch: statistics.fmean(
-                    # The cache cannot account for a whole step, whatever noise suggests.
+                    # Noise could make the reads seem the whole step, so a tenth always remains.
                     max(step.ms / 1e3 - self.per_cached_token * tokens, step.ms / 1e4)
                     for step, tokens in reads
                     if step.batch == batch
@@ -89,8 +90,8 @@ def _slope_within_batches(reads: Sequence[tuple[DecodeStep, float]]) -> float:
 
 
 def _attention_cost(seconds: Mapping[int, float], budget: int) -> float:
-    """What grows with the square of a prompt's length."""
+    """The seconds for each pair of tokens: the quadratic term of a prompt's time."""
     lengths = sorted(seconds)[-_POINTS_FOR_ATTENTION:]
-    terms = np.array([[n * n, n, -(-n // budget)] for n in lengths], float)
+    terms = np.array([[n * n, n, ceil_div(n, budget)] for n in lengths], float)
     fit = np.linalg.lstsq(terms, [seconds[n] for n in lengths], rcond=None)
     return max(0.0, float(fit[0][0]))

@@ -12,7 +12,7 @@ from baton.errors import BatonError
 from baton.planner.result import Result, simulate
 from baton.planner.scenario import ClusterLayout, Scenario
 
-_inherited: list[Scenario] = []  # by a forked process, which spares a copy for each layout
+_inherited: list[Scenario] = []  # set once in each child, so that it is not pickled for each layout
 
 
 def sweep(scenario: Scenario, layouts: Sequence[ClusterLayout], jobs: int) -> list[Result]:
@@ -26,7 +26,8 @@ def sweep(scenario: Scenario, layouts: Sequence[ClusterLayout], jobs: int) -> li
         and layout.decode >= rules.min_decode
     ]
     results: dict[ClusterLayout, Result] = {}
-    with Progress("simulating", len(layouts) + bool(balancer_starts), "layout") as progress:
+    total = len(layouts) + (1 if balancer_starts else 0)
+    with Progress("simulating", total, "layout") as progress:
         for result in _simulate_all(scenario, layouts, jobs):
             results[result.layout] = result
             progress.advance()

@@ -13,12 +13,12 @@ WINDOW_SECONDS = 60
 
 @dataclass(frozen=True)
 class ProcessMetrics:
-    """All three are empty for a process that does not answer."""
+    """The scrapes are empty for a process that does not answer."""
 
     member: Member
     now: Scrape
     recent: Scrape  # the growth over the last few seconds
-    window: Scrape  # over the last minute; until one has been watched, since the process began
+    window: Scrape  # over the last minute; during the first minute, since the process began
     is_windowed: bool = False
 
 
@@ -29,7 +29,7 @@ class History:
     def add(
         self, members: Sequence[Member], scrapes: Sequence[Scrape | None]
     ) -> list[ProcessMetrics]:
-        # By process id too, since a restart sets the counters back.
+        # The process id is part of the key, since a restart resets the counters.
         keys = [(member.name, member.pid) for member in members]
         self._scrapes = {key: self._scrapes.get(key, deque()) for key in keys}
         return [
@@ -47,6 +47,5 @@ def _process_metrics(member: Member, earlier: deque[Scrape], now: Scrape | None)
     older = [past for past in earlier if now.seconds - past.seconds >= RATE_SECONDS]
     recent = now - (older[-1] if older else earlier[0])
     is_windowed = now.seconds - earlier[0].seconds >= WINDOW_SECONDS
-    return ProcessMetrics(
-        member, now, recent, now - earlier[0] if is_windowed else now, is_windowed
-    )
+    window = now - earlier[0] if is_windowed else now
+    return ProcessMetrics(member, now, recent, window, is_windowed)

@@ -22,7 +22,7 @@ _ANSWER_SECONDS = 1.5
 
 @dataclass(frozen=True)
 class Scrape:
-    """Or the growth between two, in which case `seconds` is the time between them."""
+    """The difference of two scrapes is one too, whose `seconds` are the time between them."""
 
     seconds: float = 0.0
     series: dict[str, dict[Labels, float]] = field(default_factory=dict)
@@ -37,21 +37,18 @@ class Scrape:
         return cls(seconds, dict(series))
 
     def __sub__(self, earlier: "Scrape") -> "Scrape":
-        return Scrape(
-            self.seconds - earlier.seconds,
-            {
-                name: {
-                    key: n - earlier.series.get(name, {}).get(key, 0) for key, n in samples.items()
-                }
-                for name, samples in self.series.items()
-            },
-        )
+        series = {}
+        for name, samples in self.series.items():
+            before = earlier.series.get(name, {})
+            series[name] = {key: value - before.get(key, 0) for key, value in samples.items()}
+        return Scrape(self.seconds - earlier.seconds, series)
 
     def __add__(self, other: "Scrape") -> "Scrape":
         series = {name: dict(samples) for name, samples in self.series.items()}
         for name, samples in other.series.items():
+            sums = series.setdefault(name, {})
             for key, value in samples.items():
-                series.setdefault(name, {})[key] = series.get(name, {}).get(key, 0) + value
+                sums[key] = sums.get(key, 0) + value
         return Scrape(max(self.seconds, other.seconds), series)
 
     def value(self, name: str, **labels: str) -> float:
@@ -66,7 +63,7 @@ class Scrape:
         return self.value(f"{histogram}_sum") / count if count else None
 
     def quantile(self, histogram: str, fraction: float) -> float | None:
-        """Linear within its bucket, as Prometheus has it."""
+        """Interpolated within its bucket, as by Prometheus's `histogram_quantile`."""
         counts: defaultdict[float, float] = defaultdict(float)
         for key, count in self.series.get(f"{histogram}_bucket", {}).items():
             counts[float(dict(key)["le"])] += count

@@ -1,7 +1,5 @@
 """One frame of `baton top`. Pure. It reads the same without colour."""
 
-import functools
-import operator
 from collections.abc import Mapping, Sequence
 
 from rich.console import Group, RenderableType
@@ -38,14 +36,14 @@ def frame(
 ) -> RenderableType:
     frontends = [process for process in processes if process.member.role == "frontend"]
     workers = [process for process in processes if process.member.is_worker]
-    # Above the workers, of which a terminal may show only the first.
+    # Warnings stand above the workers, since a short terminal cuts off the bottom.
     warnings = "".join(f"\n! {warning}" for warning in find_warnings(processes))
     span = "since the start"
     if any(process.is_windowed for process in processes):
         span = f"over {WINDOW_SECONDS} s"
     return Group(
         _traffic(frontends),
-        Text(warnings + "\n" * bool(warnings), "bold yellow"),
+        Text(f"{warnings}\n" if warnings else "", "bold yellow"),
         _workers(workers, width, ascii_only),
         "",
         _legend(ascii_only),
@@ -58,17 +56,17 @@ def bar_cells(blocks: Mapping[str, float], width: int) -> dict[str, int]:
     total = sum(blocks.values())
     cells = {state: max(1, round(n / total * width)) for state, n in blocks.items() if n}
     if cells:
-        cells[max(cells, key=lambda state: cells[state])] += width - sum(cells.values())
+        widest = max(cells, key=lambda state: cells[state])
+        cells[widest] += width - sum(cells.values())
     return cells
 
 
 def _traffic(frontends: Sequence[ProcessMetrics]) -> RenderableType:
     if not any(frontend.now.series for frontend in frontends):
         return Text("No frontend answers.", "bold red")
-    now, recent, window = (
-        functools.reduce(operator.add, scrapes)
-        for scrapes in zip(*((e.now, e.recent, e.window) for e in frontends), strict=True)
-    )
+    now = sum((frontend.now for frontend in frontends), Scrape())
+    recent = sum((frontend.recent for frontend in frontends), Scrape())
+    window = sum((frontend.window for frontend in frontends), Scrape())
     requests = "dynamo_frontend_requests_total"
     summary = Text.assemble(
         ("Frontend  ", "bold"),
@@ -82,9 +80,8 @@ def _traffic(frontends: Sequence[ProcessMetrics]) -> RenderableType:
     for name in ("p50", "p90", "p99"):
         table.add_column(name, justify="right", min_width=7)
     for title, histogram in _LATENCIES.items():
-        table.add_row(
-            title, *(format_duration(window.quantile(histogram, q)) for q in (0.5, 0.9, 0.99))
-        )
+        quantiles = [window.quantile(histogram, fraction) for fraction in (0.5, 0.9, 0.99)]
+        table.add_row(title, *map(format_duration, quantiles))
     return Group(summary, table)
 
 

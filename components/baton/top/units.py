@@ -17,10 +17,10 @@ def format_count(value: float) -> str:
     return f"{value:.{1 if 0 < value < 10 else 0}f}"
 
 
-def format_speed(bytes_a_second: float) -> str:
-    if bytes_a_second >= 1e9:
-        return f"{format_count(bytes_a_second / 1e9)} GB/s"
-    return f"{format_count(bytes_a_second / 1e6)} MB/s"
+def format_speed(bytes_per_second: float) -> str:
+    if bytes_per_second >= 1e9:
+        return f"{format_count(bytes_per_second / 1e9)} GB/s"
+    return f"{format_count(bytes_per_second / 1e6)} MB/s"
 
 
 def format_share(part: float, whole: float) -> str:

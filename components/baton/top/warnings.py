@@ -6,15 +6,16 @@ from baton.top.history import ProcessMetrics
 from baton.top.units import format_duration, format_speed
 
 # Both must hold: a small pull is all latency, and a large one takes long on any link.
-SLOW_BYTES_A_SECOND = 1e9
+SLOW_BYTES_PER_SECOND = 1e9
 SLOW_PULL_SECONDS = 0.1
 
 
 def find_warnings(processes: Sequence[ProcessMetrics]) -> Iterator[str]:
-    prefills = [process.member for process in processes if process.member.role == "prefill"]
+    members = [process.member for process in processes]
+    prefills = [member for member in members if member.role == "prefill"]
     if prefills and not any(member.state == "ready" for member in prefills):
         yield "No prefill worker is ready, so no request is split."
-    for node in sorted({e.member.node or "" for e in processes if e.member.state == "unreachable"}):
+    for node in sorted({member.node or "" for member in members if member.state == "unreachable"}):
         yield f"The node {node} does not answer."
     for process in processes:
         for warning in _process_warnings(process):
@@ -30,11 +31,8 @@ def _process_warnings(process: ProcessMetrics) -> Iterator[str]:
         yield f"{recomputed:.0f} of {handoffs:.0f} handoffs were recomputed; its log says why."
     if (pull := window.mean("baton_kv_transfer_seconds") or 0) >= SLOW_PULL_SECONDS:
         moved = window.value("baton_kv_transfer_bytes_total")
-        if (
-            0
-            < (rate := moved / window.value("baton_kv_transfer_seconds_sum"))
-            < SLOW_BYTES_A_SECOND
-        ):
+        rate = moved / window.value("baton_kv_transfer_seconds_sum")
+        if 0 < rate < SLOW_BYTES_PER_SECOND:
             yield (
                 f"slow transport: a pull takes {format_duration(pull)}, at {format_speed(rate)}. "
                 "Check UCX_TLS and UCX_NET_DEVICES."

@@ -26,7 +26,7 @@ def print_once(state_dir: StateDir, interval: float, svg: Path | None) -> None:
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
     frames = _frames(state_dir, interval, console)
-    next(frames)  # a rate needs two readings
+    next(frames)  # a rate needs two scrapes
     console.print(next(frames))
     if svg is not None:
         try:
@@ -38,7 +38,7 @@ def print_once(state_dir: StateDir, interval: float, svg: Path | None) -> None:
 
 def watch(state_dir: StateDir, interval: float) -> None:
     """Until Ctrl-C, or the end of the graph."""
-    for number in STOP_SIGNALS:  # by an exception, so that the terminal is put back
+    for number in STOP_SIGNALS:  # they raise KeyboardInterrupt, so the terminal is restored
         signal.signal(number, signal.default_int_handler)
     console = Console()
     try:

@@ -10,20 +10,11 @@ from pathlib import Path
 
 import msgspec
 
+from baton.bench.engine import results
 from baton.bench.engine.flags import add_engine_flags, engine_settings, fill_defaults, largest_batch
-from baton.bench.engine.results import (
-    DecodeStep,
-    EngineReport,
-    Generation,
-    Prefill,
-    PromptStep,
-    roofline_lines,
-)
 from baton.bench.engine.timer import GREEDY, TOP_P, EngineTimer
 from baton.bench.interruption import INTERRUPTED_STATUS, run_until_interrupted
 from baton.bench.jobs import (
-    BASELINE_MODULE,
-    ROOFLINE_MODULE,
     BaselineJob,
     BaselineResult,
     ModelOptions,
@@ -33,7 +24,6 @@ from baton.bench.jobs import (
 )
 from baton.bench.report.files import check_writable, cpu_threads, write_json
 from baton.bench.shapes import write_shape
-from baton.bench.workloads.prompts import PromptGenerator
 from baton.bench.workloads.synthetic import Fixed
 from baton.bench.workloads.workload import MAX_TOKENS, Workload, closed_loop
 from baton.contract import ChildProcessClient, EngineInfo, EngineSpec, StartError
@@ -50,7 +40,7 @@ class _EngineBench:
         self._arguments = arguments
         self._model_options = ModelOptions.from_flags(arguments, model)
         self._workloads: list[Workload] = []  # one for each of the report's generations
-        self.report = EngineReport(threads=cpu_threads())
+        self.report = results.EngineReport(threads=cpu_threads())
 
     async def measure(self) -> None:
         await self._measure_engine()
@@ -79,25 +69,25 @@ class _EngineBench:
 
     async def _measure_decode(self, timer: EngineTimer) -> None:
         arguments = self._arguments
-        samplings = [("greedy", GREEDY), ("top-p", TOP_P)][: 1 if arguments.greedy_only else 2]
+        samplings = {"greedy": GREEDY}
+        if not arguments.greedy_only:
+            samplings["top-p"] = TOP_P
         for context in arguments.context:
             for batch in arguments.batch:
-                for name, sampling in samplings:
+                for name, sampling in samplings.items():
                     ms = await timer.decode_step_ms(batch, context, arguments.steps, sampling)
-                    self.report.decode.append(DecodeStep(context, batch, name, ms))
+                    self.report.decode.append(results.DecodeStep(context, batch, name, ms))
                     _show(self.report.decode[-1].line())
 
     async def _measure_prompt_steps(self, timer: EngineTimer, info: EngineInfo) -> None:
         context = min(self._arguments.context)
         for streams in sorted({0, info.max_batch_size // 4}):
             # Alone, a prompt may take several steps, which shows what attention costs.
-            room = min(
-                info.max_num_tokens - streams if streams else MAX_TOKENS, info.max_seq_len - 1
-            )
-            lengths = sorted({min(tokens, room) for tokens in self._arguments.chunk})
-            for tokens in lengths:
+            budget = info.max_num_tokens - streams if streams else MAX_TOKENS
+            longest = min(budget, info.max_seq_len - 1)
+            for tokens in sorted({min(chunk, longest) for chunk in self._arguments.chunk}):
                 ms = await timer.prompt_step_ms(tokens, streams, context)
-                self.report.prompt_steps.append(PromptStep(tokens, streams, context, ms))
+                self.report.prompt_steps.append(results.PromptStep(tokens, streams, context, ms))
                 _show(self.report.prompt_steps[-1].line())
 
     async def _measure_prefill(self, timer: EngineTimer) -> None:
@@ -106,7 +96,7 @@ class _EngineBench:
         lengths = [rng.randint(low, high) for _ in range(self._arguments.prompts)]
         for name, groups in (("at once", [lengths]), ("one by one", [[n] for n in lengths])):
             rate = await timer.prefill_rate(groups)
-            self.report.prefill.append(Prefill(len(lengths), low, high, name, rate))
+            self.report.prefill.append(results.Prefill(len(lengths), low, high, name, rate))
             _show(self.report.prefill[-1].line())
 
     async def _measure_generation(self, timer: EngineTimer) -> None:
@@ -114,14 +104,13 @@ class _EngineBench:
         for number, (batch, inputs, outputs) in enumerate(self._arguments.generate):
             requests = Fixed(requests=batch, input_tokens=inputs, output_tokens=outputs).sample(0)
             # Other tokens in each round, or the prefix cache would spare the engine its prefill.
-            generators = [PromptGenerator(number * rounds + index) for index in range(rounds)]
-            seconds = [
-                await timer.generate_seconds(requests, generator) for generator in generators
-            ]
+            seeds = range(number * rounds, (number + 1) * rounds)
+            seconds = [await timer.generate_seconds(requests, seed) for seed in seeds]
             total = sum(request.output_tokens for request in requests)
             self._workloads.append(closed_loop(requests, batch))
-            self.report.generation.append(Generation(batch, inputs, outputs, total, seconds))
-            _show(self.report.generation[-1].line())
+            generation = results.Generation(batch, inputs, outputs, total, seconds)
+            self.report.generation.append(generation)
+            _show(generation.line())
 
     async def _measure_roofline(self) -> None:
         report = self.report
@@ -129,24 +118,21 @@ class _EngineBench:
 
         def record(roofline: Roofline) -> None:
             report.floors = roofline
-            _show("\n".join(roofline_lines(roofline, report)))
+            _show("\n".join(results.roofline_lines(roofline, report)))
 
         job = RooflineJob(self._model_options, self._arguments.batch, report.engine.max_num_tokens)
-        await run_job(ROOFLINE_MODULE, job, Roofline, record, report.threads)
+        await run_job(job, Roofline, record, report.threads)
 
     async def _measure_baseline(self) -> None:
         rounds = self._arguments.rounds
-        job = BaselineJob(
-            self._model_options,
-            [workload for workload in self._workloads for _ in range(rounds)],
-            0,
-        )
+        workloads = [workload for workload in self._workloads for _ in range(rounds)]
+        job = BaselineJob(self._model_options, workloads, prompt_seed=0)
         ends = [0.0] * len(job.rounds)
 
         def record(result: BaselineResult) -> None:
             ends[result.round] = max(ends[result.round], result.outcome.ended - result.outcome.sent)
 
-        await run_job(BASELINE_MODULE, job, BaselineResult, record, self.report.threads)
+        await run_job(job, BaselineResult, record, self.report.threads)
         for number, generation in enumerate(self.report.generation):
             generation.peer_seconds = ends[number * rounds : (number + 1) * rounds]
             _show(generation.baseline_line())
@@ -165,7 +151,7 @@ def run(arguments: argparse.Namespace) -> None:
         finished = False
         try:
             finished = run_until_interrupted(bench.measure())
-        finally:  # a part that fails does not cost the figures before it
+        finally:  # if a part fails, the figures of the earlier parts are still written
             if arguments.json and bench.report.decode:
                 content = {"settings": engine_settings(arguments), "interrupted": not finished}
                 content |= msgspec.structs.asdict(bench.report)

@@ -72,13 +72,10 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def largest_batch(arguments: argparse.Namespace) -> int:
-    """The engine needs it before its device is known, so the defaults of both must fit."""
-    cases = (
-        [case for by_device in _BASELINE_CASES.values() for case in by_device]
-        if arguments.peer
-        else []
-    )
-    batches = [case[0].high for case in arguments.generate or ()] or [case[0] for case in cases]
+    """The engine needs it before its device is known, so it covers both devices' defaults."""
+    batches = [batch.high for batch, _, _ in arguments.generate or ()]
+    if arguments.peer and not batches:
+        batches = [batch for cases in _BASELINE_CASES.values() for batch, _, _ in cases]
     return int(max([*batches, *(arguments.batch or _DEFAULTS["cuda"]["batch"])]))
 
 

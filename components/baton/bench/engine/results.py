@@ -21,7 +21,7 @@ class DecodeStep(msgspec.Struct, frozen=True):
 
 
 class PromptStep(msgspec.Struct, frozen=True):
-    """One step with a whole prompt and a token for each of `streams`, or all of a lone prompt's."""
+    """A step with a whole prompt and a token for each stream; without streams, all its steps."""
 
     tokens: int
     streams: int

@@ -1,4 +1,4 @@
-"""What the device allows: its copy bandwidth, and a model's matrix products with nothing else."""
+"""The device's roofline: its copy bandwidth, and a model's matrix products with nothing else."""
 
 import functools
 import statistics
@@ -15,7 +15,7 @@ from baton.engines.builtin.layers.linear import Linear, packing_works
 from baton.engines.builtin.models.config import ModelConfig, read_config
 from baton.runtime.hub import model_folder
 
-_COPY_BYTES = {"cpu": 2**28, "cuda": 2**31}  # well past the last cache
+_COPY_BYTES = {"cpu": 2**28, "cuda": 2**31}  # much larger than the last-level cache
 _MIN_SECONDS = 0.5
 _MIN_RUNS = 5
 
@@ -31,7 +31,7 @@ def matrix_shapes(config: ModelConfig) -> list[tuple[int, int]]:
 
 
 class _Matrices:
-    """Every layer has its own, so that no cache holds them."""
+    """Every layer has its own weights, so that they do not stay in the processor's caches."""
 
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device

@@ -65,7 +65,9 @@ class EngineTimer:
                 times.append(sum(step.seconds for step in self._steps))
             elif seconds := await self._joined_step_seconds(tokens, streams, context, steps):
                 times.append(seconds)
-            elif (steps := steps * 2) > _MAX_STEPS:
+            elif steps * 2 <= _MAX_STEPS:
+                steps *= 2
+            else:
                 raise BatonError(f"{tokens} tokens did not run beside {streams} streams")
         return statistics.median(times) * 1e3
 
@@ -96,13 +98,10 @@ class EngineTimer:
         seconds = [await self._run(self._random_requests(lengths, 1), GREEDY) for lengths in groups]
         return sum(map(sum, groups)) / sum(seconds)
 
-    async def generate_seconds(
-        self, requests: Sequence[RequestSpec], generator: PromptGenerator
-    ) -> float:
+    async def generate_seconds(self, requests: Sequence[RequestSpec], prompt_seed: int) -> float:
         """From sending them all at once to the last token."""
-        prompts = [
-            (generator.token_ids(request.prompt), request.output_tokens) for request in requests
-        ]
+        token_ids = PromptGenerator(prompt_seed).token_ids
+        prompts = [(token_ids(request.prompt), request.output_tokens) for request in requests]
         return await self._run(prompts, GREEDY)
 
     def _random_requests(self, lengths: Sequence[int], output: int) -> list[tuple[list[int], int]]:

@@ -76,7 +76,7 @@ def json_settings(values: Mapping[str, object]) -> dict[str, object]:
 
 
 def cpu_threads() -> int:
-    """As many as a graph with one worker gives it."""
+    """As many threads as the worker of a one-worker graph gets."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     return int(chosen) if chosen.isdecimal() and int(chosen) else find_hardware(os.environ).cores
 

@@ -1,4 +1,4 @@
-"""What became of one request. Times are in seconds from the start of the run."""
+"""The measured result of one request. Times are in seconds from the start of the run."""
 
 import itertools
 from typing import Any
@@ -7,7 +7,7 @@ import msgspec
 
 
 class Outcome(msgspec.Struct, kw_only=True):
-    index: int  # of its call in the workload
+    index: int  # of its request in the workload
     due: float  # when it should have gone out; every latency counts from here
     sent: float
     ended: float = 0.0
@@ -34,11 +34,10 @@ class Outcome(msgspec.Struct, kw_only=True):
     @property
     def itls(self) -> list[float]:
         """The time before each token after the first chunk. A chunk's tokens share its wait."""
-        return [
-            share
-            for (before, _), (time, tokens) in itertools.pairwise(self.chunks)
-            for share in [(time - before) / tokens] * tokens
-        ]
+        itls = []
+        for (before, _), (time, tokens) in itertools.pairwise(self.chunks):
+            itls += [(time - before) / tokens] * tokens
+        return itls
 
     @property
     def mean_itl(self) -> float | None:
@@ -48,5 +47,5 @@ class Outcome(msgspec.Struct, kw_only=True):
 
     @property
     def longest_pause(self) -> float | None:
-        pauses = (b[0] - a[0] for a, b in itertools.pairwise(self.chunks))
+        pauses = (time - before for (before, _), (time, _) in itertools.pairwise(self.chunks))
         return max(pauses, default=None)

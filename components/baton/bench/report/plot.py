@@ -17,12 +17,12 @@ from baton.bench.report.table import format_number
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _PERCENTILES = (10, 50, 90, 99, 99.9)
-_LEAST_MS = 0.01  # two chunks can come in one read, and a log scale has no zero
+_MIN_MS = 0.01  # two chunks can come in one read, and a log scale has no zero
 
 
 @contextlib.contextmanager
 def saved_figure(path: Path, title: str) -> Iterator[Figure]:
-    """A page in Baton's style, which is saved at the end."""
+    """A figure in Baton's style, which is saved at the end."""
     style = {
         "text.parse_math": False,  # a name may hold a dollar sign
         "axes.prop_cycle": f"cycler(color={list(_COLOURS)})",
@@ -54,7 +54,7 @@ def _completed(report: RunReport) -> list[Outcome]:
 
 
 def _tail_scale(percentiles: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Each further nine takes as much of the axis as the last."""
+    """Positions on an axis on which p90, p99 and p99.9 are equally far apart."""
     return np.asarray(-np.log10(1 - np.asarray(percentiles) / 100))
 
 
@@ -62,8 +62,8 @@ def _draw_tail(
     axes: Axes, title: str, reports: Sequence[RunReport], times: Callable[[Outcome], list[float]]
 ) -> None:
     for report in reports:
-        values = [max(t * 1e3, _LEAST_MS) for outcome in _completed(report) for t in times(outcome)]
-        highest = _PERCENTILES[-1 if len(values) >= 1000 else -2]
+        values = [max(t * 1e3, _MIN_MS) for outcome in _completed(report) for t in times(outcome)]
+        highest = 99.9 if len(values) >= 1000 else 99
         percentiles = 100 - np.geomspace(100 - _PERCENTILES[0], 100 - highest, 200)
         curve = np.percentile(values, percentiles) if values else percentiles * np.nan
         axes.plot(_tail_scale(percentiles), curve, linewidth=2)

@@ -5,7 +5,7 @@ from typing import Self
 
 from tqdm import tqdm
 
-_LINES = 4
+_LINES = 4  # in a log, one after each equal part of the work
 
 
 class Progress:
@@ -32,7 +32,8 @@ class Progress:
     def advance(self) -> None:
         self._done += 1
         self._bar.update()
-        if self._bar.disable and self._done * _LINES % self._total < _LINES:
+        ends_a_part = self._done * _LINES % self._total < _LINES
+        if self._bar.disable and ends_a_part:
             self._write(f"{self._done}/{self._total} {self._unit}s")
 
     def _write(self, text: str) -> None:

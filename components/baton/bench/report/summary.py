@@ -15,7 +15,7 @@ _BUSY_SHARE = 0.8
 
 
 class Latencies(Protocol):
-    """One request's, in seconds."""
+    """The latencies of one request, in seconds."""
 
     @property
     def ttft(self) -> float: ...
@@ -135,7 +135,7 @@ def summarize(
         good_requests_per_second=good * per_second if has_limits else None,
         good_share=good / len(chosen) if has_limits else None,
         ttft_ms=distribution_ms(outcome.ttft for outcome in done),
-        itl_ms=distribution_ms(gap for outcome in done for gap in outcome.itls),
+        itl_ms=distribution_ms(itl for outcome in done for itl in outcome.itls),
         request_itl_ms=distribution_ms(outcome.mean_itl for outcome in done),
         pause_ms=distribution_ms(outcome.longest_pause for outcome in done),
         latency_ms=distribution_ms(outcome.ended - outcome.due for outcome in done),
@@ -146,7 +146,7 @@ def summarize(
 def caveats(
     requests: Sequence[RequestSpec], outcomes: Sequence[Outcome], summary: Summary
 ) -> list[str]:
-    """Whatever makes the figures mean less than they seem to."""
+    """Notes on anything that makes the figures misleading."""
     done = [(requests[outcome.index], outcome) for outcome in outcomes if outcome.error is None]
     counts = {
         "came without usage, so each chunk counts as one token": sum(
@@ -173,9 +173,8 @@ def caveats(
 def _reusable(
     requests: Sequence[RequestSpec], outcomes: Sequence[Outcome], done: Sequence[Outcome]
 ) -> int:
-    ordered = sorted(
-        (outcome for outcome in outcomes if outcome.error is None), key=lambda outcome: outcome.sent
-    )
+    ordered = [outcome for outcome in outcomes if outcome.error is None]
+    ordered.sort(key=lambda outcome: outcome.sent)
     counts = reusable_tokens([requests[outcome.index] for outcome in ordered])
     by_index = {outcome.index: count for outcome, count in zip(ordered, counts, strict=True)}
     return sum(by_index[outcome.index] for outcome in done)

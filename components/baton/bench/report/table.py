@@ -33,7 +33,10 @@ def format_number(value: float | None) -> str:
     """At least three digits, and no exponent."""
     if not value:
         return _NOTHING if value is None else "0"
-    return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
+    for least, decimals in ((1000, 0), (10, 1), (1, 2)):
+        if value >= least:
+            return f"{value:,.{decimals}f}"
+    return f"{value:,.3f}"
 
 
 def _rows(summaries: Sequence[Summary], indent: str) -> Iterator[list[str]]:

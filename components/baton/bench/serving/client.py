@@ -1,4 +1,4 @@
-"""Sends a workload's calls to an OpenAI server."""
+"""Sends a workload's requests to an OpenAI server."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
@@ -92,7 +92,7 @@ class OpenAIClient:
             outcome.error = self._describe_error(error)
 
     async def _post(self, body: bytes) -> aiohttp.ClientResponse:
-        """llama.cpp closes a connection after a stream without saying so, which is no failure."""
+        """Retry if a reused connection was closed, as llama.cpp does silently after a stream."""
         while True:
             attempt = {"reused": False}
             try:
@@ -137,9 +137,10 @@ async def _note_reuse(_session: object, context: SimpleNamespace, _params: objec
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        hint = " (the key comes from BATON_API_KEY or OPENAI_API_KEY)" * (response.status == 401)
         message = error_message(await _read_body(response)) or response.reason
-        raise StreamError(f"HTTP {response.status}: {message}{hint}")
+        if response.status == 401:
+            message = f"{message} (the key comes from BATON_API_KEY or OPENAI_API_KEY)"
+        raise StreamError(f"HTTP {response.status}: {message}")
 
 
 async def _read_body(response: aiohttp.ClientResponse) -> bytes:

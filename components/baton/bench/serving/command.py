@@ -52,9 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"\n{render_table(reports)}", flush=True)
         if arguments.json:
             content = {"settings": settings, "interrupted": not finished, "runs": reports}
-            write_json(
-                arguments.json, "baton-bench", content | {"calls": _request_records(workload)}
-            )
+            content["calls"] = _request_records(workload)
+            write_json(arguments.json, "baton-bench", content)
     if arguments.plot and any(report.summary.completed for report in reports):
         from baton.bench.report.plot import write_plot  # an extra, and slow to import
 
@@ -75,7 +74,8 @@ def _check_flags(arguments: argparse.Namespace, workload: Workload) -> None:
 
 
 def _run_config(arguments: argparse.Namespace, workload: Workload) -> RunConfig:
-    key = next(filter(None, (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)), None)
+    keys = (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)
+    key = next(filter(None, keys), None)
     if key and not (key.isascii() and key.isprintable()):
         raise BatonError(f"the key in {' or '.join(_KEY_VARIABLES)} must be one line of ASCII")
     options = RequestOptions(arguments.prompts, arguments.extra_body, arguments.timeout, key)
@@ -86,9 +86,11 @@ def _run_config(arguments: argparse.Namespace, workload: Workload) -> RunConfig:
 def _targets(arguments: argparse.Namespace, model: str | None) -> list[Target]:
     """Every graph is checked here, before the first one takes any time."""
     graphs = [_graph_target(name, arguments, model) for name in arguments.graph]
-    urls = arguments.url or ([] if graphs or arguments.peer else [_running_url(arguments)])
-    # Beside a graph or a peer, --model names files, which a server may list by another name.
-    served = arguments.served_model_name or (None if graphs or arguments.peer else model)
+    urls, served = arguments.url, arguments.served_model_name
+    # With --graph or --peer, --model names files, which a server may list by another name.
+    if not graphs and not arguments.peer:
+        urls = urls or [_running_url(arguments)]
+        served = served or model
     targets: list[Target] = [*graphs]
     targets += [UrlTarget(urlsplit(url).netloc, url, served) for url in urls]
     if arguments.peer:
@@ -98,7 +100,7 @@ def _targets(arguments: argparse.Namespace, model: str | None) -> list[Target]:
 
 def _graph_target(name: str, arguments: argparse.Namespace, model: str | None) -> GraphTarget:
     wanted = {
-        "DYN_TRTLLM_LOAD_FORMAT": arguments.shape and "dummy",
+        "DYN_TRTLLM_LOAD_FORMAT": "dummy" if arguments.shape else None,
         "BATON_DTYPE": arguments.dtype,
         "BATON_DEVICE": arguments.device,
     }

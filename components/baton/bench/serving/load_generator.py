@@ -13,7 +13,7 @@ Send = Callable[[bytes, Outcome, Clock], Awaitable[None]]
 
 
 class LoadGenerator:
-    """`record` gets each outcome as its request ends, so a cancelled run keeps what had finished."""
+    """`record` gets each outcome at once, so a cancelled run keeps what had finished."""
 
     def __init__(
         self,

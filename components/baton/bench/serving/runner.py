@@ -1,4 +1,4 @@
-"""Plays one workload against each target, with a progress bar, and keeps what came of it."""
+"""Runs one workload against each target, with a progress bar, and keeps the outcomes."""
 
 import asyncio
 import sys
@@ -44,10 +44,9 @@ class Runner:
                 if self._verbose:
                     tqdm.write(line, sys.stderr)
 
+            observer = Observer(record, progress.show_phase, log, run.details)
             try:
-                await target.run(
-                    self._config, Observer(record, progress.show_phase, log, run.details)
-                )
+                await target.run(self._config, observer)
             except BatonError as error:
                 run.failure = str(error)
 

@@ -115,13 +115,14 @@ class StreamReader:
         if choice.finish_reason in _FAILED:
             raise StreamError(f"in mid-stream: the finish reason is {choice.finish_reason!r}")
         tokens = int(choice.has_text)
-        # A running count is exact. One that comes only with the end says nothing of this chunk.
+        # Usage in every chunk gives this one's exact size. Usage only in the last chunk does not.
         if usage and usage.completion_tokens and (self._counted or not self._outcome.chunks):
             tokens = usage.completion_tokens - self._counted
             self._counted = max(self._counted, usage.completion_tokens)
         if tokens > 0:
             self._outcome.chunks.append((now, tokens))
-        self._finished |= bool(choice.finish_reason)
+        if choice.finish_reason:
+            self._finished = True
 
 
 def error_message(body: bytes) -> str:

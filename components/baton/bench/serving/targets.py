@@ -1,4 +1,4 @@
-"""What a workload can be played against: a URL, a graph that is started for it, or a peer."""
+"""What a workload can run against: a URL, a graph that is started for it, or the baseline."""
 
 import functools
 import time
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from baton.bench.jobs import BASELINE_MODULE, BaselineJob, BaselineResult, ModelOptions, run_job
+from baton.bench.jobs import BaselineJob, BaselineResult, ModelOptions, run_job
 from baton.bench.report.outcome import Outcome
 from baton.bench.serving.client import RequestOptions, connect
 from baton.bench.serving.load_generator import LoadGenerator
@@ -41,22 +41,19 @@ class Observer:
 class UrlTarget:
     name: str
     url: str  # ends in /v1
-    model: str | None  # None is the server's only one
+    model: str | None  # None means the server's only model
 
     async def run(self, config: RunConfig, observer: Observer) -> None:
         async with connect(self.url, config.options) as client:
             model = self.model or await client.only_model()
             observer.details.update(url=self.url, model=model)
-            make_body = functools.partial(
-                client.request_body, model, _prompt_generator(config, model)
-            )
+            generator = _prompt_generator(config, model)
+            make_body = functools.partial(client.request_body, model, generator)
             observer.show_phase("warming up")
-            warm_up_outcomes: list[Outcome] = []
-            await LoadGenerator(
-                config.warm_up, make_body, client.send, warm_up_outcomes.append
-            ).run()
-            if warm_up_outcomes and all(outcome.error for outcome in warm_up_outcomes):
-                raise BatonError(f"no warm-up request succeeded: {warm_up_outcomes[0].error}")
+            warm_up: list[Outcome] = []
+            await LoadGenerator(config.warm_up, make_body, client.send, warm_up.append).run()
+            if warm_up and all(outcome.error for outcome in warm_up):
+                raise BatonError(f"no warm-up request succeeded: {warm_up[0].error}")
             observer.show_phase("measuring")
             started, cpu_started = time.perf_counter(), time.process_time()
             await LoadGenerator(config.workload, make_body, client.send, observer.record).run()
@@ -85,7 +82,7 @@ class GraphTarget:
                 observer.show_phase("stopping")
 
     def _processes(self) -> list[dict[str, Any]]:
-        """Of the environment only the placement, since the rest may hold secrets."""
+        """Only threads and GPUs are taken from the environment, since it may hold secrets."""
         return [
             {
                 "name": launch.name,
@@ -106,14 +103,14 @@ class BaselineTarget:
 
     async def run(self, config: RunConfig, observer: Observer) -> None:
         def record(result: BaselineResult) -> None:
-            if result.round == 1:
+            if result.round == 1:  # round 0 is the warm-up
                 observer.record(result.outcome)
 
         observer.details.update(peer=self.model_options, threads=self.threads)
         observer.show_phase("loading, warming up and measuring")
         rounds = [config.warm_up, config.workload]
         job = BaselineJob(self.model_options, rounds, config.prompt_seed, config.tokenizer)
-        await run_job(BASELINE_MODULE, job, BaselineResult, record, self.threads, observer.log)
+        await run_job(job, BaselineResult, record, self.threads, observer.log)
 
 
 Target = UrlTarget | GraphTarget | BaselineTarget

@@ -19,7 +19,6 @@ from baton.bench.workloads.trace_values import TIME_UNITS
 from baton.bench.workloads.workload import (
     MAX_REQUESTS,
     MAX_TOKENS,
-    Arrivals,
     RequestSpec,
     Workload,
     arrival_times,
@@ -91,7 +90,7 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
     )
     for name, (read, metavar, text) in _FIELDS.items():
         group.add_argument(
-            _flag_name(name), type=read, metavar=metavar, help=text + _defaults_help(name)
+            _flag(name), type=read, metavar=metavar, help=text + _defaults_help(name)
         )
     group.add_argument("--time-unit", choices=TIME_UNITS, help="of a trace's times, if numbers")
     group.add_argument("--seed", type=int, default=0, help="for lengths, order and arrivals")
@@ -108,16 +107,13 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def dataset_from(arguments: argparse.Namespace) -> Dataset:
-    implied = "trace" if arguments.trace else "shifting" if arguments.phase else "fixed"
-    kind = arguments.workload = arguments.workload or implied
+    kind = arguments.workload = arguments.workload or _implied_kind(arguments)
     values = vars(arguments)
     names = (*_FIELDS, "time_unit", "phase")
     given = {name: values[name] for name in names if values[name] is not None}
     for name in given:
         if kind not in (kinds := _defaults_by_kind(name)):
-            raise BatonError(
-                f"{_flag_name(name)} is for --workload {' or '.join(kinds)}, not {kind}"
-            )
+            raise BatonError(f"{_flag(name)} is for --workload {' or '.join(kinds)}, not {kind}")
     if kind == "trace" and not arguments.trace:
         raise BatonError("--workload trace needs --trace FILE")
     if kind == "shifting" and not arguments.phase:
@@ -130,15 +126,19 @@ def dataset_from(arguments: argparse.Namespace) -> Dataset:
     return dataset
 
 
+def _implied_kind(arguments: argparse.Namespace) -> str:
+    if arguments.trace:
+        return "trace"
+    return "shifting" if arguments.phase else "fixed"
+
+
 def workload_from(dataset: Dataset, arguments: argparse.Namespace) -> Workload:
     workload = _paced(dataset.sample(arguments.seed), arguments)
     if isinstance(dataset, Mixed):
         workload = dataset.with_long_prompts(workload, arguments.seed)
-    if any(
-        max(request.input_tokens, request.output_tokens) > MAX_TOKENS
-        for request in workload.requests
-    ):
-        raise BatonError(f"a prompt or an answer would have over {MAX_TOKENS:,} tokens")
+    for request in workload.requests:
+        if max(request.input_tokens, request.output_tokens) > MAX_TOKENS:
+            raise BatonError(f"a prompt or an answer would have over {MAX_TOKENS:,} tokens")
     return workload
 
 
@@ -148,10 +148,9 @@ def _paced(requests: list[RequestSpec], arguments: argparse.Namespace) -> Worklo
     if arguments.time_scale and (arguments.rate or arguments.concurrency):
         raise BatonError("--time-scale has no effect beside --rate or --concurrency")
     if arguments.rate:
-        arrivals: Arrivals = arguments.arrivals or "poisson"
-        return open_loop(
-            requests, arrival_times(len(requests), arguments.rate, arrivals, arguments.seed)
-        )
+        arrivals = arguments.arrivals or "poisson"
+        times = arrival_times(len(requests), arguments.rate, arrivals, arguments.seed)
+        return open_loop(requests, times)
     if (arguments.trace or arguments.phase) and not arguments.concurrency:
         return Workload(tuple(requests))
     return closed_loop(requests, arguments.concurrency or _DEFAULT_CONCURRENCY)
@@ -175,5 +174,5 @@ def _defaults_help(name: str) -> str:
     return f" ({', '.join(shown)})" if shown else ""
 
 
-def _flag_name(name: str) -> str:
+def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""Turns a prompt's spans into token ids, or into text of exactly as many tokens."""
+"""Turns a prompt's segments into token ids, or into text of exactly as many tokens."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ _MIN_PLAIN_TOKENS = 16
 
 
 class PromptGenerator:
-    """A span's tokens depend on its key and the seed alone."""
+    """A segment's tokens depend on its key and the seed alone."""
 
     def __init__(self, seed: int, tokenizer: Tokenizer | None = None) -> None:
         self._seed = seed
@@ -50,7 +50,7 @@ def load_tokenizer(model: str) -> Tokenizer:
 
 
 def _plain_ids(tokenizer: Tokenizer) -> list[int]:
-    """Tokens that come back as themselves from text, in any order."""
+    """Tokens that decoding and encoding again leaves unchanged, in any order."""
 
     def round_trips(ids: list[int]) -> bool:
         return bool(tokenizer.encode(tokenizer.decode(ids), add_special_tokens=False).ids == ids)

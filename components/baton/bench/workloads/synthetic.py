@@ -1,7 +1,7 @@
-"""Made-up workloads. Each is a pure function of its fields and a seed."""
+"""Synthetic datasets. Each is a pure function of its fields and a seed."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.bench.workloads.workload import (
     MAX_REQUESTS,
@@ -86,7 +86,7 @@ class MultiTurn:
     def sample(self, seed: int) -> list[RequestSpec]:
         rng = random.Random(seed)
         requests: list[RequestSpec] = []
-        latest: dict[int, int] = {}
+        latest: dict[int, int] = {}  # the index of each conversation's last turn
         for turn in range(self.turns):
             # A new order each round: a fixed one could fall in step with round-robin.
             for number in rng.sample(range(self.conversations), self.conversations):
@@ -118,13 +118,11 @@ class Mixed(Fixed):
     long_output_tokens: LengthRange = LengthRange(8, 8)
 
     def sample(self, seed: int) -> list[RequestSpec]:
-        return [
-            RequestSpec(c.prompt, c.output_tokens, group="stream") for c in super().sample(seed)
-        ]
+        return [replace(request, group="stream") for request in super().sample(seed)]
 
     def with_long_prompts(self, streams: Workload, seed: int) -> Workload:
         rng = random.Random(f"long {seed}")
-        # None comes at 0, when no stream runs yet.
+        # The arrival at 0 is left out, since no stream runs by then.
         times = arrival_times(self.long_requests + 1, self.long_rate, "even", seed)[1:]
         long = (
             RequestSpec(
@@ -174,10 +172,12 @@ class Shifting:
     def _arrivals(self, number: int, rng: random.Random) -> list[float]:
         phase, ramp = self.phase[number], self.ramp_seconds
         start = sum(earlier.seconds for earlier in self.phase[:number])
-        rise, fall = ramp * (number > 0), ramp * (number < len(self.phase) - 1)
+        rise = ramp if number > 0 else 0
+        fall = ramp if number < len(self.phase) - 1 else 0
         first, last = start - rise / 2, start + phase.seconds + fall / 2
         times, now = [], first
         while (now := now + rng.expovariate(phase.rate)) < last:
+            # Within a ramp, only a share of the arrivals is kept.
             share = min((now - first) / rise if rise else 1, (last - now) / fall if fall else 1)
             if rng.random() < share:
                 times.append(now)

@@ -20,7 +20,7 @@ class Replay:
     hash_tokens: int = 512
 
     def sample(self, seed: int) -> list[RequestSpec]:
-        """Nothing is drawn, so the seed has no effect."""
+        """Nothing is random, so the seed has no effect."""
         rows = read_trace(self.trace, self.requests, self.time_unit)
         output_scale = self.output_scale or self.length_scale
         return [
@@ -33,7 +33,7 @@ class Replay:
         ]
 
     def _prompt(self, row: Row, index: int) -> tuple[Segment, ...]:
-        """Blocks shrink with the prompt, so the share of it that is a known prefix stays."""
+        """Blocks are scaled with the prompt, so that the same share of it is a known prefix."""
         if len(row.hash_ids) > row.input_tokens // self.hash_tokens + 1:
             raise BatonError(
                 f"{self.trace}:{row.line}: {len(row.hash_ids)} hash ids are too many for "

@@ -28,7 +28,8 @@ class CellError(Exception):
 
 
 def read_counts(cells: Sequence[Cell]) -> list[int]:
-    # Beside a plain 374, 1.000 is a thousand. Beside 374.000 alone, it might be one.
+    # If another cell is a plain 374, then 1.000 is a thousand. If all look like 374.000, the dot
+    # may be a decimal point.
     has_plain = any(text.isdecimal() for _, text in cells)
     return [_count(line, text, has_plain) for line, text in cells]
 
@@ -47,7 +48,8 @@ def read_hash_ids(line: int, value: object) -> tuple[int, ...]:
 def read_seconds(cells: Sequence[Cell], unit: str | None, usual_unit: str | None) -> list[float]:
     """Seconds from the earliest. `unit` is the user's, and `usual_unit` the format's."""
     are_numbers = [bool(_NUMBER.fullmatch(text)) for _, text in cells[:9]]
-    if 2 * sum(are_numbers) <= len(are_numbers):  # most decide, so that an error names the odd one
+    # The majority decides between numbers and dates, so that an error names the cell that differs.
+    if 2 * sum(are_numbers) <= len(are_numbers):
         return _date_offsets(cells)
     numbers = [_number(*cell) for cell in cells]
     first = min(numbers)

@@ -1,4 +1,4 @@
-"""What a benchmark sends, and when. Pure, and free of tokens, so a simulator can play it too."""
+"""What a benchmark sends, and when. It holds lengths and no tokens, so it can be simulated too."""
 
 import itertools
 import random
@@ -22,12 +22,10 @@ class Segment:
 
 @dataclass(frozen=True, slots=True)
 class RequestSpec:
-    """One request."""
-
     prompt: tuple[Segment, ...]
     output_tokens: int
-    arrival: float | None = None  # seconds from the start; None goes when a slot is free
-    after: int | None = None  # the index of an earlier call, which must have ended first
+    arrival: float | None = None  # seconds from the start; with None it waits for a free slot
+    after: int | None = None  # the index of an earlier request, which must have ended first
     group: str = ""  # a report has separate figures for each group
 
     @property
@@ -37,10 +35,10 @@ class RequestSpec:
 
 @dataclass(frozen=True)
 class Workload:
-    """A free slot takes the first call that has no arrival time and waits for no other."""
+    """A free slot takes the first request that has no arrival time and waits for no other."""
 
     requests: tuple[RequestSpec, ...]
-    concurrency: int = 1  # the number of slots; a call with an arrival time needs none
+    concurrency: int = 1  # the number of slots; a request with an arrival time needs none
 
 
 def arrival_times(count: int, rate: float, arrivals: Arrivals, seed: int) -> list[float]:
@@ -61,19 +59,20 @@ def closed_loop(requests: Sequence[RequestSpec], concurrency: int) -> Workload:
 
 def warm_up_for(workload: Workload, count: int) -> Workload:
     """Prompts as long as the first ones, with which they share no prefix, and short answers."""
-    requests = (
-        RequestSpec(
-            (Segment(f"warm-up {index}", request.input_tokens),), min(request.output_tokens, 8)
-        )
-        for index, request in zip(range(count), itertools.cycle(workload.requests))
-    )
+    requests = []
+    for index, request in zip(range(count), itertools.cycle(workload.requests)):
+        prompt = (Segment(f"warm-up {index}", request.input_tokens),)
+        requests.append(RequestSpec(prompt, min(request.output_tokens, 8)))
     return Workload(tuple(requests), workload.concurrency)
 
 
 def reusable_tokens(requests: Sequence[RequestSpec]) -> list[int]:
-    """For each call, the prompt tokens that an endless cache with one-token blocks would hold."""
-    longest: dict[tuple[int, str], int] = {}  # by the prefix before a span, and the span's key
-    prefixes: dict[tuple[int, Segment], int] = {}
+    """For each request, the prompt tokens that an ideal prefix cache would already hold.
+
+    Such a cache has no limit to its size, and blocks of one token.
+    """
+    longest: dict[tuple[int, str], int] = {}  # by the prefix before a segment, and its key
+    prefixes: dict[tuple[int, Segment], int] = {}  # a number for each distinct prefix
     counts = []
     for request in requests:
         prefix = count = 0
@@ -93,8 +92,9 @@ def describe(workload: Workload) -> str:
     pace = [f"{workload.concurrency} at a time"] if len(times) < len(requests) else []
     if times:
         pace.append(f"{len(times):,} arriving over {max(times):,.3f} s")
+    noun = "requests" if len(requests) > 1 else "request"
     return (
-        f"{len(requests):,} request{'s' * (len(requests) > 1)}, {' and '.join(pace)}; "
+        f"{len(requests):,} {noun}, {' and '.join(pace)}; "
         f"{inputs:,} tokens in ({sum(reusable_tokens(requests)) / inputs:.0%} reusable), "
         f"{sum(request.output_tokens for request in requests):,} out"
     )
