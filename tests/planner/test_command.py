@@ -32,7 +32,7 @@ def test_it_prints_writes_and_draws_every_layout_without_torch(tmp_path):
     done = subprocess.run(
         [*python, *flags], cwd=tmp_path, capture_output=True, text=True, check=True
     )
-    assert "builtin.scheduler" in done.stderr
+    assert "builtin.core.scheduler" in done.stderr
     assert "torch" not in done.stderr
     assert "simulating: 9/9 layouts" in done.stderr
     assert done.stdout.startswith("Simulated: 3 x llama-3.1-8b in bfloat16 on NVIDIA H100")

@@ -19,6 +19,7 @@ from baton.bench.workloads.trace_values import TIME_UNITS
 from baton.bench.workloads.workload import (
     MAX_REQUESTS,
     MAX_TOKENS,
+    Arrivals,
     RequestSpec,
     Workload,
     arrival_times,
@@ -148,7 +149,7 @@ def _paced(requests: list[RequestSpec], arguments: argparse.Namespace) -> Worklo
     if arguments.time_scale and (arguments.rate or arguments.concurrency):
         raise BatonError("--time-scale has no effect beside --rate or --concurrency")
     if arguments.rate:
-        arrivals = arguments.arrivals or "poisson"
+        arrivals: Arrivals = arguments.arrivals or "poisson"
         times = arrival_times(len(requests), arguments.rate, arrivals, arguments.seed)
         return open_loop(requests, times)
     if (arguments.trace or arguments.phase) and not arguments.concurrency:
