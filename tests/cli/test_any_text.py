@@ -156,6 +156,7 @@ def many(template, count):
     ],
     ids=lambda value: str(value)[:20],
 )
+@pytest.mark.slow
 def test_a_graph_past_a_limit_is_refused(text, sets, message):
     with pytest.raises(BatonError, match=message):
         parse_graph(text, Path("g"), {"BIG": "a" * 10**5}, sets)

@@ -69,10 +69,16 @@ class Engines:
         return await split_answer(self.prefill, self.decode, asked)
 
 
+def pairing(engine, client):
+    """A child process takes seconds to start, and each pairing needs three engines."""
+    is_slow = client == "child-process" and engine != "builtin"
+    return pytest.param((engine, client), marks=[pytest.mark.slow] if is_slow else [])
+
+
 @pytest_asyncio.fixture(
     scope="module",
     loop_scope="module",
-    params=[(engine, client) for engine in ENGINES for client in CLIENTS],
+    params=[pairing(engine, client) for engine in ENGINES for client in CLIENTS],
     ids="-".join,
 )
 async def started(request, tiny_model):

@@ -4,6 +4,8 @@ import json
 import re
 import socket
 
+import pytest
+
 from tests.support.graphs import split
 from tests.support.processes import free_port, run_module
 from tests.support.rendering import write_graph
@@ -23,6 +25,7 @@ def test_a_sound_machine_without_a_gpu_passes(tmp_path):
     assert float(speed[1]) > 0
 
 
+@pytest.mark.slow
 def test_each_failure_and_a_slow_path_come_with_a_fix(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -3,8 +3,11 @@
 import json
 
 import jsonschema
+import pytest
 
 from tests.support.replies import ask
+
+pytestmark = pytest.mark.quick
 
 CITY = {
     "type": "object",

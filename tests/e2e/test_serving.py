@@ -13,6 +13,8 @@ from tests.support.forward_passes import check_one_split_request
 from tests.support.graphs import ENDLESS, http_get
 from tests.support.processes import run_module, wait_until
 
+pytestmark = pytest.mark.quick
+
 WORKERS = ("prefill-0", "decode-0")
 
 

@@ -37,6 +37,7 @@ def largest(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_largest_graph_is_admitted(largest):
     validate(largest)
     components = largest["spec"]["components"]

@@ -131,6 +131,7 @@ def test_it_runs_on_open_mpi_4_where_it_can_with_no_binding_to_a_core(tmp_path, 
 
 
 @pytest.mark.parametrize(("release", "llguidance"), [("1.3.0rc29", "0.7.29"), ("1.4.0", "1.9")])
+@pytest.mark.slow
 def test_pip_keeps_the_images_own_torch_and_tensorrt_llm(tmp_path, release, llguidance):
     image = Image(tmp_path, release)
     image.prepare()

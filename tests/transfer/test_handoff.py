@@ -155,6 +155,7 @@ async def test_a_pull_after_its_lease_is_thrown_away(kit, whole, decode, caplog)
     assert "lease had ended" in warning
 
 
+@pytest.mark.slow
 async def test_a_frozen_then_dead_peer(kit, whole, decode, caplog):
     async with running(kit.spec("prefill"), ChildProcessClient) as prefill:
         batches = watch_batches(decode)
@@ -205,6 +206,7 @@ async def test_a_ticket_that_points_outside_the_peers_pool_is_recomputed(whole, 
     await until_idle(prefill, decode)
 
 
+@pytest.mark.slow
 async def test_a_stuck_read_that_leaves_no_room_holds_up_nobody_else(kit):
     async with (
         running(kit.spec("prefill"), ChildProcessClient) as prefill,

@@ -25,6 +25,7 @@ def one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+@pytest.mark.slow
 def test_it_reports_each_figure(tiny_model, tmp_path, capsys):
     path = tmp_path / "engine.json"
     more = ["--peer", "transformers", "--generate", "3", "10-30", "5", "--json", str(path)]

@@ -206,6 +206,7 @@ async def test_more_guided_requests_than_processes_all_finish(engine):
     assert len(server.children()) <= 4 + 16
 
 
+@pytest.mark.slow
 async def test_no_process_outlives_a_killed_engine(tiny_model):
     async with running(BuiltinKit(tiny_model).spec(), ChildProcessClient) as engine:
         await answer(engine, guided())

@@ -115,6 +115,7 @@ def assert_attention_matches(case, batch, dtype, qk_norm=None):
     ("heads", "kv_heads", "head_dim", "block_size", "qk_norm"),
     [(4, 1, 128, 32, False), (6, 2, 64, 16, True), (2, 2, 80, 24, True)],
 )
+@pytest.mark.slow
 def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, block_size, qk_norm):
     case = attention_case(DECODE_ROWS + PREFILL_SPANS, heads, kv_heads, head_dim, block_size, dtype)
     norm = (torch.rand(2, head_dim) + 0.5).to(dtype).float() if qk_norm else None
@@ -123,6 +124,7 @@ def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, block_size
 
 @each_dtype
 @pytest.mark.parametrize("padding", [2, 7], ids=["small-batch", "large-batch"])
+@pytest.mark.slow
 def test_padding_rows_of_a_graph_store_nothing(dtype, padding):
     case = attention_case(DECODE_ROWS, 4, 2, 16, 32, dtype)
     packed = torch.from_numpy(pack(case.spans, 32, padding)).to(DEVICE)

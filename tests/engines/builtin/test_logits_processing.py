@@ -162,6 +162,7 @@ async def test_the_processor_in_the_docs_works(engine, tiny_model, tmp_path, mon
         assert repeats(await tokens(steered, asked)) == 0 < repeats(await tokens(engine, asked))
 
 
+@pytest.mark.slow
 async def test_the_deepest_guides_that_pass_the_limit_do_not_crash_the_engine(tiny_model):
     count = 8000
     rules = "".join(f"T{index}: T{index + 1}\n" for index in range(count))
