@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from baton.errors import BatonError
 from baton.settings.schema.yaml_file import (
     MAX_BYTES,
-    check_keys,
     parse_yaml,
     place_of,
     read_yaml,
@@ -26,7 +25,9 @@ VALUE = {"name": "café", "cache": {"size": 8, "reuse": True}}
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.encode("utf-16-le"),
         CLEAN.encode("utf-32"),
+        ("\ufeff" + CLEAN).encode("utf-32-be"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", " \t\r\n").encode(),
@@ -61,6 +62,9 @@ def test_an_empty_file_is_an_empty_mapping(text):
         (".5", 0.5),
         ("True", True),
         ("~", None),
+        ("!!int x", "x"),
+        ("<<", "<<"),
+        (r'"caf\udce9"', b"caf\xe9".decode(errors="surrogateescape")),
     ],
 )
 def test_scalars(written, value):
@@ -73,6 +77,12 @@ def test_merged_keys_keep_their_line_and_spelling_and_lose_to_own_keys():
     assert file["b"] == {"v": 1.1, "n": 2}
     assert (place_of(file["b"], "v", ""), place_of(file["b"], "n", "")) == ("f:2", "f:5")
     assert spelling_of(file["b"], "v") == "1.10"
+
+
+@pytest.mark.parametrize("merges", ["<<: [*a, *b]", "<<: *a, <<: *b"])
+def test_merged_keys_follow_own_keys_and_the_first_merge_wins(merges):
+    file = parse_yaml(f"a: &a {{x: 1, y: 1}}\nb: &b {{y: 2, z: 2}}\nc: {{{merges}, w: 3}}", "f")
+    assert list(file["c"].items()) == [("w", 3), ("x", 1), ("y", 1), ("z", 2)]
 
 
 @pytest.mark.parametrize(
@@ -93,6 +103,7 @@ def test_merged_keys_keep_their_line_and_spelling_and_lose_to_own_keys():
         ("a:\n  <<: 3", "f:2: '<<' needs a mapping"),
         ("a: 1\nb: \x00", "f:2: found a control character"),
         ("a: &a [*a]", "f:1: .* an alias contains itself"),
+        (f"a: &a {'[' * 30}{']' * 30}\nb: {'[' * 30}*a{']' * 30}", "f:1: nested more than 50"),
         ("a: " + "[" * 2000, "f: nested more than 50"),
     ],
     ids=lambda text: text[:20],
@@ -122,11 +133,6 @@ def test_an_unreadable_file_is_refused(tmp_path, data, message):
         (tmp_path / "f").write_bytes(data)
     with pytest.raises(BatonError, match=message):
         read_yaml(tmp_path / "f")
-
-
-def test_an_unknown_key_names_its_line_and_the_nearest_key():
-    with pytest.raises(BatonError, match="f:2: unknown key 'replics'; did you mean 'replicas'"):
-        check_keys(parse_yaml("role: a\nreplics: 2", "f"), ["role", "replicas"])
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

@@ -1,6 +1,5 @@
 """Reads Mooncake's JSONL and Azure's CSV, also after an editor or a spreadsheet has saved them."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -103,9 +102,8 @@ def _read_text(path: Path) -> str:
         raise BatonError(f"cannot read the trace {path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise BatonError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB; keep its first rows")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Every value that counts is ASCII, so the rest may be in any code page.
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:
         raise BatonError(f"{path} is not text; unpack it, or save it as CSV or JSONL in UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

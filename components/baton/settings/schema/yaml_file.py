@@ -1,16 +1,14 @@
 """Reads YAML and JSON files as people save them, and remembers the line of every key."""
 
-import codecs
 import json
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import yaml
 
 from baton.errors import BatonError
-from baton.settings.schema.spelling import suggestion
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 200_000  # counted after aliases are expanded
@@ -18,16 +16,15 @@ MAX_CHARACTERS = MAX_BYTES  # likewise
 MAX_DEPTH = 50
 MAX_KEY_LENGTH = 1024  # YAML's own limit for a key that is written in the usual way
 
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+_TAG = "tag:yaml.org,2002:"
+# The types of unquoted scalars. `no`, `0755`, `12:30` and dates stay text, unlike in YAML 1.1.
+_SCALAR_PATTERNS = {
+    "null": r"(?ai:null|~|)",
+    "bool": r"(?ai:true|false)",
+    "int": r"[-+]?(0|[1-9](_?[0-9]){0,99})",
+    "float": r"[-+]?(0|[1-9][0-9]{0,99}|(?=\.[0-9]))(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?",
 }
-_INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99})")
-_DECIMAL = re.compile(r"[-+]?(0|[1-9][0-9]{0,99}|(?=\.[0-9]))(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_PLAIN_TAGS = ("str", "seq", "map", *_SCALAR_PATTERNS)
 _LINE_START = re.compile(r"^([ \xa0]*)([\w.-]+:[ \t\xa0]+)?")
 _SURROGATE_PAIR = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 # Those from U+DC80 to U+DCFF stand for bytes of a path or a variable that are not UTF-8.
@@ -37,7 +34,6 @@ _FOREIGN_LINES = {
     "```": "remove the Markdown fence",
     "//": "start a comment with '#', not with '//'",
 }
-_PLAIN_TAGS = ("str", "seq", "map", "int", "float", "bool", "null")
 
 
 class Section(dict[Any, Any]):
@@ -63,7 +59,7 @@ def read_yaml(path: Path) -> Section:
 
 
 def read_text(path: Path) -> str:
-    """A file's text, from UTF-8 or from any Unicode encoding with a byte order mark."""
+    """A file's text, from UTF-8, UTF-16 or UTF-32."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -73,9 +69,8 @@ def read_text(path: Path) -> str:
         raise BatonError(f"{str(path)!r} cannot name a file here: {error}") from None
     if len(data) > MAX_BYTES:
         raise BatonError(f"{path}: the file is larger than the limit of {MAX_BYTES >> 20} MiB")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BatonError(f"{path}:{line}: not valid Unicode text; save the file as UTF-8") from None
@@ -83,20 +78,15 @@ def read_text(path: Path) -> str:
 
 def parse_yaml(text: str, source: str) -> Section:
     """Like `read_yaml`, for text that came from `source`."""
-    builder = _Builder(source)
-    documents = [
-        (node, value)
-        for node in _compose(text, source)
-        if (value := builder.build(node)) is not None
-    ]
+    documents = _documents(text, source)
     if not documents:
         return Section(f"{source}:1")
     if len(documents) > 1:
-        place = builder.place(documents[1][0])
+        place = documents[1][0]
         raise BatonError(f"{place}: a second document starts here; keep one, and remove the '---'")
-    node, value = documents[0]
+    place, value = documents[0]
     if not isinstance(value, Section):
-        raise BatonError(f"{builder.place(node)}: expected 'key: value' lines at the top level")
+        raise BatonError(f"{place}: expected 'key: value' lines at the top level")
     return value
 
 
@@ -111,21 +101,10 @@ def spelling_of(mapping: Mapping[Any, Any], key: object) -> str:
     return str(mapping[key]) if written is None else written
 
 
-def check_keys(mapping: Mapping[Any, Any], valid: Collection[str], fallback: str = "") -> None:
-    """Refuse the first key that is not valid, naming its line and the nearest valid key."""
-    for key in mapping:
-        if key not in valid:
-            place = place_of(mapping, key, fallback)
-            raise BatonError(f"{place}: unknown key {key!r}{suggestion(key, valid)}")
-
-
-def read_scalar(text: str) -> bool | int | float | str | None:
-    """An unquoted scalar. `no`, `0755`, `12:30` and dates stay text, unlike in YAML 1.1."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    return float(text) if _DECIMAL.fullmatch(text) else text
+def read_scalar(text: str) -> Any:
+    """The value that `text` has in a file, without quotes."""
+    loader = _Loader("", "")
+    return loader.construct_object(loader.retag(yaml.ScalarNode("", text)))
 
 
 def whole_characters(text: str) -> str:
@@ -138,8 +117,12 @@ def whole_characters(text: str) -> str:
     return text
 
 
-class _Composer(yaml.BaseLoader):
-    """Adds up the expanded size as it reads, so that it stops as soon as a limit is passed."""
+class _Loader(yaml.SafeLoader):
+    """Builds a `Section` of each mapping, and stops as soon as the file passes a limit."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(_TAG + tag, re.compile(rf"{form}\Z")) for tag, form in _SCALAR_PATTERNS.items()]
+    }
 
     def __init__(self, text: str, source: str) -> None:
         super().__init__(text)
@@ -147,18 +130,20 @@ class _Composer(yaml.BaseLoader):
         self._values = self._characters = self._depth = 0
         self._sizes: dict[yaml.Node, tuple[int, int]] = {}
 
-    def documents(self) -> list[yaml.Node]:
+    def documents(self) -> list[tuple[str, Any]]:
+        """The place and the value of each document that is not empty."""
         nodes: list[Any] = []
         try:
             while self.check_node():
                 nodes.append(self.get_node())
         except (ValueError, OverflowError):  # PyYAML passes these on from `chr` and `int`
-            self._refuse(self.line, "not valid YAML: an escape or a number is out of range")
-        return nodes
+            self._refuse(self.get_mark(), "not valid YAML: an escape or a number is out of range")
+        nodes = [node for node in nodes if node.tag != _TAG + "null"]
+        return [(self._place(node.start_mark), self.construct_object(node)) for node in nodes]
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
-        line, values, characters = event.start_mark.line, self._values, self._characters
+        mark, values, characters = event.start_mark, self._values, self._characters
         if self._depth > MAX_DEPTH:
             raise RecursionError
         self._depth += 1
@@ -169,26 +154,94 @@ class _Composer(yaml.BaseLoader):
             self._values += 1
             self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
             self._sizes[node] = self._values - values, self._characters - characters
+            self._check(node)
         elif node in self._sizes:
             self._values += self._sizes[node][0]
             self._characters += self._sizes[node][1]
         else:
-            self._refuse(line, "this nests without end: an alias contains itself")
+            self._refuse(mark, "this nests without end: an alias contains itself")
         if self._values > MAX_VALUES:
-            self._refuse(line, f"the file expands to more than {MAX_VALUES:,} values")
+            self._refuse(mark, f"the file expands to more than {MAX_VALUES:,} values")
         if self._characters > MAX_CHARACTERS:
-            self._refuse(line, f"the file expands to more than {MAX_CHARACTERS >> 20} MiB of text")
+            self._refuse(mark, f"the file expands to more than {MAX_CHARACTERS >> 20} MiB of text")
         return node
 
-    def _refuse(self, line: int, problem: str) -> NoReturn:
-        raise BatonError(f"{self._source}:{line + 1}: {problem}") from None
+    def retag(self, node: Any) -> Any:
+        """Give a node the type that its form has, whatever tag was written before it."""
+        is_plain = isinstance(node, yaml.ScalarNode) and not node.style
+        node.tag = self.resolve(type(node), node.value, (is_plain, False))  # type: ignore[no-untyped-call]
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = True) -> Any:
+        if len(self.recursive_objects) > MAX_DEPTH:  # aliases can nest deeper than the text does
+            self._refuse(node.start_mark, f"nested more than {MAX_DEPTH} levels deep")
+        self.constructed_objects.clear()  # so that each use of an anchor gets a copy of its own
+        return super().construct_object(node, deep=True)
+
+    def construct_section(self, node: yaml.Node) -> Section:
+        section = Section(self._place(node.start_mark))
+        for key_node, value_node in node.value:
+            if (key := self.construct_object(key_node)) not in section:  # the first one wins
+                section[key] = self.construct_object(value_node)
+                section.places[key] = self._place(key_node.start_mark)
+                if isinstance(value_node, yaml.ScalarNode):
+                    section.spellings[key] = value_node.value
+        return section
+
+    def _check(self, node: yaml.Node) -> None:
+        if node.tag.removeprefix(_TAG) not in _PLAIN_TAGS:
+            problem = f"the tag {node.tag!r} is not supported; write a plain value"
+            self._refuse(node.start_mark, problem)
+        self.retag(node)
+        if isinstance(node, yaml.MappingNode):
+            self._check_keys(node)
+            self._merge(node)
+        elif isinstance(node, yaml.ScalarNode):
+            try:
+                node.value = whole_characters(node.value)
+            except ValueError as error:
+                self._refuse(node.start_mark, str(error))
+
+    def _check_keys(self, mapping: yaml.MappingNode) -> None:
+        lines: dict[Any, int] = {}
+        for node, _ in mapping.value:
+            mark = node.start_mark
+            if not isinstance(node, yaml.ScalarNode):
+                self._refuse(mark, "a key must be a plain name; quote values with braces")
+            if len(node.value) > MAX_KEY_LENGTH:
+                self._refuse(mark, f"a key has more than {MAX_KEY_LENGTH:,} characters")
+            if (key := self.construct_object(node)) in lines and key != "<<":
+                self._refuse(mark, f"duplicate key {key!r}, also on line {lines[key]}; keep one")
+            lines[key] = mark.line + 1
+
+    def _merge(self, mapping: yaml.MappingNode) -> None:
+        """Put the pairs that each `<<` names after the mapping's own.
+
+        PyYAML's `flatten_mapping` would drop a second `<<`, and reorder a graph's nodes and groups.
+        """
+        merged = [value for key, value in mapping.value if key.value == "<<"]
+        mapping.value = [(key, value) for key, value in mapping.value if key.value != "<<"]
+        for value in merged:
+            for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if not isinstance(base, yaml.MappingNode):
+                    self._refuse(mapping.start_mark, "'<<' needs a mapping, or a list of mappings")
+                mapping.value += base.value
+
+    def _place(self, mark: Any) -> str:
+        return f"{self._source}:{mark.line + 1}"
+
+    def _refuse(self, mark: Any, problem: str) -> NoReturn:
+        raise BatonError(f"{self._place(mark)}: {problem}") from None
 
 
-def _compose(text: str, source: str) -> list[yaml.Node]:
-    """Parse to nodes. Errors never quote the file, since a line may hold a secret."""
+_Loader.add_constructor(_TAG + "map", _Loader.construct_section)
+
+
+def _documents(text: str, source: str) -> list[tuple[str, Any]]:
+    """Errors never quote the file, since a line may hold a secret."""
     try:
         text = _tidy(text)
-        return _Composer(text, source).documents()
+        return _Loader(text, source).documents()
     except yaml.MarkedYAMLError as error:
         raise BatonError(_syntax_message(error, text, source)) from None
     except yaml.reader.ReaderError as error:
@@ -201,7 +254,7 @@ def _compose(text: str, source: str) -> list[yaml.Node]:
 
 
 def _tidy(text: str) -> str:
-    """Mend white space that looks right in an editor, but stops the parser."""
+    """Replace tabs and no-break spaces that look right in an editor, but stop the parser."""
     try:
         json.loads(text)
     except ValueError:
@@ -225,68 +278,3 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str, source: str) -> str:
     if error.context and error.context_mark:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
     return message
-
-
-class _Builder:
-    """Turns nodes into values. Each use of an anchor gets a copy of its own."""
-
-    def __init__(self, source: str) -> None:
-        self._source = source
-
-    def place(self, node: yaml.Node) -> str:
-        return f"{self._source}:{node.start_mark.line + 1}"
-
-    def build(self, node: yaml.Node, depth: int = 0) -> Any:
-        self._check(node, depth)
-        if isinstance(node, yaml.MappingNode):
-            return self._section(node, depth)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, depth + 1) for item in node.value]
-        assert isinstance(node, yaml.ScalarNode)
-        try:
-            node.value = whole_characters(node.value)
-        except ValueError as error:
-            raise BatonError(f"{self.place(node)}: {error}") from None
-        return node.value if node.style else read_scalar(node.value)
-
-    def _check(self, node: yaml.Node, depth: int) -> None:
-        if depth > MAX_DEPTH:  # through aliases
-            problem = f"nested more than {MAX_DEPTH} levels deep"
-        elif node.tag.removeprefix("tag:yaml.org,2002:") not in _PLAIN_TAGS:
-            problem = f"the tag {node.tag!r} is not supported; write a plain value"
-        else:
-            return
-        raise BatonError(f"{self.place(node)}: {problem}")
-
-    def _section(self, node: yaml.MappingNode, depth: int) -> Section:
-        section = Section(self.place(node))
-        merged: list[Any] = []
-        for key_node, value_node in node.value:
-            place = self.place(key_node)
-            if not isinstance(key_node, yaml.ScalarNode):
-                raise BatonError(f"{place}: a key must be a plain name; quote values with braces")
-            if len(key_node.value) > MAX_KEY_LENGTH:
-                raise BatonError(f"{place}: a key has more than {MAX_KEY_LENGTH:,} characters")
-            key, value = self.build(key_node, depth), self.build(value_node, depth + 1)
-            if key == "<<":
-                merged += value if isinstance(value, list) else [value]
-                continue
-            if key in section:
-                first = section.places[key].rpartition(":")[2]
-                raise BatonError(f"{place}: duplicate key {key!r}, also on line {first}; keep one")
-            section[key], section.places[key] = value, place
-            if isinstance(value_node, yaml.ScalarNode):
-                section.spellings[key] = value_node.value
-        for base in merged:
-            _inherit(section, base)
-        return section
-
-
-def _inherit(section: Section, base: object) -> None:
-    if not isinstance(base, Section):
-        raise BatonError(f"{section.place}: '<<' needs a mapping, or a list of mappings")
-    for key, value in base.items():
-        if key not in section:
-            section[key], section.places[key] = value, base.places[key]
-            if key in base.spellings:
-                section.spellings[key] = base.spellings[key]
