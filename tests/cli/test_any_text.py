@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from baton.bench.workloads.trace import Replay
 from baton.errors import BatonError
-from baton.graph.spec import schema as keys
+from baton.graph.spec import schema
 from baton.graph.spec.loader import MAX_PROBLEMS, parse_graph
 from baton.runtime.lifecycle import exit_status
 from baton.settings.dump import dump_json
@@ -37,16 +37,24 @@ ODD = [
     f'"{"a" * 5000}"',
     f'"@{"a" * 5000}"',
 ]
+FLAG_SECTIONS = {
+    "frontend": schema.FrontendKeys,
+    "gateway": schema.GatewayKeys,
+    "balance": schema.BalanceKeys,
+}
 GRAPH_KEYS = [
-    *((key,) for key in keys.GRAPH.keys),
-    *(("workers", "w", key) for key in keys.GRAPH.keys["workers"].each.keys),
-    *(("nodes", "n", key) for key in keys.GRAPH.keys["nodes"].each.keys),
+    *((key,) for key in schema.GraphKeys.own_keys()),
+    *(("workers", "w", key) for key in schema.GroupKeys.own_keys()),
+    *(("nodes", "n", key) for key in schema.NodeKeys.own_keys()),
     *(("discovery", server, key) for server in ("etcd", "nats") for key in ("address", "node")),
-    *(("workers", "w", "args", key) for key in [*graph_keys(keys.ARGS.flags), "trtllm.a.b"]),
+    *(
+        ("workers", "w", "args", key)
+        for key in [*graph_keys(schema.ArgsKeys.settings), "trtllm.a.b"]
+    ),
     *(
         (name, key)
-        for name in ("frontend", "gateway", "balance")
-        for key in [*keys.GRAPH.keys[name].keys, *graph_keys(keys.GRAPH.keys[name].flags)]
+        for name, keys in FLAG_SECTIONS.items()
+        for key in [*keys.own_keys(), *graph_keys(keys.settings)]
     ),
     *(("env", name) for name in ("A", "HF_TOKEN", "DYN_SYSTEM_PORT", "ETCD_ENDPOINTS")),
     ("secrets", "A"),

@@ -9,8 +9,6 @@ from baton.graph.hardware import Hardware, find_hardware
 from baton.graph.plan import Plan
 from baton.graph.review import review
 from baton.graph.spec.graph import MAX_GPUS
-from baton.graph.spec.schema import json_schema
-from baton.settings.schema.json_schema import schema_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.schema:
+        # Imported here, so that `baton --help` does not wait for pydantic.
+        from baton.graph.spec.json_schema import schema_text
+        from baton.graph.spec.schema import json_schema
+
         print(schema_text(json_schema()))
         return
     if arguments.graph is None:

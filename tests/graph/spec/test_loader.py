@@ -1,3 +1,7 @@
+import re
+import subprocess
+import sys
+
 import pytest
 
 from baton.errors import BatonError
@@ -38,6 +42,7 @@ def test_a_group_keeps_its_values_as_written(tmp_path):
         (HEAD + "  d/e: {role: decode}", ":3: d/e: a group's name"),
         (HEAD + "  d: {role: decoder}", ":3: role: .*'decoder'"),
         (HEAD + "  d: {role: decode, replica: 2}", ":3: unknown key 'replica'.*replicas"),
+        (HEAD + "  d:\n    replics: 2", ":4: unknown key 'replics'; did you mean 'replicas'"),
         (HEAD + "  d: {role: decode, replicas: -1}", ":3: replicas: expected 0 to 256"),
         (HEAD + "  d: {role: decode, replicas: many}", ":3: replicas: expected a whole"),
         (HEAD + "  d: {role: decode, restart: sometimes}", ":3: restart: expected one of"),
@@ -50,6 +55,20 @@ def test_a_group_keeps_its_values_as_written(tmp_path):
 def test_a_mistake_is_named_with_its_line(tmp_path, text, error):
     with pytest.raises(BatonError, match=error):
         read(tmp_path, text)
+
+
+def test_one_run_names_every_mistake_in_the_order_of_the_file(tmp_path):
+    group = "  d:\n    gpus: x\n    args: {dtype: x}\n    role: x\n    rol: x\n    node: x\n"
+    with pytest.raises(BatonError) as caught:
+        read(tmp_path, f"start-seconds: x\nworkers:\n{group}name: []")
+    assert re.findall(r"g.yaml:(\d)", str(caught.value)) == list("1456798")
+
+
+def test_the_commands_help_does_not_load_pydantic():
+    command = [sys.executable, "-X", "importtime", "-m", "baton", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "argparse" in imports
+    assert "pydantic" not in imports
 
 
 def test_shipped_graphs_are_found_by_name_and_valid(tmp_path, monkeypatch):

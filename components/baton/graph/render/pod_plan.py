@@ -13,9 +13,8 @@ from baton.graph.group_plan import plan_group
 from baton.graph.launch import Launch
 from baton.graph.render.engines import engines_to_name, with_engine
 from baton.graph.site import Site
-from baton.graph.spec.graph import Graph, Group, Secret
+from baton.graph.spec.graph import DEFAULT_KUBERNETES_SECRET, Graph, Group, Secret
 from baton.graph.spec.problems import Problems
-from baton.graph.spec.secrets import DEFAULT_KUBERNETES_SECRET
 from baton.settings.schema.flags import parse, stated
 from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings

@@ -14,7 +14,7 @@ from baton.gateways.settings import API_KEY_VARIABLE
 from baton.graph.spec.graph import Secret
 from baton.graph.spec.overrides import apply_override
 from baton.graph.spec.problems import Problems
-from baton.graph.spec.schema import SECRETS
+from baton.graph.spec.schema import GraphKeys
 from baton.graph.spec.secrets import Secrets
 from baton.graph.spec.variables import escape, expand, mask, names_in, unmask
 from baton.settings.schema.setting import settings_of
@@ -49,7 +49,7 @@ def load(
     if "secrets" in top:  # first, since they decide how the rest is filled in
         stored["secrets"], stored.places = top.pop("secrets"), top.places
         _fill(stored, Secrets({}, (), environ), environ, problems, keeps_secrets=False)
-    declared = SECRETS.read(stored, "secrets", problems) or {}
+    declared = GraphKeys.read(stored, problems).secrets
     _add_from_environment(top, environ, API_KEY_VARIABLE in declared)
     secrets = Secrets(declared, names, environ)
     _fill(top, secrets, environ, problems, keeps_secrets=True)
@@ -87,9 +87,12 @@ def _add_from_environment(top: Section, environ: Mapping[str, str], key_declared
 
 
 def _find_json_files(top: Section, folder: Path) -> None:
-    """`@FILE` is read as soon as its flag is checked, which knows no folder."""
+    """Make each `@FILE` beside the graph absolute, since the check of a flag knows no folder."""
     flags = {
-        flag for each in settings_of(WorkerSettings) if each.kind is dict for flag in each.flags
+        flag
+        for setting in settings_of(WorkerSettings)
+        if setting.kind is dict
+        for flag in setting.flags
     }
     for container, path, _, written in _scalars(top):
         if path[-2:-1] == ("args",) and f"--{path[-1]}" in flags and written.startswith("@"):
@@ -160,7 +163,7 @@ def _fill(
 
 
 def _refuse_secrets(written: str, secrets: Secrets) -> None:
-    for name in filter(secrets.is_secret_name, names_in(written)):
+    if name := next(filter(secrets.is_secret_name, names_in(written)), None):
         raise ValueError(
             f"{name} counts as a secret, and here it would show in command lines and rendered "
             "files; pass it through `env`, or rename the variable if it is none"

@@ -1,17 +1,14 @@
-"""The parts of a graph, as read from its file. No `env` here holds a secret."""
+"""A graph and its parts, as read from its file. No `env` here holds a secret."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from baton.runtime.addresses import http_url
-from baton.settings.schema.values import to_float
 from baton.settings.schema.yaml_file import Section
 
-ROLES = ("prefill", "decode", "aggregated", "encode")
-RESTART_POLICIES = ("on-failure", "always", "never")
 MAX_REPLICAS = 256
 MAX_GPUS = 4096
-DEFAULT_START_SECONDS = 3600  # a large model loads and compiles for many minutes
+DEFAULT_KUBERNETES_SECRET = "baton-secrets"
 
 
 @dataclass(frozen=True)
@@ -101,6 +98,7 @@ class Graph:
     frontend_argv: tuple[str, ...]
     groups: tuple[Group, ...]
     heartbeat_seconds: float
+    start_seconds: float
     nodes: dict[str, Node]  # empty: it runs on one machine
     frontend_nodes: tuple[str | None, ...]  # one for each frontend
     frontend_env: dict[str, str]
@@ -116,19 +114,14 @@ class Graph:
     secret_values: dict[str, str] = field(repr=False)  # the variables that `text` needs
     document: Section = field(repr=False, compare=False)
 
-    @property
-    def start_seconds(self) -> float:
-        written = self.document.get("start-seconds")
-        return DEFAULT_START_SECONDS if written in (None, "") else to_float(written)
-
     def group(self, name: str) -> Group:
-        return next(each for each in self.groups if each.name == name)
+        return next(group for group in self.groups if group.name == name)
 
     def place(self, *keys: str) -> str:
         """`file:line` of a key, or of the nearest one above it that the file has."""
         place, section = str(self.path), self.document
         for key in keys:
-            written = {str(each): each for each in section} if isinstance(section, Section) else {}
+            written = {str(name): name for name in section} if isinstance(section, Section) else {}
             if key not in written:
                 break
             place, section = section.places[written[key]], section[written[key]]

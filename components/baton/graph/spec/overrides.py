@@ -35,9 +35,11 @@ def apply_override(top: Section, assignment: str) -> None:
         if not isinstance(section[key], Section):
             raise BatonError(f"{place}: {key} has no keys below it; set it as a whole")
         section, name = section[key], keys[depth]
-    for each in ("node", "nodes") if key in ("node", "nodes") and section is not top else (key,):
-        section.pop(each, None)
-        section.spellings.pop(each, None)
+    # A group's or a frontend's `node` and `nodes` say the same, so either one replaces both.
+    is_placement = key in ("node", "nodes") and section is not top
+    for replaced in ("node", "nodes") if is_placement else (key,):
+        section.pop(replaced, None)
+        section.spellings.pop(replaced, None)
     if not removes:
         section[key], section.places[key] = escape(value), place
 

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, count
 
 from baton.gateways.settings import API_KEY_VARIABLE
-from baton.graph.spec.graph import Secret
+from baton.graph.spec.graph import DEFAULT_KUBERNETES_SECRET, Secret
+from baton.graph.spec.schema import SecretKeys
 from baton.graph.spec.variables import REFERENCE, UnsetError, expand, names_in
 from baton.settings.redaction import HIDDEN, redact
-
-DEFAULT_KUBERNETES_SECRET = "baton-secrets"
 
 _SWITCHES = ("", "0", "1", "true", "false")  # as in HF_HUB_DISABLE_IMPLICIT_TOKEN: 1
 
@@ -16,7 +15,7 @@ _SWITCHES = ("", "0", "1", "true", "false")  # as in HF_HUB_DISABLE_IMPLICIT_TOK
 class Secrets:
     def __init__(
         self,
-        declared: Mapping[str, Mapping[str, str]],
+        declared: Mapping[str, SecretKeys],
         referred_to: Iterable[str],
         environ: Mapping[str, str],
     ) -> None:
@@ -78,8 +77,8 @@ class Secrets:
     ) -> Secret:
         if value:
             self.values[variable] = value
-        stored = self._declared.get(variable, {})
-        name, key = stored.get("name", DEFAULT_KUBERNETES_SECRET), stored.get("key", variable)
+        stored = self._declared.get(variable) or SecretKeys.model_construct()
+        name, key = stored.name or DEFAULT_KUBERNETES_SECRET, stored.key or variable
         return Secret(variable, name, key, optional, value, problem)
 
 

@@ -1,10 +1,11 @@
 """Which nodes a graph's groups, frontends and discovery servers are on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
 from baton.graph.spec.graph import Discovery, Node, Server
 from baton.graph.spec.problems import Problems
+from baton.graph.spec.schema import DiscoveryKeys, EtcdKeys, FrontendKeys, GroupKeys, NatsKeys
 from baton.graph.spec.secrets import has_credentials
 from baton.settings.schema.spelling import suggestion
 from baton.settings.schema.yaml_file import Section
@@ -13,13 +14,20 @@ _ETCD_PORT = 2379
 _NATS_PORT = 4222
 
 
-def named_nodes(section: Section, nodes: Mapping[str, Node], problems: Problems) -> tuple[str, ...]:
+def named_nodes(
+    keys: FrontendKeys | GroupKeys, nodes: Mapping[str, Node], problems: Problems
+) -> tuple[str, ...]:
     """The nodes under `node` or `nodes`."""
-    if "node" in section and "nodes" in section:
-        problems.add(section, "nodes", "`node` is given too; keep one")
-    key = "node" if "node" in section else "nodes"
-    value = section.get(key, ())
-    names = (value,) if isinstance(value, str) else tuple(value)
+    if keys.node is None:
+        return _existing(keys.nodes or (), keys.section, "nodes", nodes, problems)
+    if keys.nodes is not None:
+        problems.add(keys.section, "nodes", "`node` is given too; keep one")
+    return _existing(keys.node, keys.section, "node", nodes, problems)
+
+
+def _existing(
+    names: Sequence[str], section: Section, key: str, nodes: Mapping[str, Node], problems: Problems
+) -> tuple[str, ...]:
     for name in names:
         if name not in nodes:
             hint = suggestion(name, nodes) or "; list it under the graph's `nodes`"
@@ -35,44 +43,43 @@ def default_nodes(nodes: Mapping[str, Node], on_cpu: bool, taken: int) -> tuple[
 
 
 def frontend_nodes(
-    frontend: Section, nodes: Mapping[str, Node], problems: Problems
+    frontend: FrontendKeys, nodes: Mapping[str, Node], problems: Problems
 ) -> tuple[str | None, ...]:
     names = named_nodes(frontend, nodes, problems) or (next(iter(nodes), None),)
-    return tuple(names[n % len(names)] for n in range(frontend.get("replicas", len(names))))
+    return tuple(names[n % len(names)] for n in range(frontend.replicas or len(names)))
 
 
 def read_discovery(
-    section: Section, nodes: Mapping[str, Node], home: str | None, problems: Problems
+    keys: DiscoveryKeys, nodes: Mapping[str, Node], home: str | None, problems: Problems
 ) -> Discovery:
-    """`home` is the node of whatever names none."""
+    """`home` is the node for a server that names none."""
     etcd = nats = None
-    if nodes or "etcd" in section:
-        given = section.get("etcd", Section(section.place))
-        etcd = _server(given, "http", _ETCD_PORT, nodes, home, problems)
-    if "nats" in section:
-        nats = _server(section["nats"], "nats", _NATS_PORT, nodes, home, problems)
+    if nodes or keys.etcd:
+        etcd = _server(keys.etcd or EtcdKeys.model_construct(), nodes, home, problems)
+    if keys.nats:
+        nats = _server(keys.nats, nodes, home, problems)
     if etcd is None:
         return Discovery(nats=nats)
     node, port = (etcd.node, etcd.port) if etcd.started else (home, _ETCD_PORT)
-    return Discovery(etcd, nats, node, section.get("events-port", port + 2))
+    return Discovery(etcd, nats, node, keys.events_port or port + 2)
 
 
 def _server(
-    section: Section,
-    scheme: str,
-    default_port: int,
-    nodes: Mapping[str, Node],
-    home: str | None,
-    problems: Problems,
+    keys: EtcdKeys | NatsKeys, nodes: Mapping[str, Node], home: str | None, problems: Problems
 ) -> Server:
-    if not section.get("address"):
-        name = next(iter(named_nodes(section, nodes, problems)), home)
-        port = section.get("port", default_port)
-        peer_port = section.get("peer-port", port + 1) if scheme == "http" else 0
+    section = keys.section
+    is_etcd = isinstance(keys, EtcdKeys)
+    scheme, default_port = ("http", _ETCD_PORT) if is_etcd else ("nats", _NATS_PORT)
+    if not keys.address:
+        name = home
+        if keys.node and _existing([keys.node], section, "node", nodes, problems):
+            name = keys.node
+        port = keys.port or default_port
+        peer_port = (keys.peer_port or port + 1) if isinstance(keys, EtcdKeys) else 0
         return Server.on(nodes[name] if name else None, scheme, port, peer_port)
-    for key in section.keys() - {"address"}:
+    for key in keys.model_dump(by_alias=True, exclude_none=True, exclude={"address", "section"}):
         problems.add(section, key, "with an `address`, Baton starts no server; keep one of the two")
-    urls = tuple(url if "://" in url else f"{scheme}://{url}" for url in section["address"])
+    urls = tuple(url if "://" in url else f"{scheme}://{url}" for url in keys.address)
     for url in urls:
         if has_credentials(url):
             problems.add(section, "address", "give the credentials as variables, under `secrets`")

@@ -120,11 +120,9 @@ def _without_nulled(written: list[Entry], layer: list[Entry]) -> list[Entry]:
 
 
 def _in_range(entry: Entry) -> Entry:
-    if entry.key in _BY_ENGINE_KEY and isinstance(entry.value, int | float):
-        try:
-            _BY_ENGINE_KEY[entry.key].check_range(entry.value)
-        except ValueError as error:
-            raise BatonError(f"{entry.where}: {error}") from None
+    setting = _BY_ENGINE_KEY.get(entry.key)
+    if setting and setting.limits and isinstance(entry.value, int | float):
+        setting.convert(entry.value, entry.where)
     return entry
 
 

@@ -7,20 +7,13 @@ import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from baton.errors import BatonError
-from baton.settings.schema import values
-from baton.settings.schema.spelling import suggestion
 
-_READERS: dict[type, Callable[[str], Any]] = {
-    bool: values.to_bool,
-    int: values.to_int,
-    float: values.to_float,
-    str: str,
-    Path: values.to_path,
-    dict: values.to_object,
-}
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
 _PLACEHOLDERS = {bool: "", int: "N", float: "X", str: "TEXT", Path: "PATH", dict: "JSON"}
 
 
@@ -71,29 +64,22 @@ class Setting:
         bounds = {"at least": self.minimum, "above": self.above, "at most": self.maximum}
         return " and ".join(f"{word} {n}" for word, n in bounds.items() if n is not None)
 
-    def convert(self, text: str, where: str) -> Any:
-        """The typed value of `text`, which the user gave at `where`."""
-        try:
-            value = (self.read or _READERS[self.kind])(text)
-            self.check_range(value)
-        except ValueError as error:
-            raise BatonError(f"{where}: {error}") from None
-        if text in self.refused:
-            raise BatonError(f"{where}: {text!r} is not supported: {self.refused[text]}")
-        if self.choices and value not in self.choices:
-            raise BatonError(
-                f"{where}: expected one of {', '.join(self.choices)}, got {text!r}"
-                + suggestion(text, self.choices, cutoff=0.6)
-            )
-        return value
+    @functools.cached_property
+    def adapter(self) -> "TypeAdapter[Any]":
+        from baton.settings.schema.validators import flag_adapter
 
-    def check_range(self, value: Any) -> None:
-        if (
-            (self.minimum is not None and value < self.minimum)
-            or (self.above is not None and value <= self.above)
-            or (self.maximum is not None and value > self.maximum)
-        ):
-            raise ValueError(f"must be {self.limits}, got {value}")
+        return flag_adapter(self)
+
+    def convert(self, given: str | float, where: str) -> Any:
+        """The typed and checked value of what the user gave at `where`."""
+        from baton.settings.schema.validators import reason
+
+        if given in self.refused:
+            raise BatonError(f"{where}: {given!r} is not supported: {self.refused[str(given)]}")
+        try:
+            return self.adapter.validate_python(given)
+        except ValueError as error:
+            raise BatonError(f"{where}: {reason(error)}") from None
 
 
 @dataclass(frozen=True)

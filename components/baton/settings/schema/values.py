@@ -17,8 +17,8 @@ from baton.settings.schema.yaml_file import (
     whole_characters,
 )
 
-_TRUE = ("true", "1", "yes", "on")
-_FALSE = ("false", "0", "no", "off")
+TRUE_WORDS = ("true", "1", "yes", "on")
+FALSE_WORDS = ("false", "0", "no", "off")
 _TOO_DEEP = f"the JSON is nested too deeply, at more than {MAX_DEPTH} levels"
 _MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4095
 
@@ -29,9 +29,9 @@ class _PathTooLong(BatonError, ValueError):
 
 def to_bool(value: object) -> bool:
     word = str(value).strip().lower()
-    if word not in _TRUE + _FALSE:
+    if word not in TRUE_WORDS + FALSE_WORDS:
         raise ValueError(f"expected true or false, got {shown(value)}")
-    return word in _TRUE
+    return word in TRUE_WORDS
 
 
 def to_int(value: object) -> int:
