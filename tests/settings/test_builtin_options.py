@@ -2,6 +2,8 @@ import msgspec
 import pytest
 
 from baton.engines.builtin.options import BuiltinOptions
+from baton.settings.schema.setting import settings_of
+from baton.settings.worker import WorkerSettings
 
 
 def options(resolved):
@@ -40,6 +42,11 @@ def test_flags_become_options(worker):
         transfer_timeout_seconds=6,
         logits_processors=("a.b:c",),
     )
+
+
+def test_each_option_that_a_setting_names_exists():
+    named = {setting.builtin_option for setting in settings_of(WorkerSettings)} - {None}
+    assert named and named <= set(BuiltinOptions.__struct_fields__)
 
 
 def test_a_tensorrt_llm_file_applies_where_it_can_and_one_notice_lists_the_rest(worker):

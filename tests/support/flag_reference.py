@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from baton.settings.schema.setting import Refusal, Setting
+from baton.settings.engine_args.layers import TRTLLM_NAMES
+from baton.settings.schema.setting import Refusal, Setting, settings_of
+from baton.settings.worker import WorkerSettings
 
 
 def settings_tables(settings: Iterable[Setting]) -> str:
@@ -28,8 +30,8 @@ def _row(each: Setting) -> tuple[str, ...]:
         meaning.append(f"Must be {each.limits}.")
     if each.repeatable:
         meaning.append("May be repeated.")
-    if each.engine_key:
-        meaning.append(f"Engine argument: `{each.engine_key}`.")
+    if each.name in TRTLLM_NAMES and each in settings_of(WorkerSettings):
+        meaning.append(f"Engine argument: `{TRTLLM_NAMES[each.name]}`.")
     meaning += [f"`{value}` is refused: {reason}." for value, reason in each.refused.items()]
     return _codes((usage, *each.aliases)), _default(each), _codes(each.env), " ".join(meaning)
 

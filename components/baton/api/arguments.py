@@ -10,6 +10,7 @@ from typing import Any
 from baton.api.plain import plain
 from baton.contract import EngineSpec
 from baton.errors import BatonError
+from baton.settings.engine_args.layers import TRTLLM_NAMES
 from baton.settings.resolve import ResolvedWorker, resolve
 from baton.settings.schema.flags import to_argv
 from baton.settings.schema.setting import settings_of
@@ -21,7 +22,7 @@ _FLAGS = {
     name: each.flag.removeprefix("--")
     for each in settings_of(WorkerSettings)
     if each.group.startswith(_ENGINE_GROUPS) or each.name == "custom_jinja_template"
-    for name in (each.name, each.engine_key)
+    for name in (each.name, TRTLLM_NAMES.get(each.name))
     if name and "." not in name and name not in _NOT_HERE
 }
 # There is no other worker to hand a request to, and no router to tell about the cache.

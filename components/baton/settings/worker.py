@@ -1,4 +1,4 @@
-"""Every flag of `python -m worker`."""
+"""Every flag of `python -m worker`. One that is named like a field of `BuiltinOptions` sets it."""
 
 # ruff: noqa: RUF009 (`setting` returns a dataclass field, not a shared default)
 
@@ -38,7 +38,6 @@ class WorkerSettings(RuntimeSettings):
         aliases=("--model-path",),
         env=("TRTLLM_MODEL", "DYN_TRTLLM_MODEL"),
         metavar="MODEL",
-        engine_key="model",
     )
     served_model_name: str | None = _model(
         None,
@@ -49,26 +48,22 @@ class WorkerSettings(RuntimeSettings):
         None,
         "A tokenizer to use in place of the model's own.",
         env=("TRTLLM_TOKENIZER",),
-        engine_key="tokenizer",
     )
     revision: str | None = _model(
         None,
         "The model's branch, tag or commit on the Hugging Face Hub.",
         env=("DYN_TRTLLM_REVISION",),
-        engine_key="revision",
     )
     trust_remote_code: bool = _model(
         False,
         "Let TensorRT-LLM run code from the model's repository. The built-in engine never does.",
         env=("TRTLLM_TRUST_REMOTE_CODE",),
-        engine_key="trust_remote_code",
     )
     dtype: str = _model(
         "auto",
         "The type of the weights. `auto` is the checkpoint's on a GPU and float32 on the CPU.",
         choices=("auto", "float32", "bfloat16", "float16"),
         env=("BATON_DTYPE",),
-        engine_key="dtype",
     )
     load_format: str = _model(
         "auto",
@@ -76,7 +71,6 @@ class WorkerSettings(RuntimeSettings):
         choices=("auto", "dummy"),
         refused={"gms": NO_GMS},
         env=("DYN_TRTLLM_LOAD_FORMAT",),
-        engine_key="load_format",
     )
 
     disaggregation_mode: str = _role(
@@ -98,6 +92,7 @@ class WorkerSettings(RuntimeSettings):
         "How long the built-in engine keeps a prompt's blocks for a decode worker that is silent. "
         "By default 30.",
         env=("BATON_KV_LEASE_SECONDS",),
+        builtin_option="lease_seconds",
         above=0,
     )
     kv_transfer_timeout_seconds: float | None = _role(
@@ -105,6 +100,7 @@ class WorkerSettings(RuntimeSettings):
         "The time allowed for moving one KV cache. "
         "By default 10 on the built-in engine and 60 on TensorRT-LLM.",
         env=("BATON_KV_TRANSFER_TIMEOUT_SECONDS",),
+        builtin_option="transfer_timeout_seconds",
         above=0,
         maximum=86400,
     )
@@ -142,12 +138,12 @@ class WorkerSettings(RuntimeSettings):
         None,
         "TensorRT-LLM needs one for structured output.",
         env=("DYN_TRTLLM_GUIDED_DECODING_BACKEND",),
-        engine_key="guided_decoding_backend",
     )
     logits_processor: tuple[str, ...] = _engine(
         (),
         "Code that edits the logits of every request.",
         env=("BATON_LOGITS_PROCESSORS",),
+        builtin_option="logits_processors",
         metavar="MODULE:FACTORY",
         read=worker_values.to_factory,
     )
@@ -157,41 +153,38 @@ class WorkerSettings(RuntimeSettings):
         "The most requests in one step. By default the engine chooses.",
         env=("TRTLLM_MAX_BATCH_SIZE", "DYN_TRTLLM_MAX_BATCH_SIZE"),
         minimum=1,
-        engine_key="max_batch_size",
     )
     max_num_tokens: int | None = _memory(
         None,
         "The token budget of one step. By default the engine chooses.",
         env=("TRTLLM_MAX_NUM_TOKENS", "DYN_TRTLLM_MAX_NUM_TOKENS"),
         minimum=1,
-        engine_key="max_num_tokens",
     )
     max_seq_len: int | None = _memory(
         None,
         "The most tokens in a prompt and its answer together. By default the model's context.",
         env=("TRTLLM_MAX_SEQ_LEN", "DYN_TRTLLM_MAX_SEQ_LEN"),
         minimum=1,
-        engine_key="max_seq_len",
     )
     max_beam_width: int = _memory(
         1,
         "Accepted, but the engine runs with 1: beam search cannot pass Dynamo's frontend.",
         env=("TRTLLM_MAX_BEAM_WIDTH", "DYN_TRTLLM_MAX_BEAM_WIDTH"),
         minimum=1,
-        engine_key="max_beam_width",
     )
     kv_block_size: int = _memory(
         32,
         "Tokens in one KV block. Prefill and decode must agree. Unless it is given, "
         "TensorRT-LLM takes the model's own default, which for most models is this one.",
         env=("DYN_TRTLLM_KV_BLOCK_SIZE",),
+        builtin_option="block_size",
         minimum=1,
-        engine_key="kv_cache_config.tokens_per_block",
     )
     num_kv_blocks: int | None = _memory(
         None,
         "Blocks of `--kv-block-size` in the KV pool. By default it is sized from free memory.",
         env=("BATON_NUM_KV_BLOCKS",),
+        builtin_option="num_blocks",
         minimum=1,
     )
     free_gpu_memory_fraction: float = _memory(
@@ -200,7 +193,6 @@ class WorkerSettings(RuntimeSettings):
         env=("TRTLLM_KV_CACHE_FREE_GPU_MEMORY_FRACTION", "DYN_TRTLLM_FREE_GPU_MEMORY_FRACTION"),
         above=0,
         maximum=1,
-        engine_key="kv_cache_config.free_gpu_memory_fraction",
     )
     gpu_memory_share: float = _memory(
         1.0,
@@ -216,34 +208,29 @@ class WorkerSettings(RuntimeSettings):
         "GPUs that share each layer.",
         env=("TRTLLM_TP_SIZE", "DYN_TRTLLM_TENSOR_PARALLEL_SIZE"),
         minimum=1,
-        engine_key="tensor_parallel_size",
     )
     pipeline_parallel_size: int = _parallel(
         1,
         "Stages that the layers are divided into.",
         env=("TRTLLM_PP_SIZE", "DYN_TRTLLM_PIPELINE_PARALLEL_SIZE"),
         minimum=1,
-        engine_key="pipeline_parallel_size",
     )
     expert_parallel_size: int | None = _parallel(
         None,
         "Groups that the experts are divided into, among the tensor-parallel GPUs.",
         env=("DYN_TRTLLM_EXPERT_PARALLEL_SIZE",),
         minimum=1,
-        engine_key="moe_expert_parallel_size",
     )
     enable_attention_dp: bool = _parallel(
         False,
         "Give each tensor-parallel GPU its own requests and KV cache.",
         env=("DYN_TRTLLM_ENABLE_ATTENTION_DP",),
-        engine_key="enable_attention_dp",
     )
     gpus_per_node: int | None = _parallel(
         None,
         "GPUs on each node of a worker that spans several.",
         env=("DYN_TRTLLM_GPUS_PER_NODE",),
         minimum=1,
-        engine_key="gpus_per_node",
     )
 
     modality: Literal["text", "multimodal"] = _images(

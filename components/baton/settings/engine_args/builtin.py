@@ -1,4 +1,4 @@
-"""The built-in engine's options, from flags and from files written for TensorRT-LLM."""
+"""The built-in engine's options, from a worker's settings and from files for TensorRT-LLM."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +8,10 @@ import msgspec
 from baton.engines.builtin.options import BuiltinOptions
 from baton.errors import BatonError
 from baton.settings.engine_args import entries
-from baton.settings.engine_args.layers import Merged
+from baton.settings.engine_args.layers import OTHER_UNITS, TRTLLM_NAMES, Merged
+from baton.settings.schema.setting import settings_of
 from baton.settings.schema.values import shown
-from baton.settings.worker import Role
+from baton.settings.worker import Role, WorkerSettings
 
 _ONE_DEVICE = "runs each worker on one device"
 # Running without these would not be what the user asked for, so they are refused.
@@ -28,25 +29,18 @@ _IMPOSSIBLE = {
     "model_kwargs": "takes a model's configuration as it is",
     "custom_tokenizer": "takes Hugging Face tokenizers only",
 }
-_OPTION_NAMES = {
-    "model": "model",
-    "revision": "revision",
-    "tokenizer": "tokenizer",
-    "dtype": "dtype",
-    "load_format": "load_format",
-    "max_batch_size": "max_batch_size",
-    "max_num_tokens": "max_num_tokens",
-    "max_seq_len": "max_seq_len",
-    "kv_cache_config.tokens_per_block": "block_size",
-    "kv_cache_config.free_gpu_memory_fraction": "free_gpu_memory_fraction",
-    "kv_cache_config.enable_block_reuse": "prefix_caching",
+# The setting behind each option that has one.
+_SETTINGS = {
+    option: setting.name
+    for setting in settings_of(WorkerSettings)
+    if (option := setting.builtin_option or setting.name) in BuiltinOptions.__struct_fields__
 }
-_DERIVED_FROM = (
-    "cuda_graph_config",
-    "disable_overlap_scheduler",
-    "kv_cache_config.max_tokens",
-    "cache_transceiver_config.kv_transfer_timeout_ms",
-)
+# Options that only an engine file turns off: TensorRT-LLM's key, and the value that does it.
+_TURNED_OFF_BY = {
+    "prefix_caching": ("kv_cache_config.enable_block_reuse", False),
+    "cuda_graphs": ("cuda_graph_config", None),
+    "overlap": ("disable_overlap_scheduler", True),
+}
 # Values that describe what the built-in engine does in any case.
 _ALREADY_SO: dict[str, tuple[Any, ...]] = {
     "backend": ("pytorch",),
@@ -61,10 +55,14 @@ _ALREADY_SO: dict[str, tuple[Any, ...]] = {
 def builtin_options(merged: Merged, role: Role) -> tuple[dict[str, Any], list[str]]:
     """The fields of `BuiltinOptions`, and one notice that lists what the engine has no use for."""
     _refuse_impossible(merged)
-    options = {name: _checked(merged, key, name) for key, name in _OPTION_NAMES.items()}
-    options |= _derived(merged, role)
+    options = {option: _checked(merged, option) for option in _SETTINGS}
+    options |= _derived(merged.settings, role)
+    args = {entry.key: entry.value for entry in entries.flatten(merged.args, "")}
+    for option, (key, off) in _TURNED_OFF_BY.items():
+        if key in args and args[key] is off:
+            options[option] = False
     given = {name: value for name, value in options.items() if value is not None}
-    unused = ", ".join(_unused(merged))
+    unused = ", ".join(_unused(args))
     notices = [f"The built-in engine ignores what only tunes TensorRT-LLM: {unused}"]
     return msgspec.structs.asdict(BuiltinOptions(**given)), notices if unused else []
 
@@ -79,42 +77,36 @@ def _refuse_impossible(merged: Merged) -> None:
             )
 
 
-def _checked(merged: Merged, key: str, name: str) -> Any:
-    """TensorRT-LLM takes more types and load formats than the built-in engine."""
-    value = merged.get(key)
+def _checked(merged: Merged, option: str) -> Any:
+    """An engine file can name more types and load formats than the built-in engine has."""
+    name = _SETTINGS[option]
+    value = getattr(merged.settings, name)
     try:
-        if value is not None:
-            msgspec.convert({"model": "", name: value}, BuiltinOptions)
+        if value is not None and name in TRTLLM_NAMES:
+            msgspec.convert({"model": "", option: value}, BuiltinOptions)
     except msgspec.ValidationError:
         raise BatonError(
-            f"{merged.where(key)}: the built-in engine does not take {shown(value)}; "
-            "see --help for its values, or use --engine trtllm"
+            f"{merged.where(TRTLLM_NAMES[name])}: the built-in engine does not take "
+            f"{shown(value)}; see --help for its values, or use --engine trtllm"
         ) from None
     return value
 
 
-def _derived(merged: Merged, role: Role) -> dict[str, Any]:
-    settings = merged.settings
+def _derived(settings: WorkerSettings, role: Role) -> dict[str, Any]:
     return {
-        "device": settings.device,
-        "num_blocks": settings.num_kv_blocks,
-        "gpu_memory_share": settings.gpu_memory_share,
-        "cuda_graphs": merged.args.get("cuda_graph_config", {}) is not None,
-        "overlap": False if merged.get("disable_overlap_scheduler") else None,
         # An aggregated worker needs NIXL only to pull embeddings, or to change its role.
         "handoff": "if-possible" if role == "aggregated" else True,
         "multimodal": settings.modality == "multimodal",
         "encode_only": role == "encode",
-        "mm_processor_kwargs": settings.mm_processor_kwargs,
         "embedding_cache_bytes": int(settings.multimodal_embedding_cache_capacity_gb * 2**30),
-        "lease_seconds": settings.kv_lease_seconds,
-        "transfer_timeout_seconds": settings.kv_transfer_timeout_seconds,
-        "logits_processors": settings.logits_processor,
     }
 
 
-def _unused(merged: Merged) -> Iterator[str]:
-    used = {*_IMPOSSIBLE, *_OPTION_NAMES, *_DERIVED_FROM}
-    for entry in entries.flatten(merged.args, ""):
-        if entry.key not in used and entry.value not in (None, {}, *_ALREADY_SO.get(entry.key, ())):
-            yield entry.key
+def _unused(args: dict[str, Any]) -> Iterator[str]:
+    used = {*_IMPOSSIBLE, *(key for key, _ in _TURNED_OFF_BY.values())}
+    used |= {
+        key for name, key in (TRTLLM_NAMES | OTHER_UNITS).items() if name in _SETTINGS.values()
+    }
+    for key, value in args.items():
+        if key not in used and value not in (None, {}, *_ALREADY_SO.get(key, ())):
+            yield key

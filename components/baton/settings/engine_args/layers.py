@@ -13,9 +13,34 @@ from baton.settings.schema.values import shown
 from baton.settings.schema.yaml_file import MAX_DEPTH, parse_yaml, read_scalar, read_yaml
 from baton.settings.worker import WorkerSettings
 
-_BY_ENGINE_KEY = {each.engine_key: each for each in settings_of(WorkerSettings) if each.engine_key}
+# The settings that an engine file can overrule, each with its name there.
+TRTLLM_NAMES = {
+    "model": "model",
+    "tokenizer": "tokenizer",
+    "revision": "revision",
+    "trust_remote_code": "trust_remote_code",
+    "dtype": "dtype",
+    "load_format": "load_format",
+    "guided_decoding_backend": "guided_decoding_backend",
+    "max_batch_size": "max_batch_size",
+    "max_num_tokens": "max_num_tokens",
+    "max_seq_len": "max_seq_len",
+    "max_beam_width": "max_beam_width",
+    "kv_block_size": "kv_cache_config.tokens_per_block",
+    "free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "tensor_parallel_size": "tensor_parallel_size",
+    "pipeline_parallel_size": "pipeline_parallel_size",
+    "expert_parallel_size": "moe_expert_parallel_size",
+    "enable_attention_dp": "enable_attention_dp",
+    "gpus_per_node": "gpus_per_node",
+}
+_BY_ENGINE_KEY = {
+    TRTLLM_NAMES[setting.name]: setting
+    for setting in settings_of(WorkerSettings)
+    if setting.name in TRTLLM_NAMES
+}
 # Flags whose engine arguments count in tokens and in milliseconds.
-_OTHER_UNITS = {
+OTHER_UNITS = {
     "num_kv_blocks": "kv_cache_config.max_tokens",
     "kv_transfer_timeout_seconds": "cache_transceiver_config.kv_transfer_timeout_ms",
 }
@@ -144,9 +169,9 @@ def _final_flags(merged: Merged) -> dict[str, Any]:
 def _final_pool_and_timeout(merged: Merged) -> dict[str, Any]:
     final: dict[str, Any] = {}
     block_size = merged.get("kv_cache_config.tokens_per_block")
-    if tokens := _at_least(merged, _OTHER_UNITS["num_kv_blocks"], block_size):
+    if tokens := _at_least(merged, OTHER_UNITS["num_kv_blocks"], block_size):
         final["num_kv_blocks"] = tokens // block_size
-    if milliseconds := _at_least(merged, _OTHER_UNITS["kv_transfer_timeout_seconds"], 1):
+    if milliseconds := _at_least(merged, OTHER_UNITS["kv_transfer_timeout_seconds"], 1):
         final["kv_transfer_timeout_seconds"] = milliseconds / 1000
     return final
 
@@ -160,7 +185,7 @@ def _at_least(merged: Merged, key: str, minimum: int) -> int | None:
 
 def _overruled_flags(merged: Merged, final: WorkerSettings) -> Iterator[str]:
     for each in settings_of(WorkerSettings):
-        key = each.engine_key or _OTHER_UNITS.get(each.name)
+        key = TRTLLM_NAMES.get(each.name) or OTHER_UNITS.get(each.name)
         given = getattr(merged.settings, each.name)
         if key and each.name in merged.stated and given != getattr(final, each.name):
             value = shown(merged.get(key))

@@ -38,7 +38,7 @@ class Setting:
     exported: bool = False  # Dynamo's runtime reads it from the first of `env`
     must_exist: bool = False  # a file, which a worker looks for on its own host
     dotted: bool = False  # written as `--name.key VALUE`; the field holds (key, value) pairs
-    engine_key: str | None = None  # the engine argument that it sets, as a dotted path
+    builtin_option: str | None = None  # the field of `BuiltinOptions`, if its name is another
     name: str = ""
     kind: type = str
     repeatable: bool = False
