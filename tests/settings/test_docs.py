@@ -5,11 +5,11 @@ from pathlib import Path
 from baton.balance.settings import BalanceSettings
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
-from baton.settings.engine_args.older_names import RENAMED, RETIRED, SWITCHES, TENSORRT_ONLY
+from baton.settings.engine_args.legacy_names import RENAMED, RETIRED, SWITCHES, TENSORRT_ONLY
 from baton.settings.runtime import RuntimeSettings
 from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
-from tests.support.flag_reference import refusals_table, settings_tables
+from tests.support.flag_reference import settings_tables, unsupported_table
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARKER = "<!-- Generated from here on, by `python -m tests.settings.test_docs`. -->\n"
@@ -24,7 +24,7 @@ def flags_page():
         "Balancer": settings_tables(e for e in settings_of(BalanceSettings) if e not in shared),
         "Worker, frontend and balancer": settings_tables(shared),
         "Gateway": settings_tables(settings_of(GatewaySettings)),
-        "Refused worker flags": refusals_table(WorkerSettings.refusals),
+        "Refused worker flags": unsupported_table(WorkerSettings.unsupported_flags),
     }
     return prose + MARKER + "".join(f"\n## {name}\n\n{text}" for name, text in sections.items())
 

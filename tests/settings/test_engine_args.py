@@ -5,7 +5,7 @@ import pytest
 
 from baton.contract.codec import decode, encode
 from baton.settings.engine_args.keywords import accepts, load_keywords
-from baton.settings.engine_args.older_names import RENAMED, SWITCHES
+from baton.settings.engine_args.legacy_names import RENAMED, SWITCHES
 from baton.settings.schema.flags import to_argv
 from baton.settings.worker import WorkerSettings
 
@@ -65,8 +65,8 @@ def test_each_layer_beats_the_one_below(worker, engine):
         worker(*override, *flag, engine=engine, file=file),
         worker("--trtllm.max_batch_size", "5", *override, engine=engine, file=file),
     ]
-    assert [each.engine_args["max_batch_size"] for each in resolved] == [1, 2, 3, 4, 5]
-    assert [each.settings.max_batch_size for each in resolved] == [1, 2, 3, 4, 5]
+    assert [result.engine_args["max_batch_size"] for result in resolved] == [1, 2, 3, 4, 5]
+    assert [result.settings.max_batch_size for result in resolved] == [1, 2, 3, 4, 5]
     assert resolved[2].notices == (
         "engine.yaml:1: max_batch_size is 3, and overrules --max-batch-size 2",
     )

@@ -14,7 +14,9 @@ REFERENCE = dict(line.partition(" ")[::2] for line in LINES if not line.startswi
 
 
 def test_every_flag_and_variable_of_dynamo_trtllm_works_or_is_refused_by_name():
-    working = {flag: each.env for each in settings_of(WorkerSettings) for flag in each.flags}
+    working = {
+        flag: setting.env for setting in settings_of(WorkerSettings) for flag in setting.flags
+    }
     for flag, variable in REFERENCE.items():
         if flag in working:
             assert not variable or variable in working[flag]

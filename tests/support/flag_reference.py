@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from baton.settings.engine_args.layers import TRTLLM_NAMES
-from baton.settings.schema.setting import Refusal, Setting, settings_of
+from baton.settings.engine_args.merge import TRTLLM_NAMES
+from baton.settings.schema.setting import Setting, UnsupportedFlags, settings_of
 from baton.settings.worker import WorkerSettings
 
 
@@ -12,34 +12,44 @@ def settings_tables(settings: Iterable[Setting]) -> str:
     """One table for each group, under its heading."""
     return "\n".join(
         f"### {group}\n\n" + _table(("Flag", "Default", "Variables", "Meaning"), map(_row, members))
-        for group, members in groupby(settings, key=lambda each: each.group)
+        for group, members in groupby(settings, key=lambda setting: setting.group)
     )
 
 
-def refusals_table(refusals: Iterable[Refusal]) -> str:
+def unsupported_table(unsupported_flags: Iterable[UnsupportedFlags]) -> str:
     rows = (
-        (_codes(each.flags), each.reason[0].upper() + each.reason[1:] + ".") for each in refusals
+        (_codes(unsupported.flags), unsupported.reason[0].upper() + unsupported.reason[1:] + ".")
+        for unsupported in unsupported_flags
     )
     return _table(("Flags", "Reason"), rows)
 
 
-def _row(each: Setting) -> tuple[str, ...]:
-    usage = f"{each.flag}.KEY VALUE" if each.dotted else f"{each.flag} {each.placeholder}".strip()
-    meaning = [each.help]
-    if each.limits:
-        meaning.append(f"Must be {each.limits}.")
-    if each.repeatable:
+def _row(setting: Setting) -> tuple[str, ...]:
+    usage = (
+        f"{setting.flag}.KEY VALUE"
+        if setting.dotted
+        else f"{setting.flag} {setting.placeholder}".strip()
+    )
+    meaning = [setting.help]
+    if setting.limits:
+        meaning.append(f"Must be {setting.limits}.")
+    if setting.repeatable:
         meaning.append("May be repeated.")
-    if each.name in TRTLLM_NAMES and each in settings_of(WorkerSettings):
-        meaning.append(f"Engine argument: `{TRTLLM_NAMES[each.name]}`.")
-    meaning += [f"`{value}` is refused: {reason}." for value, reason in each.refused.items()]
-    return _codes((usage, *each.aliases)), _default(each), _codes(each.env), " ".join(meaning)
+    if setting.name in TRTLLM_NAMES and setting in settings_of(WorkerSettings):
+        meaning.append(f"Engine argument: `{TRTLLM_NAMES[setting.name]}`.")
+    meaning += [f"`{value}` is refused: {reason}." for value, reason in setting.refused.items()]
+    return (
+        _codes((usage, *setting.aliases)),
+        _default(setting),
+        _codes(setting.env),
+        " ".join(meaning),
+    )
 
 
-def _default(each: Setting) -> str:
-    if isinstance(each.default, bool):
-        return "on" if each.default else "off"
-    return "" if each.default in (None, "", ()) else f"`{each.default}`"
+def _default(setting: Setting) -> str:
+    if isinstance(setting.default, bool):
+        return "on" if setting.default else "off"
+    return "" if setting.default in (None, "", ()) else f"`{setting.default}`"
 
 
 def _codes(names: Iterable[str]) -> str:

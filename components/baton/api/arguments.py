@@ -10,7 +10,7 @@ from typing import Any
 from baton.api.plain import plain
 from baton.contract import EngineSpec
 from baton.errors import BatonError
-from baton.settings.engine_args.layers import TRTLLM_NAMES
+from baton.settings.engine_args.merge import TRTLLM_NAMES
 from baton.settings.resolve import ResolvedWorker, resolve
 from baton.settings.schema.flags import to_argv
 from baton.settings.schema.setting import settings_of

@@ -9,7 +9,7 @@ import msgspec
 from baton.api.plain import plain
 from baton.contract import Request, Sampling
 from baton.errors import BatonError
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 from baton.worker.requests import RefusedError, to_request
 
 

@@ -9,7 +9,7 @@ from baton.graph.launch import Launch
 from baton.graph.plan import Plan
 from baton.graph.spec.graph import Graph, Node
 from baton.runtime.binding import interface_of, ip_of, node_variables
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 
 
 @dataclass(frozen=True)

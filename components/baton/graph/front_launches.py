@@ -14,7 +14,7 @@ from baton.graph.site import Environment, Site
 from baton.graph.spec.problems import Problems
 from baton.runtime.addresses import http_url, reachable
 from baton.settings.media import media_variables
-from baton.settings.schema.flags import parse, stated
+from baton.settings.schema.flags import fields_set, parse
 from baton.settings.worker import WorkerSettings
 
 S = TypeVar("S")
@@ -116,7 +116,7 @@ def _keep_on_loopback(site: Site, hosts: Sequence[str], problems: Problems) -> N
 
 
 def _sync_argv(site: Site, argv: Sequence[str], environment: Environment) -> tuple[str, ...]:
-    names = stated(FrontendSettings, argv, _environ(site, environment))
+    names = fields_set(FrontendSettings, argv, _environ(site, environment))
     several = len(site.graph.frontend_nodes) > 1
     return ("--router-replica-sync=true",) if several and "router_replica_sync" not in names else ()
 

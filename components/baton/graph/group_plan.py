@@ -9,7 +9,7 @@ from baton.graph.site import Environment, Site
 from baton.graph.spec.graph import Group
 from baton.settings.engine_choice import EngineChoice, choose_engine
 from baton.settings.resolve import ResolvedWorker, resolve
-from baton.settings.schema.flags import parse, stated
+from baton.settings.schema.flags import fields_set, parse
 from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
 
@@ -29,11 +29,11 @@ def plan_group(site: Site, group: Group, node: str | None) -> GroupPlan:
     environment = site.environment(node).under(group.env, group.secrets)
     environ = {**site.environ, **environment.values}
     argv = (*site.model_argv(), f"--disaggregation-mode={group.role}", *group.argv)
-    if group.gpus == 0 and "device" not in stated(WorkerSettings, argv, {}):
+    if group.gpus == 0 and "device" not in fields_set(WorkerSettings, argv, {}):
         argv += ("--device=cpu",)
     argv += _encoder_argv(site, group, argv, environ)
     given = parse(WorkerSettings, argv, environ)
-    names = stated(WorkerSettings, argv, environ)
+    names = fields_set(WorkerSettings, argv, environ)
     *earlier, last = _engines(site, group, node, given, environ)
     unseen = () if site.is_here(node) else _unseen_files(given)
 
@@ -109,7 +109,7 @@ def _encoder_argv(
         flags = {"modality": "multimodal", "encode_endpoint": f"dyn://{encoder.endpoint}"}
         if encoder.settings.mm_processor_kwargs is not None:
             flags["mm_processor_kwargs"] = json.dumps(encoder.settings.mm_processor_kwargs)
-        names = stated(WorkerSettings, argv, environ)
+        names = fields_set(WorkerSettings, argv, environ)
         return tuple(f"--{k.replace('_', '-')}={v}" for k, v in flags.items() if k not in names)
     return ()
 

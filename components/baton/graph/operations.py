@@ -15,7 +15,7 @@ from baton.runtime.control import call_worker, control_token
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 
 
 class Operations:

@@ -14,7 +14,7 @@ from baton.graph.spec.graph import MAX_REPLICAS, Graph, Node
 from baton.graph.spec.problems import Problems
 from baton.graph.worker_launches import worker_launches
 from baton.settings.resolve import ResolvedWorker
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 
 __all__ = ["Launch", "Plan", "make_plan", "rescale"]
 

@@ -11,7 +11,7 @@ from baton.bench.report.files import VERSION
 from baton.contract import EngineInfo
 from baton.errors import BatonError
 from baton.planner.step_times import StepTimes
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.yaml_file import read_text
 
 _SHIPPED = Path(__file__).with_name("profiles")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from baton.settings.schema.setting import settings_of
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 from baton.settings.worker import Role, WorkerSettings
 
 _UNREAD_VARIABLES = {
@@ -50,8 +50,12 @@ def _older_routing(settings: WorkerSettings) -> str:
 
 
 def _unread_variables(environ: Mapping[str, str]) -> Iterator[str]:
-    read = [variable for each in settings_of(WorkerSettings) for variable in each.env]
-    refused = {variable for each in WorkerSettings.refusals for variable in each.flags.values()}
+    read = [variable for setting in settings_of(WorkerSettings) for variable in setting.env]
+    refused = {
+        variable
+        for unsupported in WorkerSettings.unsupported_flags
+        for variable in unsupported.flags.values()
+    }
     for variable in sorted(environ):
         if variable in read or variable in refused or not environ[variable].strip():
             continue

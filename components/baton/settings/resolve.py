@@ -9,13 +9,13 @@ from baton.contract import EngineSpec
 from baton.errors import BatonError
 from baton.settings.engine_args.builtin import builtin_options
 from baton.settings.engine_args.keywords import load_keywords
-from baton.settings.engine_args.layers import Merged, merge
+from baton.settings.engine_args.merge import MergedArgs, merge
 from baton.settings.engine_args.trtllm import trtllm_args
 from baton.settings.engine_choice import EngineChoice, EngineName, choose_engine
 from baton.settings.notices import worker_notices
 from baton.settings.redaction import redact
 from baton.settings.runtime import to_name
-from baton.settings.schema.flags import parse, stated
+from baton.settings.schema.flags import fields_set, parse
 from baton.settings.schema.setting import settings_of
 from baton.settings.worker import Role, WorkerSettings
 
@@ -51,8 +51,8 @@ def resolve(
     if given.enable_multimodal or given.modality == "multimodal" or role == "encode":
         given = dataclasses.replace(given, modality="multimodal", enable_multimodal=True)
     engine = engine or choose_engine(given, environ)
-    names = stated(WorkerSettings, argv, environ)
-    merged = merge(given, names, load_keywords(engine.keywords))
+    given_fields = fields_set(WorkerSettings, argv, environ)
+    merged = merge(given, given_fields, load_keywords(engine.keywords))
     if problem := next(_problems(merged.settings), None):
         raise BatonError(problem)
     endpoint = given.endpoint or _default_endpoint(given.namespace, role, environ)
@@ -64,7 +64,7 @@ def resolve(
             f"{engine.import_failure}. The built-in engine serves in its place; "
             "pass --engine trtllm to make this an error, or --engine builtin to accept it"
         )
-    if given.endpoint and "namespace" in names and given.namespace != settings.namespace:
+    if given.endpoint and "namespace" in given_fields and given.namespace != settings.namespace:
         notices.append(f"The endpoint dyn://{endpoint} overrules the namespace {given.namespace!r}")
     return ResolvedWorker(
         settings=settings,
@@ -81,10 +81,10 @@ def resolve(
 def _problems(settings: WorkerSettings) -> Iterator[str]:
     if not settings.model.strip():
         yield "no model is given; pass --model-path with a Hugging Face name or a folder"
-    for each in settings_of(WorkerSettings):
-        path = getattr(settings, each.name)
-        if each.must_exist and path and not path.is_file():
-            yield f"{each.flag}: there is no file at {path}"
+    for setting in settings_of(WorkerSettings):
+        path = getattr(settings, setting.name)
+        if setting.must_exist and path and not path.is_file():
+            yield f"{setting.flag}: there is no file at {path}"
     if settings.encode_endpoint and settings.modality == "text":
         yield "--encode-endpoint is for a model that takes images; add --modality multimodal"
 
@@ -99,7 +99,7 @@ def _default_endpoint(namespace: str, role: Role, environ: Mapping[str, str]) ->
     return f"{namespace}.{role if role in ('prefill', 'encode') else 'backend'}.generate"
 
 
-def _spec(engine: EngineName, merged: Merged, role: Role) -> tuple[EngineSpec, list[str]]:
+def _spec(engine: EngineName, merged: MergedArgs, role: Role) -> tuple[EngineSpec, list[str]]:
     if engine == "builtin":
         options, notices = builtin_options(merged, role)
     else:

@@ -40,7 +40,7 @@ def _words(member: Any) -> list[str]:
     origin, arguments = typing.get_origin(member), typing.get_args(member)
     if isinstance(member, enum.EnumMeta):
         members: Mapping[str, enum.Enum] = member.__members__
-        origin, arguments = Literal, tuple(each.value for each in members.values())
+        origin, arguments = Literal, tuple(option.value for option in members.values())
     if origin is Literal and all(isinstance(argument, str) for argument in arguments):
         return list(arguments)
     if origin is list and arguments and describe(arguments[0]) in ("int", "float"):

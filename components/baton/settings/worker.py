@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from baton.settings import worker_values
-from baton.settings.refusals import NO_DIFFUSION, NO_GMS, REFUSALS
 from baton.settings.runtime import RuntimeSettings
-from baton.settings.schema.setting import Refusal, setting
+from baton.settings.schema.setting import UnsupportedFlags, setting
+from baton.settings.unsupported import NO_DIFFUSION, NO_GMS, UNSUPPORTED_FLAGS
 
 Role = Literal["prefill", "decode", "aggregated", "encode"]
 CHANGEABLE_ROLES: tuple[Role, ...] = ("prefill", "decode", "aggregated")
@@ -30,7 +30,7 @@ _older = partial(setting, group="Older launch scripts")
 class WorkerSettings(RuntimeSettings):
     """Serve a model as a prefill, decode, aggregated or encode worker."""
 
-    refusals: ClassVar[tuple[Refusal, ...]] = REFUSALS
+    unsupported_flags: ClassVar[tuple[UnsupportedFlags, ...]] = UNSUPPORTED_FLAGS
 
     model: str = _model(
         "",
@@ -328,7 +328,7 @@ class WorkerSettings(RuntimeSettings):
         "Hold tool calls to their schemas. Alone it turns this on; it also takes Dynamo's options "
         "as JSON, or `false`. TensorRT-LLM needs the `xgrammar` backend for it.",
         env=("DYN_STRUCTURAL_TAG",),
-        bare="true",
+        const="true",
         read=worker_values.to_structural_tag,
     )
     exclude_tools_when_tool_choice_none: bool = _api(
@@ -381,14 +381,14 @@ class WorkerSettings(RuntimeSettings):
         "End the worker when its engine's process has not run at all for this long. 0: never.",
         env=("BATON_ENGINE_FREEZE_SECONDS",),
         minimum=0,
-        read=worker_values.to_patience,
+        read=worker_values.to_stall_seconds,
     )
     engine_step_seconds: float = _operation(
         60.0,
         "End the worker when a step or a thread of its engine is stuck for this long. 0: never.",
         env=("BATON_ENGINE_STEP_SECONDS",),
         minimum=0,
-        read=worker_values.to_patience,
+        read=worker_values.to_stall_seconds,
     )
     control_host: str = _operation(
         "127.0.0.1",

@@ -61,7 +61,7 @@ def to_structural_tag(text: str) -> dict[str, Any] | None:
     return msgspec.structs.asdict(_StructuralTag()) if to_bool(text) else None
 
 
-def to_patience(text: str) -> float:
+def to_stall_seconds(text: str) -> float:
     """A shorter limit could pass between two heartbeats of a sound engine."""
     if 0 < (seconds := to_float(text)) < 1:
         raise ValueError(f"must be at least 1, or 0 for no limit, got {text}")

@@ -61,9 +61,9 @@ def test_a_bad_reference_is_named(line, error):
 def test_any_value_stays_text_here_and_on_another_machine(value):
     text = "env: {A: ${V}}\nworkers: {d: {role: decode, args: {served-model-name: ${V}}}}"
     graph = graph_of(text, {"V": value}, [f"env.B={value}", f"model={value}"])
-    for each in graph, elsewhere(graph, {"F": "no"}):
-        assert (each.env, each.model) == ({"A": value, "B": value}, value)
-        assert each.groups[0].argv == (f"--served-model-name={value}",)
+    for copy in graph, elsewhere(graph, {"F": "no"}):
+        assert (copy.env, copy.model) == ({"A": value, "B": value}, value)
+        assert copy.groups[0].argv == (f"--served-model-name={value}",)
 
 
 def test_the_text_for_another_machine_keeps_spellings_and_types_but_not_ssh():
@@ -140,7 +140,7 @@ def test_secrets_reach_their_processes_and_no_text_or_command_line():
     assert expected.items() <= worker.env.items()
     assert (gateway.env["BATON_API_KEY"], frontend.env) == ("s3cret-1", {"HF_TOKEN": "s3cret-3"})
     assert worker.public_env["HF_HUB_DISABLE_IMPLICIT_TOKEN"] == "1"
-    shown = [plan.graph.text, plan, *(each.public_env for each in plan.launches)]
+    shown = [plan.graph.text, plan, *(launch.public_env for launch in plan.launches)]
     assert "s3cret" not in repr(shown)
     there = elsewhere(plan.graph)
     values = {name: secret.value for name, secret in there.groups[0].secrets.items()}

@@ -7,7 +7,7 @@ import msgspec
 
 from baton.gateways.paths import is_under_v1
 from baton.gateways.refusal import RefusalError
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 

@@ -9,7 +9,7 @@ from baton.graph.group_plan import GroupPlan, plan_group
 from baton.graph.site import Site
 from baton.graph.spec.graph import Group
 from baton.settings.engine_choice import EngineName
-from baton.settings.schema.flags import stated
+from baton.settings.schema.flags import fields_set
 from baton.settings.worker import WorkerSettings
 
 
@@ -55,7 +55,7 @@ def _suits_trtllm(site: Site, group: Group) -> bool:
 
 
 def _is_open(plan: GroupPlan) -> bool:
-    names = stated(WorkerSettings, plan.argv, plan.environment.values)
+    names = fields_set(WorkerSettings, plan.argv, plan.environment.values)
     return "engine" not in names and plan.worker.settings.device != "cpu"
 
 

@@ -15,7 +15,7 @@ from baton.graph.render.engines import engines_to_name, with_engine
 from baton.graph.site import Site
 from baton.graph.spec.graph import DEFAULT_KUBERNETES_SECRET, Graph, Group, Secret
 from baton.graph.spec.problems import Problems
-from baton.settings.schema.flags import parse, stated
+from baton.settings.schema.flags import fields_set, parse
 from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
 
@@ -90,7 +90,9 @@ def place_of(graph: Graph, launch: Launch) -> str:
 
 def stated_in(launch: Launch) -> frozenset[str]:
     """The settings that the graph gives a worker or a frontend."""
-    return stated(WorkerSettings if launch.worker else FrontendSettings, launch.argv, launch.env)
+    return fields_set(
+        WorkerSettings if launch.worker else FrontendSettings, launch.argv, launch.env
+    )
 
 
 def without(cls: type, argv: Sequence[str], *names: str) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from baton.graph.spec.json_schema import complete_schema
 from baton.graph.spec.problems import Problems
 from baton.settings.schema import validators
 from baton.settings.schema.flags import graph_keys, is_known, to_argv
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.values import shown, to_int
 from baton.settings.schema.yaml_file import Section, place_of, spelling_of
 

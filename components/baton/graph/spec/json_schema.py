@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from baton.settings.schema.setting import refusals_of, settings_of
+from baton.settings.schema.setting import settings_of, unsupported_flags_of
 from baton.settings.schema.validators import SchemaAsWritten, choice_schema
 
 Schema = dict[str, Any]
@@ -46,9 +46,9 @@ def _flags(cls: type) -> Schema:
             value = {"anyOf": [value, {"type": "array", "items": value}]}
         properties |= {flag[2:]: value for flag in setting.flags + setting.negations}
         properties[setting.flag[2:]] = {"description": setting.help} | value
-    for refusal in refusals_of(cls):
-        if refusal.harmless:
-            unquoted = [False, 0] if "false" in refusal.harmless else []
-            value = {"deprecated": True} | choice_schema([*refusal.harmless, *unquoted])
-            properties |= {flag[2:]: value for flag in refusal.flags}
+    for unsupported in unsupported_flags_of(cls):
+        if unsupported.harmless:
+            unquoted = [False, 0] if "false" in unsupported.harmless else []
+            value = {"deprecated": True} | choice_schema([*unsupported.harmless, *unquoted])
+            properties |= {flag[2:]: value for flag in unsupported.flags}
     return properties

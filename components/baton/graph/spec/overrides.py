@@ -4,7 +4,7 @@ from typing import Any
 
 from baton.errors import BatonError
 from baton.graph.spec.variables import escape
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.yaml_file import MAX_DEPTH, Section
 
 

@@ -7,7 +7,7 @@ from baton.graph.spec.graph import Discovery, Node, Server
 from baton.graph.spec.problems import Problems
 from baton.graph.spec.schema import DiscoveryKeys, EtcdKeys, FrontendKeys, GroupKeys, NatsKeys
 from baton.graph.spec.secrets import has_credentials
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.yaml_file import Section
 
 _ETCD_PORT = 2379

@@ -8,7 +8,7 @@ import msgspec
 from baton.engines.builtin.options import BuiltinOptions
 from baton.errors import BatonError
 from baton.settings.engine_args import entries
-from baton.settings.engine_args.layers import OTHER_UNITS, TRTLLM_NAMES, Merged
+from baton.settings.engine_args.merge import OTHER_UNITS, TRTLLM_NAMES, MergedArgs
 from baton.settings.schema.setting import settings_of
 from baton.settings.schema.values import shown
 from baton.settings.worker import Role, WorkerSettings
@@ -52,7 +52,7 @@ _ALREADY_SO: dict[str, tuple[Any, ...]] = {
 }
 
 
-def builtin_options(merged: Merged, role: Role) -> tuple[dict[str, Any], list[str]]:
+def builtin_options(merged: MergedArgs, role: Role) -> tuple[dict[str, Any], list[str]]:
     """The fields of `BuiltinOptions`, and one notice that lists what the engine has no use for."""
     _refuse_impossible(merged)
     options = {option: _checked(merged, option) for option in _SETTINGS}
@@ -67,7 +67,7 @@ def builtin_options(merged: Merged, role: Role) -> tuple[dict[str, Any], list[st
     return msgspec.structs.asdict(BuiltinOptions(**given)), notices if unused else []
 
 
-def _refuse_impossible(merged: Merged) -> None:
+def _refuse_impossible(merged: MergedArgs) -> None:
     for key, reason in _IMPOSSIBLE.items():
         value = merged.get(key)
         if value and (value is True or not isinstance(value, int) or value > 1):
@@ -77,7 +77,7 @@ def _refuse_impossible(merged: Merged) -> None:
             )
 
 
-def _checked(merged: Merged, option: str) -> Any:
+def _checked(merged: MergedArgs, option: str) -> Any:
     """An engine file can name more types and load formats than the built-in engine has."""
     name = _SETTINGS[option]
     value = getattr(merged.settings, name)

@@ -9,7 +9,7 @@ from typing import Any
 from baton.errors import BatonError
 from baton.settings.engine_args.entries import Entry, KeyPath, dotted
 from baton.settings.schema import values
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.yaml_file import read_yaml
 
 # A section maps each key to another section, or to its alternatives, as in `int|null`.

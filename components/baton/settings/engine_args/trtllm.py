@@ -8,7 +8,7 @@ from baton.engines.trtllm import rules
 from baton.engines.trtllm.options import TrtllmOptions
 from baton.errors import BatonError
 from baton.settings.engine_args import entries
-from baton.settings.engine_args.layers import Merged
+from baton.settings.engine_args.merge import MergedArgs
 from baton.settings.worker import Role, WorkerSettings
 
 _HANDOFF_ROLES = ("prefill", "decode")
@@ -18,7 +18,7 @@ _EVENT_BUFFER_SIZE = 100_000
 _MODEL_DEFAULTS = ("kv_cache_config.tokens_per_block",)
 
 
-def trtllm_args(merged: Merged, role: Role) -> tuple[dict[str, Any], list[str]]:
+def trtllm_args(merged: MergedArgs, role: Role) -> tuple[dict[str, Any], list[str]]:
     """The keywords, and notices about them."""
     settings = merged.settings
     args = _defaults(settings, role)
@@ -61,7 +61,7 @@ def _defaults(settings: WorkerSettings, role: Role) -> dict[str, Any]:
     return args
 
 
-def _problems(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]:
+def _problems(merged: MergedArgs, args: dict[str, Any], role: Role) -> Iterator[str]:
     """What TensorRT-LLM would refuse only after a long start, or fail on at the first request."""
     settings = merged.settings
     if settings.device not in ("auto", "cuda", "cuda:0"):
@@ -89,7 +89,7 @@ def _problems(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]
     yield from rules.problems(TrtllmOptions(role, args, settings.logits_processor, multimodal))
 
 
-def _notices(merged: Merged, args: dict[str, Any], role: Role) -> Iterator[str]:
+def _notices(merged: MergedArgs, args: dict[str, Any], role: Role) -> Iterator[str]:
     settings = merged.settings
     if args.get("num_postprocess_workers"):
         yield f"{merged.where('num_postprocess_workers')} is left out: the frontend detokenizes"

@@ -8,8 +8,8 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from baton.errors import BatonError
-from baton.settings.schema.setting import Setting, refusals_of, settings_of
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.setting import Setting, settings_of, unsupported_flags_of
+from baton.settings.schema.suggestions import suggestion
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,11 +36,11 @@ def split(cls: type, argv: Sequence[str], prog: str | None = None) -> list[tuple
         list(_fold_dotted(cls, argv)), argparse.Namespace(given=given)
     )
     for flag, text in given:
-        _check_refused(cls, flag, text)
+        _check_supported(cls, flag, text)
     if unknown and unknown[0].startswith("-"):
         flag = unknown[0].partition("=")[0]
-        valid = [flag for each in settings_of(cls) for flag in each.flags + each.negations]
-        longer = [each for each in valid if each.startswith(flag)]  # it may be an abbreviation
+        valid = [flag for setting in settings_of(cls) for flag in setting.flags + setting.negations]
+        longer = [known for known in valid if known.startswith(flag)]  # it may be an abbreviation
         near = suggestion(flag, longer) or suggestion(flag, valid, cutoff=0.75)
         raise BatonError(f"unknown flag {flag}{near or '; see --help'}")
     if unknown:
@@ -48,17 +48,17 @@ def split(cls: type, argv: Sequence[str], prog: str | None = None) -> list[tuple
     return given
 
 
-def _check_refused(cls: type, flag: str, text: str) -> None:
-    for refusal in refusals_of(cls):
-        if flag in refusal.flags:
-            refusal.check(text, flag)
-        elif flag.replace("--no-", "--", 1) in refusal.flags:
-            refusal.check("false", flag)
+def _check_supported(cls: type, flag: str, text: str) -> None:
+    for unsupported in unsupported_flags_of(cls):
+        if flag in unsupported.flags:
+            unsupported.check(text, flag)
+        elif flag.replace("--no-", "--", 1) in unsupported.flags:
+            unsupported.check("false", flag)
 
 
 def _fold_dotted(cls: type, argv: Sequence[str]) -> Iterator[str]:
     """Rewrite `--name.key VALUE` as `--name=key=VALUE`, which argparse can take."""
-    dotted = tuple(f"{each.flag}." for each in settings_of(cls) if each.dotted)
+    dotted = tuple(f"{setting.flag}." for setting in settings_of(cls) if setting.dotted)
     words = iter(argv)
     for word in words:
         if word.startswith(dotted) and "=" not in word:
@@ -82,21 +82,21 @@ def _parser(cls: type, prog: str | None) -> _Parser:
     parser.add_argument("--version", action="version", version=f"Baton {_version()}")
     groups: dict[str, Any] = {}
     own = inspect.get_annotations(cls)  # these come before the inherited ones
-    for each in sorted(settings_of(cls), key=lambda each: each.name not in own):
-        if each.group not in groups:
-            groups[each.group] = parser.add_argument_group(each.group)
-        groups[each.group].add_argument(
-            *each.flags,
+    for setting in sorted(settings_of(cls), key=lambda setting: setting.name not in own):
+        if setting.group not in groups:
+            groups[setting.group] = parser.add_argument_group(setting.group)
+        groups[setting.group].add_argument(
+            *setting.flags,
             action=_Record,
-            nargs=None if each.bare is None else "?",
-            const=each.bare,
-            metavar="KEY=VALUE" if each.dotted else each.placeholder or "BOOL",
-            help=_help(each).replace("%", "%%"),
+            nargs=None if setting.const is None else "?",
+            const=setting.const,
+            metavar="KEY=VALUE" if setting.dotted else setting.placeholder or "BOOL",
+            help=_help(setting).replace("%", "%%"),
         )
-        for negation in each.negations:
+        for negation in setting.negations:
             _add_hidden(parser, negation)
-    for refusal in refusals_of(cls):
-        for flag in refusal.flags:
+    for unsupported in unsupported_flags_of(cls):
+        for flag in unsupported.flags:
             _add_hidden(parser, flag)
             _add_hidden(parser, f"--no-{flag[2:]}")
     return parser
@@ -113,7 +113,7 @@ def _add_hidden(parser: _Parser, flag: str) -> None:
     parser.add_argument(flag, action=_Record, nargs="*", help=argparse.SUPPRESS)
 
 
-def _help(each: Setting) -> str:
-    notes = [f"default: {each.default}"] if each.default not in (None, "", ()) else []
-    notes += [f"env: {', '.join(each.env)}"] if each.env else []
-    return each.help.replace("`", "") + (f" ({'; '.join(notes)})" if notes else "")
+def _help(setting: Setting) -> str:
+    notes = [f"default: {setting.default}"] if setting.default not in (None, "", ()) else []
+    notes += [f"env: {', '.join(setting.env)}"] if setting.env else []
+    return setting.help.replace("`", "") + (f" ({'; '.join(notes)})" if notes else "")

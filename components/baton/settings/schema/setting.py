@@ -33,7 +33,7 @@ class Setting:
     maximum: float | None = None
     metavar: str | None = None
     read: Callable[[str], Any] | None = None  # replaces the reader of the field's type
-    bare: str | None = None  # the value of the flag when none follows it
+    const: str | None = None  # the value of the flag when none follows it
     default_from: Callable[[Mapping[str, str]], Any] | None = None  # given the environment
     exported: bool = False  # Dynamo's runtime reads it from the first of `env`
     must_exist: bool = False  # a file, which a worker looks for on its own host
@@ -83,10 +83,10 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class UnsupportedFlags:
     """Flags that a user may know from elsewhere, and the reason why they do not work here.
 
-    A settings class lists its own in a class variable named `refusals`.
+    A settings class lists its own in a class variable named `unsupported_flags`.
     """
 
     reason: str
@@ -117,8 +117,8 @@ def _bound_settings(cls: type) -> tuple[Setting, ...]:
     )
 
 
-def refusals_of(cls: type) -> tuple[Refusal, ...]:
-    return getattr(cls, "refusals", ())
+def unsupported_flags_of(cls: type) -> tuple[UnsupportedFlags, ...]:
+    return getattr(cls, "unsupported_flags", ())
 
 
 def _bind(declared: Setting, name: str, annotation: Any) -> Setting:
@@ -131,7 +131,7 @@ def _bind(declared: Setting, name: str, annotation: Any) -> Setting:
     if typing.get_origin(annotation) is Literal:
         annotation, choices = str, typing.get_args(annotation)
     kind = typing.get_origin(annotation) or annotation
-    bare = "true" if kind is bool else declared.bare
+    const = "true" if kind is bool else declared.const
     return dataclasses.replace(
-        declared, name=name, kind=kind, repeatable=repeatable, choices=choices, bare=bare
+        declared, name=name, kind=kind, repeatable=repeatable, choices=choices, const=const
     )

@@ -13,7 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from baton.settings.schema import values
 from baton.settings.schema.setting import Setting
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 
 SCALAR_TYPES = ["string", "number", "boolean", "null"]
 ANY_SCALAR = pydantic.WithJsonSchema({"type": SCALAR_TYPES})
@@ -67,7 +67,7 @@ def flag_adapter(setting: Setting) -> TypeAdapter[Any]:
         checks.append(with_message(lambda value: f"must be {setting.limits}, got {value}"))
     checks.append(BeforeValidator(setting.read or _READERS[setting.kind]))
     if setting.kind is dict:
-        kind, switch = Any, ["boolean"] if setting.bare else []
+        kind, switch = Any, ["boolean"] if setting.const else []
         checks.append(pydantic.WithJsonSchema({"type": ["object", "string", "null", *switch]}))
     elif setting.read or setting.kind is Path:
         checks.append(ANY_SCALAR)

@@ -240,7 +240,7 @@ _Loader.add_constructor(_TAG + "map", _Loader.construct_section)
 def _documents(text: str, source: str) -> list[tuple[str, Any]]:
     """Errors never quote the file, since a line may hold a secret."""
     try:
-        text = _tidy(text)
+        text = _normalize_spaces(text)
         return _Loader(text, source).documents()
     except yaml.MarkedYAMLError as error:
         raise BatonError(_syntax_message(error, text, source)) from None
@@ -253,7 +253,7 @@ def _documents(text: str, source: str) -> list[tuple[str, Any]]:
         raise BatonError(f"{source}: nested more than {MAX_DEPTH} levels deep") from None
 
 
-def _tidy(text: str) -> str:
+def _normalize_spaces(text: str) -> str:
     """Replace tabs and no-break spaces that look right in an editor, but stop the parser."""
     try:
         json.loads(text)

@@ -1,6 +1,6 @@
 """The flags of `dynamo.trtllm` that a Baton worker does not take, and why."""
 
-from baton.settings.schema.setting import Refusal
+from baton.settings.schema.setting import UnsupportedFlags
 
 NO_DIFFUSION = "Baton serves language models, not diffusion models"
 NO_GMS = "Baton does not load weights through the GPU memory service"
@@ -38,30 +38,32 @@ _ROUTER = """
     enable-session-prefix-index shared-cache-multiplier shared-cache-type router-predicted-ttl-secs
 """
 
-REFUSALS = (
-    Refusal(
+UNSUPPORTED_FLAGS = (
+    UnsupportedFlags(
         "Baton's workers fetch, check and decode images themselves",
         _flags("DYN_TRTLLM_", "frontend-decoding"),
         harmless=_OFF,
     ),
-    Refusal(
+    UnsupportedFlags(
         "a Baton worker picks an image's encoder by its content, so no router needs these events",
         _flags("DYN_", "multimodal-embedding-cache-publisher"),
         harmless=_OFF,
     ),
-    Refusal(
+    UnsupportedFlags(
         "it is an option for diffusion models, which Baton does not serve; "
         "tune a language model with `--extra-engine-args`",
         _flags("DYN_TRTLLM_", _DIFFUSION),
     ),
-    Refusal(
+    UnsupportedFlags(
         NO_DIFFUSION,
         _flags("DYN_", "output-modalities media-output-fs-url media-output-http-url"),
         harmless=("text",),
     ),
     # No variables here: one environment often serves both a frontend and its workers.
-    Refusal("routing is set on the frontend, for all workers alike", _flags(None, _ROUTER)),
-    Refusal(
+    UnsupportedFlags(
+        "routing is set on the frontend, for all workers alike", _flags(None, _ROUTER)
+    ),
+    UnsupportedFlags(
         "Baton sends each request to the attention rank that the router chose, by cached prefix",
         {
             "--conversation-affinity": "DYN_ENGINE_CONV_AFFINITY",
@@ -69,18 +71,18 @@ REFUSALS = (
         },
         harmless=("engine", *_OFF),
     ),
-    Refusal(
+    UnsupportedFlags(
         "Baton sets up no KV connector; for TensorRT-LLM, "
         "set `kv_cache_config.host_cache_size` or `kv_connector_config` in the engine file",
         _flags("DYN_", "connector"),
         harmless=("none", "null", "nixl"),
     ),
-    Refusal(NO_GMS, _flags("DYN_TRTLLM_", "model-loader-extra-config"), harmless=("{}",)),
-    Refusal(
+    UnsupportedFlags(NO_GMS, _flags("DYN_TRTLLM_", "model-loader-extra-config"), harmless=("{}",)),
+    UnsupportedFlags(
         "each Baton worker keeps its KV events under its own endpoint",
         _flags("DYN_", "kv-state-endpoint"),
     ),
-    Refusal(
+    UnsupportedFlags(
         "Dynamo has replaced it with `--dyn-structural-tag`",
         {
             "--dyn-enable-structural-tag": "DYN_ENABLE_STRUCTURAL_TAG",

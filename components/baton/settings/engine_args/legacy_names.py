@@ -7,7 +7,7 @@ from typing import Any
 from baton.errors import BatonError
 from baton.settings.engine_args.entries import Entry, KeyPath, dotted
 from baton.settings.engine_args.keywords import Keywords, accepts
-from baton.settings.schema.spelling import suggestion
+from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.values import shown, to_bool
 
 RENAMED = {

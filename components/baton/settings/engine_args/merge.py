@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.errors import BatonError
-from baton.settings.engine_args import entries, keywords, older_names
+from baton.settings.engine_args import entries, keywords
+from baton.settings.engine_args import legacy_names as legacy_names
 from baton.settings.engine_args.entries import Entry
 from baton.settings.schema.setting import settings_of
 from baton.settings.schema.values import shown
@@ -45,22 +46,22 @@ OTHER_UNITS = {
     "kv_transfer_timeout_seconds": "cache_transceiver_config.kv_transfer_timeout_ms",
 }
 # Early engine files named the model themselves. The folder, where one is given, wins.
-_OLDER_MODEL_KEYS = ("model_name", "model_path")
+_LEGACY_MODEL_KEYS = ("model_name", "model_path")
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergedArgs:
     """`settings` agree with `args`: where a file overrules a flag, they hold the file's value."""
 
     settings: WorkerSettings
     args: dict[str, Any]
     written: tuple[Entry, ...]  # what the file and the overrides said, lowest precedence first
     notices: tuple[str, ...]
-    stated: Set[str]  # the settings that the user gave as flags or variables
+    fields_set: Set[str]  # the settings that the user gave as flags or variables
 
     def is_given(self, key: str) -> bool:
         """Whether the user set this engine argument in any way."""
-        flagged = key in _BY_ENGINE_KEY and _BY_ENGINE_KEY[key].name in self.stated
+        flagged = key in _BY_ENGINE_KEY and _BY_ENGINE_KEY[key].name in self.fields_set
         return flagged or any(entry.key == key for entry in self.written)
 
     def get(self, key: str) -> Any:
@@ -74,26 +75,28 @@ class Merged:
         return _BY_ENGINE_KEY[key].flag if key in _BY_ENGINE_KEY else key
 
 
-def merge(settings: WorkerSettings, stated: Set[str], valid: keywords.Keywords) -> Merged:
-    """`stated` names the settings that the user gave."""
+def merge(settings: WorkerSettings, fields_set: Set[str], valid: keywords.Keywords) -> MergedArgs:
+    """`fields_set` names the settings that the user gave."""
     written: list[Entry] = []
     notices: list[str] = []
-    for layer in _layers(settings):
-        settings = _with_older_model(settings, layer, notices)
-        layer = [entry for entry in layer if entry.key not in _OLDER_MODEL_KEYS]
-        layer, renamed = older_names.translate(layer, valid)
-        written = _without_nulled(written, layer)
-        written += [_in_range(keywords.check(entry, valid)) for entry in layer]
+    for source in _sources(settings):
+        settings = _with_legacy_model(settings, source, notices)
+        source = [entry for entry in source if entry.key not in _LEGACY_MODEL_KEYS]
+        source, renamed = legacy_names.translate(source, valid)
+        written = _drop_nulled_sections(written, source)
+        written += [_check_range(keywords.check(entry, valid)) for entry in source]
         notices += renamed
     args = _from_flags(settings)
     entries.apply(args, written)
-    merged = Merged(settings, args, tuple(written), (), stated)
-    final = dataclasses.replace(settings, **_final_flags(merged) | _final_pool_and_timeout(merged))
+    merged = MergedArgs(settings, args, tuple(written), (), fields_set)
+    final = dataclasses.replace(
+        settings, **_settings_from_args(merged) | _settings_in_other_units(merged)
+    )
     notices += _overruled_flags(merged, final)
-    return Merged(final, args, merged.written, tuple(notices), stated)
+    return MergedArgs(final, args, merged.written, tuple(notices), fields_set)
 
 
-def _layers(settings: WorkerSettings) -> Iterator[list[Entry]]:
+def _sources(settings: WorkerSettings) -> Iterator[list[Entry]]:
     if path := settings.extra_engine_args:
         yield list(entries.flatten(read_yaml(path), str(path)))
     yield list(entries.flatten(settings.override_engine_args or {}, "--override-engine-args"))
@@ -117,11 +120,13 @@ def _dotted_flag(key: str, text: str) -> Iterator[Entry]:
         yield Entry(path, value, places, text)
 
 
-def _with_older_model(
-    settings: WorkerSettings, layer: list[Entry], notices: list[str]
+def _with_legacy_model(
+    settings: WorkerSettings, source: list[Entry], notices: list[str]
 ) -> WorkerSettings:
     """These keys fill in for a missing `--model`, and never swap the model that it names."""
-    found = {entry.key: entry for entry in layer if entry.key in _OLDER_MODEL_KEYS and entry.value}
+    found = {
+        entry.key: entry for entry in source if entry.key in _LEGACY_MODEL_KEYS and entry.value
+    }
     if not found:
         return settings
     model = found.get("model_path") or found["model_name"]
@@ -133,9 +138,9 @@ def _with_older_model(
     return dataclasses.replace(settings, model=model.spelling, served_model_name=name)
 
 
-def _without_nulled(written: list[Entry], layer: list[Entry]) -> list[Entry]:
-    """A null section takes back what the layers below wrote in it."""
-    nulled = {tuple(entry.key.split(".")) for entry in layer if entry.value is None}
+def _drop_nulled_sections(written: list[Entry], source: list[Entry]) -> list[Entry]:
+    """A null section takes back what earlier sources wrote in it."""
+    nulled = {tuple(entry.key.split(".")) for entry in source if entry.value is None}
     depths = set(map(len, nulled))
 
     def is_nulled(keys: tuple[str, ...]) -> bool:
@@ -144,7 +149,7 @@ def _without_nulled(written: list[Entry], layer: list[Entry]) -> list[Entry]:
     return [entry for entry in written if not is_nulled(tuple(entry.key.split(".")))]
 
 
-def _in_range(entry: Entry) -> Entry:
+def _check_range(entry: Entry) -> Entry:
     setting = _BY_ENGINE_KEY.get(entry.key)
     if setting and setting.limits and isinstance(entry.value, int | float):
         setting.convert(entry.value, entry.where)
@@ -153,20 +158,20 @@ def _in_range(entry: Entry) -> Entry:
 
 def _from_flags(settings: WorkerSettings) -> dict[str, Any]:
     args: dict[str, Any] = {}
-    for key, each in _BY_ENGINE_KEY.items():
-        if (value := getattr(settings, each.name)) is not None:
+    for key, setting in _BY_ENGINE_KEY.items():
+        if (value := getattr(settings, setting.name)) is not None:
             entries.put(args, tuple(key.split(".")), value)
     return args
 
 
-def _final_flags(merged: Merged) -> dict[str, Any]:
+def _settings_from_args(merged: MergedArgs) -> dict[str, Any]:
     return {
-        each.name: each.default if merged.get(key) is None else merged.get(key)
-        for key, each in _BY_ENGINE_KEY.items()
+        setting.name: setting.default if merged.get(key) is None else merged.get(key)
+        for key, setting in _BY_ENGINE_KEY.items()
     }
 
 
-def _final_pool_and_timeout(merged: Merged) -> dict[str, Any]:
+def _settings_in_other_units(merged: MergedArgs) -> dict[str, Any]:
     final: dict[str, Any] = {}
     block_size = merged.get("kv_cache_config.tokens_per_block")
     if tokens := _at_least(merged, OTHER_UNITS["num_kv_blocks"], block_size):
@@ -176,17 +181,17 @@ def _final_pool_and_timeout(merged: Merged) -> dict[str, Any]:
     return final
 
 
-def _at_least(merged: Merged, key: str, minimum: int) -> int | None:
+def _at_least(merged: MergedArgs, key: str, minimum: int) -> int | None:
     value: int | None = merged.get(key)
     if value is not None and value < minimum:
         raise BatonError(f"{merged.where(key)}: must be at least {minimum}, got {value}")
     return value
 
 
-def _overruled_flags(merged: Merged, final: WorkerSettings) -> Iterator[str]:
-    for each in settings_of(WorkerSettings):
-        key = TRTLLM_NAMES.get(each.name) or OTHER_UNITS.get(each.name)
-        given = getattr(merged.settings, each.name)
-        if key and each.name in merged.stated and given != getattr(final, each.name):
+def _overruled_flags(merged: MergedArgs, final: WorkerSettings) -> Iterator[str]:
+    for setting in settings_of(WorkerSettings):
+        key = TRTLLM_NAMES.get(setting.name) or OTHER_UNITS.get(setting.name)
+        given = getattr(merged.settings, setting.name)
+        if key and setting.name in merged.fields_set and given != getattr(final, setting.name):
             value = shown(merged.get(key))
-            yield f"{merged.where(key)} is {value}, and overrules {each.flag} {given}"
+            yield f"{merged.where(key)} is {value}, and overrules {setting.flag} {given}"
