@@ -1,9 +1,9 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from baton.api.answer import Answer
+from baton.api.detokenizer import Answer
 from baton.api.options import read_call
-from baton.api.vocabulary import Vocabulary
+from baton.api.prompt_encoder import Vocabulary
 from baton.contract import Sampling
 
 

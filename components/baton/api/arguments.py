@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from baton.api.plain import plain
+from baton.api.json_values import plain
 from baton.contract import EngineSpec
 from baton.errors import BatonError
 from baton.settings.engine_args.merge import TRTLLM_NAMES

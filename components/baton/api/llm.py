@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, Self, Unpack, overload
 
-from baton.api.model import Model
 from baton.api.options import Options
+from baton.api.sync_engine import Model
 from baton.errors import BatonError
 
 Name = str | os.PathLike[str]

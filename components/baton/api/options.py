@@ -6,7 +6,7 @@ from typing import Any, TypedDict, get_type_hints
 
 import msgspec
 
-from baton.api.plain import plain
+from baton.api.json_values import plain
 from baton.contract import Request, Sampling
 from baton.errors import BatonError
 from baton.settings.schema.suggestions import suggestion

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from baton.api.plain import plain
+from baton.api.json_values import plain
 from baton.graph.background import running_graph
 from baton.runtime.hosted import Hosted
 

@@ -10,9 +10,9 @@ from typing import TypeVar
 from baton.contract import Image
 from baton.media.addresses import forbidden_kind
 from baton.media.download import download
+from baton.media.local_urls import read_data_url, read_file_url
 from baton.media.pictures import open_picture
 from baton.media.rules import Allowance, MediaError, MediaRules
-from baton.media.sources import read_data_url, read_file_url
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from baton.contract import InProcessClient, Request, Sampling, Stopping, assemble
-from baton.engines.trtllm.salts import PROBE_SALT
+from baton.engines.trtllm.cache_salts import PROBE_SALT
 from tests.support.trtllm import RELEASES, worker_spec
 
 _ids = itertools.count()

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence as Items
 from typing import Protocol
 
+from baton.cause_log import CauseLog
 from baton.contract import (
     EngineInfo,
     FirstToken,
@@ -14,7 +15,6 @@ from baton.contract import (
 from baton.engines.builtin.core.scheduler import Scheduler
 from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
 from baton.engines.builtin.core.step import SampledToken
-from baton.engines.causes import CauseLog
 from baton.transfer.events import LeaseEnded, Pull, PullEnded, PullSettled, TransferEvent
 
 logger = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from typing import Any
 
 import uvloop
 
+from baton.cause_log import CauseLog
 from baton.contract import (
     Abort,
     CacheCleared,
@@ -24,22 +25,21 @@ from baton.contract import (
     Shutdown,
 )
 from baton.contract.background import Tasks, start_thread
-from baton.engines.causes import CauseLog
-from baton.engines.trtllm.abilities import Abilities
+from baton.engines.trtllm.capabilities import Abilities
+from baton.engines.trtllm.frame_writer import Reply
 from baton.engines.trtllm.image_inputs import ImageInputs
-from baton.engines.trtllm.images import Images
-from baton.engines.trtllm.iterations import Stats, rank_of
+from baton.engines.trtllm.image_requests import Images
+from baton.engines.trtllm.iteration_stats import Stats, rank_of
 from baton.engines.trtllm.kv_events import EventTranslator
+from baton.engines.trtllm.kv_puller import Pulls
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.native_metrics import NativeMetrics
 from baton.engines.trtllm.options import TrtllmOptions
-from baton.engines.trtllm.outbox import Outbox
-from baton.engines.trtllm.pending import PendingHandoffs
-from baton.engines.trtllm.phases import Phases
+from baton.engines.trtllm.output_batcher import Outbox
+from baton.engines.trtllm.pending_handoffs import PendingHandoffs
+from baton.engines.trtllm.phase_runner import Phases
 from baton.engines.trtllm.polling import Poller
 from baton.engines.trtllm.progress import Progress
-from baton.engines.trtllm.pulls import Pulls
-from baton.engines.trtllm.reply import Reply
 from baton.engines.trtllm.runs import Launcher, RequestFailed
 
 logger = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from baton.contract import Emit, Engine, EngineInfo, StartError
 from baton.contract.limits import LANGUAGE_ROLES
 from baton.engines.logits_processors import resolve_factories
 from baton.engines.trtllm.arguments import adapt_arguments, check_arguments
-from baton.engines.trtllm.description import describe, longest_sequence, read_model_config
 from baton.engines.trtllm.encoder import TrtllmEncoder
 from baton.engines.trtllm.engine import TrtllmEngine, shut_down
+from baton.engines.trtllm.engine_info import describe, longest_sequence, read_model_config
 from baton.engines.trtllm.environment import environment_defaults
 from baton.engines.trtllm.image_inputs import ImageInputs
-from baton.engines.trtllm.iterations import Stats, step_load
+from baton.engines.trtllm.iteration_stats import Stats, step_load
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.options import TrtllmOptions
 from baton.engines.trtllm.roles import role_refusals

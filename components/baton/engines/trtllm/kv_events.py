@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from baton.contract import BlocksRemoved, BlocksStored, KvEvent
-from baton.engines.trtllm.salts import PROBE_SALT, OnEnd, RecentPrompts, is_published
+from baton.engines.trtllm.cache_salts import PROBE_SALT, OnEnd, RecentPrompts, is_published
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from baton.cause_log import CauseLog
 from baton.contract.background import OnFailure, start_thread
-from baton.engines.causes import CauseLog
 
 logger = logging.getLogger(__name__)
 

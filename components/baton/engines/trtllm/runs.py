@@ -10,14 +10,14 @@ from typing import Any, Self
 
 from baton.contract import ErrorKind, Failure, Request, TransferReport
 from baton.engines.logits_processors import ProcessorInfo
-from baton.engines.trtllm.abilities import Abilities
+from baton.engines.trtllm.cache_salts import PROBE_SALT, OnEnd
+from baton.engines.trtllm.capabilities import Abilities
 from baton.engines.trtllm.kv_events import EventTranslator
 from baton.engines.trtllm.library import Library
+from baton.engines.trtllm.logits_processing import Steering
 from baton.engines.trtllm.options import TrtllmOptions
 from baton.engines.trtllm.progress import Progress
-from baton.engines.trtllm.salts import PROBE_SALT, OnEnd
 from baton.engines.trtllm.sampling import guide_keywords, sampling_keywords
-from baton.engines.trtllm.steering import Steering
 
 
 class RequestFailed(Exception):

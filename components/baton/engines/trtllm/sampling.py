@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from baton.contract import Guide, Logprobs, Request
-from baton.engines.trtllm.abilities import is_greedy
+from baton.engines.trtllm.capabilities import is_greedy
 
 _CHOICE_STRIDE = 0x9E3779B97F4A7C15  # choice 1 of seed s must not be choice 0 of seed s + 1
 _REGEX_SYNTAX = re.compile(r"[\\^$.|?*+()\[\]{}]")

@@ -4,9 +4,9 @@ import logging
 from typing import Any
 
 from baton.contract import Request, Sampling, StartError
-from baton.engines.trtllm.iterations import Stats
+from baton.engines.trtllm.cache_salts import PROBE_SALT
+from baton.engines.trtllm.iteration_stats import Stats
 from baton.engines.trtllm.library import Library
-from baton.engines.trtllm.salts import PROBE_SALT
 from baton.engines.trtllm.sampling import sampling_keywords
 
 logger = logging.getLogger(__name__)

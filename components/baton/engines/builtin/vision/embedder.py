@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import torch
 
+from baton.cause_log import CauseLog
 from baton.contract import EncodedImage, Image, ImageSource, Ticket
 from baton.contract.background import DaemonPool
 from baton.engines.builtin.vision.cache import Embedding, EmbeddingCache
 from baton.engines.builtin.vision.embedding_transfer import EmbeddingTransfer, PullFailed
 from baton.engines.builtin.vision.processor import ImageProcessor
 from baton.engines.builtin.vision.tower import Tower
-from baton.engines.causes import CauseLog
 from baton.errors import BatonError
 
 # Given by how many tokens the images lengthen the prompt, why that cannot be served.

@@ -20,7 +20,7 @@ from baton.contract import (
     TransferReport,
 )
 from baton.contract.background import OnFailure
-from baton.engines.trtllm.iterations import Stats, rank_of, step_report
+from baton.engines.trtllm.iteration_stats import Stats, rank_of, step_report
 
 RequestState = Literal["waiting", "transferring", "running"]
 

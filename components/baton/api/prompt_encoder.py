@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from tokenizers import Tokenizer
 
-from baton.api.plain import plain
+from baton.api.json_values import plain
 from baton.errors import BatonError
 
 _PROBE = "a probe of the template"

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from baton.cause_log import CauseLog
 from baton.contract import (
     ChoiceFinish,
     EngineInfo,
@@ -16,17 +17,16 @@ from baton.contract import (
     Ticket,
     TransferReport,
 )
-from baton.engines.causes import CauseLog
-from baton.engines.trtllm.abilities import Abilities
+from baton.engines.trtllm.cache_salts import single_use_salt
+from baton.engines.trtllm.capabilities import Abilities
+from baton.engines.trtllm.frame_writer import Reply
 from baton.engines.trtllm.handoff import Handoff, context_params, generation_params, pack
-from baton.engines.trtllm.images import Images
+from baton.engines.trtllm.image_requests import Images
+from baton.engines.trtllm.kv_puller import Pulls
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.native_metrics import NativeMetrics
-from baton.engines.trtllm.pending import PendingHandoffs
-from baton.engines.trtllm.pulls import Pulls
-from baton.engines.trtllm.reply import Reply
+from baton.engines.trtllm.pending_handoffs import PendingHandoffs
 from baton.engines.trtllm.runs import Launcher, RequestFailed, Run
-from baton.engines.trtllm.salts import single_use_salt
 from baton.engines.trtllm.sampling import to_logprobs, to_prompt_logprobs
 
 logger = logging.getLogger(__name__)

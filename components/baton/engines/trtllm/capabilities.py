@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from baton.contract import EngineInfo, Request, Sampling
-from baton.engines.trtllm.description import longest_sequence
+from baton.engines.trtllm.engine_info import longest_sequence
 from baton.engines.trtllm.library import Library
 
 _NEUTRAL = Sampling()

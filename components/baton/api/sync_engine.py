@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from tqdm.auto import tqdm
 
 from baton.api.arguments import resolve_keywords
+from baton.api.async_engine import Prompt, open_session
 from baton.api.options import Call, Options, read_call
-from baton.api.session import Prompt, open_session
-from baton.api.vocabulary import Vocabulary
+from baton.api.prompt_encoder import Vocabulary
 from baton.contract.limits import refusal
 from baton.errors import BatonError
 from baton.runtime.hosted import Hosted

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from baton.engines.trtllm.outbox import Outbox
+from baton.engines.trtllm.output_batcher import Outbox
 
 _LOOK_SECONDS = 0.25
 

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from baton.api.answer import Answer
 from baton.api.arguments import in_keywords
+from baton.api.detokenizer import Answer
 from baton.api.options import Call
 from baton.contract import EngineClient, EngineSpec, InProcessClient, StartError, Tokens
 from baton.errors import BatonError

@@ -11,7 +11,7 @@ from baton.contract import (
     Tokens,
     TransferReport,
 )
-from baton.engines.trtllm.outbox import Outbox, RequestState
+from baton.engines.trtllm.output_batcher import Outbox, RequestState
 
 
 class Reply:

@@ -8,12 +8,12 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 from baton.contract import Layout, Request, Sampling, Ticket
-from baton.engines.trtllm.abilities import Abilities
+from baton.engines.trtllm.cache_salts import is_single_use
+from baton.engines.trtllm.capabilities import Abilities
 from baton.engines.trtllm.handoff import Handoff, generation_params, unpack
 from baton.engines.trtllm.library import Library
-from baton.engines.trtllm.peers import PeerChecks
+from baton.engines.trtllm.prefill_liveness import PeerChecks
 from baton.engines.trtllm.runs import Launcher, RequestFailed, Run
-from baton.engines.trtllm.salts import is_single_use
 
 logger = logging.getLogger(__name__)
 

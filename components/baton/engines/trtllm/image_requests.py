@@ -9,14 +9,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from baton.cause_log import CauseLog
 from baton.contract import EngineInfo, Request, Ticket
 from baton.contract.background import DaemonPool
 from baton.contract.limits import expansion_refusal
-from baton.engines.causes import CauseLog
+from baton.engines.trtllm.cache_salts import IMAGE_SALT
 from baton.engines.trtllm.image_inputs import Handles, ImageInputs, unpack_handles
-from baton.engines.trtllm.outbox import Outbox
+from baton.engines.trtllm.output_batcher import Outbox
 from baton.engines.trtllm.runs import RequestFailed, Run
-from baton.engines.trtllm.salts import IMAGE_SALT
 
 # `Launcher.launch`, lacking only `inputs` and `embedding_params`.
 Launch = Callable[..., Run]
