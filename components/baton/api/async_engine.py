@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from baton.api.arguments import in_keywords
 from baton.api.detokenizer import Answer
 from baton.api.options import Call
+from baton.concurrency import gather_or_cancel
 from baton.contract import EngineClient, EngineSpec, InProcessClient, StartError, Tokens
 from baton.errors import BatonError
 
@@ -38,12 +39,7 @@ class Session:
                 await self.answer(call, prompt, pieces.append)
                 emit((position, "".join(pieces)))
 
-        tasks = [asyncio.create_task(take_turns()) for _ in prompts[: self._width]]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        await gather_or_cancel(take_turns() for _ in prompts[: self._width])
 
     async def answer(self, call: Call, prompt: Prompt, emit: Callable[[str], None]) -> None:
         answer = Answer(self._tokenizer, call, prompt)

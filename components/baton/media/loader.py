@@ -3,18 +3,16 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
+from baton.concurrency import gather_or_cancel
 from baton.contract import Image
 from baton.media.addresses import forbidden_kind
 from baton.media.download import download
 from baton.media.local_urls import read_data_url, read_file_url
 from baton.media.pictures import open_picture
 from baton.media.rules import Allowance, MediaError, MediaRules
-
-T = TypeVar("T")
 
 # Few, since each may hold a decoded picture of some hundred megabytes.
 _decoders = ThreadPoolExecutor(2, "pictures")
@@ -34,7 +32,7 @@ async def read_images(urls: Sequence[str], rules: MediaRules) -> tuple[Image, ..
             data = await _read(url, allowance, rules)
         return await asyncio.get_running_loop().run_in_executor(_decoders, image_of, data)
 
-    return tuple(await _all(read(index, url) for index, url in enumerate(urls)))
+    return tuple(await gather_or_cancel(read(index, url) for index, url in enumerate(urls)))
 
 
 async def check_images(images: Sequence[Image], rules: MediaRules) -> None:
@@ -70,17 +68,6 @@ async def _read(url: str, allowance: Allowance, rules: MediaRules) -> bytes:
         raise MediaError(
             f"it did not arrive within {rules.seconds:g} s (--media-timeout-seconds)"
         ) from None
-
-
-async def _all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """The first failure ends the rest."""
-    tasks = [asyncio.ensure_future(each) for each in awaitables]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 @contextlib.contextmanager

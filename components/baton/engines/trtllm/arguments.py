@@ -1,4 +1,7 @@
-"""From the requested engine arguments to those that the installed release can serve with."""
+"""From the requested engine arguments to those that the installed release can serve with.
+
+A dry run applies `argument_problems` and `adjust_arguments` too, since they hold on any release.
+"""
 
 import copy
 import logging
@@ -7,16 +10,43 @@ from collections.abc import Iterator
 from typing import Any
 
 from baton.contract import StartError
-from baton.engines.trtllm import rules
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.options import TrtllmOptions
 
 logger = logging.getLogger(__name__)
 
 
-def check_arguments(options: TrtllmOptions) -> None:
-    if problem := next(rules.problems(options), None):
-        raise StartError(problem)
+def argument_problems(options: TrtllmOptions) -> Iterator[str]:
+    """Arguments with which the engine would load for minutes and then fail every request."""
+    args = options.engine_args
+    transceiver = args.get("cache_transceiver_config") or {}
+    if options.role in ("prefill", "decode") and not transceiver.get("backend"):
+        yield f"a {options.role} worker needs cache_transceiver_config.backend; set it to NIXL"
+    if args.get("guided_decoding_backend") and args.get("skip_tokenizer_init"):
+        yield "guided_decoding_backend needs the tokenizer; remove skip_tokenizer_init"
+    if options.multimodal and args.get("skip_tokenizer_init"):
+        yield "images need the tokenizer; remove skip_tokenizer_init"
+    if options.logits_processors and args.get("speculative_config"):
+        yield "a logits processor cannot steer drafted tokens; remove it or speculative_config"
+
+
+def adjust_arguments(args: dict[str, Any], *, has_processors: bool) -> list[str]:
+    """Change `args` in place, and return a notice for each change."""
+    notices = []
+    if (args.get("max_beam_width") or 1) > 1:
+        args["max_beam_width"] = 1
+        notices.append(
+            "max_beam_width is set to 1: Dynamo's frontend lets no request ask for beam search, "
+            "and a wider engine would admit nothing else"
+        )
+    if (args.get("kv_cache_config") or {}).pop("kv_events_config", None):
+        notices.append("kv_cache_config.kv_events_config is left out: the worker publishes events")
+    if has_processors and not args.get("disable_overlap_scheduler"):
+        args["disable_overlap_scheduler"] = True
+        notices.append(
+            "The overlap scheduler is off: it hides the last token from logits processors"
+        )
+    return notices
 
 
 def adapt_arguments(options: TrtllmOptions, library: Library) -> dict[str, Any]:
@@ -33,7 +63,7 @@ def adapt_arguments(options: TrtllmOptions, library: Library) -> dict[str, Any]:
             library.version,
             ", ".join(dropped),
         )
-    for notice in rules.adjust(args, has_processors=bool(options.logits_processors)):
+    for notice in adjust_arguments(args, has_processors=bool(options.logits_processors)):
         logger.warning("%s", notice)
     return args
 
@@ -47,6 +77,6 @@ def _drop_unknown(section: dict[str, Any], model: Any, prefix: str = "") -> Iter
         elif isinstance(value, dict):
             annotation = model.model_fields[key].annotation
             kinds = [k for k in typing.get_args(annotation) or [annotation] if k is not type(None)]
-            # Which of several kinds a section is, only TensorRT-LLM can tell.
+            # A section with several possible types is left alone: TensorRT-LLM picks the type.
             if len(kinds) == 1 and hasattr(kinds[0], "model_fields"):
                 yield from _drop_unknown(value, kinds[0], f"{prefix}{key}.")

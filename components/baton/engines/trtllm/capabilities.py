@@ -1,10 +1,13 @@
-"""Which requests an engine can honour. TensorRT-LLM accepts many options that it then ignores."""
+"""Which requests and roles a loaded engine can take.
+
+TensorRT-LLM accepts many options that it then ignores, and its settings are fixed at its start.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-from baton.contract import EngineInfo, Request, Sampling
+from baton.contract import EngineInfo, EngineRole, Request, Sampling
 from baton.engines.trtllm.engine_info import longest_sequence
 from baton.engines.trtllm.library import Library
 
@@ -131,3 +134,30 @@ class Abilities:
 
 def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0
+
+
+def role_refusals(
+    first_role: EngineRole, library: Library, args: Any, info: EngineInfo
+) -> dict[EngineRole, str]:
+    """The roles that it cannot change to, and why. Its first role is never refused.
+
+    `args` is `LLM.args`.
+    """
+    refusals: dict[EngineRole, str] = {"encode": "an encode worker has to be started as one"}
+    if not (args.disable_overlap_scheduler or library.overlaps_context_only):
+        refusals["prefill"] = (
+            f"TensorRT-LLM {library.version} may refuse to prefill under the overlap scheduler; "
+            "start the worker with disable_overlap_scheduler: true"
+        )
+    if first_role == "decode" and not info.prefills_whole_context:
+        refusals["prefill"] = refusals["aggregated"] = (
+            f"it could not compute prompts of over {info.max_num_tokens} tokens (max_num_tokens); "
+            "start the worker with enable_chunked_prefill: true"
+        )
+    if getattr(args.cache_transceiver_config, "backend", None) is None:
+        refusals["prefill"] = refusals["decode"] = (
+            "TensorRT-LLM has no cache transceiver; start the worker with "
+            "cache_transceiver_config: {backend: NIXL, kv_transfer_timeout_ms: 60000}"
+        )
+    refusals.pop(first_role, None)
+    return refusals

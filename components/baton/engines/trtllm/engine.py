@@ -39,8 +39,7 @@ from baton.engines.trtllm.output_batcher import Outbox
 from baton.engines.trtllm.pending_handoffs import PendingHandoffs
 from baton.engines.trtllm.phase_runner import Phases
 from baton.engines.trtllm.polling import Poller
-from baton.engines.trtllm.progress import Progress
-from baton.engines.trtllm.runs import Launcher, RequestFailed
+from baton.engines.trtllm.runs import Launcher, Progress, RequestFailed
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +119,7 @@ class TrtllmEngine:
             self._call(self._handle, command)
 
     def progress(self) -> int | None:
-        return self._progress.mark() if self._open else None
+        return self._progress.value() if self._open else None
 
     def thread_progress(self) -> dict[str, int]:
         images = {} if self._images is None else self._images.thread_progress()
@@ -164,7 +163,7 @@ class TrtllmEngine:
         match command:
             case Request():
                 if not self._open:
-                    self._progress.note()
+                    self._progress.record()
                 self._outbox.counts_iterations = not command.probe
                 reply = Reply(command, self._outbox)
                 task = self._spawn(self._answer(command, reply))
@@ -241,7 +240,7 @@ class TrtllmEngine:
         return True
 
     def _take_stats(self, iterations: list[Stats]) -> None:
-        self._progress.note()
+        self._progress.record()
         self._iterations += len(iterations)
         for stats in iterations:
             self._outbox.note_iteration(stats)

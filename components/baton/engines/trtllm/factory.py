@@ -10,7 +10,8 @@ import msgspec
 from baton.contract import Emit, Engine, EngineInfo, StartError
 from baton.contract.limits import LANGUAGE_ROLES
 from baton.engines.logits_processors import resolve_factories
-from baton.engines.trtllm.arguments import adapt_arguments, check_arguments
+from baton.engines.trtllm.arguments import adapt_arguments, argument_problems
+from baton.engines.trtllm.capabilities import role_refusals
 from baton.engines.trtllm.encoder import TrtllmEncoder
 from baton.engines.trtllm.engine import TrtllmEngine, shut_down
 from baton.engines.trtllm.engine_info import describe, longest_sequence, read_model_config
@@ -19,7 +20,6 @@ from baton.engines.trtllm.image_inputs import ImageInputs
 from baton.engines.trtllm.iteration_stats import Stats, step_load
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.options import TrtllmOptions
-from baton.engines.trtllm.roles import role_refusals
 from baton.engines.trtllm.warm_up import warm_up
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,8 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
         options = msgspec.convert(raw_options, TrtllmOptions)
     except msgspec.ValidationError as error:
         raise StartError(f"the TensorRT-LLM adapter's options are invalid: {error}") from None
-    check_arguments(options)
+    if problem := next(argument_problems(options), None):
+        raise StartError(problem)
     # First of all, since a user's logits processor may import TensorRT-LLM too.
     os.environ.update(environment_defaults(os.environ, options.engine_args))
     resolve_factories(options.logits_processors)

@@ -1,6 +1,5 @@
 """How a request of each phase is served."""
 
-import asyncio
 import logging
 from functools import partial
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from baton.cause_log import CauseLog
+from baton.concurrency import gather_or_cancel
 from baton.contract import (
     ChoiceFinish,
     EngineInfo,
@@ -68,20 +68,10 @@ class Phases:
         elif request.sampling.n == 1:
             await self._compute(request, reply)
         else:
-            await self._compute_choices(request, reply)
+            # The engine's own `n` refuses greedy sampling, and shares one logits processor.
+            choices = range(request.sampling.n)
+            await gather_or_cancel(self._compute(request, reply, choice) for choice in choices)
         return None
-
-    async def _compute_choices(self, request: Request, reply: Reply) -> None:
-        """One run for each choice. The engine's own `n` refuses greedy and shares a processor."""
-        tasks = [
-            asyncio.create_task(self._compute(request, reply, choice))
-            for choice in range(request.sampling.n)
-        ]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
 
     async def _compute(
         self, request: Request, reply: Reply, choice: int = 0, answered: tuple[int, ...] = ()

@@ -3,6 +3,7 @@
 import dataclasses
 import tempfile
 import threading
+import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,6 @@ from baton.engines.trtllm.kv_events import EventTranslator
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.logits_processing import Steering
 from baton.engines.trtllm.options import TrtllmOptions
-from baton.engines.trtllm.progress import Progress
 from baton.engines.trtllm.sampling import guide_keywords, sampling_keywords
 
 
@@ -26,6 +26,26 @@ class RequestFailed(Exception):
     def __init__(self, kind: ErrorKind, message: str) -> None:
         super().__init__(message)
         self.failure = Failure(kind, message)
+
+
+class Progress:
+    """When TensorRT-LLM last showed progress, for the worker's watchdog."""
+
+    def __init__(self, transfer_timeout_ms: int | None) -> None:
+        # An engine that waits for a KV transfer, or for the blocks of one, is silent this long.
+        self._grace_seconds = (transfer_timeout_ms or 0) / 1000
+        self._recorded_at = time.monotonic()
+
+    def record(self) -> None:
+        """The engine has answered, has run an iteration, or has been given work while idle."""
+        self._recorded_at = time.monotonic()
+
+    def value(self) -> int | None:
+        """As `Engine.progress`, for an engine with open requests."""
+        recorded_at = self._recorded_at
+        if time.monotonic() - recorded_at < self._grace_seconds:
+            return None
+        return int(recorded_at * 1000)
 
 
 @dataclass
@@ -57,7 +77,7 @@ class Run:
                     "invalid_request", f"the guided request failed: {error}"
                 ) from None
             raise RequestFailed("internal", f"TensorRT-LLM failed the request: {error}") from None
-        self.progress.note()
+        self.progress.record()
         if (failure := self.steering.failure()) is not None:
             raise RequestFailed("internal", f"a logits processor failed: {failure}")
         reason = self.output.finish_reason

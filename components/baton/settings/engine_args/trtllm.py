@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from baton.engines.trtllm import rules
+from baton.engines.trtllm.arguments import adjust_arguments, argument_problems
 from baton.engines.trtllm.options import TrtllmOptions
 from baton.errors import BatonError
 from baton.settings.engine_args import entries
@@ -35,7 +35,7 @@ def trtllm_args(merged: MergedArgs, role: Role) -> tuple[dict[str, Any], list[st
         raise BatonError(problem)
     notices = list(_notices(merged, args, role))
     args.pop("num_postprocess_workers", None)
-    notices += rules.adjust(args, has_processors=bool(settings.logits_processor))
+    notices += adjust_arguments(args, has_processors=bool(settings.logits_processor))
     return args, notices
 
 
@@ -86,7 +86,7 @@ def _problems(merged: MergedArgs, args: dict[str, Any], role: Role) -> Iterator[
             f"divided among {ranks} tensor-parallel GPU(s); set --tensor-parallel-size"
         )
     multimodal = settings.modality == "multimodal"
-    yield from rules.problems(TrtllmOptions(role, args, settings.logits_processor, multimodal))
+    yield from argument_problems(TrtllmOptions(role, args, settings.logits_processor, multimodal))
 
 
 def _notices(merged: MergedArgs, args: dict[str, Any], role: Role) -> Iterator[str]:
