@@ -177,7 +177,7 @@ async def test_a_heartbeat_that_fails_ends_the_engine(client_type):
 @either_client
 async def test_a_client_that_fails_on_a_report_ends_its_requests(client_type):
     async with running(scripted(), client_type) as client:
-        client._router.route = Mock(side_effect=KeyError("lost"))
+        client._frame_router.route = Mock(side_effect=KeyError("lost"))
         response = await asyncio.wait_for(answer(client, request([HANGS])), 20)
     assert response.failure.kind == "engine_dead" and "KeyError" in response.failure.message
 

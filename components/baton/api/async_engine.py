@@ -23,7 +23,7 @@ class Session:
         self.client = client
         self._tokenizer = tokenizer
         self._serial_numbers = itertools.count()
-        # A second batch waits in the engine, so that no step runs short. The rest wait here.
+        # A second batch waits in the engine, so that every step is full. The rest wait here.
         self._width = 2 * client.info.max_batch_size * client.info.data_parallel_size
         self._room = asyncio.Semaphore(self._width)
 
@@ -52,9 +52,8 @@ class Session:
                         if text := answer.add(frame.token_ids):
                             emit(text)
                     elif frame.reason in ("cancelled", "error"):
-                        cause = (
-                            frame.failure.message if frame.failure else "the engine cancelled it"
-                        )
+                        failure = frame.failure
+                        cause = failure.message if failure else "the engine cancelled it"
                         raise BatonError(f"a request failed: {in_keywords(cause)}")
                     if answer.has_stopped:
                         break

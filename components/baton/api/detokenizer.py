@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from baton.api.options import Call
 
-_CONTEXT_TOKENS = 5  # of the prompt: whether a token brings its leading space depends on them
+_CONTEXT_TOKENS = 5  # the prompt's last tokens decide whether the first has a leading space
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -17,7 +17,7 @@ class Answer:
         self._call = call
         self._count = 0
         self._context = list(prompt[-_CONTEXT_TOKENS:])
-        # Begun in mid-character, a run of byte tokens would spoil the answer's first ones too.
+        # A context that starts in mid-character would garble the answer's first byte tokens too.
         while self._context and self._decode(self._context).startswith(_UNFINISHED):
             del self._context[0]
         self._undecoded: list[int] = []
@@ -55,7 +55,8 @@ class Answer:
             start, length = min(found)
             self.has_stopped = True
             return text[: start + length if self._call.shows_stop else start]
-        unsure = (n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in stops))
-        cut = next(unsure, len(text))
+        cut = 0
+        while cut < len(text) and not any(stop.startswith(text[cut:]) for stop in stops):
+            cut += 1
         self._held = text[cut:]
         return text[:cut]

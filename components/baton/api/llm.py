@@ -116,14 +116,11 @@ class LLM:
         **sampling: Unpack[Options],
     ) -> str | list[str]:
         """Continue each prompt by up to `max_length` tokens, and return the new texts in order."""
-        call = self._model.call(max_length, temperature, top_k, top_p, sampling)
+        call = self._model.read_options(max_length, temperature, top_k, top_p, sampling)
+        encode = self._model.vocabulary.encode
         if isinstance(prompts, str):
-            return self._model.answer_all(call, [prompts], self._model.vocabulary.encode, progress)[
-                0
-            ]
-        return self._model.answer_all(
-            call, _listed(prompts), self._model.vocabulary.encode, progress
-        )
+            return self._model.answer_all(call, [prompts], encode, progress)[0]
+        return self._model.answer_all(call, _listed(prompts), encode, progress)
 
     @overload
     def chat(
@@ -166,12 +163,12 @@ class LLM:
         **sampling: Unpack[Options],
     ) -> str | list[str]:
         """The assistant's reply to a conversation, or a list of replies to a list of them."""
-        call = self._model.call(max_length, temperature, top_k, top_p, sampling)
+        call = self._model.read_options(max_length, temperature, top_k, top_p, sampling)
         encode = functools.partial(
             self._model.vocabulary.encode_chat, variables=chat_template_kwargs
         )
         given = _listed(messages)
-        if all(isinstance(each, list | tuple) for each in given):
+        if all(isinstance(item, list | tuple) for item in given):
             return self._model.answer_all(call, given, encode, progress)
         return self._model.answer_all(call, [given], encode, progress)[0]
 
@@ -185,7 +182,7 @@ class LLM:
         **sampling: Unpack[Options],
     ) -> Generator[str, None, None]:
         """`generate` for one prompt, piece by piece. Closing or dropping it ends the request."""
-        call = self._model.call(max_length, temperature, top_k, top_p, sampling)
+        call = self._model.read_options(max_length, temperature, top_k, top_p, sampling)
         accepted = self._model.accepted(call, self._model.vocabulary.encode(prompt))
 
         def pieces() -> Generator[str, None, None]:  # it holds `self`, and so keeps the engine up

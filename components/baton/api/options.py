@@ -91,7 +91,11 @@ def _checked(name: str, value: object) -> Any:
 
 
 def _request(given: dict[str, Any], defaults: Sampling, end_ids: Sequence[int]) -> Request:
-    guides = {n.removeprefix("guided_"): v for n, v in given.items() if n.startswith("guided_")}
+    guides = {
+        name.removeprefix("guided_"): value
+        for name, value in given.items()
+        if name.startswith("guided_")
+    }
     token_lists = {name: given.get(name) for name in ("allowed_token_ids", "bad_words_token_ids")}
     body = {
         "token_ids": (),

@@ -42,7 +42,7 @@ class Model:
         self._host = Hosted(open_session(worker.spec, self.vocabulary.tokenizer), "LLM")
         self._session = self._host.resource
 
-    def call(
+    def read_options(
         self, length: object, temperature: object, top_k: object, top_p: object, more: Options
     ) -> Call:
         named = {"max_length": length, "temperature": temperature, "top_k": top_k, "top_p": top_p}
@@ -65,11 +65,11 @@ class Model:
     def answer_all(
         self, call: Call, given: list[Any], encode: Callable[[Any], Prompt], progress: bool | None
     ) -> list[str]:
-        """All are checked first, so that the last one cannot waste the work on the others."""
+        """Every prompt is checked first, so that a bad one at the end wastes no work."""
         prompts: list[Prompt] = []
         try:
-            for each in given:
-                prompts.append(self.accepted(call, encode(each)))
+            for item in given:
+                prompts.append(self.accepted(call, encode(item)))
         except BatonError as error:
             place = f"at index {len(prompts)}: " if len(given) > 1 else ""
             raise BatonError(f"{place}{error}") from None

@@ -46,10 +46,10 @@ class _EngineHost:
         if not isinstance(spec, EngineSpec):
             _exit(1)
         start_thread("commands", lambda: self._forward(messages), self._fail)
-        gc.disable()  # or a third of an engine's import goes into scanning objects that last
-        _exit(0 if host_engine(spec, self._report, self._adopt, _resume_collecting) else 1)
+        gc.disable()  # otherwise collections take a third of the time of an engine's imports
+        _exit(0 if host_engine(spec, self._report, self._set_engine, _resume_collecting) else 1)
 
-    def _adopt(self, engine: Engine) -> None:
+    def _set_engine(self, engine: Engine) -> None:
         self._engine = engine
 
     def _messages(self) -> Iterator[Message]:

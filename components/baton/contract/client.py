@@ -42,11 +42,11 @@ class EngineClient(ABC):
         self.heartbeats = 0
         self.progress: int | None = None  # in the latest heartbeat
         self.thread_progress: dict[str, int] = {}  # likewise
-        self._router = FrameRouter(self._send_if_alive)
-        self.dropped_frames = self._router.dropped
+        self._frame_router = FrameRouter(self._send_if_alive)
+        self.dropped_frames = self._frame_router.dropped
         self._listeners: list[Callable[[OutputBatch], None]] = []
         self._watch: Callable[[Request], Watcher | None] = lambda _: None
-        self._clearings: deque[asyncio.Future[CacheCleared]] = deque()
+        self._pending_clears: deque[asyncio.Future[CacheCleared]] = deque()
         self._started = asyncio.Event()
         self._ended = asyncio.Event()
         self._end_cause = ""
@@ -67,9 +67,9 @@ class EngineClient(ABC):
 
     def submit(self, request: Request) -> Stream:
         """Send a request. Whatever goes wrong with it is its stream's terminal frame."""
-        stream = self._router.open(request.request_id, self._watch(request))
+        stream = self._frame_router.open(request.request_id, self._watch(request))
         if failure := self._try_to_send(request):
-            self._router.fail(request.request_id, failure)
+            self._frame_router.fail(request.request_id, failure)
             if (ticket := request.ticket or request.image_ticket) is not None:
                 self.release(ticket)
         return stream
@@ -83,7 +83,7 @@ class EngineClient(ABC):
         if self._ended.is_set():
             return CacheCleared(refusal=self._end_cause)
         cleared: asyncio.Future[CacheCleared] = asyncio.Future()
-        self._clearings.append(cleared)
+        self._pending_clears.append(cleared)
         self._send(ClearCache())
         return await asyncio.shield(cleared)
 
@@ -101,7 +101,7 @@ class EngineClient(ABC):
         return self._end_cause
 
     def give_up(self, cause: str) -> None:
-        """Take an engine that hangs for dead. Its requests end at once; `close` is still due."""
+        """Treat a hung engine as dead. Its requests end at once; the caller must still `close`."""
         self._send_if_alive(Shutdown())
         self._end(cause)
 
@@ -158,10 +158,10 @@ class EngineClient(ABC):
             except Exception:  # a broken publisher must not cost a request its frames
                 logger.exception("A listener failed on an output batch")
         for frame in batch.frames:
-            self._router.route(frame)
+            self._frame_router.route(frame)
         for cleared in batch.cleared:
-            if self._clearings:
-                self._clearings.popleft().set_result(cleared)
+            if self._pending_clears:
+                self._pending_clears.popleft().set_result(cleared)
 
     def _fail(self, error: BaseException) -> None:
         """For the failure of a thread or task without which the engine cannot be reached."""
@@ -173,6 +173,6 @@ class EngineClient(ABC):
             self._end_cause = cause
             self._ended.set()
             self._started.set()
-            self._router.fail_all(Failure("engine_dead", cause))
-            while self._clearings:
-                self._clearings.popleft().set_result(CacheCleared(refusal=cause))
+            self._frame_router.fail_all(Failure("engine_dead", cause))
+            while self._pending_clears:
+                self._pending_clears.popleft().set_result(CacheCleared(refusal=cause))

@@ -45,7 +45,7 @@ class Engine(Protocol):
         """Take a command from another thread than `run`'s, without waiting for the model."""
 
     def run(self) -> None:
-        """Emit a first load snapshot, then serve until `Shutdown`. Raising means death."""
+        """Emit a first load snapshot, then serve until `Shutdown`. An exception is fatal."""
 
     def progress(self) -> int | None:
         """From any thread: a number that changes with each step, or None while no step is due."""
@@ -74,7 +74,7 @@ def host_engine(
         engine: Engine = factory(spec.options, report)
         on_built(engine)
         report(engine.info)
-        start_thread("heartbeat", lambda: _beat(engine, report, ended), stop)
+        start_thread("heartbeat", lambda: _send_heartbeats(engine, report, ended), stop)
         engine.run()
     except StartError as error:
         report(EngineFailed(str(error)))
@@ -87,7 +87,9 @@ def host_engine(
     return False
 
 
-def _beat(engine: Engine, report: Callable[[Report], None], ended: threading.Event) -> None:
-    thread_progress = getattr(engine, "thread_progress", dict)
+def _send_heartbeats(
+    engine: Engine, report: Callable[[Report], None], ended: threading.Event
+) -> None:
+    thread_progress = getattr(engine, "thread_progress", lambda: {})  # an optional method
     while not ended.wait(_HEARTBEAT_SECONDS):
         report(Heartbeat(engine.progress(), thread_progress()))

@@ -22,11 +22,11 @@ class InProcessClient(EngineClient):
         self._thread = start_thread("engine", lambda: self._host(spec), self._report_failure)
 
     def _host(self, spec: EngineSpec) -> None:
-        host_engine(spec, self._report, self._adopt)
+        host_engine(spec, self._report, self._set_engine)
         self._report(EngineFailed("the engine stopped"))
         self._engine = None  # a closed client must not keep the weights alive
 
-    def _adopt(self, engine: Engine) -> None:
+    def _set_engine(self, engine: Engine) -> None:
         self._engine = engine
         if self._ended.is_set():  # closed while it was loading
             engine.send(Shutdown())

@@ -1,4 +1,4 @@
-"""What no engine is asked to do: the checks that a request passes before it is sent."""
+"""The checks that a request passes before it is sent to any engine."""
 
 import math
 from collections.abc import Iterator
@@ -54,8 +54,9 @@ def refusal(request: Request, info: EngineInfo) -> str | None:
 def expansion_refusal(request: Request, info: EngineInfo, added_tokens: int) -> str | None:
     """Why the prompt is too long once images have added to it, which only an engine can see."""
     expanded = replace(request, prompt=(0,) * (len(request.prompt) + added_tokens))
-    problem = next(_length_problems(expanded, info), None)
-    return problem and f"the images add at least {added_tokens} tokens, so {problem}"
+    if problem := next(_length_problems(expanded, info), None):
+        return f"the images add at least {added_tokens} tokens, so {problem}"
+    return None
 
 
 def output_limit(request: Request, info: EngineInfo) -> int:

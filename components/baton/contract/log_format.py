@@ -23,7 +23,7 @@ def start_logging(level: int, as_json: bool) -> None:
 
 
 def logs_json() -> bool:
-    return any(isinstance(each.formatter, _JsonFormatter) for each in logging.root.handlers)
+    return any(isinstance(handler.formatter, _JsonFormatter) for handler in logging.root.handlers)
 
 
 def json_line(level: str, message: str, **fields: object) -> str:

@@ -59,7 +59,7 @@ class Stream:
             self._watcher(self._frames[-1])
 
     def _without_ticket(self, frame: Frame) -> Frame:
-        """A ticket that crossed an abort has no reader, and would hold its blocks until expiry."""
+        """Release an aborted request's ticket, which would hold its blocks until it expires."""
         if isinstance(frame, End) and frame.ticket is not None:
             self._send(Release(frame.ticket))
             return End(frame.request_id, frame.number, "cancelled")

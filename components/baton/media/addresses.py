@@ -18,13 +18,13 @@ _NOT_PUBLIC = (
 
 
 def forbidden_kind(host: str) -> str | None:
-    """What kind of address this is, if it is not public. Text that is no address is not."""
+    """What kind of address this is, if it is not public. Text that is no address is malformed."""
     address = _parse(host)
     if address is None:
         return "malformed"
     if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64):
         address = IPv4Address(address.packed[-4:])
-    if address.is_loopback or address.is_unspecified:  # to connect to the second is to the first
+    if address.is_loopback or address.is_unspecified:  # 0.0.0.0 connects to loopback
         return "loopback"
     if address.is_link_local:
         return "link-local"

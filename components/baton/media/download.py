@@ -8,7 +8,7 @@ import aiohttp
 
 from baton.media.rules import Allowance, MediaError
 
-# Given an address, the kind that it is of if it must not be connected to.
+# Returns the kind of a forbidden address, such as "loopback", or None for an allowed one.
 AddressRule = Callable[[str], str | None]
 
 MAX_REDIRECTS = 5

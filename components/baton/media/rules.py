@@ -1,4 +1,4 @@
-"""What a request may ask a worker to read, and the error for what it may not."""
+"""The limits on a request's images, and the error for an image that cannot be used."""
 
 from dataclasses import dataclass
 from pathlib import Path

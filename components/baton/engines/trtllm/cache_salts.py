@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-# The engine caches every prompt. Under this salt nobody finds a probe's.
+# The engine caches every prompt. This salt keeps a probe's blocks from matching any other.
 PROBE_SALT = "baton-probe"
 # The salt of a prompt with images begins like this. The router sees such a prompt unexpanded.
 IMAGE_SALT = "baton-images-"
@@ -31,9 +31,9 @@ def is_single_use(salt: str | None) -> bool:
 
 def is_published(salt: str | None) -> bool:
     """Whether the router can use blocks with this salt."""
-    return salt is None or not (
-        salt == PROBE_SALT or salt.startswith((IMAGE_SALT, _SINGLE_USE_SALT))
-    )
+    if salt is None:
+        return True
+    return salt != PROBE_SALT and not salt.startswith((IMAGE_SALT, _SINGLE_USE_SALT))
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class RecentPrompts:
     def take_salt(
         self, token_ids: tuple[int, ...], rank: int, taken: Container[str | None]
     ) -> str | None:
-        """The salt of a new chain of blocks, or `PROBE_SALT` if no request explains it.
+        """The salt of a new chain of blocks, or `PROBE_SALT` if no request matches it.
 
         The first block is already cached under the `taken` salts, so it is none of those.
         """
@@ -88,7 +88,7 @@ class RecentPrompts:
         return oldest.salt
 
     def note_evicted(self, first_block: tuple[int, ...], salt: str | None) -> None:
-        """The requests that found this block in the cache explain no later chain."""
+        """The requests that found this block in the cache cannot have stored a later chain."""
         for prompt in list(self._by_first_block.get(first_block, ())):
             if prompt.salt == salt and prompt.state != "open":
                 self._forget(prompt)

@@ -12,7 +12,7 @@ from baton.engines.trtllm.engine_info import longest_sequence
 from baton.engines.trtllm.library import Library
 
 _NEUTRAL = Sampling()
-_LATE_OPTIONS = ("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,12 @@ class Abilities:
     @classmethod
     def of(cls, library: Library, args: Any, info: EngineInfo) -> Self:
         transceiver = args.cache_transceiver_config
+        longest_prefill = info.max_seq_len if info.prefills_whole_context else info.max_num_tokens
         return cls(
             version=library.version,
             transfers=transceiver is not None and transceiver.backend is not None,
             vocab_size=info.vocab_size,
-            longest_prefill=info.max_seq_len
-            if info.prefills_whole_context
-            else info.max_num_tokens,
+            longest_prefill=longest_prefill,
             longest_sequence=longest_sequence(info),
             data_parallel_size=info.data_parallel_size,
             guide_backend=args.guided_decoding_backend,
@@ -52,7 +51,12 @@ class Abilities:
 
     def refusal(self, request: Request) -> str | None:
         """Why the request cannot be served, in words for the client; None if it can."""
-        for problems in (self._placement, self._sampler, self._steering, self._guide):
+        for problems in (
+            self._size_problems,
+            self._sampler_problems,
+            self._mask_problems,
+            self._guide_problems,
+        ):
             if problem := next(problems(request), None):
                 return problem
         return None
@@ -79,13 +83,15 @@ class Abilities:
             "enable_chunked_prefill is off"
         )
 
-    def _placement(self, request: Request) -> Iterator[str]:
+    def _size_problems(self, request: Request) -> Iterator[str]:
         if request.phase != "full" and request.sampling.n > 1:
             yield f"n is {request.sampling.n}, but TensorRT-LLM gives a split request 1 choice"
         if request.phase != "decode" and (problem := self.prefill_problem(len(request.prompt))):
             yield problem
         length = len(request.prompt)
         wanted = 1 if request.phase == "prefill" else request.stopping.max_tokens or 1
+        # This is one token stricter than `contract.limits`: TensorRT-LLM counts the last token
+        # against its pool too, and would cut the answer short.
         if length + wanted > self.longest_sequence:
             yield (
                 f"the prompt has {length} tokens and the answer needs {wanted}, but the worker's "
@@ -94,17 +100,17 @@ class Abilities:
         if not 0 <= (request.dp_rank or 0) < self.data_parallel_size:
             yield f"dp_rank is {request.dp_rank}; it must be 0 to {self.data_parallel_size - 1}"
 
-    def _sampler(self, request: Request) -> Iterator[str]:
+    def _sampler_problems(self, request: Request) -> Iterator[str]:
         sampling, engine = request.sampling, f"TensorRT-LLM {self.version}"
         greedy = is_greedy(sampling)
-        for name in () if self.full_sampler else ("seed", *_LATE_OPTIONS):
-            value = getattr(sampling, name)
-            if value != getattr(_NEUTRAL, name) and not (greedy and name in ("seed", "min_p")):
-                yield f"{name} is {value}, which the default sampler of {engine} would ignore"
+        if not self.full_sampler:
+            for name in _PENALTIES if greedy else ("seed", "min_p", *_PENALTIES):
+                if (value := getattr(sampling, name)) != getattr(_NEUTRAL, name):
+                    yield f"{name} is {value}, which the default sampler of {engine} would ignore"
         if sampling.logprobs is not None and not greedy and not self.reports_sampled_logprob:
             yield f"logprobs needs temperature 0 on {engine}"
 
-    def _steering(self, request: Request) -> Iterator[str]:
+    def _mask_problems(self, request: Request) -> Iterator[str]:
         sampling, stopping = request.sampling, request.stopping
         for name, used in (
             ("allowed_token_ids", sampling.allowed_token_ids),
@@ -123,7 +129,7 @@ class Abilities:
         if self.overlaps and any(len(word) > 1 for word in sampling.banned_sequences):
             yield "bad_words of several tokens need a worker with disable_overlap_scheduler: true"
 
-    def _guide(self, request: Request) -> Iterator[str]:
+    def _guide_problems(self, request: Request) -> Iterator[str]:
         if (guide := request.sampling.guide) is None:
             return
         if self.guide_backend is None:

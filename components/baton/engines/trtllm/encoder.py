@@ -59,11 +59,11 @@ class TrtllmEncoder(EncoderLoop):
         return None
 
     def _finish(self, request: Request, future: Future[Ticket | Failure]) -> End | None:
-        result, name = future.result(), request.request_id  # any other error means death
+        result, name = future.result(), request.request_id  # any other error is fatal
         self._finished += 1
         if isinstance(result, Ticket):
             self._encoded += len(request.images)
-        if self._open.get(name) is not future:  # it was aborted, too late to spare the work
+        if self._open.get(name) is not future:  # it was aborted, but the work had already begun
             if isinstance(result, Ticket):
                 self._release(result)
             return None

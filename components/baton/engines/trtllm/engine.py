@@ -50,7 +50,7 @@ _DEFAULT_TRANSFER_TIMEOUT_MS = 60_000
 _METRICS_SECONDS = 0.5
 _HEALTH_SECONDS = 1.0
 _SHUTDOWN_SECONDS = 20
-_DEAD_SECONDS = 2  # requests wait this long, at most twice, to hear of a death
+_DEAD_SECONDS = 2  # open requests wait at most twice this to learn that the engine died
 _PROBE = Request("", (1,), Sampling(temperature=0), probe=True)
 
 
@@ -72,7 +72,7 @@ class TrtllmEngine:
         self._stopping = threading.Event()
         self._cause_of_death: BaseException | None = None
         self._spawn = Tasks(self._die).spawn
-        self._turns = 0
+        self._loop_ticks = 0
         self._open: dict[str, tuple[Request, Reply, asyncio.Future[None]]] = {}
         self._outbox = Outbox(emit, info, self._die)
         self._events = EventTranslator(info.layout.block_size)
@@ -108,7 +108,7 @@ class TrtllmEngine:
         for stats in first_stats:
             self._outbox.note_iteration(stats)
         self._iterations = 0
-        self._blocks_at_rest = self._outbox.used_blocks
+        self._idle_used_blocks = self._outbox.used_blocks
         reporting_ranks = {rank_of(stats) for stats in first_stats}
         self._sees_whole_pool = len(reporting_ranks) == info.data_parallel_size
 
@@ -123,10 +123,10 @@ class TrtllmEngine:
 
     def thread_progress(self) -> dict[str, int]:
         images = {} if self._images is None else self._images.thread_progress()
-        return {"adapter": self._turns} | images
+        return {"adapter": self._loop_ticks} | images
 
     def run(self) -> None:
-        # The loop has a thread of its own: a call into a dead engine can block it for good.
+        # The loop has a thread of its own: a call into a dead engine can block it for ever.
         thread = start_thread("trtllm-loop", self._run_loop, self._die)
         self._stopping.wait()
         self._launcher.close()
@@ -215,7 +215,7 @@ class TrtllmEngine:
         return bool(self._open)
 
     async def _is_pool_empty(self) -> bool:
-        """An idle engine frees pulled blocks without a word, so it is made to run an iteration."""
+        """An idle engine frees pulled blocks without reporting it, so a probe forces statistics."""
         if not self._sees_whole_pool or not await self._read_stats() or self._open:
             return False
         iterations = self._iterations
@@ -226,8 +226,8 @@ class TrtllmEngine:
             return False
         # A call that misses its deadline loses the statistics that it took.
         is_current = await self._read_stats() and self._iterations > iterations
-        # The warm-up left the engine in the same state, and some blocks it keeps for itself.
-        return is_current and self._outbox.used_blocks <= self._blocks_at_rest
+        # The engine keeps some blocks for itself, so compare with its use after the warm-up.
+        return is_current and self._outbox.used_blocks <= self._idle_used_blocks
 
     async def _read_stats(self) -> bool:
         """Wait until the statistics of all iterations so far have been taken, or give up."""
@@ -236,7 +236,7 @@ class TrtllmEngine:
             if time.monotonic() > now + _STATS_WAIT_SECONDS:
                 return False
             await asyncio.sleep(_STATS_SECONDS)
-        await asyncio.sleep(0)  # the poller's delivery is ahead of this on the loop
+        await asyncio.sleep(0)  # let the loop run the poller's callback first
         return True
 
     def _take_stats(self, iterations: list[Stats]) -> None:
@@ -251,7 +251,7 @@ class TrtllmEngine:
         for event in events:
             try:
                 self._outbox.add_kv_events(list(self._events.translate([event])))
-            except (ValueError, KeyError, TypeError) as error:  # routing is not worth the engine
+            except (ValueError, KeyError, TypeError) as error:  # a bad event must not be fatal
                 self._bad_events.note(f"{type(error).__name__}: {error}")
 
     def _watch_health(self) -> None:
@@ -262,7 +262,7 @@ class TrtllmEngine:
 
     async def _publish_metrics(self) -> None:
         while True:
-            self._turns += 1
+            self._loop_ticks += 1
             for poller in self._pollers:
                 poller.warn_if_stalled()
             if (text := self._metrics.text_if_changed()) is not None:

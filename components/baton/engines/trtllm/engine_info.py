@@ -34,7 +34,7 @@ def describe(args: Any, config: dict[str, Any], pool: dict[str, int], version: s
     """`args` is `LLM.args`. `pool` has maxNumBlocks and tokensPerBlock if the engine told them."""
     block_size = pool.get("tokensPerBlock") or args.kv_cache_config.tokens_per_block
     num_blocks = pool.get("maxNumBlocks") or None
-    # Replicas must announce the same context, so the pool, whose size varies, has no say in it.
+    # Replicas must announce the same context, so it ignores the pool, whose size varies.
     max_seq_len = args.max_seq_len or _context_length(config) or 0
     max_num_tokens = args.max_num_tokens or max_seq_len
     return EngineInfo(
@@ -63,6 +63,7 @@ def _layout(args: Any, config: dict[str, Any], block_size: int, version: str) ->
     if dtype == "auto":
         dtype = config.get("dtype") or config.get("torch_dtype") or dtype
     heads = config.get("num_attention_heads") or 0
+    head_dim = config.get("hidden_size", 0) // heads if heads else 0
     return Layout(
         engine=f"TensorRT-LLM {version} over {_transport(args.cache_transceiver_config)}",
         model=f"{args.model}@{args.revision}" if args.revision else str(args.model),
@@ -70,7 +71,7 @@ def _layout(args: Any, config: dict[str, Any], block_size: int, version: str) ->
         block_size=block_size,
         layers=config.get("num_hidden_layers") or 0,
         kv_heads=config.get("num_key_value_heads") or heads,
-        head_dim=config.get("head_dim") or (heads and config.get("hidden_size", 0) // heads),
+        head_dim=config.get("head_dim") or head_dim,
     )
 
 

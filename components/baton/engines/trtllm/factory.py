@@ -47,7 +47,7 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
         raise StartError(f"the TensorRT-LLM adapter's options are invalid: {error}") from None
     if problem := next(argument_problems(options), None):
         raise StartError(problem)
-    # First of all, since a user's logits processor may import TensorRT-LLM too.
+    # This comes first, since a user's logits processor may import TensorRT-LLM too.
     os.environ.update(environment_defaults(os.environ, options.engine_args))
     resolve_factories(options.logits_processors)
     config = read_model_config(options.engine_args)
@@ -127,7 +127,7 @@ def _pool(llm: Any, options: TrtllmOptions, stats: list[Stats]) -> dict[str, int
     """What the engine has allocated. `LLM.args` does not show a model's own block size."""
     has_call = hasattr(llm, "get_kv_cache_capacity")
     pool: dict[str, int] = {}
-    with contextlib.suppress(Exception):  # the statistics tell the same
+    with contextlib.suppress(Exception):  # the statistics have the same figures
         pool = llm.get_kv_cache_capacity() if has_call else {}
     pool = pool or (stats[-1].get("kvCacheStats") if stats else None) or {}
     is_given = "tokens_per_block" in (options.engine_args.get("kv_cache_config") or {})

@@ -41,10 +41,14 @@ def context_params(library: Library) -> Any:
 
 
 def generation_params(library: Library, handoff: Handoff, first: FirstToken | None = None) -> Any:
-    keywords = {name: v for name, v in handoff.params.items() if name in library.handoff_fields}
+    keywords = {
+        name: value for name, value in handoff.params.items() if name in library.handoff_fields
+    }
     if first is not None and first.logprobs is not None:
         pairs = ((first.token_id, first.logprobs.chosen), *first.logprobs.top)
-        keywords["first_gen_log_probs"] = [{token: library.Logprob(v) for token, v in pairs}]
+        keywords["first_gen_log_probs"] = [
+            {token: library.Logprob(value) for token, value in pairs}
+        ]
     return library.DisaggregatedParams(request_type="generation_only", **keywords)
 
 

@@ -26,8 +26,8 @@ class Handles(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Embeddings in an encoder's GPU memory, which stay there until they are opened, once."""
 
     name: str
-    host: str  # CUDA IPC reaches no other
-    key: str  # of all that they were computed from
+    host: str  # CUDA IPC works only within one host
+    key: str  # a hash of everything that they were computed from
     params: dict[str, Any]  # keywords of `DisaggregatedParams`
 
     @property
@@ -39,7 +39,7 @@ class ImageInputs:
     """For an `LLM` or a `MultimodalEncoder`."""
 
     def __init__(self, library: Library, llm: Any, options: TrtllmOptions) -> None:
-        # That one would answer from the text alone.
+        # The default processor would ignore the images, and answer from the text alone.
         if type(llm.input_processor).__name__ == "DefaultInputProcessor":
             raise StartError(
                 f"TensorRT-LLM {library.version} takes no images for {llm.args.model}; "
@@ -80,12 +80,12 @@ class ImageInputs:
         return msgspec.msgpack.encode(Handles(secrets.token_hex(8), _host(), key, values))
 
     def free(self, handles: Handles) -> None:
-        """Slow. Open them and let go, since nothing else gives the encoder its memory back."""
+        """Slow. Open the handles and drop them, since nothing else gives the encoder its memory back."""
         params = handles.params
         tensors = [params[name] for name in _TENSOR_FIELDS if name in params]
         try:
-            for each in (*params.get("multimodal_embedding_handles", ()), *tensors):
-                self._library.SharedTensorContainer.from_dict(each).get_local_view()
+            for handle in (*params.get("multimodal_embedding_handles", ()), *tensors):
+                self._library.SharedTensorContainer.from_dict(handle).get_local_view()
         except Exception as error:  # the encoder may be gone, and its memory with it
             logger.warning("Unused embeddings could not be freed: %s", error)
 

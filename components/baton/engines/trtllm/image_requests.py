@@ -18,7 +18,7 @@ from baton.engines.trtllm.image_inputs import Handles, ImageInputs, unpack_handl
 from baton.engines.trtllm.output_batcher import Outbox
 from baton.engines.trtllm.runs import RequestFailed, Run
 
-# `Launcher.launch`, lacking only `inputs` and `embedding_params`.
+# `Launcher.launch`, with every argument bound except `inputs` and `embeddings`.
 Launch = Callable[..., Run]
 
 _REMEMBERED_HANDLES = 65536
@@ -32,7 +32,7 @@ _FALLBACK = (
 class _Open:
     asked: Request
     pictures: list[Any]
-    counted: bool = False  # its first run stands for all its choices
+    counted: bool = False  # images are counted once, however many choices there are
 
 
 class Images:
@@ -52,7 +52,7 @@ class Images:
         return self._thread.thread_progress()
 
     async def expand(self, request: Request) -> Request:
-        """The request as the engine sees it. `close` follows, whatever happens."""
+        """The request as the engine sees it. The caller must `close` it, even after a failure."""
 
         def measure() -> tuple[list[Any], tuple[int, ...]]:
             pictures = self._inputs.pictures(request)
@@ -72,7 +72,8 @@ class Images:
     async def begin(self, request: Request, launch: Launch, answered: tuple[int, ...]) -> Run:
         """A run that has its first output."""
         state = self._open[request.request_id]
-        asked, count = state.asked, 0 if state.counted else len(request.images)
+        asked = state.asked
+        count = 0 if state.counted else len(request.images)
         state.counted = True
         prompt = (*asked.prompt, *answered)
         if count and (ticket := _unopened_ticket(asked)) is not None:
@@ -123,5 +124,5 @@ class Images:
 
 
 def _unopened_ticket(request: Request) -> Ticket | None:
-    """Prefill has had the one that comes with a decode request."""
+    """A decode request's image ticket has already been opened by the prefill worker."""
     return None if request.phase == "decode" else request.image_ticket

@@ -14,7 +14,7 @@ def rank_of(stats: Stats) -> int:
 def step_report(stats: Stats) -> StepReport | None:
     counts = stats.get("inflightBatchingStats") or {}
     size, milliseconds = counts.get("numScheduledRequests"), stats.get("iterLatencyMS")
-    # Statistics do not say whose an iteration was. A lone prompt of one token is a probe's.
+    # Statistics name no request, so a lone prompt of one token is taken for a health check.
     is_probe = size == counts.get("numCtxTokens") == 1 and not counts.get("numCtxKvTokens")
     if not size or milliseconds is None or is_probe:
         return None

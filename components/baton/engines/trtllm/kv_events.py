@@ -25,7 +25,8 @@ class _CachedBlocks:
         self._hashes_by_first_block.setdefault(token_ids, set()).add(block_hash)
 
     def salts_of_first_block(self, token_ids: tuple[int, ...]) -> set[str | None]:
-        return {self.salts[h] for h in self._hashes_by_first_block.get(token_ids, ())}
+        hashes = self._hashes_by_first_block.get(token_ids, ())
+        return {self.salts[block_hash] for block_hash in hashes}
 
     def remove(self, block_hash: int) -> bool:
         """Return whether the block was published. A partial one is unknown here, and was not."""
@@ -86,7 +87,8 @@ class EventTranslator:
         if (longest := max((len(block["tokens"]) for block in data["blocks"]), default=0)) > size:
             raise ValueError(f"a KV block has {longest} tokens, but the block size is {size}")
         salt = _named_salt(data)
-        self._engine_names_salts |= salt is not None
+        if salt is not None:
+            self._engine_names_salts = True
         blocks = list(takewhile(self._is_whole_text, data["blocks"]))
         if not blocks:
             return

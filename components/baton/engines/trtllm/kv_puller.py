@@ -37,8 +37,8 @@ class Pulls:
         self._launcher = launcher
         self._abilities = abilities
         self._layout = layout
-        # By then the engine's own timeout has had its turn, on both sides.
-        self._patience = 2 * timeout_seconds
+        # Long enough for the engine's own timeout to fire first, on both sides.
+        self._timeout_seconds = 2 * timeout_seconds
         self._spawn = spawn
         self._peers = PeerChecks()
         self._claimed: OrderedDict[str, None] = OrderedDict()
@@ -109,10 +109,12 @@ class Pulls:
 
     async def _arrival(self, run: Run) -> None:
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout_seconds):
                 await run.first_output()
         except TimeoutError:
-            raise RequestFailed("internal", f"it has not ended in {self._patience:g} s") from None
+            raise RequestFailed(
+                "internal", f"it has not ended in {self._timeout_seconds:g} s"
+            ) from None
 
     async def _discard(self, handoff: Handoff) -> None:
         if await self._peers.problem(handoff):

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 class Steering:
     """Applies users' processors, then the masks that the engine's sampler lacks or gets wrong.
 
-    Its own min_tokens holds back one stop token only, and older releases ignore banned words.
+    The engine's min_tokens holds back one stop token only, and older releases ignore banned words.
     """
 
     info: ProcessorInfo

@@ -56,7 +56,7 @@ class NativeMetrics:
         self._changed = True
         try:
             log(values)
-        except Exception:  # a gauge is not worth a request
+        except Exception:  # a failed metric must not fail the request
             if not self._has_failed:
                 logger.exception("TensorRT-LLM's metrics collector failed")
             self._has_failed = True

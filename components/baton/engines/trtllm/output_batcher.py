@@ -37,7 +37,7 @@ class Outbox:
         )
         self.generated_tokens = 0
         self.pending_handoffs = 0
-        # Statistics do not say whose an iteration was, but a health check comes only in a rest.
+        # False during a health check. Statistics name no request, but a check runs only when idle.
         self.counts_iterations = False
         self._totals: Counter[Total] = Counter()
         self._images: Counter[ImageSource] = Counter()
@@ -56,7 +56,7 @@ class Outbox:
         self._queue_seconds: list[float] = []
         self._cleared: list[CacheCleared] = []
         self._native_metrics: str | None = None
-        self._due = False
+        self._is_scheduled = False
 
     @property
     def used_blocks(self) -> int:
@@ -70,8 +70,8 @@ class Outbox:
     def add_kv_events(self, events: Iterable[KvEvent]) -> None:
         for event in events:
             self._kv_events.append(event)
-            removed = event.block_hashes if isinstance(event, BlocksRemoved) else ()
-            self._totals["evictions"] += len(removed)
+            removed = len(event.block_hashes) if isinstance(event, BlocksRemoved) else 0
+            self._totals["evictions"] += removed
         self.schedule()
 
     def add_cleared(self, cleared: CacheCleared, events: Iterable[KvEvent] = ()) -> None:
@@ -110,8 +110,8 @@ class Outbox:
             self._steps.append(step)
 
     def schedule(self) -> None:
-        if not self._due:
-            self._due = True
+        if not self._is_scheduled:
+            self._is_scheduled = True
             asyncio.get_running_loop().call_soon(self._flush)
 
     def _flush(self) -> None:
@@ -127,7 +127,7 @@ class Outbox:
         )
         self._steps, self._queue_seconds, self._cleared = [], [], []
         self._frames, self._kv_events, self._transfers = [], [], []
-        self._native_metrics, self._due = None, False
+        self._native_metrics, self._is_scheduled = None, False
         try:
             self._emit(batch)
         except Exception as error:  # its requests would wait for these frames for ever

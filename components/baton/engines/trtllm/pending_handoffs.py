@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from baton.engines.trtllm.output_batcher import Outbox
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
 class PendingHandoffs:
@@ -27,15 +27,15 @@ class PendingHandoffs:
         self._outbox.pending_handoffs = len(self._issued_at)
 
     async def watch(self, is_pool_empty: Callable[[], Awaitable[bool]]) -> None:
-        """`is_pool_empty` speaks for a moment after its call, and is False if it cannot tell."""
+        """`is_pool_empty` reports on a time after it was called, and is False if it cannot tell."""
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             if not self._issued_at:
                 continue
             now = time.monotonic()
             self._drop_before(now - self._timeout_seconds)
-            # The latest gets some time, so that a busy worker is rarely asked.
-            is_quiet = bool(self._issued_at) and self._issued_at[-1] < now - _LOOK_SECONDS
+            # Wait a while after the latest handoff, so that a busy engine is rarely probed.
+            is_quiet = bool(self._issued_at) and self._issued_at[-1] < now - _POLL_SECONDS
             if is_quiet and await is_pool_empty():
                 self._drop_before(now)
 

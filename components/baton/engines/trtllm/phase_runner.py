@@ -84,7 +84,7 @@ class Phases:
                 reply.prompt_logprobs[choice] = scores
             if choice == 0:
                 cached = reply.count_computed_prompt(run.handle.cached_tokens)
-                if not answered:  # else the ticket's figure has gone out already
+                if not answered:  # otherwise the ticket's count has been sent already
                     reply.cached_tokens = cached
             await self._relay(request, reply, run, choice)
         finally:

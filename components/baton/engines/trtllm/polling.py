@@ -28,7 +28,7 @@ class Poller:
         # All that the engine had recorded by this time has been delivered.
         self.read_until = 0.0
         self._subject = subject
-        self._asked_at: float | None = None  # while a call is open, until its stall is logged
+        self._asked_at: float | None = None  # of the open call; None once its stall is logged
         self._fetch = fetch
         self._deliver = deliver
         self._busy_seconds = busy_seconds

@@ -1,7 +1,7 @@
 """Whether a prefill engine is there, before this engine is told to pull from it.
 
-At first contact the Python transceiver asks its peer to describe itself, on the executor's loop
-and with no time limit. A peer that has died would stop every request of this engine.
+At first contact the Python transceiver asks the other engine to describe itself, on the executor's
+loop and with no time limit. One that has died would stop every request of this engine.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from baton.engines.trtllm.handoff import Handoff
 
 _GREETING_SECONDS = 2
-_VALID_SECONDS = 1  # for so long one look at a peer stands for all of its tickets
+_VALID_SECONDS = 1  # one check of a prefill engine serves all its tickets for this long
 
 
 class PeerChecks:
@@ -41,7 +41,7 @@ class PeerChecks:
 
 
 async def _greets(endpoint: str) -> bool:
-    """A ZeroMQ socket speaks first. The kernel alone would accept for a frozen process too."""
+    """Wait for ZeroMQ's greeting, since the kernel accepts connections for a frozen process too."""
     try:
         address = urlsplit(endpoint)
         async with asyncio.timeout(_GREETING_SECONDS):

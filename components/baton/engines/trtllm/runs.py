@@ -101,7 +101,7 @@ class Run:
         return self
 
     def abort(self) -> None:
-        """Every run ends with this call. The engine runs on when a reader merely leaves."""
+        """Every run ends with this call. The engine would go on generating without a reader."""
         on_end, self.on_end = self.on_end, None
         if on_end is not None:
             on_end(self.has_output)
@@ -200,7 +200,7 @@ class Launcher:
             )
         return self._library.SamplingParams(
             max_tokens=max_tokens,
-            add_special_tokens=False,  # a prompt that goes in as text has had them
+            add_special_tokens=False,  # a prompt that is passed as text has them already
             logits_processor=steering if steering.needed else None,
             return_perf_metrics=is_timed,
             **keywords,
