@@ -28,7 +28,7 @@ def llm(tiny_model):
 
 
 def load(llm):
-    return llm._model._session.client.load
+    return llm._engine._async_engine.client.load
 
 
 def tokens_until_idle(llm, since):
@@ -50,7 +50,7 @@ def test_a_long_list_is_batched_and_comes_back_in_order_with_a_bar(llm, capsys):
     alone = [llm.generate(prompt, 3, **GREEDY) for prompt in few]
     assert len(set(alone)) > 3 and capsys.readouterr().err == ""
     sizes = []
-    llm._model._session.client.add_listener(
+    llm._engine._async_engine.client.add_listener(
         lambda out: sizes.extend(s.batch_size for s in out.steps)
     )
     assert llm.generate(few * 80, 3, **GREEDY) == alone * 80  # more than a worker would queue

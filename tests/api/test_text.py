@@ -1,9 +1,9 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from baton.api.detokenizer import Answer
-from baton.api.options import read_call
-from baton.api.prompt_encoder import Vocabulary
+from baton.api.detokenizer import IncrementalDetokenizer
+from baton.api.options import parse_options
+from baton.api.prompt_encoder import PromptEncoder
 from baton.contract import Sampling
 
 
@@ -18,8 +18,10 @@ def tokenizer():
 
 @pytest.mark.parametrize("prompt", ["Hi", "😀😀", "鱻鱻"])
 def test_a_prompt_that_ends_in_byte_tokens_does_not_garble_the_answer(tokenizer, prompt):
-    answer = Answer(tokenizer, read_call({}, Sampling(), []), tokenizer.encode(prompt).ids)
-    assert answer.add(tokenizer.encode("😀!").ids) + answer.rest() == "😀!"
+    answer = IncrementalDetokenizer(
+        tokenizer, parse_options({}, Sampling(), []), tokenizer.encode(prompt).ids
+    )
+    assert answer.add(tokenizer.encode("😀!").ids) + answer.flush() == "😀!"
 
 
 @pytest.mark.parametrize(
@@ -33,5 +35,5 @@ def test_a_template_gets_text_in_the_form_that_it_reads(tokenizer, tmp_path, sho
         {"role": "user", "content": "Hi"},
         {"role": "user", "content": [{"type": "text", "text": "there"}]},
     ]
-    prompt = Vocabulary(tmp_path, tmp_path, template).encode_chat(messages, None)
+    prompt = PromptEncoder(tmp_path, tmp_path, template).encode_chat(messages, None)
     assert tokenizer.decode(list(prompt)) == "[Hi][there]"

@@ -11,7 +11,7 @@ import pytest
 
 from baton.media.download import MAX_REDIRECTS, download
 from baton.media.loader import check_images, read_images
-from baton.media.rules import MIB, Allowance, MediaError
+from baton.media.rules import MIB, ByteBudget, MediaError
 from tests.support.media import RULES, data_url, file_server, plain
 
 PNG = plain("red")
@@ -79,10 +79,10 @@ async def test_images_are_counted_before_any_is_fetched(server):
 
 
 def test_a_request_has_one_allowance_for_all_its_files():
-    allowance = Allowance(10, 15)
-    allowance.append(bytearray(), bytes(10))
+    budget = ByteBudget(10, 15)
+    budget.append(bytearray(), bytes(10))
     with pytest.raises(MediaError, match="together"):
-        allowance.append(bytearray(), bytes(6))
+        budget.append(bytearray(), bytes(6))
 
 
 async def test_local_files_stay_within_their_folder(tmp_path):
@@ -125,9 +125,9 @@ async def test_the_rule_sees_each_redirect(server):
         server.pages |= {"/first": "/second", "/second": f"{inner.url}/a.png"}
         url = f"{server.url}/first"
         with pytest.raises(MediaError, match="a private address"):
-            await download(url, Allowance(MIB), {"127.0.0.2": "private"}.get)
+            await download(url, ByteBudget(MIB), {"127.0.0.2": "private"}.get)
         assert (server.asked, inner.asked) == (["/first", "/second"], [])
-        assert await download(url, Allowance(MIB), {}.get) == PNG
+        assert await download(url, ByteBudget(MIB), {}.get) == PNG
 
 
 async def test_a_proxy_in_the_environment_is_not_used(server, monkeypatch):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from baton.api.json_values import plain
+from baton.api.json_values import to_json_value
 from baton.contract import EngineSpec
 from baton.errors import BatonError
 from baton.settings.engine_args.merge import TRTLLM_NAMES
@@ -17,28 +17,28 @@ from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WorkerSettings
 
 _ENGINE_GROUPS = ("Model", "Engine", "Batches and memory", "Parallelism")
-_NOT_HERE = ("engine_client", "override_engine_args", "served_model_name", "modality", "trtllm")
+_WORKER_ONLY = ("engine_client", "override_engine_args", "served_model_name", "modality", "trtllm")
 _FLAGS = {
-    name: each.flag.removeprefix("--")
-    for each in settings_of(WorkerSettings)
-    if each.group.startswith(_ENGINE_GROUPS) or each.name == "custom_jinja_template"
-    for name in (each.name, TRTLLM_NAMES.get(each.name))
-    if name and "." not in name and name not in _NOT_HERE
+    name: setting.flag.removeprefix("--")
+    for setting in settings_of(WorkerSettings)
+    if setting.group.startswith(_ENGINE_GROUPS) or setting.name == "custom_jinja_template"
+    for name in (setting.name, TRTLLM_NAMES.get(setting.name))
+    if name and "." not in name and name not in _WORKER_ONLY
 }
 # There is no other worker to hand a request to, and no router to tell about the cache.
-_ALONE = ("--disaggregation-mode=aggregated", "--no-publish-kv-events")
+_STANDALONE_FLAGS = ("--disaggregation-mode=aggregated", "--no-publish-kv-events")
 _FLAG_IN_TEXT = re.compile(r"(?<![\w/-])--([a-z][a-z-]+)( trtllm| builtin)?")
 
 
 def resolve_keywords(keywords: Mapping[str, Any]) -> ResolvedWorker:
     """A keyword is a worker's flag, or else an argument of TensorRT-LLM's `LLM`."""
-    given = {name: plain(value, name) for name, value in keywords.items()}
+    given = {name: to_json_value(value, name) for name, value in keywords.items()}
     flags = {_FLAGS[name]: value for name, value in given.items() if name in _FLAGS}
     rest = {name: value for name, value in given.items() if name not in _FLAGS}
     try:
         argv = to_argv(WorkerSettings, flags, where="LLM")
         argv += [f"--override-engine-args={json.dumps(rest)}"] if rest else []
-        worker = resolve([*argv, *_ALONE], os.environ)
+        worker = resolve([*argv, *_STANDALONE_FLAGS], os.environ)
     except BatonError as error:
         raise BatonError(in_keywords(str(error))) from None
     spec = worker.spec

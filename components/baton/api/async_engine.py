@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from baton.api.arguments import in_keywords
-from baton.api.detokenizer import Answer
-from baton.api.options import Call
+from baton.api.detokenizer import IncrementalDetokenizer
+from baton.api.options import CallOptions
 from baton.concurrency import gather_or_cancel
 from baton.contract import EngineClient, EngineSpec, InProcessClient, StartError, Tokens
 from baton.errors import BatonError
@@ -18,58 +18,65 @@ from baton.errors import BatonError
 Prompt = tuple[int, ...]
 
 
-class Session:
+class AsyncEngine:
     def __init__(self, client: EngineClient, tokenizer: Tokenizer) -> None:
         self.client = client
         self._tokenizer = tokenizer
         self._serial_numbers = itertools.count()
         # A second batch waits in the engine, so that every step is full. The rest wait here.
-        self._width = 2 * client.info.max_batch_size * client.info.data_parallel_size
-        self._room = asyncio.Semaphore(self._width)
+        self._max_open = 2 * client.info.max_batch_size * client.info.data_parallel_size
+        self._open_slots = asyncio.Semaphore(self._max_open)
 
-    async def answer_all(
-        self, call: Call, prompts: Sequence[Prompt], emit: Callable[[tuple[int, str]], None]
+    async def generate_all(
+        self,
+        options: CallOptions,
+        prompts: Sequence[Prompt],
+        emit: Callable[[tuple[int, str]], None],
     ) -> None:
         """Emit each prompt's position and its text, in the order in which they finish."""
         waiting = enumerate(prompts)
 
-        async def take_turns() -> None:
+        async def work_through_prompts() -> None:
             for position, prompt in waiting:
                 pieces: list[str] = []
-                await self.answer(call, prompt, pieces.append)
+                await self.generate(options, prompt, pieces.append)
                 emit((position, "".join(pieces)))
 
-        await gather_or_cancel(take_turns() for _ in prompts[: self._width])
+        await gather_or_cancel(work_through_prompts() for _ in prompts[: self._max_open])
 
-    async def answer(self, call: Call, prompt: Prompt, emit: Callable[[str], None]) -> None:
-        answer = Answer(self._tokenizer, call, prompt)
-        request = replace(call.request, request_id=str(next(self._serial_numbers)), prompt=prompt)
-        async with self._room:
+    async def generate(
+        self, options: CallOptions, prompt: Prompt, emit: Callable[[str], None]
+    ) -> None:
+        detokenizer = IncrementalDetokenizer(self._tokenizer, options, prompt)
+        request = replace(
+            options.request, request_id=str(next(self._serial_numbers)), prompt=prompt
+        )
+        async with self._open_slots:
             stream = self.client.submit(request)
             try:
                 async for frame in stream:
                     if isinstance(frame, Tokens):
-                        if text := answer.add(frame.token_ids):
+                        if text := detokenizer.add(frame.token_ids):
                             emit(text)
                     elif frame.reason in ("cancelled", "error"):
                         failure = frame.failure
                         cause = failure.message if failure else "the engine cancelled it"
                         raise BatonError(f"a request failed: {in_keywords(cause)}")
-                    if answer.has_stopped:
+                    if detokenizer.has_stopped:
                         break
             finally:
                 stream.abort()
-        if text := answer.rest():
+        if text := detokenizer.flush():
             emit(text)
 
 
 @contextlib.asynccontextmanager
-async def open_session(spec: EngineSpec, tokenizer: Tokenizer) -> AsyncIterator[Session]:
+async def open_engine(spec: EngineSpec, tokenizer: Tokenizer) -> AsyncIterator[AsyncEngine]:
     try:
         client = await InProcessClient.start(spec)
     except StartError as error:
         raise BatonError(in_keywords(str(error))) from None
     try:
-        yield Session(client, tokenizer)
+        yield AsyncEngine(client, tokenizer)
     finally:
         await client.close()

@@ -8,7 +8,7 @@ from typing import Any
 from baton.errors import BatonError
 
 
-def plain(value: object, name: str) -> Any:
+def to_json_value(value: object, name: str) -> Any:
     try:
         return json.loads(json.dumps(value, default=_simpler))
     except (TypeError, ValueError) as error:

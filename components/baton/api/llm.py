@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, Self, Unpack, overload
 
 from baton.api.options import Options
-from baton.api.sync_engine import Model
+from baton.api.sync_engine import SyncEngine
 from baton.errors import BatonError
 
 Name = str | os.PathLike[str]
@@ -55,16 +55,16 @@ class LLM:
                 "tokenizer": tokenizer,
                 "tensor_parallel_size": tensor_parallel_size,
                 "pipeline_parallel_size": pipeline_parallel_size,
-                "moe_expert_parallel_size": _unless(-1, moe_expert_parallel_size),
-                "moe_tensor_parallel_size": _unless(-1, moe_tensor_parallel_size),
+                "moe_expert_parallel_size": _none_if(-1, moe_expert_parallel_size),
+                "moe_tensor_parallel_size": _none_if(-1, moe_tensor_parallel_size),
                 "max_batch_size": max_batch_size,
                 "max_num_tokens": max_num_tokens,
-                "dtype": _unless("auto", dtype),
-                "engine": _unless("auto", engine),
+                "dtype": _none_if("auto", dtype),
+                "engine": _none_if("auto", engine),
                 "backend": backend,
             }
             given = {name: value for name, value in named.items() if value is not None}
-            self._model = stack.enter_context(contextlib.closing(Model(given | engine_args)))
+            self._engine = stack.enter_context(contextlib.closing(SyncEngine(given | engine_args)))
             # This also runs at exit: an engine that is cut off in mid-step can crash the process.
             self._close = weakref.finalize(self, stack.pop_all().close)
 
@@ -116,11 +116,11 @@ class LLM:
         **sampling: Unpack[Options],
     ) -> str | list[str]:
         """Continue each prompt by up to `max_length` tokens, and return the new texts in order."""
-        call = self._model.read_options(max_length, temperature, top_k, top_p, sampling)
-        encode = self._model.vocabulary.encode
+        options = self._engine.read_options(max_length, temperature, top_k, top_p, sampling)
+        encode = self._engine.encoder.encode
         if isinstance(prompts, str):
-            return self._model.answer_all(call, [prompts], encode, progress)[0]
-        return self._model.answer_all(call, _listed(prompts), encode, progress)
+            return self._engine.generate_all(options, [prompts], encode, progress)[0]
+        return self._engine.generate_all(options, _as_list(prompts), encode, progress)
 
     @overload
     def chat(
@@ -163,14 +163,12 @@ class LLM:
         **sampling: Unpack[Options],
     ) -> str | list[str]:
         """The assistant's reply to a conversation, or a list of replies to a list of them."""
-        call = self._model.read_options(max_length, temperature, top_k, top_p, sampling)
-        encode = functools.partial(
-            self._model.vocabulary.encode_chat, variables=chat_template_kwargs
-        )
-        given = _listed(messages)
+        options = self._engine.read_options(max_length, temperature, top_k, top_p, sampling)
+        encode = functools.partial(self._engine.encoder.encode_chat, variables=chat_template_kwargs)
+        given = _as_list(messages)
         if all(isinstance(item, list | tuple) for item in given):
-            return self._model.answer_all(call, given, encode, progress)
-        return self._model.answer_all(call, [given], encode, progress)[0]
+            return self._engine.generate_all(options, given, encode, progress)
+        return self._engine.generate_all(options, [given], encode, progress)[0]
 
     def stream(
         self,
@@ -182,11 +180,11 @@ class LLM:
         **sampling: Unpack[Options],
     ) -> Generator[str, None, None]:
         """`generate` for one prompt, piece by piece. Closing or dropping it ends the request."""
-        call = self._model.read_options(max_length, temperature, top_k, top_p, sampling)
-        accepted = self._model.accepted(call, self._model.vocabulary.encode(prompt))
+        options = self._engine.read_options(max_length, temperature, top_k, top_p, sampling)
+        validated = self._engine.validated(options, self._engine.encoder.encode(prompt))
 
         def pieces() -> Generator[str, None, None]:  # it holds `self`, and so keeps the engine up
-            yield from self._model.pieces(call, accepted)
+            yield from self._engine.stream(options, validated)
 
         return pieces()
 
@@ -202,15 +200,15 @@ class LLM:
         **sampling: Unpack[Options],
     ) -> Generator[str, None, None]:
         """`chat` for one conversation, piece by piece."""
-        prompt = self._model.vocabulary.encode_chat(messages, chat_template_kwargs)
+        prompt = self._engine.encoder.encode_chat(messages, chat_template_kwargs)
         return self.stream(prompt, max_length, temperature, top_k, top_p, **sampling)
 
 
-def _unless(unset: object, value: object) -> object:
+def _none_if(unset: object, value: object) -> object:
     return None if value == unset else value
 
 
-def _listed(items: object) -> list[Any]:
+def _as_list(items: object) -> list[Any]:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise BatonError(f"expected a list, got {type(items).__name__}")
     return list(items)

@@ -6,7 +6,7 @@ from typing import Any, TypedDict, get_type_hints
 
 import msgspec
 
-from baton.api.json_values import plain
+from baton.api.json_values import to_json_value
 from baton.contract import Request, Sampling
 from baton.errors import BatonError
 from baton.settings.schema.suggestions import suggestion
@@ -51,7 +51,7 @@ _FRONTEND_MAXIMA = {"temperature": 2, "repetition_penalty": 2}  # below the cont
 
 
 @dataclass(frozen=True)
-class Call:
+class CallOptions:
     """What all prompts of one call share."""
 
     request: Request  # with no prompt and no id yet
@@ -60,7 +60,9 @@ class Call:
     skips_special_tokens: bool
 
 
-def read_call(options: Mapping[str, Any], defaults: Sampling, end_ids: Sequence[int]) -> Call:
+def parse_options(
+    options: Mapping[str, Any], defaults: Sampling, eos_ids: Sequence[int]
+) -> CallOptions:
     given = {name: _checked(name, value) for name, value in options.items()}
     given = {name: value for name, value in given.items() if value is not None}
     if "max_length" in given:
@@ -69,8 +71,8 @@ def read_call(options: Mapping[str, Any], defaults: Sampling, end_ids: Sequence[
         given |= {"stop": [], "stop_token_ids": []}
     stop = given.get("stop", [])
     stop = [stop] if isinstance(stop, str) else stop
-    return Call(
-        _request(given, defaults, end_ids),
+    return CallOptions(
+        _request(given, defaults, eos_ids),
         tuple(filter(None, stop)),
         given.get("include_stop_str_in_output", False),
         given.get("skip_special_tokens", True),
@@ -82,7 +84,7 @@ def _checked(name: str, value: object) -> Any:
         advice = f"; {_ADVICE[name]}" if name in _ADVICE else suggestion(name, _TYPES, cutoff=0.6)
         raise BatonError(f"there is no option {name!r}{advice}")
     try:
-        converted = msgspec.convert(plain(value, name), _TYPES[name] | None)
+        converted = msgspec.convert(to_json_value(value, name), _TYPES[name] | None)
     except msgspec.ValidationError as error:
         raise BatonError(f"{name}: {error}") from None
     if name in _FRONTEND_MAXIMA and (converted or 0) > _FRONTEND_MAXIMA[name]:
@@ -90,7 +92,7 @@ def _checked(name: str, value: object) -> Any:
     return converted
 
 
-def _request(given: dict[str, Any], defaults: Sampling, end_ids: Sequence[int]) -> Request:
+def _request(given: dict[str, Any], defaults: Sampling, eos_ids: Sequence[int]) -> Request:
     guides = {
         name.removeprefix("guided_"): value
         for name, value in given.items()
@@ -99,7 +101,7 @@ def _request(given: dict[str, Any], defaults: Sampling, end_ids: Sequence[int]) 
     token_lists = {name: given.get(name) for name in ("allowed_token_ids", "bad_words_token_ids")}
     body = {
         "token_ids": (),
-        "eos_token_ids": end_ids,
+        "eos_token_ids": eos_ids,
         # Of these three, `to_request` reads only the keys that belong there.
         "sampling_options": given | {"guided_decoding": guides},
         "stop_conditions": given,

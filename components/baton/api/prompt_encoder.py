@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 from tokenizers import Tokenizer
 
-from baton.api.json_values import plain
+from baton.api.json_values import to_json_value
 from baton.errors import BatonError
 
 _PROBE = "a probe of the template"
 
 
-class Vocabulary:
+class PromptEncoder:
     def __init__(self, model: Path, tokenizer: Path, template: Path | None) -> None:
         self._folder = tokenizer
         self._template = template.read_text(encoding="utf-8") if template else None
@@ -26,13 +26,13 @@ class Vocabulary:
             raise BatonError(f"cannot read {path}: {error}; name another `tokenizer`") from None
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self.end_ids = sorted({*_model_end_ids(model), *self._own_end_ids()})
+        self.eos_ids = sorted({*_model_eos_ids(model), *self._tokenizer_eos_ids()})
 
     def encode(self, prompt: object) -> tuple[int, ...]:
         """Text is taken as it is written, with no token put before it."""
         try:
             if not isinstance(prompt, str):
-                return msgspec.convert(plain(prompt, "a prompt"), tuple[int, ...])
+                return msgspec.convert(to_json_value(prompt, "a prompt"), tuple[int, ...])
             prompt.encode()
         except msgspec.ValidationError as error:
             raise BatonError(f"a prompt is text or a list of token ids: {error}") from None
@@ -50,7 +50,7 @@ class Vocabulary:
     def _render(self, conversation: object, variables: Mapping[str, Any] | None) -> str:
         options = {"add_generation_prompt": True, **(variables or {})}
         try:
-            text = self._templater.apply_chat_template(
+            text = self._hf_tokenizer.apply_chat_template(
                 conversation, chat_template=self._chat_template, tokenize=False, **options
             )
         except BatonError:
@@ -73,7 +73,7 @@ class Vocabulary:
         return not shows(probe) and shows(_in_parts(probe))
 
     @functools.cached_property
-    def _templater(self) -> Any:
+    def _hf_tokenizer(self) -> Any:
         from transformers import PreTrainedTokenizerFast  # slow, and only a chat needs it
 
         return PreTrainedTokenizerFast.from_pretrained(self._folder)
@@ -81,13 +81,13 @@ class Vocabulary:
     @functools.cached_property
     def _chat_template(self) -> str | None:
         """None is the tokenizer's own."""
-        if self._template or self._templater.chat_template:
+        if self._template or self._hf_tokenizer.chat_template:
             return self._template
         if template := _json_file(self._folder / "chat_template.json").get("chat_template"):
             return str(template)
         raise BatonError("the model has no chat template; pass `custom_jinja_template`")
 
-    def _own_end_ids(self) -> list[int]:
+    def _tokenizer_eos_ids(self) -> list[int]:
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
             token = _json_file(self._folder / name).get("eos_token")
             text = token.get("content") if isinstance(token, dict) else token
@@ -96,7 +96,7 @@ class Vocabulary:
         return []
 
 
-def _model_end_ids(model: Path) -> list[int]:
+def _model_eos_ids(model: Path) -> list[int]:
     config = _json_file(model / "config.json")
     for source in (_json_file(model / "generation_config.json"), config, config.get("text_config")):
         if (ids := (source or {}).get("eos_token_id")) is not None:
@@ -112,7 +112,7 @@ def _json_file(path: Path) -> dict[str, Any]:
 
 
 def _conversation(messages: object) -> list[dict[str, Any]]:
-    conversation = plain(messages, "messages")
+    conversation = to_json_value(messages, "messages")
     if not (
         isinstance(conversation, list) and conversation and all(map(_is_message, conversation))
     ):

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from baton.api.json_values import plain
+from baton.api.json_values import to_json_value
 from baton.graph.background import running_graph
 from baton.runtime.hosted import Hosted
 
@@ -34,7 +34,7 @@ def serve(
             path = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(prefix="baton-")), "graph.yaml"
             )
-            path.write_text(yaml.safe_dump(plain(graph, "the graph"), sort_keys=False))
+            path.write_text(yaml.safe_dump(to_json_value(graph, "the graph"), sort_keys=False))
             graph = path
         starting = running_graph(
             os.fspath(graph),

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from tqdm.auto import tqdm
 
 from baton.api.arguments import resolve_keywords
-from baton.api.async_engine import Prompt, open_session
-from baton.api.options import Call, Options, read_call
-from baton.api.prompt_encoder import Vocabulary
+from baton.api.async_engine import Prompt, open_engine
+from baton.api.options import CallOptions, Options, parse_options
+from baton.api.prompt_encoder import PromptEncoder
 from baton.contract.limits import refusal
 from baton.errors import BatonError
 from baton.runtime.hosted import Hosted
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _LONG_LIST = 16
 
 
-class Model:
+class SyncEngine:
     def __init__(self, keywords: Mapping[str, Any]) -> None:
         worker = resolve_keywords(keywords)
         for notice in worker.notices:
@@ -37,24 +37,26 @@ class Model:
         files = tokenizer = model_folder(settings.model, settings.revision, weights=False)
         if settings.tokenizer and settings.tokenizer != settings.model:
             tokenizer = model_folder(settings.tokenizer, weights=False)
-        self.vocabulary = Vocabulary(files, tokenizer, settings.custom_jinja_template)
+        self.encoder = PromptEncoder(files, tokenizer, settings.custom_jinja_template)
         self._defaults = sampling_defaults(files)
-        self._host = Hosted(open_session(worker.spec, self.vocabulary.tokenizer), "LLM")
-        self._session = self._host.resource
+        self._host = Hosted(open_engine(worker.spec, self.encoder.tokenizer), "LLM")
+        self._async_engine = self._host.resource
 
     def read_options(
         self, length: object, temperature: object, top_k: object, top_p: object, more: Options
-    ) -> Call:
+    ) -> CallOptions:
         named = {"max_length": length, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-        return read_call({**named, **more}, self._defaults, self.vocabulary.end_ids)
+        return parse_options({**named, **more}, self._defaults, self.encoder.eos_ids)
 
-    def accepted(self, call: Call, prompt: Prompt) -> Prompt:
-        if problem := refusal(replace(call.request, prompt=prompt), self._session.client.info):
+    def validated(self, options: CallOptions, prompt: Prompt) -> Prompt:
+        if problem := refusal(
+            replace(options.request, prompt=prompt), self._async_engine.client.info
+        ):
             raise BatonError(problem)
         return prompt
 
-    def pieces(self, call: Call, prompt: Prompt) -> Generator[str, None, None]:
-        return self._host.iterate(functools.partial(self._session.answer, call, prompt))
+    def stream(self, options: CallOptions, prompt: Prompt) -> Generator[str, None, None]:
+        return self._host.iterate(functools.partial(self._async_engine.generate, options, prompt))
 
     def close(self) -> None:
         self._host.close()
@@ -62,19 +64,23 @@ class Model:
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
 
-    def answer_all(
-        self, call: Call, given: list[Any], encode: Callable[[Any], Prompt], progress: bool | None
+    def generate_all(
+        self,
+        options: CallOptions,
+        given: list[Any],
+        encode: Callable[[Any], Prompt],
+        progress: bool | None,
     ) -> list[str]:
         """Every prompt is checked first, so that a bad one at the end wastes no work."""
         prompts: list[Prompt] = []
         try:
             for item in given:
-                prompts.append(self.accepted(call, encode(item)))
+                prompts.append(self.validated(options, encode(item)))
         except BatonError as error:
             place = f"at index {len(prompts)}: " if len(given) > 1 else ""
             raise BatonError(f"{place}{error}") from None
         shows_bar = len(prompts) > _LONG_LIST if progress is None else progress
-        work = functools.partial(self._session.answer_all, call, prompts)
+        work = functools.partial(self._async_engine.generate_all, options, prompts)
         with contextlib.closing(self._host.iterate(work)) as done:
             bar = tqdm(done, total=len(prompts), unit="prompt", disable=not shows_bar)
             return [text for _, text in sorted(bar)]

@@ -90,6 +90,6 @@ def host_engine(
 def _send_heartbeats(
     engine: Engine, report: Callable[[Report], None], ended: threading.Event
 ) -> None:
-    thread_progress = getattr(engine, "thread_progress", lambda: {})  # an optional method
+    thread_progress = getattr(engine, "thread_progress", dict)  # an engine may lack the method
     while not ended.wait(_HEARTBEAT_SECONDS):
         report(Heartbeat(engine.progress(), thread_progress()))

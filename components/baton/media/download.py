@@ -6,7 +6,7 @@ from typing import Any
 
 import aiohttp
 
-from baton.media.rules import Allowance, MediaError
+from baton.media.rules import ByteBudget, MediaError
 
 # Returns the kind of a forbidden address, such as "loopback", or None for an allowed one.
 AddressRule = Callable[[str], str | None]
@@ -20,7 +20,7 @@ _HEADERS = {
 }
 
 
-async def download(url: str, allowance: Allowance, rule: AddressRule) -> bytes:
+async def download(url: str, budget: ByteBudget, rule: AddressRule) -> bytes:
     """The caller sets the deadline. No error quotes the URL, which may hold a secret."""
     refused: list[str] = []
 
@@ -41,10 +41,10 @@ async def download(url: str, allowance: Allowance, rule: AddressRule) -> bytes:
         ):
             if response.status != 200:
                 raise MediaError(f"its server answered with HTTP status {response.status}")
-            allowance.check(response.content_length or 0)
+            budget.check(response.content_length or 0)
             file = bytearray()
             async for piece in response.content.iter_any():
-                allowance.append(file, piece)
+                budget.append(file, piece)
             return bytes(file)
     except (aiohttp.ClientError, OSError, ValueError) as error:
         if refused and isinstance(error, aiohttp.ClientConnectorError):

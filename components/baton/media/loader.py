@@ -12,7 +12,7 @@ from baton.media.addresses import forbidden_kind
 from baton.media.download import download
 from baton.media.local_urls import read_data_url, read_file_url
 from baton.media.pictures import open_picture
-from baton.media.rules import Allowance, MediaError, MediaRules
+from baton.media.rules import ByteBudget, MediaError, MediaRules
 
 # Few, since each may hold a decoded picture of some hundred megabytes.
 _decoders = ThreadPoolExecutor(2, "pictures")
@@ -25,11 +25,11 @@ async def read_images(urls: Sequence[str], rules: MediaRules) -> tuple[Image, ..
             f"the request has {len(urls)} images, and the limit is {rules.max_images} "
             "(--max-images)"
         )
-    allowance = Allowance(rules.max_file_bytes)
+    budget = ByteBudget(rules.max_file_bytes)
 
     async def read(index: int, url: str) -> Image:
-        with _naming(index):
-            data = await _read(url, allowance, rules)
+        with _numbered_errors(index):
+            data = await _read(url, budget, rules)
         return await asyncio.get_running_loop().run_in_executor(_decoders, image_of, data)
 
     return tuple(await gather_or_cancel(read(index, url) for index, url in enumerate(urls)))
@@ -39,7 +39,7 @@ async def check_images(images: Sequence[Image], rules: MediaRules) -> None:
     """Decode each, so that no engine is given a bad one."""
     loop = asyncio.get_running_loop()
     for index, image in enumerate(images):
-        with _naming(index):
+        with _numbered_errors(index):
             await loop.run_in_executor(_decoders, open_picture, image.data, rules.max_pixels)
 
 
@@ -51,19 +51,19 @@ def scheme_of(url: str) -> str:
     return url[:8].partition(":")[0].lower()
 
 
-async def _read(url: str, allowance: Allowance, rules: MediaRules) -> bytes:
+async def _read(url: str, budget: ByteBudget, rules: MediaRules) -> bytes:
     scheme = scheme_of(url)
     if scheme == "data":  # not on the threads that a slow DNS server can keep busy
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_decoders, read_data_url, url, allowance)
+        return await loop.run_in_executor(_decoders, read_data_url, url, budget)
     if scheme not in ("file", "http", "https"):
         raise MediaError("its URL must start with data:, https:, http: or file:")
     try:
         async with asyncio.timeout(rules.seconds):
             if scheme == "file":
-                return await asyncio.to_thread(read_file_url, url, allowance, rules.local_folder)
+                return await asyncio.to_thread(read_file_url, url, budget, rules.local_folder)
             rule = (lambda _: None) if rules.allow_private else forbidden_kind
-            return await download(url, allowance, rule)
+            return await download(url, budget, rule)
     except TimeoutError:
         raise MediaError(
             f"it did not arrive within {rules.seconds:g} s (--media-timeout-seconds)"
@@ -71,7 +71,7 @@ async def _read(url: str, allowance: Allowance, rules: MediaRules) -> bytes:
 
 
 @contextlib.contextmanager
-def _naming(index: int) -> Iterator[None]:
+def _numbered_errors(index: int) -> Iterator[None]:
     try:
         yield
     except MediaError as error:

@@ -7,13 +7,13 @@ import stat
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from baton.media.rules import MIB, Allowance, MediaError
+from baton.media.rules import MIB, ByteBudget, MediaError
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _OUTSIDE = "its file is outside the folder of --allowed-local-media-path"
 
 
-def read_data_url(url: str, allowance: Allowance) -> bytes:
+def read_data_url(url: str, budget: ByteBudget) -> bytes:
     """The type that the URL states is not read: only the content tells."""
     header, comma, text = url.partition(",")
     if not comma:
@@ -21,20 +21,20 @@ def read_data_url(url: str, allowance: Allowance) -> bytes:
     content = unquote_to_bytes(text)
     if header.rstrip().lower().endswith("base64"):
         letters = content.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
-        allowance.check(len(letters) * 3 // 4)
+        budget.check(len(letters) * 3 // 4)
         try:
             content = base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
         except binascii.Error:
             raise MediaError("its data URL is not valid base64") from None
-    allowance.append(bytearray(), content)
+    budget.append(bytearray(), content)
     return content
 
 
-def read_file_url(url: str, allowance: Allowance, folder: Path | None) -> bytes:
+def read_file_url(url: str, budget: ByteBudget, folder: Path | None) -> bytes:
     if folder is None:
         raise MediaError("local files need a worker with --allowed-local-media-path")
     try:
-        return _read_within(folder.resolve(), _path_of(url), allowance)
+        return _read_within(folder.resolve(), _path_of(url), budget)
     except OSError as error:
         raise MediaError(f"its file cannot be read: {error.strerror}") from None
     except ValueError:
@@ -48,7 +48,7 @@ def _path_of(url: str) -> Path:
     return Path(os.path.realpath(os.fsdecode(unquote_to_bytes(parts.path))))
 
 
-def _read_within(folder: Path, path: Path, allowance: Allowance) -> bytes:
+def _read_within(folder: Path, path: Path, budget: ByteBudget) -> bytes:
     # Before any other complaint, so that a client cannot learn which files exist elsewhere.
     if not path.is_relative_to(folder):
         raise MediaError(_OUTSIDE)
@@ -60,10 +60,10 @@ def _read_within(folder: Path, path: Path, allowance: Allowance) -> bytes:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise MediaError("its path is not that of a regular file")
-        allowance.check(status.st_size)
+        budget.check(status.st_size)
         file = bytearray()
         while piece := os.read(descriptor, MIB):
-            allowance.append(file, piece)
+            budget.append(file, piece)
         return bytes(file)
     finally:
         os.close(descriptor)

@@ -23,7 +23,7 @@ class MediaRules:
     allow_private: bool
 
 
-class Allowance:
+class ByteBudget:
     """The bytes that the files of one request may take, each and together."""
 
     def __init__(self, max_file_bytes: int, max_total_bytes: int = MAX_IMAGE_BYTES) -> None:

@@ -87,7 +87,7 @@ class RecentPrompts:
         self._forget(oldest)
         return oldest.salt
 
-    def note_evicted(self, first_block: tuple[int, ...], salt: str | None) -> None:
+    def record_eviction(self, first_block: tuple[int, ...], salt: str | None) -> None:
         """The requests that found this block in the cache cannot have stored a later chain."""
         for prompt in list(self._by_first_block.get(first_block, ())):
             if prompt.salt == salt and prompt.state != "open":

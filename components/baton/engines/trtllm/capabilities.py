@@ -11,12 +11,12 @@ from baton.contract import EngineInfo, EngineRole, Request, Sampling
 from baton.engines.trtllm.engine_info import longest_sequence
 from baton.engines.trtllm.library import Library
 
-_NEUTRAL = Sampling()
+_DEFAULT_SAMPLING = Sampling()
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     version: str
     transfers: bool
     vocab_size: int
@@ -105,7 +105,7 @@ class Abilities:
         greedy = is_greedy(sampling)
         if not self.full_sampler:
             for name in _PENALTIES if greedy else ("seed", "min_p", *_PENALTIES):
-                if (value := getattr(sampling, name)) != getattr(_NEUTRAL, name):
+                if (value := getattr(sampling, name)) != getattr(_DEFAULT_SAMPLING, name):
                     yield f"{name} is {value}, which the default sampler of {engine} would ignore"
         if sampling.logprobs is not None and not greedy and not self.reports_sampled_logprob:
             yield f"logprobs needs temperature 0 on {engine}"

@@ -25,21 +25,21 @@ from baton.contract import (
     Shutdown,
 )
 from baton.contract.background import Tasks, start_thread
-from baton.engines.trtllm.capabilities import Abilities
-from baton.engines.trtllm.frame_writer import Reply
+from baton.engines.trtllm.capabilities import Capabilities
+from baton.engines.trtllm.frame_writer import FrameWriter
 from baton.engines.trtllm.image_inputs import ImageInputs
-from baton.engines.trtllm.image_requests import Images
+from baton.engines.trtllm.image_requests import ImageRequests
 from baton.engines.trtllm.iteration_stats import Stats, rank_of
 from baton.engines.trtllm.kv_events import EventTranslator
-from baton.engines.trtllm.kv_puller import Pulls
+from baton.engines.trtllm.kv_puller import KvPuller
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.native_metrics import NativeMetrics
 from baton.engines.trtllm.options import TrtllmOptions
-from baton.engines.trtllm.output_batcher import Outbox
+from baton.engines.trtllm.output_batcher import OutputBatcher
 from baton.engines.trtllm.pending_handoffs import PendingHandoffs
-from baton.engines.trtllm.phase_runner import Phases
+from baton.engines.trtllm.phase_runner import PhaseRunner
 from baton.engines.trtllm.polling import Poller
-from baton.engines.trtllm.runs import Launcher, Progress, RequestFailed
+from baton.engines.trtllm.runs import Progress, RequestFailed, RunLauncher
 
 logger = logging.getLogger(__name__)
 
@@ -71,28 +71,30 @@ class TrtllmEngine:
         self._loop_ended: asyncio.Future[None] = self._loop.create_future()
         self._stopping = threading.Event()
         self._cause_of_death: BaseException | None = None
-        self._spawn = Tasks(self._die).spawn
+        self._spawn = Tasks(self._fail).spawn
         self._loop_ticks = 0
-        self._open: dict[str, tuple[Request, Reply, asyncio.Future[None]]] = {}
-        self._outbox = Outbox(emit, info, self._die)
+        self._open: dict[str, tuple[Request, FrameWriter, asyncio.Future[None]]] = {}
+        self._batcher = OutputBatcher(emit, info, self._fail)
         self._events = EventTranslator(info.layout.block_size)
         self._metrics = NativeMetrics(library, str(llm.args.model))
-        abilities = Abilities.of(library, llm.args, info)
+        capabilities = Capabilities.of(library, llm.args, info)
         timeout_ms = getattr(llm.args.cache_transceiver_config, "kv_transfer_timeout_ms", None)
         self._progress = Progress(timeout_ms)
         timeout_seconds = (timeout_ms or _DEFAULT_TRANSFER_TIMEOUT_MS) / 1000
-        self._launcher = Launcher(library, llm, abilities, self._events, options, self._progress)
-        self._pulls = Pulls(
-            library, self._launcher, abilities, info.layout, timeout_seconds, self._spawn
+        self._launcher = RunLauncher(
+            library, llm, capabilities, self._events, options, self._progress
         )
-        self._pending = PendingHandoffs(self._outbox, timeout_seconds)
-        self._images = Images(image_inputs, info, self._outbox) if image_inputs else None
-        self._phases = Phases(
+        self._puller = KvPuller(
+            library, self._launcher, capabilities, info.layout, timeout_seconds, self._spawn
+        )
+        self._pending = PendingHandoffs(self._batcher, timeout_seconds)
+        self._images = ImageRequests(image_inputs, info, self._batcher) if image_inputs else None
+        self._phase_runner = PhaseRunner(
             library,
             info,
-            abilities,
+            capabilities,
             self._launcher,
-            self._pulls,
+            self._puller,
             self._pending,
             self._metrics,
             self._images,
@@ -100,15 +102,15 @@ class TrtllmEngine:
         self._stats = Poller(
             "statistics",
             partial(llm.get_stats, timeout=0),
-            partial(self._call, self._take_stats),
+            partial(self._call_on_loop, self._take_stats),
             _STATS_SECONDS,
         )
         self._pollers = [self._stats]
         self._bad_events = CauseLog(logger, "A KV event is left out of the router's picture: %s")
         for stats in first_stats:
-            self._outbox.note_iteration(stats)
+            self._batcher.record_iteration(stats)
         self._iterations = 0
-        self._idle_used_blocks = self._outbox.used_blocks
+        self._idle_used_blocks = self._batcher.used_blocks
         reporting_ranks = {rank_of(stats) for stats in first_stats}
         self._sees_whole_pool = len(reporting_ranks) == info.data_parallel_size
 
@@ -116,7 +118,7 @@ class TrtllmEngine:
         if isinstance(command, Shutdown):
             self._stopping.set()
         else:
-            self._call(self._handle, command)
+            self._call_on_loop(self._handle, command)
 
     def progress(self) -> int | None:
         return self._progress.value() if self._open else None
@@ -127,10 +129,10 @@ class TrtllmEngine:
 
     def run(self) -> None:
         # The loop has a thread of its own: a call into a dead engine can block it for ever.
-        thread = start_thread("trtllm-loop", self._run_loop, self._die)
+        thread = start_thread("trtllm-loop", self._run_loop, self._fail)
         self._stopping.wait()
         self._launcher.close()
-        self._call(self._loop_ended.set_result, None)
+        self._call_on_loop(self._loop_ended.set_result, None)
         thread.join(_DEAD_SECONDS)
         if self._cause_of_death is not None:
             shut_down(self._llm, _DEAD_SECONDS)
@@ -142,21 +144,21 @@ class TrtllmEngine:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
-        self._outbox.schedule()
+        self._batcher.schedule()
         self._spawn(self._publish_metrics())
         self._spawn(self._pending.watch(self._is_pool_empty))
         llm = self._llm
         if llm.args.enable_iter_perf_stats:
-            self._stats.start(self._is_busy, self._stopping, self._die)
+            self._stats.start(self._is_busy, self._stopping, self._fail)
         if llm.args.kv_cache_config.event_buffer_max_size > 0:
             fetch = partial(llm.get_kv_cache_events, timeout=0)
             events = Poller(
-                "KV events", fetch, partial(self._call, self._take_events), _EVENTS_SECONDS
+                "KV events", fetch, partial(self._call_on_loop, self._take_events), _EVENTS_SECONDS
             )
             self._pollers.append(events)
-            events.start(self._is_busy, self._stopping, self._die)
+            events.start(self._is_busy, self._stopping, self._fail)
         if hasattr(llm, "_check_health"):  # nothing public tells that an idle engine has died
-            start_thread("trtllm-health", self._watch_health, self._die)
+            start_thread("trtllm-health", self._watch_health, self._fail)
         await self._loop_ended
 
     def _handle(self, command: Command) -> None:
@@ -164,26 +166,26 @@ class TrtllmEngine:
             case Request():
                 if not self._open:
                     self._progress.record()
-                self._outbox.counts_iterations = not command.probe
-                reply = Reply(command, self._outbox)
-                task = self._spawn(self._answer(command, reply))
-                self._open[command.request_id] = command, reply, task
+                self._batcher.counts_iterations = not command.probe
+                writer = FrameWriter(command, self._batcher)
+                task = self._spawn(self._answer(command, writer))
+                self._open[command.request_id] = command, writer, task
             case Abort() if command.request_id in self._open:
-                request, reply, task = self._open[command.request_id]
+                request, writer, task = self._open[command.request_id]
                 task.cancel()
-                reply.cancel()
+                writer.cancel()
                 self._close(request)
             case Release():
-                self._pulls.release(command.ticket)
+                self._puller.release(command.ticket)
                 if self._images is not None:
                     self._images.release(command.ticket)
             case ClearCache():
                 if refusal := self._reset_cache():
-                    self._outbox.add_cleared(CacheCleared(refusal=refusal))
+                    self._batcher.add_cleared(CacheCleared(refusal=refusal))
                 else:
                     events = list(self._events.remove_all())
                     count = sum(len(event.block_hashes) for event in events)
-                    self._outbox.add_cleared(CacheCleared(count), events)
+                    self._batcher.add_cleared(CacheCleared(count), events)
 
     def _reset_cache(self) -> str | None:
         """It blocks the loop, so that no request starts meanwhile. Return why it cannot be done."""
@@ -197,17 +199,17 @@ class TrtllmEngine:
             return f"TensorRT-LLM refused: {error}"
         return None
 
-    async def _answer(self, request: Request, reply: Reply) -> None:
+    async def _answer(self, request: Request, writer: FrameWriter) -> None:
         try:
-            reply.finish(await self._phases.serve(request, reply))
+            writer.finish(await self._phase_runner.serve(request, writer))
         except RequestFailed as error:
-            reply.fail(error.failure)
+            writer.fail(error.failure)
         self._close(request)
 
     def _close(self, request: Request) -> None:
         del self._open[request.request_id]
         if request.ticket is not None:
-            self._pulls.release(request.ticket)
+            self._puller.release(request.ticket)
         if self._images is not None:
             self._images.close(request)
 
@@ -227,7 +229,7 @@ class TrtllmEngine:
         # A call that misses its deadline loses the statistics that it took.
         is_current = await self._read_stats() and self._iterations > iterations
         # The engine keeps some blocks for itself, so compare with its use after the warm-up.
-        return is_current and self._outbox.used_blocks <= self._idle_used_blocks
+        return is_current and self._batcher.used_blocks <= self._idle_used_blocks
 
     async def _read_stats(self) -> bool:
         """Wait until the statistics of all iterations so far have been taken, or give up."""
@@ -243,14 +245,14 @@ class TrtllmEngine:
         self._progress.record()
         self._iterations += len(iterations)
         for stats in iterations:
-            self._outbox.note_iteration(stats)
+            self._batcher.record_iteration(stats)
             self._metrics.record_iteration(stats)
-        self._outbox.schedule()
+        self._batcher.schedule()
 
     def _take_events(self, events: list[dict[str, Any]]) -> None:
         for event in events:
             try:
-                self._outbox.add_kv_events(list(self._events.translate([event])))
+                self._batcher.add_kv_events(list(self._events.translate([event])))
             except (ValueError, KeyError, TypeError) as error:  # a bad event must not be fatal
                 self._bad_events.note(f"{type(error).__name__}: {error}")
 
@@ -258,7 +260,7 @@ class TrtllmEngine:
         while not self._stopping.wait(_HEALTH_SECONDS):
             if not self._llm._check_health():
                 cause = getattr(getattr(self._llm, "_executor", None), "_fatal_error", None)
-                self._die(RuntimeError(f"TensorRT-LLM has died: {cause or 'it gives no cause'}"))
+                self._fail(RuntimeError(f"TensorRT-LLM has died: {cause or 'it gives no cause'}"))
 
     async def _publish_metrics(self) -> None:
         while True:
@@ -266,22 +268,22 @@ class TrtllmEngine:
             for poller in self._pollers:
                 poller.warn_if_stalled()
             if (text := self._metrics.text_if_changed()) is not None:
-                self._outbox.set_native_metrics(text)
+                self._batcher.set_native_metrics(text)
             await asyncio.sleep(_METRICS_SECONDS)
 
-    def _call(self, function: Callable[[Any], None], argument: Any) -> None:
+    def _call_on_loop(self, function: Callable[[Any], None], argument: Any) -> None:
         """From any thread: run `function` on the loop. An error there is fatal."""
 
         def guarded() -> None:
             try:
                 function(argument)
             except Exception as error:
-                self._die(error)
+                self._fail(error)
 
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(guarded)
 
-    def _die(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException) -> None:
         if not self._stopping.is_set():
             self._cause_of_death = error
             self._stopping.set()

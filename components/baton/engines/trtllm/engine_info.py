@@ -30,7 +30,9 @@ def read_model_config(engine_args: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def describe(args: Any, config: dict[str, Any], pool: dict[str, int], version: str) -> EngineInfo:
+def engine_info(
+    args: Any, config: dict[str, Any], pool: dict[str, int], version: str
+) -> EngineInfo:
     """`args` is `LLM.args`. `pool` has maxNumBlocks and tokensPerBlock if the engine told them."""
     block_size = pool.get("tokensPerBlock") or args.kv_cache_config.tokens_per_block
     num_blocks = pool.get("maxNumBlocks") or None

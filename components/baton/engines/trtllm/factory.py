@@ -14,7 +14,7 @@ from baton.engines.trtllm.arguments import adapt_arguments, argument_problems
 from baton.engines.trtllm.capabilities import role_refusals
 from baton.engines.trtllm.encoder import TrtllmEncoder
 from baton.engines.trtllm.engine import TrtllmEngine, shut_down
-from baton.engines.trtllm.engine_info import describe, longest_sequence, read_model_config
+from baton.engines.trtllm.engine_info import engine_info, longest_sequence, read_model_config
 from baton.engines.trtllm.environment import environment_defaults
 from baton.engines.trtllm.image_inputs import ImageInputs
 from baton.engines.trtllm.iteration_stats import Stats, step_load
@@ -58,7 +58,7 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
     try:
         inputs = ImageInputs(library, llm, options) if options.multimodal else None
         stats = warm_up(library, llm)
-        info = describe(llm.args, config, _pool(llm, options, stats), library.version)
+        info = engine_info(llm.args, config, _pool(llm, options, stats), library.version)
         info = msgspec.structs.replace(
             info,
             takes_images=options.multimodal,
@@ -107,7 +107,7 @@ def _create_encoder(
         shut_down(encoder)
         raise
     info = msgspec.structs.replace(
-        describe(encoder.args, config, {}, library.version),
+        engine_info(encoder.args, config, {}, library.version),
         takes_images=True,
         role_refusals=dict.fromkeys(LANGUAGE_ROLES, "an encode worker loads no language model"),
     )

@@ -80,7 +80,7 @@ class ImageInputs:
         return msgspec.msgpack.encode(Handles(secrets.token_hex(8), _host(), key, values))
 
     def free(self, handles: Handles) -> None:
-        """Slow. Open the handles and drop them, since nothing else gives the encoder its memory back."""
+        """Slow. Open and drop the handles, since nothing else frees the encoder's memory."""
         params = handles.params
         tensors = [params[name] for name in _TENSOR_FIELDS if name in params]
         try:

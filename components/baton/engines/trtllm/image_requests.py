@@ -15,10 +15,10 @@ from baton.contract.background import DaemonPool
 from baton.contract.limits import expansion_refusal
 from baton.engines.trtllm.cache_salts import IMAGE_SALT
 from baton.engines.trtllm.image_inputs import Handles, ImageInputs, unpack_handles
-from baton.engines.trtllm.output_batcher import Outbox
+from baton.engines.trtllm.output_batcher import OutputBatcher
 from baton.engines.trtllm.runs import RequestFailed, Run
 
-# `Launcher.launch`, with every argument bound except `inputs` and `embeddings`.
+# `RunLauncher.launch`, with every argument bound except `inputs` and `embeddings`.
 Launch = Callable[..., Run]
 
 _REMEMBERED_HANDLES = 65536
@@ -29,21 +29,21 @@ _FALLBACK = (
 
 
 @dataclass
-class _Open:
-    asked: Request
+class _OpenRequest:
+    unexpanded: Request
     pictures: list[Any]
     counted: bool = False  # images are counted once, however many choices there are
 
 
-class Images:
+class ImageRequests:
     """Use it on the event loop only."""
 
-    def __init__(self, inputs: ImageInputs, info: EngineInfo, outbox: Outbox) -> None:
+    def __init__(self, inputs: ImageInputs, info: EngineInfo, batcher: OutputBatcher) -> None:
         self._inputs = inputs
         self._info = info
-        self._outbox = outbox
+        self._batcher = batcher
         self._thread = DaemonPool("images")
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, _OpenRequest] = {}
         self._used: OrderedDict[str, None] = OrderedDict()
         self._causes = CauseLog(logging.getLogger(__name__), _FALLBACK)
 
@@ -64,32 +64,32 @@ class Images:
             raise RequestFailed("invalid_request", f"the images cannot be used: {error}") from None
         if problem := expansion_refusal(request, self._info, len(prompt) - len(request.prompt)):
             raise RequestFailed("invalid_request", problem)
-        self._open[request.request_id] = _Open(request, pictures)
+        self._open[request.request_id] = _OpenRequest(request, pictures)
         # A decode engine is given no image, and would file its blocks under the tokens alone.
         salt = IMAGE_SALT + self._inputs.key(request, request.cache_salt)
         return replace(request, prompt=prompt, cache_salt=salt)
 
-    async def begin(self, request: Request, launch: Launch, answered: tuple[int, ...]) -> Run:
+    async def begin(self, request: Request, launch: Launch, output_ids: tuple[int, ...]) -> Run:
         """A run that has its first output."""
         state = self._open[request.request_id]
-        asked = state.asked
+        unexpanded = state.unexpanded
         count = 0 if state.counted else len(request.images)
         state.counted = True
-        prompt = (*asked.prompt, *answered)
-        if count and (ticket := _unopened_ticket(asked)) is not None:
+        prompt = (*unexpanded.prompt, *output_ids)
+        if count and (ticket := _unopened_ticket(unexpanded)) is not None:
             try:
-                handles = self._usable(asked, ticket)
+                handles = self._usable(unexpanded, ticket)
                 run = launch(inputs=self._inputs.inputs(prompt, None), embeddings=handles.params)
                 self._use(handles)
                 await run.begin()
             except RequestFailed as error:
                 self._causes.note(str(error))
-                self._outbox.count_image_fallbacks(count)
+                self._batcher.count_image_fallbacks(count)
             else:
-                self._outbox.count_images("transferred", count)
+                self._batcher.count_images("transferred", count)
                 return run
         run = await launch(inputs=self._inputs.inputs(prompt, state.pictures)).begin()
-        self._outbox.count_images("encoded", count)
+        self._batcher.count_images("encoded", count)
         return run
 
     def close(self, request: Request) -> None:

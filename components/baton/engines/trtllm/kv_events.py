@@ -119,7 +119,7 @@ class EventTranslator:
         hashes = [_signed(block_hash) for block_hash in block_hashes]
         cached = self._ranks[rank]
         for block_hash in cached.first_blocks.keys() & hashes:
-            self._recent.note_evicted(cached.first_blocks[block_hash], cached.salts[block_hash])
+            self._recent.record_eviction(cached.first_blocks[block_hash], cached.salts[block_hash])
         if published := tuple(filter(cached.remove, hashes)):
             yield BlocksRemoved(published, rank)
 

@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable
 
 from baton.contract import Layout, Request, Sampling, Ticket
 from baton.engines.trtllm.cache_salts import is_single_use
-from baton.engines.trtllm.capabilities import Abilities
+from baton.engines.trtllm.capabilities import Capabilities
 from baton.engines.trtllm.handoff import Handoff, generation_params, unpack
 from baton.engines.trtllm.library import Library
-from baton.engines.trtllm.prefill_liveness import PeerChecks
-from baton.engines.trtllm.runs import Launcher, RequestFailed, Run
+from baton.engines.trtllm.prefill_liveness import PrefillLiveness
+from baton.engines.trtllm.runs import RequestFailed, Run, RunLauncher
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +22,12 @@ Spawn = Callable[[Awaitable[None]], object]
 _REMEMBERED_HANDOFFS = 65536
 
 
-class Pulls:
+class KvPuller:
     def __init__(
         self,
         library: Library,
-        launcher: Launcher,
-        abilities: Abilities,
+        launcher: RunLauncher,
+        capabilities: Capabilities,
         layout: Layout,
         timeout_seconds: float,
         spawn: Spawn,
@@ -35,19 +35,19 @@ class Pulls:
         self.engine_name = secrets.token_hex(8)
         self._library = library
         self._launcher = launcher
-        self._abilities = abilities
+        self._capabilities = capabilities
         self._layout = layout
         # Long enough for the engine's own timeout to fire first, on both sides.
         self._timeout_seconds = 2 * timeout_seconds
         self._spawn = spawn
-        self._peers = PeerChecks()
+        self._liveness = PrefillLiveness()
         self._claimed: OrderedDict[str, None] = OrderedDict()
 
     def claim(self, request: Request, ticket: Ticket) -> Handoff | str:
         """The handoff to pull for this request, or the reason why there is none."""
         if differences := self._layout.differences(ticket.layout):
             return "the prefill worker's layout differs: " + "; ".join(differences)
-        if reason := self._abilities.reason_not_to_split(request.sampling):
+        if reason := self._capabilities.reason_not_to_split(request.sampling):
             return reason
         if (handoff := self._pullable(ticket)) is None:
             return "the ticket holds no blocks that this engine can still pull"
@@ -62,10 +62,10 @@ class Pulls:
         self._remember(handoff)
         return handoff
 
-    async def check_peer(self, handoff: Handoff) -> str | None:
+    async def check_prefill_alive(self, handoff: Handoff) -> str | None:
         """Why a claimed handoff must not be pulled. If cancelled, its blocks are still freed."""
         try:
-            return await self._peers.problem(handoff)
+            return await self._liveness.problem(handoff)
         except asyncio.CancelledError:
             self.discard(handoff)
             raise
@@ -117,7 +117,7 @@ class Pulls:
             ) from None
 
     async def _discard(self, handoff: Handoff) -> None:
-        if await self._peers.problem(handoff):
+        if await self._liveness.problem(handoff):
             return
         request = Request(
             "", handoff.prompt, Sampling(temperature=0), cache_salt=handoff.cache_salt

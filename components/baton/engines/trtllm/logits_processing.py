@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Steering:
+class RequestLogitsProcessor:
     """Applies users' processors, then the masks that the engine's sampler lacks or gets wrong.
 
     The engine's min_tokens holds back one stop token only, and older releases ignore banned words.

@@ -25,7 +25,7 @@ from baton.engines.trtllm.iteration_stats import Stats, rank_of, step_report
 RequestState = Literal["waiting", "transferring", "running"]
 
 
-class Outbox:
+class OutputBatcher:
     """Use it on the event loop only. A change of the counters goes out with the next batch."""
 
     def __init__(self, emit: Emit, info: EngineInfo, on_failure: OnFailure) -> None:
@@ -97,7 +97,7 @@ class Outbox:
         self._native_metrics = text
         self.schedule()
 
-    def note_iteration(self, stats: Stats) -> None:
+    def record_iteration(self, stats: Stats) -> None:
         """Take the pool's state and the step from an iteration's statistics. Schedules nothing."""
         used = (stats.get("kvCacheStats") or {}).get("usedNumBlocks")
         rank = rank_of(stats)

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from baton.engines.trtllm.output_batcher import Outbox
+from baton.engines.trtllm.output_batcher import OutputBatcher
 
 _POLL_SECONDS = 0.25
 
@@ -17,14 +17,14 @@ class PendingHandoffs:
     before its first request. Use it on the event loop only.
     """
 
-    def __init__(self, outbox: Outbox, timeout_seconds: float) -> None:
-        self._outbox = outbox
+    def __init__(self, batcher: OutputBatcher, timeout_seconds: float) -> None:
+        self._batcher = batcher
         self._timeout_seconds = timeout_seconds
         self._issued_at: deque[float] = deque()
 
     def add(self) -> None:
         self._issued_at.append(time.monotonic())
-        self._outbox.pending_handoffs = len(self._issued_at)
+        self._batcher.pending_handoffs = len(self._issued_at)
 
     async def watch(self, is_pool_empty: Callable[[], Awaitable[bool]]) -> None:
         """`is_pool_empty` reports on a time after it was called, and is False if it cannot tell."""
@@ -42,6 +42,6 @@ class PendingHandoffs:
     def _drop_before(self, moment: float) -> None:
         while self._issued_at and self._issued_at[0] < moment:
             self._issued_at.popleft()
-        if self._outbox.pending_handoffs != len(self._issued_at):
-            self._outbox.pending_handoffs = len(self._issued_at)
-            self._outbox.schedule()
+        if self._batcher.pending_handoffs != len(self._issued_at):
+            self._batcher.pending_handoffs = len(self._issued_at)
+            self._batcher.schedule()

@@ -18,94 +18,98 @@ from baton.contract import (
     TransferReport,
 )
 from baton.engines.trtllm.cache_salts import single_use_salt
-from baton.engines.trtllm.capabilities import Abilities
-from baton.engines.trtllm.frame_writer import Reply
+from baton.engines.trtllm.capabilities import Capabilities
+from baton.engines.trtllm.frame_writer import FrameWriter
 from baton.engines.trtllm.handoff import Handoff, context_params, generation_params, pack
-from baton.engines.trtllm.image_requests import Images
-from baton.engines.trtllm.kv_puller import Pulls
+from baton.engines.trtllm.image_requests import ImageRequests
+from baton.engines.trtllm.kv_puller import KvPuller
 from baton.engines.trtllm.library import Library
 from baton.engines.trtllm.native_metrics import NativeMetrics
 from baton.engines.trtllm.pending_handoffs import PendingHandoffs
-from baton.engines.trtllm.runs import Launcher, RequestFailed, Run
+from baton.engines.trtllm.runs import RequestFailed, Run, RunLauncher
 from baton.engines.trtllm.sampling import to_logprobs, to_prompt_logprobs
 
 logger = logging.getLogger(__name__)
 
 
-class Phases:
+class PhaseRunner:
     def __init__(
         self,
         library: Library,
         info: EngineInfo,
-        abilities: Abilities,
-        launcher: Launcher,
-        pulls: Pulls,
+        capabilities: Capabilities,
+        launcher: RunLauncher,
+        puller: KvPuller,
         pending: PendingHandoffs,
         metrics: NativeMetrics,
-        images: Images | None,
+        images: ImageRequests | None,
     ) -> None:
         self._library = library
         self._info = info
-        self._abilities = abilities
+        self._capabilities = capabilities
         self._launcher = launcher
-        self._pulls = pulls
+        self._puller = puller
         self._pending = pending
         self._metrics = metrics
         self._images = images
         self._causes = CauseLog(logger, "Computing prompts on the decode worker: %s")
 
-    async def serve(self, request: Request, reply: Reply) -> Ticket | None:
-        """Add the request's tokens to `reply`, or return its ticket. Raises `RequestFailed`."""
+    async def serve(self, request: Request, writer: FrameWriter) -> Ticket | None:
+        """Add the request's tokens to `writer`, or return its ticket. Raises `RequestFailed`."""
         if request.images and self._images is not None:
             request = await self._images.expand(request)
-            reply.expand(request)
-        if problem := self._abilities.refusal(request):
+            writer.expand(request)
+        if problem := self._capabilities.refusal(request):
             raise RequestFailed("invalid_request", problem)
         if request.phase == "prefill":
-            return await self._prefill(request, reply)
+            return await self._prefill(request, writer)
         if request.ticket is not None:
-            await self._decode(request, request.ticket, reply)
+            await self._decode(request, request.ticket, writer)
         elif request.sampling.n == 1:
-            await self._compute(request, reply)
+            await self._compute(request, writer)
         else:
             # The engine's own `n` refuses greedy sampling, and shares one logits processor.
             choices = range(request.sampling.n)
-            await gather_or_cancel(self._compute(request, reply, choice) for choice in choices)
+            await gather_or_cancel(self._compute(request, writer, choice) for choice in choices)
         return None
 
     async def _compute(
-        self, request: Request, reply: Reply, choice: int = 0, answered: tuple[int, ...] = ()
+        self,
+        request: Request,
+        writer: FrameWriter,
+        choice: int = 0,
+        output_ids: tuple[int, ...] = (),
     ) -> None:
-        limit = self._abilities.output_limit(request) - len(answered)
+        limit = self._capabilities.output_limit(request) - len(output_ids)
         request = _uncached_if_scored(request)
-        run = await self._begin(request, limit, answered, choice=choice)
+        run = await self._begin(request, limit, output_ids, choice=choice)
         try:
             if (scores := _prompt_logprobs(request, run)) is not None:
-                reply.prompt_logprobs[choice] = scores
+                writer.prompt_logprobs[choice] = scores
             if choice == 0:
-                cached = reply.count_computed_prompt(run.handle.cached_tokens)
-                if not answered:  # otherwise the ticket's count has been sent already
-                    reply.cached_tokens = cached
-            await self._relay(request, reply, run, choice)
+                cached = writer.count_computed_prompt(run.handle.cached_tokens)
+                if not output_ids:  # otherwise the ticket's count has been sent already
+                    writer.cached_tokens = cached
+            await self._stream_outputs(request, writer, run, choice)
         finally:
             run.abort()
 
     async def _begin(
-        self, request: Request, limit: int, answered: tuple[int, ...] = (), **keywords: Any
+        self, request: Request, limit: int, output_ids: tuple[int, ...] = (), **keywords: Any
     ) -> Run:
-        launch = partial(self._launcher.launch, request, limit, answered=answered, **keywords)
+        launch = partial(self._launcher.launch, request, limit, output_ids=output_ids, **keywords)
         if request.images and self._images is not None:
-            return await self._images.begin(request, launch, answered)
+            return await self._images.begin(request, launch, output_ids)
         return await launch().begin()
 
-    async def _prefill(self, request: Request, reply: Reply) -> Ticket | None:
-        splits = not (request.probe or self._abilities.reason_not_to_split(request.sampling))
+    async def _prefill(self, request: Request, writer: FrameWriter) -> Ticket | None:
+        splits = not (request.probe or self._capabilities.reason_not_to_split(request.sampling))
         params = context_params(self._library) if splits else None
         request = _uncached_if_scored(request)
         run = await self._begin(request, 1, handoff_params=params)
         run.abort()
         output = run.output
-        reply.cached_tokens = reply.count_computed_prompt(run.handle.cached_tokens)
+        writer.cached_tokens = writer.count_computed_prompt(run.handle.cached_tokens)
         # The engine holds blocks unless it says `stop`, whatever the token is.
         holds_blocks = splits and output.finish_reason != "stop"
         if holds_blocks:
@@ -113,114 +117,120 @@ class Phases:
         scores = _prompt_logprobs(request, run)
         if not holds_blocks and output.token_ids[0] in request.stopping.stop_token_ids:
             if scores is not None:
-                reply.prompt_logprobs[0] = scores
-            await self._relay(request, reply, run)
+                writer.prompt_logprobs[0] = scores
+            await self._stream_outputs(request, writer, run)
             return None
-        self._record(request, reply, run)
+        self._record_metrics(request, writer, run)
         logprobs = _logprobs(request, run, 0)
         first = FirstToken(output.token_ids[0], logprobs[0] if logprobs else None)
         state = b""
         if holds_blocks:
             state = pack(
-                self._library, output.disaggregated_params, request, self._pulls.engine_name
+                self._library, output.disaggregated_params, request, self._puller.engine_name
             )
         layout, length = self._info.layout, len(request.prompt)
         return Ticket(
             layout,
             length,
-            reply.cached_tokens,
+            writer.cached_tokens,
             (first,),
             engine_state=state,
             prompt_logprobs=scores,
         )
 
-    async def _decode(self, request: Request, ticket: Ticket, reply: Reply) -> None:
-        limit = self._abilities.output_limit(request)
-        handoff = self._pulls.claim(request, ticket)
+    async def _decode(self, request: Request, ticket: Ticket, writer: FrameWriter) -> None:
+        limit = self._capabilities.output_limit(request)
+        handoff = self._puller.claim(request, ticket)
         if isinstance(handoff, str):
             self._causes.note(handoff)
-            await self._recompute(request, reply, handoff)
+            await self._recompute(request, writer, handoff)
             return
         if request.sampling.prompt_logprobs is not None and ticket.prompt_logprobs is not None:
-            reply.prompt_logprobs[0] = ticket.prompt_logprobs
+            writer.prompt_logprobs[0] = ticket.prompt_logprobs
             # This engine has no logits of the prompt, and would die if it were asked for them.
             request = replace(request, sampling=replace(request.sampling, prompt_logprobs=None))
         first = ticket.first_tokens[0]
-        reply.cached_tokens = ticket.cached_tokens
-        finish = _finish(request, first.token_id, "length" if limit == 1 else None)
+        writer.cached_tokens = ticket.cached_tokens
+        finish = _finish_reason(request, first.token_id, "length" if limit == 1 else None)
         if finish is not None:
-            _add_first_token(request, reply, first, finish)
-            self._pulls.discard(handoff)
+            _add_first_token(request, writer, first, finish)
+            self._puller.discard(handoff)
         else:
-            await self._continue(request, reply, handoff, first)
+            await self._pull_and_decode(request, writer, handoff, first)
 
-    async def _continue(
-        self, request: Request, reply: Reply, handoff: Handoff, first: FirstToken
+    async def _pull_and_decode(
+        self, request: Request, writer: FrameWriter, handoff: Handoff, first: FirstToken
     ) -> None:
         # A guide cannot resume in mid-answer, so its first token waits for the transfer's outcome.
-        answered = (first.token_id,) if request.sampling.guide is None else ()
-        if answered:
-            _add_first_token(request, reply, first, None)
-        reply.enter("transferring")
-        if problem := await self._pulls.check_peer(handoff):
+        output_ids = (first.token_id,) if request.sampling.guide is None else ()
+        if output_ids:
+            _add_first_token(request, writer, first, None)
+        writer.set_state("transferring")
+        if problem := await self._puller.check_prefill_alive(handoff):
             self._causes.note(problem)
-            await self._recompute(request, reply, problem, answered)
+            await self._recompute(request, writer, problem, output_ids)
             return
         wanted = None if request.sampling.logprobs is None else first
         run = self._launcher.launch(
             replace(request, cache_salt=handoff.cache_salt),
-            self._abilities.output_limit(request),
+            self._capabilities.output_limit(request),
             handoff_params=generation_params(self._library, handoff, wanted),
         )
         try:
-            await self._pulls.pull(run)
+            await self._puller.pull(run)
         except RequestFailed as error:
             logger.warning("The KV transfer of request %s failed: %s", request.request_id, error)
-            await self._recompute(request, reply, str(error), answered)
+            await self._recompute(request, writer, str(error), output_ids)
             return
         try:
-            reply.end_transfer(run.transfer_report())
-            await self._relay(request, reply, run, sent=len(answered))
+            writer.end_transfer(run.transfer_report())
+            await self._stream_outputs(request, writer, run, sent=len(output_ids))
         finally:
             run.abort()
 
     async def _recompute(
-        self, request: Request, reply: Reply, cause: str, answered: tuple[int, ...] = ()
+        self, request: Request, writer: FrameWriter, cause: str, output_ids: tuple[int, ...] = ()
     ) -> None:
-        if problem := self._abilities.prefill_problem(len(request.prompt) + len(answered)):
-            by_design = self._abilities.reason_not_to_split(request.sampling) == cause
+        if problem := self._capabilities.prefill_problem(len(request.prompt) + len(output_ids)):
+            by_design = self._capabilities.reason_not_to_split(request.sampling) == cause
             raise RequestFailed(
                 "invalid_request" if by_design else "internal",
                 f"the decode worker has to compute the prompt ({cause}) and cannot: {problem}",
             )
-        reply.end_transfer(TransferReport("recomputed"))
-        reply.enter("waiting")
-        await self._compute(request, reply, answered=answered)
+        writer.end_transfer(TransferReport("recomputed"))
+        writer.set_state("waiting")
+        await self._compute(request, writer, output_ids=output_ids)
 
-    async def _relay(
-        self, request: Request, reply: Reply, run: Run, choice: int = 0, sent: int = 0
+    async def _stream_outputs(
+        self, request: Request, writer: FrameWriter, run: Run, choice: int = 0, sent: int = 0
     ) -> None:
         """Turn a run's cumulative output into deltas, from its token number `sent` to its end."""
-        reply.enter("running")
+        writer.set_state("running")
         while True:
-            fresh = tuple(run.output.token_ids[sent:])
-            finish = _finish(request, fresh[-1] if fresh else None, run.output.finish_reason)
-            if fresh or finish:
-                reply.add_tokens(choice, fresh, _logprobs(request, run, sent), finish)
+            new_ids = tuple(run.output.token_ids[sent:])
+            finish = _finish_reason(
+                request, new_ids[-1] if new_ids else None, run.output.finish_reason
+            )
+            if new_ids or finish:
+                writer.add_tokens(choice, new_ids, _logprobs(request, run, sent), finish)
             if finish:
-                self._record(request, reply, run, choice)
+                self._record_metrics(request, writer, run, choice)
                 return
-            sent += len(fresh)
+            sent += len(new_ids)
             await run.step()
 
-    def _record(self, request: Request, reply: Reply, run: Run, choice: int = 0) -> None:
+    def _record_metrics(
+        self, request: Request, writer: FrameWriter, run: Run, choice: int = 0
+    ) -> None:
         if choice == 0:
-            reply.count_queue_time(run.queue_seconds())
+            writer.count_queue_time(run.queue_seconds())
         if not request.probe:
             self._metrics.record_request(run.handle.metrics_dict)
 
 
-def _finish(request: Request, last_token: int | None, reason: str | None) -> ChoiceFinish | None:
+def _finish_reason(
+    request: Request, last_token: int | None, reason: str | None
+) -> ChoiceFinish | None:
     """The engine says `length` for a stop token that is also the last one allowed."""
     if reason == "stop" or last_token in request.stopping.stop_token_ids:
         return "stop"
@@ -255,8 +265,8 @@ def _prompt_logprobs(request: Request, run: Run) -> tuple[Logprobs, ...] | None:
 
 
 def _add_first_token(
-    request: Request, reply: Reply, first: FirstToken, finish: ChoiceFinish | None
+    request: Request, writer: FrameWriter, first: FirstToken, finish: ChoiceFinish | None
 ) -> None:
     wanted = request.sampling.logprobs is not None
     logprobs = (first.logprobs,) if wanted and first.logprobs is not None else None
-    reply.add_tokens(0, (first.token_id,), logprobs, finish)
+    writer.add_tokens(0, (first.token_id,), logprobs, finish)

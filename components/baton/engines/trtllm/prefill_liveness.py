@@ -14,7 +14,7 @@ _GREETING_SECONDS = 2
 _VALID_SECONDS = 1  # one check of a prefill engine serves all its tickets for this long
 
 
-class PeerChecks:
+class PrefillLiveness:
     """Use it on the event loop only."""
 
     def __init__(self) -> None:

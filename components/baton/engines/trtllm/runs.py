@@ -12,10 +12,10 @@ from typing import Any, Self
 from baton.contract import ErrorKind, Failure, Request, TransferReport
 from baton.engines.logits_processors import ProcessorInfo
 from baton.engines.trtllm.cache_salts import PROBE_SALT, OnEnd
-from baton.engines.trtllm.capabilities import Abilities
+from baton.engines.trtllm.capabilities import Capabilities
 from baton.engines.trtllm.kv_events import EventTranslator
 from baton.engines.trtllm.library import Library
-from baton.engines.trtllm.logits_processing import Steering
+from baton.engines.trtllm.logits_processing import RequestLogitsProcessor
 from baton.engines.trtllm.options import TrtllmOptions
 from baton.engines.trtllm.sampling import guide_keywords, sampling_keywords
 
@@ -53,7 +53,7 @@ class Run:
     """Only one task may step a run at a time."""
 
     handle: Any
-    steering: Steering
+    logits_processor: RequestLogitsProcessor
     request_error: type[Exception]
     stopping: threading.Event
     progress: Progress
@@ -72,13 +72,13 @@ class Run:
         # The handle asserts on its own bookkeeping, such as its count of logprobs.
         except (self.request_error, AssertionError) as error:
             # A guide is compiled only when the request is scheduled.
-            if self.steering.info.sampling.guide is not None and not self.has_output:
+            if self.logits_processor.info.sampling.guide is not None and not self.has_output:
                 raise RequestFailed(
                     "invalid_request", f"the guided request failed: {error}"
                 ) from None
             raise RequestFailed("internal", f"TensorRT-LLM failed the request: {error}") from None
         self.progress.record()
-        if (failure := self.steering.failure()) is not None:
+        if (failure := self.logits_processor.failure()) is not None:
             raise RequestFailed("internal", f"a logits processor failed: {failure}")
         reason = self.output.finish_reason
         if self.handle.finished and reason not in ("stop", "length", "not_finished"):
@@ -122,14 +122,14 @@ class Run:
         return TransferReport("ok", timing.kv_cache_size or None, duration.total_seconds())
 
 
-class Launcher:
+class RunLauncher:
     """Use it on the event loop only: a handle made elsewhere cannot be awaited."""
 
     def __init__(
         self,
         library: Library,
         llm: Any,
-        abilities: Abilities,
+        capabilities: Capabilities,
         events: EventTranslator,
         options: TrtllmOptions,
         progress: Progress,
@@ -138,7 +138,7 @@ class Launcher:
         self._library = library
         self._stopping = threading.Event()
         self._llm = llm
-        self._abilities = abilities
+        self._capabilities = capabilities
         self._events = events
         self._factory_names = options.logits_processors
         self._times_requests = options.time_requests and llm.args.enable_iter_perf_stats
@@ -150,20 +150,20 @@ class Launcher:
         max_tokens: int,
         *,
         choice: int = 0,
-        answered: tuple[int, ...] = (),
+        output_ids: tuple[int, ...] = (),
         handoff_params: Any = None,
         discarded: bool = False,
         inputs: dict[str, Any] | None = None,
         embeddings: dict[str, Any] | None = None,
     ) -> Run:
-        """Start one choice. `answered` are its tokens so far, which the run continues.
+        """Start one choice. `output_ids` are its tokens so far, which the run continues.
 
         `inputs` stand for all the tokens if there are images, and `embeddings` are an encoder's.
         """
         if embeddings is not None:
             whole = self._library.DisaggregatedParams(request_type="context_and_generation")
             handoff_params = dataclasses.replace(handoff_params or whole, **embeddings)
-        steering = Steering(
+        logits_processor = RequestLogitsProcessor(
             ProcessorInfo(str(self._llm.args.model), request.sampling, choice),
             request.stopping,
             len(request.prompt),
@@ -174,15 +174,15 @@ class Launcher:
         keywords = self._call_keywords(request, handoff_params)
         is_timed = self._times_requests and not (request.probe or discarded)
         try:
-            params = self._sampling_params(request, max_tokens, steering, is_timed)
+            params = self._sampling_params(request, max_tokens, logits_processor, is_timed)
             handle = self._llm.generate_async(
-                inputs or [*request.prompt, *answered], params, **keywords
+                inputs or [*request.prompt, *output_ids], params, **keywords
             )
         except (self._library.RequestError, ValueError, NotImplementedError) as error:
             raise RequestFailed("invalid_request", str(error)) from None
         on_end = self._events.expect(request.prompt, keywords["cache_salt"], request.dp_rank)
         request_error = self._library.RequestError
-        return Run(handle, steering, request_error, self._stopping, self._progress, on_end)
+        return Run(handle, logits_processor, request_error, self._stopping, self._progress, on_end)
 
     def close(self) -> None:
         """From any thread. No run is aborted after this: a send to a dead engine can block."""
@@ -190,10 +190,14 @@ class Launcher:
         self._failures.cleanup()
 
     def _sampling_params(
-        self, request: Request, max_tokens: int, steering: Steering, is_timed: bool
+        self,
+        request: Request,
+        max_tokens: int,
+        logits_processor: RequestLogitsProcessor,
+        is_timed: bool,
     ) -> Any:
         """A new object each time, because the engine changes it."""
-        keywords = sampling_keywords(request, steering.info.choice)
+        keywords = sampling_keywords(request, logits_processor.info.choice)
         if (guide := request.sampling.guide) is not None:
             keywords["guided_decoding"] = self._library.GuidedDecodingParams(
                 **guide_keywords(guide)
@@ -201,14 +205,14 @@ class Launcher:
         return self._library.SamplingParams(
             max_tokens=max_tokens,
             add_special_tokens=False,  # a prompt that is passed as text has them already
-            logits_processor=steering if steering.needed else None,
+            logits_processor=logits_processor if logits_processor.needed else None,
             return_perf_metrics=is_timed,
             **keywords,
         )
 
     def _call_keywords(self, request: Request, handoff_params: Any) -> dict[str, Any]:
         library = self._library
-        if handoff_params is None and self._abilities.transfers:
+        if handoff_params is None and self._capabilities.transfers:
             handoff_params = library.DisaggregatedParams(request_type="context_and_generation")
         keywords = {
             "streaming": request.phase != "prefill",
@@ -216,7 +220,7 @@ class Launcher:
             "cache_salt": PROBE_SALT if request.probe else request.cache_salt or None,
             "trace_headers": dict(request.trace_headers) or None,
         }
-        if request.dp_rank is not None and self._abilities.data_parallel_size > 1:
+        if request.dp_rank is not None and self._capabilities.data_parallel_size > 1:
             keywords["scheduling_params"] = library.SchedulingParams(
                 attention_dp_rank=request.dp_rank, attention_dp_relax=False
             )
