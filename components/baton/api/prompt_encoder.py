@@ -1,7 +1,6 @@
 """From prompts and conversations to token ids, by the rules of the frontend."""
 
 import functools
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from tokenizers import Tokenizer
 
 from baton.api.json_values import to_json_value
 from baton.errors import BatonError
+from baton.runtime.hub import read_model_json
 
 _PROBE = "a probe of the template"
 
@@ -83,13 +83,14 @@ class PromptEncoder:
         """None is the tokenizer's own."""
         if self._template or self._hf_tokenizer.chat_template:
             return self._template
-        if template := _json_file(self._folder / "chat_template.json").get("chat_template"):
+        saved = read_model_json(self._folder / "chat_template.json", required=False)
+        if template := saved.get("chat_template"):
             return str(template)
         raise BatonError("the model has no chat template; pass `custom_jinja_template`")
 
     def _tokenizer_eos_ids(self) -> list[int]:
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            token = _json_file(self._folder / name).get("eos_token")
+            token = read_model_json(self._folder / name, required=False).get("eos_token")
             text = token.get("content") if isinstance(token, dict) else token
             if text and (token_id := self.tokenizer.token_to_id(text)) is not None:
                 return [token_id]
@@ -97,18 +98,12 @@ class PromptEncoder:
 
 
 def _model_eos_ids(model: Path) -> list[int]:
-    config = _json_file(model / "config.json")
-    for source in (_json_file(model / "generation_config.json"), config, config.get("text_config")):
+    config = read_model_json(model / "config.json", required=False)
+    generation = read_model_json(model / "generation_config.json", required=False)
+    for source in (generation, config, config.get("text_config")):
         if (ids := (source or {}).get("eos_token_id")) is not None:
             return ids if isinstance(ids, list) else [ids]
     return []
-
-
-def _json_file(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, TypeError, ValueError) as error:
-        raise BatonError(f"cannot read {path}: {error}") from None
 
 
 def _conversation(messages: object) -> list[dict[str, Any]]:

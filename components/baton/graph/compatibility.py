@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-import json
 from pathlib import Path
 
+from baton.errors import BatonError
 from baton.graph.plan import Launch, Plan
 from baton.graph.spec.problems import Problems
-from baton.runtime.hub import model_folder
+from baton.runtime.hub import model_folder, read_model_json
 from baton.settings.resolve import ResolvedWorker
 
 Traits = dict[str, object]
@@ -100,6 +100,6 @@ def _dtype(launch: Launch, worker: ResolvedWorker, config: Traits) -> object:
 
 
 def _config(folder: Path) -> Traits:
-    with contextlib.suppress(OSError, ValueError, TypeError):  # the worker says what is wrong
-        return dict(json.loads((folder / "config.json").read_bytes()))
+    with contextlib.suppress(BatonError):  # the worker says what is wrong
+        return read_model_json(folder / "config.json")
     return {}

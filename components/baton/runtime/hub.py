@@ -3,6 +3,7 @@
 import contextlib
 import json
 from pathlib import Path
+from typing import Any
 
 from baton.errors import BatonError
 
@@ -25,6 +26,21 @@ def model_folder(name: str, revision: str | None = None, *, weights: bool = True
     if cached is not None and has_tokenizer(cached) and (not weights or _has_weights(cached)):
         return cached
     return _download(name, revision, patterns)
+
+
+def read_model_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    """The object in a file such as config.json. It is empty if an optional file is missing."""
+    if not required and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BatonError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise BatonError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise BatonError(f"{path} must hold a JSON object")
+    return content
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -15,18 +15,11 @@ from baton.bench.workloads.prompts import PromptGenerator
 from baton.bench.workloads.workload import RequestSpec
 from baton.errors import BatonError
 from baton.runtime.descriptors import raise_descriptor_limit
+from baton.runtime.openai_wire import model_names
 
 _CONNECT_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 2  # below any server's, so that no request meets a closing connection
 _MAX_BODY_BYTES = 2**22
-
-
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
 
 
 @dataclass(frozen=True)
@@ -49,15 +42,15 @@ class OpenAIClient:
         try:
             async with self._session.get(url, allow_redirects=False) as response:
                 await _check_status(response)
-                models = msgspec.json.decode(await _read_body(response), type=_Models).data
+                models = model_names(await _read_body(response))
         except (aiohttp.ClientError, TimeoutError, StreamError) as error:
             raise BatonError(f"{url}: {self._describe_error(error)}") from None
         except ValueError:
             raise BatonError(f"{url} is no list of models; check --url, or name one") from None
         if len(models) != 1:
-            names = ", ".join(repr(model.id) for model in models[:20]) or "no model"
+            names = ", ".join(repr(model) for model in models[:20]) or "no model"
             raise BatonError(f"{url} lists {names}; choose one with --served-model-name")
-        return models[0].id
+        return models[0]
 
     def request_body(self, model: str, generator: PromptGenerator, request: RequestSpec) -> bytes:
         options = self._options

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from baton.bench.report.outcome import Outcome
+from baton.runtime.openai_wire import Event, parse_event, split_events
 
 _MAX_EVENT_BYTES = 2**24
 _MAX_MESSAGE = 300
@@ -56,24 +57,15 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 class StreamReader:
     def __init__(self, outcome: Outcome) -> None:
         self._outcome = outcome
-        self._rest = self._data = b""
-        self._is_error = self._finished = False
+        self._rest = b""
+        self._finished = False
         self._counted = 0
 
     def feed(self, data: bytes, now: float) -> None:
-        *lines, self._rest = (self._rest + data).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._data += line[5:]
-            elif not line.strip():
-                self._dispatch(now)
-            elif line.startswith(b"event:"):
-                self._is_error = line[6:].strip() == b"error"
-            elif line.startswith(b"error:"):  # llama.cpp's own field
-                raise StreamError(f"in mid-stream: {error_message(line[6:])}")
-            elif self._is_error and line.startswith(b":"):  # the cause may come as a comment
-                self._data += line[1:]
-        if len(self._rest) + len(self._data) > _MAX_EVENT_BYTES:
+        events, self._rest = split_events(self._rest + data)
+        for event in events:
+            self._dispatch(parse_event(event), now)
+        if len(self._rest) > _MAX_EVENT_BYTES:
             raise StreamError("the server sent an event of over 16 MiB")
 
     def close(self, now: float) -> None:
@@ -86,10 +78,10 @@ class StreamReader:
                 raise StreamError("the answer holds no token")
             outcome.chunks.append((now, outcome.output_tokens))  # none of them had any text
 
-    def _dispatch(self, now: float) -> None:
-        data, self._data = self._data.strip(), b""
-        if self._is_error:
-            raise StreamError(f"in mid-stream: {error_message(data)}")
+    def _dispatch(self, event: Event, now: float) -> None:
+        data = event.data
+        if event.name == b"error":  # the cause may come as a comment
+            raise StreamError(f"in mid-stream: {error_message(data or event.comment)}")
         if not data or data == b"[DONE]":
             return
         try:

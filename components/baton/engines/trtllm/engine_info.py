@@ -1,11 +1,10 @@
 """The limits and the layout that a loaded engine announces."""
 
-import json
 from typing import Any
 
 from baton.contract import EngineInfo, Layout, StartError
 from baton.errors import BatonError
-from baton.runtime.hub import model_folder
+from baton.runtime.hub import model_folder, read_model_json
 
 _DEFAULT_BATCH_SIZE = 2048
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -16,11 +15,9 @@ def read_model_config(engine_args: dict[str, Any]) -> dict[str, Any]:
     model = engine_args["model"]
     try:
         folder = model_folder(model, engine_args.get("revision"), weights=False)
-        config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+        config = read_model_json(folder / "config.json")
     except BatonError as error:
         raise StartError(str(error)) from None
-    except (OSError, ValueError) as error:
-        raise StartError(f"cannot read config.json of the model {model!r}: {error}") from None
     for overrides in (config, engine_args.get("model_kwargs") or {}):
         config = config | overrides | (overrides.get("text_config") or {})
     if "vocab_size" not in config:

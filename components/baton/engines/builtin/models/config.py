@@ -1,6 +1,5 @@
 """A model's shape, read from its config.json. What cannot be run exactly is refused here."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 from transformers import AutoConfig
 
 from baton.contract import StartError
+from baton.errors import BatonError
+from baton.runtime.hub import read_model_json
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -43,7 +44,10 @@ class ModelConfig:
 
 def read_config(folder: Path, name: str, max_seq_len: int | None = None) -> ModelConfig:
     """`name` is the model as the user gave it; `max_seq_len` shortens the context."""
-    raw = _read_json(folder / "config.json")
+    try:
+        raw = read_model_json(folder / "config.json")
+    except BatonError as error:
+        raise StartError(str(error)) from None
     if problem := _unsupported_checkpoint(raw):
         raise _refusal(name, problem)
     try:
@@ -87,18 +91,6 @@ def read_config(folder: Path, name: str, max_seq_len: int | None = None) -> Mode
 
 def _refusal(name: str, problem: str) -> StartError:
     return StartError(f"the built-in engine cannot run {name}: {problem}")
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        raw = json.loads(path.read_bytes())
-    except OSError as error:
-        raise StartError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise StartError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(raw, dict):
-        raise StartError(f"{path} must hold a JSON object")
-    return raw
 
 
 def _unsupported_checkpoint(raw: dict[str, Any]) -> str | None:
