@@ -11,10 +11,10 @@ import zlib
 from queue import Queue
 from types import SimpleNamespace
 
+import msgspec
+
 from baton.contract import EngineInfo, Layout, Peer
-from baton.engines.builtin.core.block_pool import BlockPool
-from baton.engines.builtin.core.scheduler import Scheduler
-from baton.engines.builtin.core.step import SampledToken
+from baton.engines.builtin.core import BlockPool, SampledToken, Scheduler, SchedulerOutput
 from baton.engines.builtin.engine import BuiltinEngine
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 from baton.transfer.lease_words import LeaseWords
@@ -74,7 +74,9 @@ class Node:
         self.pool = BlockPool(num_blocks, BLOCK_SIZE)
         self.scheduler = Scheduler(self.pool, max_batch_size, max_num_tokens)
         self.batches, self.steps = [], []
-        self._inbox, self._asleep, self._drawn = Queue(), False, []
+        self._inbox, self._asleep, self._last_output = Queue(), False, {}
+        self.request_ids = {}  # by sequence id
+        self.tokens_per_step = 1
         self.transport = Transport(world, name, self.memory, self._inbox.put)
         layout = Layout("simulated", "checksum", "int", BLOCK_SIZE)
         self.info = EngineInfo(
@@ -96,29 +98,39 @@ class Node:
         if not (self._asleep and self._inbox.empty()):
             self._asleep = not self.engine.iterate()
 
-    def launch(self, step):
+    def execute(self, step, sequences):
+        """It runs a copy of the step that has passed through bytes, as another process would."""
         self.steps.append(step)
-        inputs = [
-            (chunk, chunk.sequence.token_ids[chunk.start : chunk.end], list(chunk.sequence.blocks))
-            for chunk in step.chunks
-        ]
-        return SimpleNamespace(wait=lambda: self._execute(step, inputs))
+        self.request_ids |= {key: seq.group.request.request_id for key, seq in sequences.items()}
+        choices = {seq_id: sequence.choice for seq_id, sequence in sequences.items()}
+        sent = msgspec.msgpack.decode(msgspec.msgpack.encode(step), type=SchedulerOutput)
+        return SimpleNamespace(wait=lambda: self._execute(sent, choices))
 
-    def _execute(self, step, inputs):
+    def _execute(self, step, choices):
         self.transport.poll()  # the transfer thread does not wait for a step
-        for source, target in step.copies:
+        for source, target in step.blocks_to_copy:
             self.memory[target][:] = self.memory[source]
-        drawn = []
-        for chunk, token_ids, blocks in inputs:
-            if chunk.fed_from is not None:
-                token_ids = [self._drawn[chunk.fed_from]]
-            entries = [entry for block in blocks for entry in self.memory[block]][: chunk.start]
-            for position, token_id in enumerate(token_ids, chunk.start):
+        output = {}
+        for scheduled in step.sequences:
+            token_ids, blocks = scheduled.token_ids, scheduled.block_table
+            if scheduled.input_pending:
+                token_ids = [self._last_output[scheduled.seq_id][0].token_id]
+            entries = [entry for block in blocks for entry in self.memory[block]][: scheduled.start]
+            for position, token_id in enumerate(token_ids, scheduled.start):
                 entries.append(_entry(entries, token_id))
                 self.memory[blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = entries[-1]
-            drawn += [_next_token(entries, each.choice) for each in chunk.draws]
-        self._drawn = drawn
-        return [SampledToken(token_id) for token_id in drawn]
+            if scheduled.num_logits:
+                for seq_id in (scheduled.seq_id, *scheduled.child_ids):
+                    output[seq_id] = self._sample(list(entries), choices[seq_id])
+        self._last_output = output
+        return output
+
+    def _sample(self, entries, choice):
+        tokens = []
+        for _ in range(self.tokens_per_step):
+            tokens.append(SampledToken(_next_token(entries, choice)))
+            entries.append(_entry(entries, tokens[-1].token_id))
+        return tokens
 
 
 class Transport:

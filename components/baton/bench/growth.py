@@ -10,11 +10,15 @@ from queue import Queue
 from typing import NamedTuple
 
 from baton.contract import EngineInfo, Layout, Request, Stopping
-from baton.engines.builtin.core.block_pool import BlockPool
-from baton.engines.builtin.core.scheduler import Scheduler
-from baton.engines.builtin.core.step import SampledToken, Step
+from baton.engines.builtin.core import (
+    BlockPool,
+    ModelOutput,
+    SampledToken,
+    Scheduler,
+    SchedulerOutput,
+)
 from baton.engines.builtin.engine import BuiltinEngine
-from baton.engines.builtin.executor.batch import Span, pack
+from baton.engines.builtin.executor.batch import pack
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 
 _BLOCK_SIZE, _BATCH_SIZE, _BUDGET, _OUTPUT_TOKENS = 32, 64, 8192, 128
@@ -35,21 +39,18 @@ LOADS = {
 
 
 class _NoModel:
-    """Does a runner's work on the host, and draws token 0."""
+    """Does a runner's work on the host, and samples token 0."""
 
     steps = 0
 
-    def launch(self, step: Step) -> "_NoModel":
+    def execute(self, step: SchedulerOutput, sequences: object) -> "_NoModel":
         self.steps += 1
-        self._draws = sum(len(chunk.draws) for chunk in step.chunks)
-        pack(
-            [Span([0] * (c.end - c.start), c.start, c.sequence.blocks) for c in step.chunks],
-            _BLOCK_SIZE,
-        )
+        self._step = step
+        pack(step.sequences, _BLOCK_SIZE)
         return self
 
-    def wait(self) -> list[SampledToken]:
-        return [SampledToken(0)] * self._draws
+    def wait(self) -> ModelOutput:
+        return {scheduled.seq_id: [SampledToken(0)] for scheduled in self._step.sequences}
 
 
 def step_seconds(load: Load) -> float:
@@ -58,8 +59,8 @@ def step_seconds(load: Load) -> float:
         Layout("", "", "", _BLOCK_SIZE), "", 256, 2**20, _BATCH_SIZE, _BUDGET, load.blocks
     )
     scheduler = Scheduler(BlockPool(load.blocks, _BLOCK_SIZE), _BATCH_SIZE, _BUDGET)
-    runner, preparer = _NoModel(), LogitsProcessorBuilder("")
-    engine = BuiltinEngine(info, scheduler, runner, preparer, None, Queue(), lambda _: None, False)
+    runner, builder = _NoModel(), LogitsProcessorBuilder("")
+    engine = BuiltinEngine(info, scheduler, runner, builder, None, Queue(), lambda _: None, False)
     for index in range(load.requests):
         prompt = tuple(random.Random(index).randbytes(load.prompt_tokens))
         engine.send(Request(str(index), prompt, stopping=Stopping(_OUTPUT_TOKENS)))

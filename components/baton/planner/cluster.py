@@ -9,7 +9,7 @@ from baton.balance.window import ROLES, MetricsWindow, Role
 from baton.bench.workloads.pacer import Pacer
 from baton.bench.workloads.prompts import PromptGenerator
 from baton.contract import Phase, Request, Sampling
-from baton.engines.builtin.core.sequence import SequenceGroup
+from baton.engines.builtin.core import SequenceGroup
 from baton.planner.clock import Clock
 from baton.planner.router import Router
 from baton.planner.scenario import ClusterLayout, Scenario

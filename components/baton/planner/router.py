@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from baton.engines.builtin.core.sequence import SequenceGroup
+from baton.engines.builtin.core import SequenceGroup
 from baton.frontend.settings import FrontendSettings
 from baton.planner.worker import SimulatedWorker
 
@@ -23,8 +23,8 @@ class Router:
         pool = self.workers[0].pool
         blocks = pool.blocks_for(group.prompt_len)
         if self._credits_cache:
-            digests = group.sequences[0].digests(0, blocks - 1, pool.block_size)
-            found = {worker: len(worker.pool.find_prefix(digests)) for worker in self.workers}
+            hashes = group.sequences[0].block_hashes(0, blocks - 1, pool.block_size)
+            found = {worker: len(worker.pool.find_prefix(hashes)) for worker in self.workers}
             chosen = min(
                 found,
                 key=lambda worker: (

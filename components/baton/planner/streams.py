@@ -5,7 +5,7 @@ import heapq
 import itertools
 from collections.abc import Callable, Collection
 
-from baton.engines.builtin.core.sequence import Sequence
+from baton.engines.builtin.core import Sequence
 from baton.planner.fast_forward import LendingScheduler
 
 
@@ -27,19 +27,19 @@ class Streams:
         self._new_blocks: list[int] = []
         self._slowest: list[tuple[int, float]] = []  # steps that no later one was as slow as
 
-    def borrow(self, drawn: Collection[Sequence]) -> None:
-        """Take the scheduler's oldest sequences, as far as they have just drawn a token."""
+    def borrow(self, sampled: Collection[Sequence]) -> None:
+        """Take the scheduler's oldest sequences, as far as they have just sampled a token."""
         running = self._scheduler.running
-        while running and running[0] in drawn:
+        while running and running[0] in sampled:
             sequence = self._scheduler.lend_oldest()
             self._since[sequence] = self._steps
-            self.cached_tokens += sequence.launched
-            self._growing[(self._steps - sequence.launched) % len(self._growing)] += 1
+            self.cached_tokens += sequence.num_computed_tokens
+            self._growing[(self._steps - sequence.num_computed_tokens) % len(self._growing)] += 1
             heapq.heappush(self._ends, (self._end_of(sequence), next(self._order), sequence))
 
     def make_room(self) -> None:
         """Take blocks for one step. If there are too few, the scheduler must preempt someone."""
-        while self.blocks_for(1) > self._pool.available:
+        while self.blocks_for(1) > self._pool.num_available:
             self._give_back(next(reversed(self._since)))
         self.allocate(0, 1)
 
@@ -54,9 +54,9 @@ class Streams:
         if count := self.blocks_for(steps) - self.blocks_for(first_step):
             self._new_blocks += self._pool.allocate(count)
 
-    def calm_steps(self) -> int:
-        """How many can run before one ends or the pool does. The first has its blocks."""
-        steps, room = self._next_end() - self._steps, self._pool.available + self.blocks_for(1)
+    def steps_until_change(self) -> int:
+        """How many can run before a stream ends or the pool is full. The first has its blocks."""
+        steps, room = self._next_end() - self._steps, self._pool.num_available + self.blocks_for(1)
         if self.blocks_for(steps) <= room:
             return steps
         return bisect.bisect_right(range(steps), room, key=self.blocks_for) - 1
@@ -77,9 +77,7 @@ class Streams:
 
     def _end_of(self, sequence: Sequence) -> int:
         group = sequence.group
-        return (
-            self._since[sequence] + group.output_limit + group.prompt_len - len(sequence.token_ids)
-        )
+        return self._since[sequence] + group.max_tokens + group.prompt_len - len(sequence.token_ids)
 
     def _next_end(self) -> int:
         while True:
@@ -91,10 +89,10 @@ class Streams:
     def _give_back(self, sequence: Sequence) -> None:
         since = self._since.pop(sequence)
         tokens = self._steps - since
-        self.cached_tokens -= sequence.launched + tokens
-        self._growing[(since - sequence.launched) % len(self._growing)] -= 1
-        kept = len(self._new_blocks) + len(sequence.blocks)
-        kept -= self._pool.blocks_for(sequence.launched + tokens)
+        self.cached_tokens -= sequence.num_computed_tokens + tokens
+        self._growing[(since - sequence.num_computed_tokens) % len(self._growing)] -= 1
+        kept = len(self._new_blocks) + len(sequence.block_table)
+        kept -= self._pool.blocks_for(sequence.num_computed_tokens + tokens)
         self._scheduler.take_back(sequence, tokens, self._new_blocks[kept:])
         del self._new_blocks[kept:]
         if tokens:

@@ -6,17 +6,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baton.balance.window import Counters, Role, WorkerSnapshot
-from baton.contract import Lease, Peer
-from baton.engines.builtin.core.block_pool import BlockPool
-from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
-from baton.engines.builtin.core.step import Step
+from baton.engines.builtin.core import (
+    BlockPool,
+    SampledToken,
+    SchedulerOutput,
+    Sequence,
+    SequenceGroup,
+)
 from baton.planner.clock import Clock
 from baton.planner.fast_forward import CountingPool, LendingScheduler
+from baton.planner.link import SimulatedLink
 from baton.planner.scenario import Scenario
 from baton.planner.simulated_request import SimulatedRequest
 from baton.planner.streams import Streams
 
-_LEASE = Lease(Peer("simulated", b"", "VRAM", 0, 0), 0, 0, 0, ())
+_SAMPLED = [SampledToken(0)]
 
 
 @dataclass(slots=True)
@@ -29,14 +33,14 @@ class Assignment:
     ended: Callable[[list[int]], None]  # with the blocks that a prefill leaves leased
 
 
-class _Run(NamedTuple):
-    """Steps under way. With no `step` they are the streams' alone, each longer by `growth`."""
+class _Steps(NamedTuple):
+    """Steps under way. With no `step` they only decode, and each takes `growth` longer."""
 
     began: float
     steps: int
     first: float
     growth: float
-    step: Step | None
+    step: SchedulerOutput | None
 
     def seconds(self, steps: int) -> float:
         return steps * (self.first + self.growth * (steps - 1) / 2)
@@ -48,22 +52,23 @@ class SimulatedWorker:
         self._scenario = scenario
         self._times = scenario.profile.times
         self._clock = clock
-        kind = BlockPool if scenario.prefix_caching or scenario.exact else CountingPool
-        self.pool = kind(scenario.num_kv_blocks, scenario.profile.engine.layout.block_size)
+        pool_class = BlockPool if scenario.prefix_caching or scenario.exact else CountingPool
+        self.pool = pool_class(scenario.num_kv_blocks, scenario.profile.engine.layout.block_size)
         self.scheduler = LendingScheduler(
             self.pool, scenario.max_batch_size, max_num_tokens, scenario.prefix_caching
         )
         self._streams = Streams(self.scheduler, self._note_returned)
         self._assignments: dict[SequenceGroup, Assignment] = {}
-        self._run: _Run | None = None
-        self._link_free_at = 0.0
+        self._run: _Steps | None = None
+        self._link = SimulatedLink(scenario, self.pool, clock, self._on_pulled)
+        self.scheduler.kv_sources.append(self._link)
         self._first_tokens = self._gaps = 0
         self._first_token_seconds = self._gap_seconds = self._busy_seconds = 0.0
 
     def submit(self, assignment: Assignment) -> None:
         group = assignment.group
         if group.request.phase == "decode":
-            group.lease = _LEASE
+            self._link.tickets.add(group)
             group.append(group.sequences[0], 0, None)  # the first token comes with the ticket
         self._assignments[group] = assignment
         self.scheduler.add(group)
@@ -93,36 +98,32 @@ class SimulatedWorker:
 
     def _begin(self) -> None:
         scheduler, streams, step = self.scheduler, self._streams, None
-        if scheduler.lent:
+        if scheduler.num_lent:
             streams.make_room()
         if scheduler.waiting or scheduler.running:
             step = scheduler.schedule()
-            for group in scheduler.admitted:
-                if group.lease is not None:
-                    self._pull(group.sequences[0])
-        now, count, cached = self._clock.now, scheduler.lent, streams.cached_tokens
+        now, count, cached = self._clock.now, scheduler.num_lent, streams.cached_tokens
         if step is not None:
-            singles = [chunk.start for chunk in step.chunks if chunk.end - chunk.start == 1]
-            chunks = [(chunk.start, chunk.end) for chunk in step.chunks[len(singles) :]]
-            seconds = self._times.step(count + len(singles), cached + sum(singles), chunks)
-            self._start(_Run(now, 1, seconds, 0, step))
+            decodes = [seq.start for seq in step.sequences if len(seq.token_ids) == 1]
+            prefills = [(seq.start, seq.end) for seq in step.sequences[len(decodes) :]]
+            seconds = self._times.step(count + len(decodes), cached + sum(decodes), prefills)
+            self._start(_Steps(now, 1, seconds, 0, step))
         elif count:
             first, growth = self._times.decode(count, cached), self._times.per_cached_token * count
-            self._start(_Run(now, streams.calm_steps(), first, growth, None))
-        elif scheduler.starved:
+            self._start(_Steps(now, streams.steps_until_change(), first, growth, None))
+        elif scheduler.blocked_by_leases:
             self._give_up_pulls()
 
     def _give_up_pulls(self) -> None:
         """As the engine does when its own leases, from before a move, leave no room for them."""
-        for group in (
-            each.group for each in self.scheduler.waiting if each.group.lease is not None
-        ):
-            group.lease = None
-            self._clock.at(self._clock.now, self._assignments[group].prompt_done)
+        for sequence in self.scheduler.waiting:
+            if sequence.group in self._link.tickets:
+                self._link.tickets.remove(sequence.group)
+                self._clock.at(self._clock.now, self._assignments[sequence.group].prompt_done)
 
-    def _start(self, run: _Run) -> None:
+    def _start(self, run: _Steps) -> None:
         self._run = run
-        self._clock.at(run.began + run.seconds(run.steps), self._land, run)
+        self._clock.at(run.began + run.seconds(run.steps), self._end_run, run)
 
     def _catch_up(self) -> None:
         """End a run of steps with the one under way, so that the scheduler gets its turn."""
@@ -132,16 +133,18 @@ class SimulatedWorker:
         if done := bisect.bisect_right(range(1, run.steps), elapsed, key=run.seconds):
             self._streams.allocate(1, done + 1)
             self._advance(run, done)
-        self._start(_Run(run.began + run.seconds(done), 1, run.first + run.growth * done, 0, None))
+        self._start(
+            _Steps(run.began + run.seconds(done), 1, run.first + run.growth * done, 0, None)
+        )
 
-    def _advance(self, run: _Run, steps: int) -> None:
-        seconds, count = run.seconds(steps), self.scheduler.lent
+    def _advance(self, run: _Steps, steps: int) -> None:
+        seconds, count = run.seconds(steps), self.scheduler.num_lent
         self._busy_seconds += seconds
         self._gaps += steps * count
         self._gap_seconds += seconds * count
         self._streams.advance(steps, run.first + run.growth * (steps - 1))
 
-    def _land(self, run: _Run) -> None:
+    def _end_run(self, run: _Steps) -> None:
         if run is not self._run:
             return
         if run.steps > 1:
@@ -150,17 +153,18 @@ class SimulatedWorker:
         for sequence in self._streams.take_ended():
             self._end(sequence)
         if run.step is not None:
-            self.scheduler.land(run.step)
-            drawn = [chunk.sequence for chunk in run.step.chunks if chunk.draws]
-            for sequence in drawn:
-                self._draw(sequence)
+            output = {scheduled.seq_id: _SAMPLED for scheduled in run.step.sequences}
+            new_tokens = self.scheduler.update_from_output(run.step, output)
+            sampled = [group.sequences[0] for group in new_tokens]
+            for sequence in sampled:
+                self._append_token(sequence)
             if not self._scenario.exact:
-                self._streams.borrow(drawn)
+                self._streams.borrow(sampled)
         self.pool.take_events()
         self._run = None
         self._begin()
 
-    def _draw(self, sequence: Sequence) -> None:
+    def _append_token(self, sequence: Sequence) -> None:
         group, now = sequence.group, self._clock.now
         assignment = self._assignments[group]
         if assignment.request.tokens:
@@ -172,33 +176,23 @@ class SimulatedWorker:
             assignment.request.cached_tokens = group.cached_tokens
             assignment.prompt_done()
         if group.request.phase == "prefill":
-            self.pool.lease(sequence.blocks)
+            self.pool.lease(sequence.block_table)
             self._end(sequence)
             return
         group.append(sequence, 0, None)
         assignment.request.receive(now)
-        if sequence.finish is not None:
+        if sequence.finish_reason is not None:
             self._end(sequence)
 
     def _note_returned(self, sequence: Sequence, tokens: int, longest_step: float) -> None:
         self._assignments[sequence.group].request.receive(self._clock.now, tokens, longest_step)
 
     def _end(self, sequence: Sequence) -> None:
-        blocks = sequence.blocks
-        self.scheduler.retire(sequence)
-        sequence.group.sequences.clear()  # or its tokens would stay until the next garbage collection
+        blocks = sequence.block_table
+        self.scheduler.finish(sequence)
+        sequence.group.sequences.clear()  # or its tokens would wait for a garbage collection
         self._assignments.pop(sequence.group).ended(blocks)
 
-    def _pull(self, sequence: Sequence) -> None:
-        """One pull at a time, of the blocks that the prefix cache lacks."""
-        blocks = self.pool.blocks_for(sequence.group.prompt_len) - sequence.stored_blocks
-        size = blocks * self.pool.block_size * self._scenario.profile.kv_bytes_per_token
-        seconds = size / self._scenario.link_bytes_per_second
-        self._link_free_at = max(self._link_free_at, self._clock.now) + seconds
-        self._clock.at(self._link_free_at, self._pulled, sequence)
-
-    def _pulled(self, sequence: Sequence) -> None:
-        sequence.group.lease = None
-        self.scheduler.transferred(sequence)
+    def _on_pulled(self, group: SequenceGroup) -> None:
         self._wake()
-        self._assignments[sequence.group].prompt_done()
+        self._assignments[group].prompt_done()

@@ -17,7 +17,7 @@ class Pull:
 
 @dataclass(frozen=True)
 class PullEnded:
-    """The verdict on a pull. Without a failure, the targets hold the leased prompt."""
+    """The result of a pull. Without a failure, the targets hold the leased prompt."""
 
     pull: Pull
     failure: str | None

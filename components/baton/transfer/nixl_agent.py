@@ -1,4 +1,4 @@
-"""The NIXL agent, and the peers that it has met. Use it from one thread at a time."""
+"""The NIXL agent, and the peers that it has connected to. Use it from one thread at a time."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ from baton.transfer.lease_words import WORD_BYTES, LeaseWords
 logger = logging.getLogger(__name__)
 
 _IDLE_PEER_SECONDS = 300
-_KNOCK, _KNOCK_SECONDS = b"?", 1
+_PING, _PING_SECONDS = b"?", 1
 # UCX shuts the lanes of a failed connection over its next few polls, and does not say when it has.
 _SHUTDOWN_POLLS, _SHUTDOWN_POLL_SECONDS = 20, 0.001
 
@@ -94,7 +94,7 @@ class NixlAgent:
         self._shut_peers: set[str] = set()  # disconnected, and UCX has had its time to shut down
         self._open_reads: Counter[str] = Counter()
         self._notices: list[bytes] = []
-        self._next_sweep = self._next_knock = 0.0
+        self._next_sweep = self._next_ping = 0.0
 
     def read_blocks(self, peer: Peer, sources: Sequence[int], targets: Sequence[int]) -> Read:
         pool = self.pool
@@ -150,7 +150,7 @@ class NixlAgent:
 
     def notify(self, peer: Peer, notice: bytes) -> None:
         with self._talking_to(peer.name):
-            self._meet(peer)
+            self._connect(peer)
             self._agent.send_notif(peer.name, notice)
 
     def take_notices(self) -> list[bytes]:
@@ -160,15 +160,15 @@ class NixlAgent:
         return notices
 
     def drop_stale_peers(self, now: float, keep: Set[str] = frozenset()) -> None:
-        """Forget peers that failed, so that they are met afresh, and those long unused.
+        """Forget peers that failed, so that they are connected afresh, and those long unused.
 
         `keep` names those whose failed reads may go on. A new connection would say nothing of them.
         """
-        if now >= self._next_knock:  # a mapping keeps a dead peer's GPU memory, so look for those
-            self._next_knock = now + _KNOCK_SECONDS
+        if now >= self._next_ping:  # a mapping keeps a dead peer's GPU memory, so look for those
+            self._next_ping = now + _PING_SECONDS
             for name in self._mapped_pools:
                 with contextlib.suppress(NixlError), self._talking_to(name):
-                    self._agent.send_notif(name, _KNOCK)
+                    self._agent.send_notif(name, _PING)
         if now >= self._next_sweep:
             self._broken_peers |= self._known_peers - self._used_peers
             self._used_peers.clear()
@@ -187,13 +187,11 @@ class NixlAgent:
     def _progress(self) -> None:
         with _as_nixl_error():
             by_peer = self._agent.get_new_notifs()
-        self._notices += [
-            notice for sent in by_peer.values() for notice in sent if notice != _KNOCK
-        ]
+        self._notices += [notice for sent in by_peer.values() for notice in sent if notice != _PING]
 
     def _read(self, peer: Peer, local: Any, remote: Any) -> Read:
         with self._talking_to(peer.name):
-            self._meet(peer)
+            self._connect(peer)
             read = Read(peer.name, self._agent.initialize_xfer("READ", local, remote, peer.name))
         self._open_reads[peer.name] += 1
         try:
@@ -212,7 +210,7 @@ class NixlAgent:
         except Exception as error:  # the handle tries again when it is collected
             logger.warning("NIXL did not release a read of %s: %s", read.peer_name, error)
 
-    def _meet(self, peer: Peer) -> None:
+    def _connect(self, peer: Peer) -> None:
         self._used_peers.add(peer.name)
         if peer.name not in self._known_peers and peer.name != self.peer.name:
             self._agent.add_remote_agent(peer.metadata)

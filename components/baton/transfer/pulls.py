@@ -1,4 +1,4 @@
-"""Pulls in progress: read the blocks, then the lease word, and judge by the word."""
+"""Pulls in progress: read the blocks, then the lease word, which shows whether they count."""
 
 import logging
 from collections.abc import Callable
@@ -15,12 +15,12 @@ _OVERDUE_SECONDS = 60  # past the timeout
 
 
 @dataclass(eq=False)
-class _Progress:
+class _OpenPull:
     pull: Pull
     started: float
     read: Read | None = None
     word_address: int | None = None  # where the lease word lands, once the blocks have
-    judged: bool = False
+    reported: bool = False
     failure: str | None = None  # of a read whose pieces may still land
     next_flush: float = 0.0
     overdue: bool = False
@@ -40,115 +40,115 @@ class Puller:
         self._timeout_seconds = timeout_seconds
         self._post = post
         self._clock = clock
-        self._open: list[_Progress] = []
+        self._open: list[_OpenPull] = []
 
     @property
     def busy(self) -> bool:
         """Whether a request waits for a pull. Those that have failed are only watched."""
-        return any(not progress.judged for progress in self._open)
+        return any(not state.reported for state in self._open)
 
     @property
     def peer_names(self) -> set[str]:
         """The peers of the pulls that have not settled."""
-        return {progress.pull.lease.peer.name for progress in self._open}
+        return {state.pull.lease.peer.name for state in self._open}
 
     def start(self, pull: Pull) -> None:
-        self._open.append(_Progress(pull, self._clock()))
+        self._open.append(_OpenPull(pull, self._clock()))
 
     def poll(self) -> None:
-        for progress in list(self._open):
-            if progress.failure is None:
-                self._follow(progress)
-            if progress.failure is not None:
-                self._drain(progress)
-        for progress in self._open:
-            self._warn_if_overdue(progress)
+        for state in list(self._open):
+            if state.failure is None:
+                self._step(state)
+            if state.failure is not None:
+                self._drain(state)
+        for state in self._open:
+            self._warn_if_overdue(state)
 
-    def _warn_if_overdue(self, progress: _Progress) -> None:
-        seconds = self._clock() - progress.started
-        if not progress.overdue and seconds > self._timeout_seconds + _OVERDUE_SECONDS:
-            progress.overdue = True
+    def _warn_if_overdue(self, state: _OpenPull) -> None:
+        seconds = self._clock() - state.started
+        if not state.overdue and seconds > self._timeout_seconds + _OVERDUE_SECONDS:
+            state.overdue = True
             logger.warning(
                 "%d blocks are still held for a read that began %d s ago and may yet write to "
                 "them; restarting its %s worker frees them",
-                len(progress.pull.targets),
+                len(state.pull.targets),
                 seconds,
-                progress.pull.source,
+                state.pull.source,
             )
 
-    def _follow(self, progress: _Progress) -> None:
-        source = f"the {progress.pull.source} worker"
+    def _step(self, state: _OpenPull) -> None:
+        source = f"the {state.pull.source} worker"
         try:
-            if self._advance(progress):
-                self._settle(progress, self._word_failure(progress))
-            elif self._clock() - progress.started > self._timeout_seconds:
+            if self._advance(state):
+                self._settle(state, self._word_failure(state))
+            elif self._clock() - state.started > self._timeout_seconds:
                 seconds = f"{self._timeout_seconds:g} s"
-                self._judge(progress, f"{source} did not answer within {seconds}")
+                self._report(state, f"{source} did not answer within {seconds}")
         except NixlError as error:
             failure = f"{source} could not be read ({error})"
             if isinstance(error, ReadFailed):
-                progress.read, progress.failure = None, failure
+                state.read, state.failure = None, failure
             else:
-                self._settle(progress, failure)
+                self._settle(state, failure)
 
-    def _drain(self, progress: _Progress) -> None:
+    def _drain(self, state: _OpenPull) -> None:
         """Keep the targets and the word until no piece of the failed read can land."""
-        if self._is_flushed(progress) or (
-            progress.read is None and self._nixl.is_cut_off(progress.pull.lease.peer)
+        if self._is_flushed(state) or (
+            state.read is None and self._nixl.is_cut_off(state.pull.lease.peer)
         ):
             self._nixl.finish_copies()
-            self._settle(progress, progress.failure)
+            self._settle(state, state.failure)
         else:
-            self._judge(progress, progress.failure)
+            self._report(state, state.failure)
 
-    def _is_flushed(self, progress: _Progress) -> bool:
+    def _is_flushed(self, state: _OpenPull) -> bool:
         """Read the word once more: that read ends only after all earlier ones have."""
         try:
-            if progress.read is None:
-                if self._clock() < progress.next_flush:
+            if state.read is None:
+                if self._clock() < state.next_flush:
                     return False
-                progress.read = self._read_word(progress)
-            return self._nixl.is_done(progress.read)
+                state.read = self._read_word(state)
+            return self._nixl.is_done(state.read)
         except NixlError:
-            progress.read, progress.next_flush = None, self._clock() + _FLUSH_RETRY_SECONDS
+            state.read, state.next_flush = None, self._clock() + _FLUSH_RETRY_SECONDS
             return False
 
-    def _advance(self, progress: _Progress) -> bool:
+    def _advance(self, state: _OpenPull) -> bool:
         """Go as far as is possible now, and return whether nothing is left to read."""
-        pull, nixl_agent = progress.pull, self._nixl
+        pull, nixl_agent = state.pull, self._nixl
         if not pull.targets:
             return True
-        if progress.read is None:
-            progress.read = nixl_agent.read_blocks(pull.lease.peer, pull.sources, pull.targets)
-        if not nixl_agent.is_done(progress.read):
+        if state.read is None:
+            state.read = nixl_agent.read_blocks(pull.lease.peer, pull.sources, pull.targets)
+        if not nixl_agent.is_done(state.read):
             return False
-        if progress.word_address is not None or progress.judged:
+        if state.word_address is not None or state.reported:
             return True
-        progress.read = self._read_word(progress)
-        return nixl_agent.is_done(progress.read)
+        state.read = self._read_word(state)
+        return nixl_agent.is_done(state.read)
 
-    def _read_word(self, progress: _Progress) -> Read:
-        if progress.word_address is None:
-            progress.word_address = self._words.take()
-        lease = progress.pull.lease
-        return self._nixl.read_word(lease.peer, lease.word_address, progress.word_address)
+    def _read_word(self, state: _OpenPull) -> Read:
+        if state.word_address is None:
+            state.word_address = self._words.take()
+        lease = state.pull.lease
+        return self._nixl.read_word(lease.peer, lease.word_address, state.word_address)
 
-    def _word_failure(self, progress: _Progress) -> str | None:
-        address = progress.word_address
-        if address is None or self._words.read(address) == progress.pull.lease.word:
+    def _word_failure(self, state: _OpenPull) -> str | None:
+        address = state.word_address
+        if address is None or self._words.read(address) == state.pull.lease.word:
             return None
         return "its lease had ended before the pull did (see --kv-lease-seconds)"
 
-    def _settle(self, progress: _Progress, failure: str | None) -> None:
-        self._open.remove(progress)
-        if progress.word_address is not None:
-            self._words.clear(progress.word_address)
-        self._post(PullSettled(progress.pull))
-        self._judge(progress, failure)
+    def _settle(self, state: _OpenPull, failure: str | None) -> None:
+        self._open.remove(state)
+        if state.word_address is not None:
+            self._words.clear(state.word_address)
+        self._post(PullSettled(state.pull))
+        self._report(state, failure)
 
-    def _judge(self, progress: _Progress, failure: str | None) -> None:
-        if not progress.judged:
-            progress.judged = True
-            num_bytes = len(progress.pull.targets) * self._nixl.pool.block_bytes
-            seconds = self._clock() - progress.started
-            self._post(PullEnded(progress.pull, failure, num_bytes, seconds))
+    def _report(self, state: _OpenPull, failure: str | None) -> None:
+        if not state.reported:
+            state.reported = True
+            num_bytes = len(state.pull.targets) * self._nixl.pool.block_bytes
+            seconds = self._clock() - state.started
+            self._post(PullEnded(state.pull, failure, num_bytes, seconds))

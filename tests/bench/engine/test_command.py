@@ -13,7 +13,7 @@ from baton.bench.workloads.prompts import load_tokenizer
 from baton.bench.workloads.synthetic import MultiTurn
 from baton.bench.workloads.workload import closed_loop
 from baton.contract import EngineSpec, InProcessClient, Request, Sampling, Stopping, assemble
-from baton.engines.builtin.models.config import read_config
+from baton.engines.builtin.models.registry import read_config
 from baton.errors import BatonError
 from baton.planner.profile import read_profile
 

@@ -5,19 +5,19 @@ from baton.engines.builtin.core.block_pool import BlockPool, event_hash, hash_bl
 
 
 def chain(token_ids, salt=None):
-    digests = [root_hash(salt)]
+    hashes = [root_hash(salt)]
     for start in range(0, len(token_ids), 2):
-        digests.append(hash_block(digests[-1], token_ids[start : start + 2]))
-    return digests[1:]
+        hashes.append(hash_block(hashes[-1], token_ids[start : start + 2]))
+    return hashes[1:]
 
 
 def fill(pool, token_ids):
     blocks = pool.allocate(len(token_ids) // 2)
-    pool.store(blocks, chain(token_ids), token_ids, None, None)
+    pool.cache_full_blocks(blocks, chain(token_ids), token_ids, None, None)
     return blocks
 
 
-def test_a_digest_covers_the_prefix_and_the_salt():
+def test_a_hash_covers_the_prefix_and_the_salt():
     assert chain([1, 2, 3, 4])[1] != chain([9, 2, 3, 4])[1]
     assert chain([1, 2], "tenant") != chain([1, 2])
 
@@ -37,7 +37,7 @@ def test_the_least_recently_used_tail_is_evicted_first():
     assert [len(pool.find_prefix(chain(each))) for each in (first, second)] == [2, 1]
 
 
-def test_twins_are_announced_once_and_cached_once():
+def test_duplicates_are_published_once_and_cached_once():
     pool = BlockPool(4, 2)
     shorter, longer = fill(pool, [1, 2]), fill(pool, [1, 2, 3, 4])
     first, second = map(event_hash, chain([1, 2, 3, 4]))
@@ -59,7 +59,7 @@ def test_a_leased_block_is_shared_but_never_evicted():
     shared = pool.hold(pool.find_prefix(chain([1, 2])))
     assert pool.counts() == {"free": 1, "cached": 0, "active": 1, "leased": 1}
     pool.release(shared)
-    assert pool.available == 1
+    assert pool.num_available == 1
     pool.release(blocks, leased=True)
     assert pool.counts() == {"free": 1, "cached": 2, "active": 0, "leased": 0}
 
@@ -70,9 +70,9 @@ def test_clearing_spares_what_is_held_and_is_no_eviction():
     held = pool.hold(pool.find_prefix(chain([1, 2])))
     pool.take_events()
     assert pool.clear() == CacheCleared(evicted_blocks=2, held_blocks=1)
-    _, second, third = map(event_hash, digests := chain([1, 2, 3, 4, 5, 6]))
+    _, second, third = map(event_hash, hashes := chain([1, 2, 3, 4, 5, 6]))
     assert pool.take_events() == (BlocksRemoved((third, second)),)
-    assert (pool.find_prefix(digests), pool.counts()["free"], pool.evictions) == (held, 5, 0)
+    assert (pool.find_prefix(hashes), pool.counts()["free"], pool.evictions) == (held, 5, 0)
 
 
 def test_releasing_twice_is_caught():

@@ -21,7 +21,7 @@ def test_a_16_bit_weight_gives_float32s_precision(rows, size):
     bias, inputs = random_values(72) * size, random_values(rows, 100)
     linear = Linear(weight, bias)
     exact = inputs.double() @ weight.double().T + bias
-    assert linear.narrow is not None
+    assert linear.fp16_weight is not None
     assert (linear(inputs) - exact).abs().max() < 1e-6 * exact.abs().max()
 
 
@@ -29,4 +29,4 @@ def test_a_16_bit_weight_gives_float32s_precision(rows, size):
 def test_a_weight_that_16_bits_would_change_is_left_alone(spoiler):
     weight = torch.ones(8, 8)
     weight[3, 4] = spoiler
-    assert Linear(weight).narrow is None
+    assert Linear(weight).fp16_weight is None

@@ -73,5 +73,5 @@ async def test_a_request_may_take_the_whole_pool_and_no_more(tiny_model):
 
 def test_the_default_cpu_pool_is_modest():
     options, cpu = BuiltinOptions("any"), torch.device("cpu")
-    assert pool_size(options, cpu, 2**20, useful=10**6) == DEFAULT_CPU_POOL_BYTES // 2**20
-    assert pool_size(options, cpu, 2**20, useful=10) == 10
+    assert pool_size(options, cpu, 2**20, max_useful=10**6) == DEFAULT_CPU_POOL_BYTES // 2**20
+    assert pool_size(options, cpu, 2**20, max_useful=10) == 10

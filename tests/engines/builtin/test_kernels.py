@@ -1,17 +1,19 @@
 """Each kernel against the plain float32 path: on a GPU, or else in Triton's interpreter."""
 
+import dataclasses
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
-from baton.engines.builtin.executor.batch import Batch, Span, pack
+from baton.engines.builtin.executor.batch import Batch, pack
+from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.kernels import gumbel, threshold
 from baton.engines.builtin.kernels.matrix_vector import matrix_vector
-from baton.engines.builtin.layers import torch_backend as plain_ops
-from baton.engines.builtin.layers import triton_backend as fused_ops
-from baton.engines.builtin.models.decoder import Decoder
+from baton.engines.builtin.layers import torch_backend, triton_backend
+from baton.engines.builtin.layers.attention import Attention, QKNorm
 from baton.engines.builtin.sampling.noise import add_gumbel_noise, noise_key
 from baton.engines.builtin.sampling.sampler import least_kept_logit
 from tests.support.paged import (
@@ -20,6 +22,7 @@ from tests.support.paged import (
     random_prompts,
     relative_error,
     scattered_tables,
+    scheduled,
 )
 from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
 
@@ -62,10 +65,10 @@ def test_add_norm(dtype, width, adds):
     residual, weight = rounded(5, width, dtype=dtype), rounded(width, dtype=dtype)
     update = rounded(5, width, dtype=dtype) if adds else None
     fused_residual = on_device(residual, dtype)
-    actual = fused_ops.add_rms_norm(
+    actual = triton_backend.add_rms_norm(
         fused_residual, on_device(update, dtype), on_device(weight, dtype), 0.1
     )
-    expected = plain_ops.add_rms_norm(residual, update, weight, 0.1)
+    expected = torch_backend.add_rms_norm(residual, update, weight, 0.1)
     assert relative_error(actual, expected) < TOLERANCES[dtype]
     assert relative_error(fused_residual, residual) < TOLERANCES[dtype]
 
@@ -74,39 +77,51 @@ def test_add_norm(dtype, width, adds):
 @pytest.mark.parametrize("width", [160, 2500])
 def test_silu_gate(dtype, width):
     gate_up = rounded(3, 2 * width, dtype=dtype)
-    actual = fused_ops.silu_and_mul(on_device(gate_up, dtype))
-    assert relative_error(actual, plain_ops.silu_and_mul(gate_up)) < TOLERANCES[dtype]
+    actual = triton_backend.silu_and_mul(on_device(gate_up, dtype))
+    assert relative_error(actual, torch_backend.silu_and_mul(gate_up)) < TOLERANCES[dtype]
 
 
-def attention_case(spans, heads, kv_heads, head_dim, block_size, dtype):
+def attention_case(spans, heads, kv_heads, head_dim, block_size, dtype, rotates=True):
     tables, num_blocks = scattered_tables([cached + new for cached, new in spans], block_size)
     angles = torch.rand(max(map(sum, spans)), head_dim // 2) * 6
     return SimpleNamespace(
-        config=SimpleNamespace(heads=heads, kv_heads=kv_heads, head_dim=head_dim, norm_epsilon=0.1),
-        rope=torch.cat((angles.cos(), angles.sin()), dim=1),
+        heads=heads,
+        spec=KVCacheSpec(2, kv_heads, head_dim, block_size, dtype),
+        cos_sin=torch.cat((angles.cos(), angles.sin()), dim=1) if rotates else None,
         spans=[
-            Span([0] * new, cached, table)
+            scheduled([0] * new, cached, table, block_size)
             for (cached, new), table in zip(spans, tables, strict=True)
         ],
-        cache=rounded(num_blocks, 2, 2, kv_heads, block_size, head_dim, dtype=dtype),
+        blocks=rounded(num_blocks, 2 * 2 * kv_heads * block_size * head_dim, dtype=dtype),
         qkv=rounded(sum(new for _, new in spans), (heads + 2 * kv_heads) * head_dim, dtype=dtype),
     )
 
 
+def attend(backend, case, batch, qkv, norm_weights):
+    """The output of layer 1 and the cache after it, on the device and in the type of `qkv`."""
+    spec = dataclasses.replace(case.spec, dtype=qkv.dtype)
+    cache = KVCache(spec, len(case.blocks), qkv.device)
+    cache.blocks.copy_(case.blocks)
+    rotary = None if case.cos_sin is None else Mock(cos_sin=case.cos_sin.to(qkv.device))
+    qk_norm = None if norm_weights is None else QKNorm(norm_weights.to(qkv), 0.1)
+    size = spec.head_size
+    layer = Attention(1, case.heads, spec.num_kv_heads, size, size**-0.5, rotary, qk_norm)
+    q, k, v = qkv.split([case.heads * size, *[spec.num_kv_heads * size] * 2], dim=1)
+    return layer(q, k, v, backend.attention_context(cache, batch)), cache.blocks.float().cpu()
+
+
 def assert_attention_matches(case, batch, dtype, qk_norm=None):
-    rows, cache = len(case.qkv), on_device(case.cache, dtype)
+    rows = len(case.qkv)
     padding = torch.randn(len(batch.token_ids) - rows, case.qkv.shape[1])
-    attend = fused_ops.attention(case.config, case.rope.to(DEVICE), cache, batch)
-    actual = attend(1, on_device(torch.cat((case.qkv, padding)), dtype), on_device(qk_norm, dtype))
-    plain_batch = Batch.of(case.spans, case.cache.shape[4], CPU)
-    expected = plain_ops.attention(case.config, case.rope, case.cache, plain_batch)(
-        1, case.qkv, qk_norm
-    )
+    qkv = on_device(torch.cat((case.qkv, padding)), dtype)
+    actual, actual_blocks = attend(triton_backend, case, batch, qkv, qk_norm)
+    plain_batch = Batch.of(case.spans, case.spec.block_size, CPU)
+    expected, expected_blocks = attend(torch_backend, case, plain_batch, case.qkv, qk_norm)
     # Span by span, since the large outputs of short spans would hide an error in a long one.
-    parts = (each.split(plain_batch.query_lens) for each in (actual[:rows], expected))
+    parts = (output.split(plain_batch.query_lens) for output in (actual[:rows], expected))
     for actual_part, expected_part in zip(*parts, strict=True):
         assert relative_error(actual_part, expected_part) < TOLERANCES[dtype]
-    assert (cache.float().cpu() - case.cache).abs().max() < 10 * TOLERANCES[dtype]
+    assert (actual_blocks - expected_blocks).abs().max() < 10 * TOLERANCES[dtype]
     assert actual.isfinite().all()
 
 
@@ -120,6 +135,22 @@ def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, block_size
     case = attention_case(DECODE_ROWS + PREFILL_SPANS, heads, kv_heads, head_dim, block_size, dtype)
     norm = (torch.rand(2, head_dim) + 0.5).to(dtype).float() if qk_norm else None
     assert_attention_matches(case, Batch.of(case.spans, block_size, DEVICE), dtype, norm)
+
+
+@each_dtype
+def test_attention_for_a_model_that_rotates_by_itself(dtype):
+    case = attention_case([(31, 1), (20, 9)], 4, 2, 16, 16, dtype, rotates=False)
+    assert_attention_matches(case, Batch.of(case.spans, 16, DEVICE), dtype)
+
+
+def test_each_head_of_a_block_is_one_piece_of_memory():
+    cache = KVCache(KVCacheSpec(3, 2, 4, 8, torch.float32), 2, CPU)
+    indices = cache.write_indices(torch.arange(8, 16))
+    head_numbers = torch.tensor([1.0, 2.0, 1.0, 2.0])[None, :, None].expand(8, 4, 4)
+    for layer in range(3):
+        cache.write(layer, indices, head_numbers)
+    assert cache.blocks.unique_consecutive().tolist() == [0, 1, 2]
+    assert cache.blocks[1].nbytes == cache.spec.block_bytes
 
 
 @each_dtype
@@ -167,8 +198,7 @@ def test_gumbel_noise_is_the_cpu_noise():
 def test_whole_model(tmp_path, family):
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
     folder = save_tiny_model(tmp_path, family, **shape)
-    loaded = decoder_for(folder, DEVICE.type)
     prompts = random_prompts([1, 17, 45], VOCAB_SIZE)
-    actual = paged_logits(Decoder(loaded.config, loaded.weights, fused_ops), prompts)
+    actual = paged_logits(decoder_for(folder, DEVICE.type, backend=triton_backend), prompts)
     expected = paged_logits(decoder_for(folder), prompts, seed=1)
     assert relative_error(torch.cat(actual), torch.cat(expected)) < 1e-5

@@ -19,9 +19,9 @@ from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 from baton.contract import ChildProcessClient, Guide, Sampling
 from baton.contract.limits import MAX_GUIDE_CHARACTERS
-from baton.engines.builtin.core.sequence import SequenceGroup
-from baton.engines.builtin.sampling.bad_words import BadWords
+from baton.engines.builtin.core import SequenceGroup
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
+from baton.engines.builtin.sampling.state import BadWords
 from tests.support.engines import GREEDY, BuiltinKit, answer, outcome, request, running, until_idle
 from tests.support.processes import wait_until
 
@@ -106,20 +106,20 @@ async def test_min_tokens_holds_back_exactly_that_many(engine):
 
 def test_a_factory_that_hangs_shows_as_a_count_that_stands_still():
     may_finish, posted = threading.Event(), Queue()
-    preparer = LogitsProcessorBuilder("any", [lambda _: may_finish.wait(20) and None])
-    preparer.prepare(SequenceGroup(request(PROMPT), 1), posted.put)
-    assert preparer.thread_progress() == {"logits processor": 0}
+    builder = LogitsProcessorBuilder("any", [lambda _: may_finish.wait(20) and None])
+    builder.build(SequenceGroup(request(PROMPT), 1), posted.put)
+    assert builder.thread_progress() == {"logits processor": 0}
     may_finish.set()
     assert posted.get(timeout=20).failure is None
-    wait_until(lambda: preparer.thread_progress() == {}, "an idle thread")
-    preparer.close()
+    wait_until(lambda: builder.thread_progress() == {}, "an idle thread")
+    builder.close()
 
 
 def test_a_factory_that_exits_fails_its_request():
-    posted, preparer = Queue(), LogitsProcessorBuilder("any", [sys.exit])
-    preparer.prepare(SequenceGroup(request(PROMPT), 1), posted.put)
+    posted, builder = Queue(), LogitsProcessorBuilder("any", [sys.exit])
+    builder.build(SequenceGroup(request(PROMPT), 1), posted.put)
     assert "SystemExit" in posted.get(timeout=20).failure.message
-    preparer.close()
+    builder.close()
 
 
 def test_the_index_of_banned_words_agrees_with_a_search():

@@ -2,17 +2,25 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from baton.contract import InProcessClient, StartError
-from baton.engines.builtin.layers import linear
+from baton.engines.builtin.executor.batch import Batch
+from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
+from baton.engines.builtin.layers import linear, torch_backend
+from baton.engines.builtin.layers.attention import Attention
+from baton.engines.builtin.layers.rotary import RopeParameters
+from baton.engines.builtin.models.registry import FAMILIES
 from tests.support.engines import BuiltinKit
-from tests.support.paged import decoder_for, paged_logits, random_prompts, relative_error
+from tests.support.paged import decoder_for, paged_logits, random_prompts, relative_error, scheduled
 from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
 
 LLAMA3_ROPE = {
@@ -67,15 +75,60 @@ def test_logits_equal_those_of_transformers(tmp_path, name):
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == ("sharded" in name)
 
 
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_familys_defaults_are_those_of_transformers(model_type):
+    ours = FAMILIES[model_type].config_class(model_type=model_type)
+    theirs = AutoConfig.for_model(model_type).to_dict()
+    theirs |= theirs.get("rope_parameters") or {}
+    # transformers fills these in from other fields.
+    derived = {"num_key_value_heads": ours.num_kv_heads, "head_dim": ours.head_size}
+    derived |= {"sliding_window": ours.window}
+    fields = msgspec.structs.asdict(ours) | derived
+    names = fields.keys() & theirs.keys() - {"rope_parameters", "rope_scaling", "layer_types"}
+    assert len(names) > 10
+    assert {name: fields[name] for name in names if theirs[name] is not None} == {
+        name: theirs[name] for name in names if theirs[name] is not None
+    }
+
+
+def test_an_engine_for_text_starts_without_importing_transformers(tiny_model):
+    program = (
+        "import sys; from baton.engines.builtin.factory import create; "
+        "create({'model': sys.argv[1], 'device': 'cpu'}, print); "
+        "sys.exit('transformers' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program, tiny_model]).returncode == 0
+
+
+@torch.no_grad()
+def test_a_model_of_transformers_can_call_the_attention_layer(tiny_model):
+    def attend(module, q, k, v, attention_mask, scaling, **_):
+        layer = Attention(module.layer_idx, q.shape[1], k.shape[1], q.shape[3], scaling)
+        by_token = (tensor[0].transpose(0, 1).flatten(1) for tensor in (q, k, v))
+        return layer(*by_token, context)[None], None
+
+    AttentionInterface.register("paged_for_test", attend)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, attn_implementation="paged_for_test")
+    (prompt,) = random_prompts([21], VOCAB_SIZE)
+    cache, logits = KVCache(KVCacheSpec(2, 2, 16, 8, torch.float32), 3, model.device), []
+    for start, end in ((0, 13), (13, 20), (20, 21)):
+        batch = Batch.of([scheduled(prompt[start:end], start, [2, 0, 1], 8)], 8, model.device)
+        context = torch_backend.attention_context(cache, batch)
+        inputs = {"input_ids": batch.token_ids[None], "position_ids": batch.positions[None]}
+        logits.append(model(**inputs, use_cache=False).logits[0])
+    expected = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([prompt])).logits[0]
+    assert relative_error(torch.cat(logits), expected) < 1e-5
+
+
 def test_older_rope_keys(folder):
     edit_config(folder, rope_parameters=None, rope_scaling=LLAMA3_ROPE, rope_theta=5000)
-    assert decoder_for(folder).config.rope == LLAMA3_ROPE | {"rope_theta": 5000}
+    assert decoder_for(folder).config.rope == RopeParameters(**LLAMA3_ROPE, rope_theta=5000)
     assert error_against_transformers(folder) < 1e-5
 
 
 def test_plain_products_stand_in_for_packed_ones(tiny_model, monkeypatch):
     monkeypatch.setattr(linear, "packing_works", lambda dtype: False)
-    assert not decoder_for(tiny_model).weights.head.packed
+    assert not decoder_for(tiny_model).lm_head.packed
     assert error_against_transformers(tiny_model) < 1e-5
 
 
@@ -85,14 +138,22 @@ def test_bfloat16_on_the_cpu(tiny_model):
 
 def test_the_fingerprint_follows_the_weights_and_not_the_folder(tiny_model, folder):
     def fingerprint(path, **options):
-        return decoder_for(path, **options).weights.fingerprint
+        return decoder_for(path, **options).fingerprint
 
     original = fingerprint(tiny_model)
     assert fingerprint(folder, max_seq_len=100) == original
     assert fingerprint(folder, load_format="dummy") == fingerprint(tiny_model, load_format="dummy")
     assert fingerprint(folder, load_format="dummy") != original
+    edit_config(folder, transformers_version="9.9", a_new_field=1, attention_dropout=0.5)
+    assert fingerprint(folder) == original
     edit_weights(folder, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].mul_(1.01))
     assert fingerprint(folder) != original
+
+
+@pytest.mark.parametrize("change", [{"rms_norm_eps": 0.01}, {"rope_scaling": LLAMA3_ROPE}], ids=str)
+def test_the_fingerprint_follows_what_changes_the_kv_cache(tiny_model, folder, change):
+    edit_config(folder, **change)
+    assert decoder_for(folder).fingerprint != decoder_for(tiny_model).fingerprint
 
 
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
@@ -112,6 +173,7 @@ QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
             "window of 64 tokens",
         ),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "RoPE scaling is yarn"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "not valid: linear RoPE needs `factor`"),
         ({"hidden_act": "gelu"}, "activation is gelu"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"intermediate_size": 128}, r"gate_proj.weight .* \(160, 96\).* \(128, 96\)"),
@@ -129,7 +191,7 @@ def test_a_model_that_cannot_run_exactly_is_refused(folder, changes, words):
 
 def test_a_sliding_window_that_covers_the_context_is_exact(folder):
     edit_config(folder, **MISTRAL, sliding_window=512)
-    assert decoder_for(folder, max_seq_len=512).config.context == 512
+    assert decoder_for(folder, max_seq_len=512).config.max_model_len == 512
 
 
 def test_integer_weights_are_refused(folder):

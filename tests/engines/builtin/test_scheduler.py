@@ -1,7 +1,9 @@
 """The scheduler's policy, step by step. test_simulation.py covers its safety."""
 
+import pytest
+
 from baton.contract import Guide, Request, Sampling, Stopping
-from baton.engines.builtin.core.sequence import SequenceGroup
+from baton.engines.builtin.core import SequenceGroup
 from tests.support.simulation import Node, World
 
 
@@ -19,7 +21,7 @@ def steps_until_idle(engine):
     while engine.engine.iterate():
         pass
     return [
-        [(chunk.sequence.group.request.request_id, chunk.start, chunk.end) for chunk in step.chunks]
+        [(engine.request_ids[seq.seq_id], seq.start, seq.end) for seq in step.sequences]
         for step in engine.steps[start:]
     ]
 
@@ -70,7 +72,7 @@ def test_with_overlap_a_step_is_launched_before_its_input_is_known():
     engine = node(overlap=True)
     send(engine, "a", 4, 3)
     assert steps_until_idle(engine) == [[("a", 0, 4)], [("a", 4, 5)], [("a", 5, 6)]]
-    assert [step.chunks[0].fed_from for step in engine.steps] == [None, 0, 0]
+    assert [step.sequences[0].input_pending for step in engine.steps] == [False, True, True]
 
 
 def test_many_choices_need_one_free_seat_and_then_take_turns():
@@ -87,16 +89,41 @@ def test_many_choices_need_one_free_seat_and_then_take_turns():
 
 def test_a_preempted_sequence_draws_nothing_until_it_has_its_mask():
     scheduler = node().scheduler
-    group = SequenceGroup(
-        Request("a", (1, 2), Sampling(guide=Guide("regex", "a+"))), output_limit=9
-    )
+    group = SequenceGroup(Request("a", (1, 2), Sampling(guide=Guide("regex", "a+"))), max_tokens=9)
     (sequence,) = group.sequences
     sequence.mask = b"first"
     scheduler.add(group)
-    scheduler.land(scheduler.schedule())
+    scheduler.update_from_output(scheduler.schedule(), {sequence.seq_id: []})
     group.append(sequence, 3, None)
     assert scheduler.schedule() is None
     scheduler.requeue(sequence)
     assert [scheduler.schedule(), scheduler.schedule()] == [None, None]
     sequence.mask = b"second"
-    assert [(chunk.end, chunk.draws) for chunk in scheduler.schedule().chunks] == [(3, (sequence,))]
+    assert [(seq.end, seq.num_logits) for seq in scheduler.schedule().sequences] == [(3, 1)]
+
+
+class OneShotSource:
+    """It offers the first 8 tokens of any sequence, once."""
+
+    def __init__(self):
+        self.loads = []
+
+    def num_matched_tokens(self, sequence, start):
+        return None if self.loads else 8 - start
+
+    def load(self, sequence, start, end, on_done):
+        self.loads.append((start, end, on_done))
+
+
+@pytest.mark.parametrize(("succeeds", "first_computed"), [(True, 8), (False, 4)])
+def test_what_neither_the_cache_nor_a_source_supplies_is_computed(succeeds, first_computed):
+    engine, source = node(), OneShotSource()
+    send(engine, "a", 5, 1)
+    steps_until_idle(engine)
+    engine.scheduler.kv_sources.append(source)
+    send(engine, "a", 11, 1)
+    assert steps_until_idle(engine) == []
+    ((start, end, on_done),) = source.loads
+    assert (start, end) == (4, 8)
+    on_done(succeeds)
+    assert steps_until_idle(engine) == [[("a", first_computed, 11)]]

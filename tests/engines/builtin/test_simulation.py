@@ -48,7 +48,8 @@ class Traffic:
 
     def _idle(self):
         return all(
-            node.pool.available == node.pool.num_blocks for node in self.world.nodes.values()
+            node.pool.num_available == node.pool.num_blocks and not node.scheduler.sequences
+            for node in self.world.nodes.values()
         )
 
     def _arrive(self):
@@ -118,10 +119,23 @@ def test_every_answer_is_right_and_every_block_comes_back(fault_rate):
             raise AssertionError(f"seed {seed}") from error
         for node in traffic.world.nodes.values():
             seen["preempted"] += node.scheduler.preemptions
-            seen["copied"] += sum(len(step.copies) for step in node.steps)
+            seen["copied"] += sum(len(step.blocks_to_copy) for step in node.steps)
             for step in node.steps:
-                assert sum(c.end - c.start for c in step.chunks) <= node.info.max_num_tokens
-                assert len(step.chunks) <= node.info.max_batch_size
-                seen["ahead"] += any(chunk.fed_from is not None for chunk in step.chunks)
+                assert sum(len(seq.token_ids) for seq in step.sequences) <= node.info.max_num_tokens
+                assert len(step.sequences) <= node.info.max_batch_size
+                seen["ahead"] += any(seq.input_pending for seq in step.sequences)
     assert min(seen[each] for each in ("ok", "cancelled", "preempted", "copied", "ahead")) > 50
     assert seen["recomputed"] > 50 if fault_rate else seen["recomputed"] == 0
+
+
+@pytest.mark.parametrize("tokens_per_step", [2, 6])
+def test_a_step_may_give_several_tokens_for_a_sequence(tokens_per_step):
+    num_steps = Counter()
+    for seed in range(15):
+        for count in (1, tokens_per_step):
+            traffic = Traffic(seed, fault_rate=0.1)
+            for node in traffic.world.nodes.values():
+                node.tokens_per_step = count
+            traffic.run()
+            num_steps[count] += len(traffic.world.nodes["decode"].steps)
+    assert num_steps[tokens_per_step] < num_steps[1]

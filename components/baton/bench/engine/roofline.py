@@ -12,7 +12,8 @@ from torch.nn import functional
 from baton.bench.jobs import Roofline, RooflineJob, serve_job
 from baton.engines.builtin.executor.device import choose_device, choose_dtype
 from baton.engines.builtin.layers.linear import Linear, packing_works
-from baton.engines.builtin.models.config import ModelConfig, read_config
+from baton.engines.builtin.models.config import ModelConfig
+from baton.engines.builtin.models.registry import read_config
 from baton.runtime.hub import model_folder
 
 _COPY_BYTES = {"cpu": 2**28, "cuda": 2**31}  # much larger than the last-level cache
@@ -24,10 +25,13 @@ _Matmul = Callable[[torch.Tensor], torch.Tensor]
 
 def matrix_shapes(config: ModelConfig) -> list[tuple[int, int]]:
     """(outputs, inputs) of each product in a step, with QKV and gate-up fused. The head is last."""
-    hidden, mlp = config.hidden_size, config.mlp_size
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    hidden, mlp = config.hidden_size, config.intermediate_size
+    queries, keys = (
+        config.num_attention_heads * config.head_size,
+        config.num_kv_heads * config.head_size,
+    )
     layer = [(queries + 2 * keys, hidden), (hidden, queries), (2 * mlp, hidden), (hidden, mlp)]
-    return [*layer * config.layers, (config.vocab_size, hidden)]
+    return [*layer * config.num_hidden_layers, (config.vocab_size, hidden)]
 
 
 class _Matrices:

@@ -1,11 +1,9 @@
-"""The engine loop: take what has arrived, launch a step, land a step, report."""
+"""The engine loop: take what has arrived, schedule and launch a step, process an output, report."""
 
 import contextlib
 import time
-from collections.abc import Iterator
-from itertools import islice
 from queue import Empty, Queue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from baton.contract import (
     Abort,
@@ -25,31 +23,45 @@ from baton.contract import (
     StepLoad,
     Ticket,
 )
-from baton.engines.builtin.core.scheduler import Scheduler
-from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
-from baton.engines.builtin.core.step import Chunk, Launched, Runner, SampledToken, Step
+from baton.engines.builtin.core import (
+    Executor,
+    PendingOutput,
+    SampledToken,
+    Scheduler,
+    SchedulerOutput,
+    Sequence,
+    SequenceGroup,
+)
 from baton.engines.builtin.guides.guide_process import GuideProcesses
 from baton.engines.builtin.guides.manager import MasksOverdue, MasksReady, StructuredOutputManager
 from baton.engines.builtin.handoff import Handoff, Transport
-from baton.engines.builtin.input_processor import Arrival, InputProcessor
+from baton.engines.builtin.input_processor import InputProcessor, NewRequest
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder, ProcessorsBuilt
-from baton.engines.builtin.stats import EngineStats
-from baton.engines.builtin.step_load import step_load
+from baton.engines.builtin.stats import EngineStats, step_load
 from baton.engines.builtin.vision.results import Embedded, ImagesChanged
-from baton.transfer.events import LeaseEnded, TransferCrashed, TransferEvent
+from baton.transfer.events import TransferCrashed, TransferEvent
 
 if TYPE_CHECKING:
     from baton.engines.builtin.vision.image_inputs import ImageInputs
 
 _NO_ROOM = Failure("overloaded", "reads from a silent prefill worker hold the blocks that it needs")
 _NO_TOKENIZER = Failure("invalid_request", "this engine has no tokenizer to follow a guide with")
-# The next step waits for the masks that the last one made due, but only for this share of that
-# step's time. An ordinary guide then misses no step, and a costly one delays it but little.
+# The next step waits for the masks that follow from the last one, but only for this share of that
+# step's time. An ordinary guide then misses no step, and a costly one causes little delay.
 _MASK_WAIT_SHARE = 0.5
 _MAX_MASK_WAIT_SECONDS = 0.05
-_MaskNews = MasksReady | MasksOverdue
-_News = ProcessorsBuilt | _MaskNews | Embedded | ImagesChanged | TransferEvent | TransferCrashed
-InboxItem = Arrival | Abort | ClearCache | Shutdown | _News
+
+_ThreadResult = ProcessorsBuilt | MasksReady | MasksOverdue | Embedded | ImagesChanged
+InboxItem = (
+    NewRequest | Abort | ClearCache | Shutdown | _ThreadResult | TransferEvent | TransferCrashed
+)
+
+
+class _LaunchedStep(NamedTuple):
+    step: SchedulerOutput
+    output: PendingOutput
+    load: StepLoad
+    launched_at: float
 
 
 class BuiltinEngine:
@@ -57,8 +69,8 @@ class BuiltinEngine:
         self,
         info: EngineInfo,
         scheduler: Scheduler,
-        runner: Runner,
-        preparer: LogitsProcessorBuilder,
+        executor: Executor,
+        processor_builder: LogitsProcessorBuilder,
         transport: Transport | None,
         inbox: Queue[InboxItem],
         emit: Emit,
@@ -68,35 +80,36 @@ class BuiltinEngine:
     ) -> None:
         self.info = info
         self._scheduler = scheduler
-        self._runner = runner
-        self._preparer = preparer
-        self._masks = None if guides is None else StructuredOutputManager(guides, inbox.put)
-        self._masks_due: dict[SequenceGroup, list[Sequence]] = {}
+        self._executor = executor
+        self._processor_builder = processor_builder
+        self._guides = None if guides is None else StructuredOutputManager(guides, inbox.put)
+        self._awaited_masks: dict[SequenceGroup, list[Sequence]] = {}
         self._masks_deadline = 0.0
         self._transport = transport
-        self._handoff = Handoff(info, scheduler, transport)
+        self._handoff = Handoff(info.layout, scheduler.pool, transport)
+        scheduler.kv_sources.append(self._handoff)
         self._images = images
-        self._intake = InputProcessor(info, transport, images, emit)
+        self._input_processor = InputProcessor(info, transport, images, emit)
         self._inbox = inbox
         self._emit = emit
         self._overlap = overlap
-        self._in_flight: tuple[Step, StepLoad, float, Launched] | None = None
+        self._in_flight: _LaunchedStep | None = None
         self._groups: dict[str, SequenceGroup] = {}
         self._probes: set[SequenceGroup] = set()
         self._frames: list[Frame] = []
         self._cleared: list[CacheCleared] = []
-        self._tally = EngineStats()
-        self._turns = 0
-        self._asleep = False
+        self._stats = EngineStats()
+        self._iterations = 0
+        self._idle = False
         self._reported_load: LoadSnapshot | None = None
         self._stopping = False
 
     def send(self, command: Command) -> None:
         match command:
             case Request():
-                self._inbox.put(self._intake.receive(command))
+                self._inbox.put(self._input_processor.process(command))
             case Release():
-                self._intake.release(command.ticket)
+                self._input_processor.release(command.ticket)
             case _:
                 self._inbox.put(command)
 
@@ -105,24 +118,24 @@ class BuiltinEngine:
             self._report()
             while not self._stopping:
                 if not self.iterate() and not self._stopping:
-                    self._handle(self._await_item())
+                    self._handle(self._wait_for_item())
         finally:
-            self._preparer.close()
-            if self._masks is not None:
-                self._masks.close()
+            self._processor_builder.close()
+            if self._guides is not None:
+                self._guides.close()
             if self._images is not None:
                 self._images.service.close()
             if self._transport is not None:
                 self._transport.close()
 
     def progress(self) -> int | None:
-        if not self._asleep:
-            return self._turns
+        if not self._idle:
+            return self._iterations
         return None if self._images is None else self._images.service.progress()
 
     def thread_progress(self) -> dict[str, int]:
-        """A count for each helper thread that has work due, which rises while it gets on."""
-        counts = self._preparer.thread_progress()
+        """A count for each helper thread that has work to do, which rises while it does it."""
+        counts = self._processor_builder.thread_progress()
         if self._transport is not None:
             counts |= self._transport.thread_progress()
         if self._images is not None:
@@ -131,60 +144,64 @@ class BuiltinEngine:
 
     def iterate(self) -> bool:
         """One turn of the loop. False if nothing more can happen until something arrives."""
-        self._turns += 1
-        self._await_masks()
+        self._iterations += 1
+        self._wait_for_masks()
         while not self._inbox.empty():
             self._handle(self._inbox.get())
         step = self._scheduler.schedule()
         for group in self._scheduler.admitted:
-            self._tally.note_admitted(group)
-        self._handoff.start_pulls()
-        for group in self._scheduler.parked:
-            self._order_embeddings(group)
-        if self._scheduler.starved:
-            waiting = [sequence.group for sequence in self._scheduler.waiting]
-            self._handoff.break_deadlock(waiting + (self._masks.queued if self._masks else []))
-        if hopeless := self._scheduler.hopeless(self._handoff.stuck_blocks):
-            self._end(hopeless, "error", _NO_ROOM)  # or it would hold up all that wait behind it
+            self._stats.record_admitted(group)
+        for group in self._scheduler.needing_encoder:
+            self._request_embeddings(group)
+        unblocked = self._unblock_queue()
         if step is not None and not self._overlap:
             self._report()  # the step may take long
-        landing = None if step is None else self._launch(step)
+        ending = None if step is None else self._launch(step)
         if self._overlap:
-            landing, self._in_flight = self._in_flight, landing
-        if landing is not None:
-            self._land(*landing)
+            ending, self._in_flight = self._in_flight, ending
+        if ending is not None:
+            self._process_output(ending)
         self._report()
-        acted = any(each is not None for each in (step, landing, hopeless))
-        return acted or bool(self._scheduler.parked)
+        stepped = step is not None or ending is not None
+        return stepped or unblocked or bool(self._scheduler.needing_encoder)
 
-    def _await_item(self) -> InboxItem:
-        self._asleep = True
+    def _unblock_queue(self) -> bool:
+        """See that handoffs do not hold up the queue for ever. Return whether a request ended."""
+        if self._scheduler.blocked_by_leases:
+            waiting = [sequence.group for sequence in self._scheduler.waiting]
+            self._handoff.break_deadlock(waiting + (self._guides.queued if self._guides else []))
+        group = self._scheduler.unschedulable(self._handoff.num_stuck_blocks)
+        if group is not None:
+            self._end(group, "error", _NO_ROOM)
+        return group is not None
+
+    def _wait_for_item(self) -> InboxItem:
+        self._idle = True
         item = self._inbox.get()
-        self._asleep = False
+        self._idle = False
         return item
 
-    def _await_masks(self) -> None:
+    def _wait_for_masks(self) -> None:
         with contextlib.suppress(Empty):
-            while self._masks_due and (seconds := self._masks_deadline - time.monotonic()) > 0:
+            while self._awaited_masks and (seconds := self._masks_deadline - time.monotonic()) > 0:
                 self._handle(self._inbox.get(timeout=seconds))
-        self._masks_due.clear()
+        self._awaited_masks.clear()
 
     def _handle(self, item: InboxItem) -> None:
         match item:
-            case Arrival():
-                self._tally.note_queued(item.group, item.arrived_at)
-                self._open(item.group, item.recompute_cause, item.refusal)
+            case NewRequest():
+                self._add_request(item)
             case Embedded(SequenceGroup() as group):
-                self._take_embeddings(group, item)
+                self._on_embeddings(group, item)
             case ProcessorsBuilt(group, failure):
                 if failure is not None:
                     self._end(group, "error", failure)
                 elif group.guided:
-                    self._order_masks(group, group.unfinished)
+                    self._request_masks(group, group.unfinished)
                 elif not group.ended:
                     self._scheduler.add(group)
             case MasksReady():
-                self._take_masks(item)
+                self._on_masks(item)
             case MasksOverdue():
                 item.group.masks_overdue = True
             case Abort():
@@ -201,51 +218,55 @@ class BuiltinEngine:
             case Embedded() | ImagesChanged():
                 pass  # the report that follows has the new counts
             case _:
-                self._tally.expired_leases += isinstance(item, LeaseEnded) and item.expired
                 if arrived := self._handoff.handle(item):
-                    self._tally.count_prompt(arrived, "transferred")
+                    self._stats.count_prompt(arrived, "transferred")
 
-    def _open(self, group: SequenceGroup, recompute_cause: str | None, refusal: str | None) -> None:
+    def _add_request(self, new: NewRequest) -> None:
+        """A group gets its embeddings, logits processors and masks before the scheduler sees it."""
+        group = new.group
         self._groups[group.request.request_id] = group
         if group.request.probe:
             self._probes.add(group)
-        first_tokens = sum(len(each.token_ids) - group.prompt_len for each in group.sequences)
-        self._tally.count_generated(group, first_tokens)
-        if recompute_cause is not None:
-            self._handoff.report_recompute(recompute_cause)
-        if refusal is not None:
-            self._end(group, "error", Failure("invalid_request", refusal))
+        self._stats.record_queued(group, new.arrived_at)
+        num_from_ticket = sum(len(seq.token_ids) - group.prompt_len for seq in group.sequences)
+        self._stats.count_generated(group, num_from_ticket)
+        if new.lease is not None:
+            self._handoff.add(group, new.lease)
+        if new.recompute_cause is not None:
+            self._handoff.report_recompute(new.recompute_cause)
+        if new.refusal is not None:
+            self._end(group, "error", Failure("invalid_request", new.refusal))
         elif group.request.images and not group.images:
-            self._order_embeddings(group)
+            self._request_embeddings(group)
         elif group.unfinished:
-            self._preparer.prepare(group, self._inbox.put)
+            self._processor_builder.build(group, self._inbox.put)
         else:
-            self._end(group, group.natural_end())
+            self._end(group, group.finish_reason)
 
-    def _order_masks(self, group: SequenceGroup, sequences: list[Sequence]) -> None:
-        if self._masks is None:
+    def _request_masks(self, group: SequenceGroup, sequences: list[Sequence]) -> None:
+        if self._guides is None:
             self._end(group, "error", _NO_TOKENIZER)
         elif not group.ended:
-            self._masks.order(group, sequences)
+            self._guides.request_masks(group, sequences)
 
-    def _take_masks(self, ready: MasksReady) -> None:
+    def _on_masks(self, ready: MasksReady) -> None:
         group = ready.group
         group.masks_overdue = False
-        self._masks_due.pop(group, None)
+        self._awaited_masks.pop(group, None)
         if ready.failure is not None:
             self._end(group, "error", ready.failure)
         for sequence, mask in ready.masks.items():
             sequence.mask = mask
-            if sequence.state == "parked":
+            if sequence.status == "waiting_for_mask":
                 self._scheduler.requeue(sequence)
-        if not group.ended and all(sequence.state == "new" for sequence in group.unfinished):
+        if not group.ended and all(sequence.status == "new" for sequence in group.unfinished):
             self._scheduler.add(group)
 
-    def _order_embeddings(self, group: SequenceGroup) -> None:
+    def _request_embeddings(self, group: SequenceGroup) -> None:
         assert self._images is not None
-        self._images.order(group)
+        self._images.request_embeddings(group)
 
-    def _take_embeddings(self, group: SequenceGroup, embedded: Embedded) -> None:
+    def _on_embeddings(self, group: SequenceGroup, embedded: Embedded) -> None:
         assert self._images is not None
         was_scheduled = bool(group.images)
         if group.ended:
@@ -253,46 +274,54 @@ class BuiltinEngine:
         if failure := self._images.accept(group, embedded):
             self._end(group, "error", failure)
         elif was_scheduled:
-            self._scheduler.unpark(group)
+            for sequence in group.sequences:
+                if sequence.status == "waiting_for_encoder":
+                    self._scheduler.requeue(sequence)
         else:
-            self._preparer.prepare(group, self._inbox.put)
+            self._processor_builder.build(group, self._inbox.put)
 
-    def _launch(self, step: Step) -> tuple[Step, StepLoad, float, Launched]:
-        launched_at, launched = time.monotonic(), self._runner.launch(step)
-        return step, step_load(step, self._scheduler), launched_at, launched
+    def _launch(self, step: SchedulerOutput) -> _LaunchedStep:
+        launched_at = time.monotonic()
+        output = self._executor.execute(step, self._scheduler.sequences)
+        return _LaunchedStep(step, output, step_load(step, self._scheduler), launched_at)
 
-    def _land(self, step: Step, load: StepLoad, launched_at: float, launched: Launched) -> None:
-        results: Iterator[SampledToken] = iter(launched.wait())
-        self._tally.note_landed(load, launched_at)
-        self._scheduler.land(step)
-        for chunk in step.chunks:
-            drawn = list(islice(results, len(chunk.draws)))
-            # A step launched ahead may draw for a sequence that has ended since.
-            if drawn and chunk.sequence.state != "retired":
-                self._accept(chunk, drawn)
-        for group, sequences in self._masks_due.items():
-            self._order_masks(group, sequences)
+    def _process_output(self, launched: _LaunchedStep) -> None:
+        output = launched.output.wait()
+        self._stats.record_step(launched.load, launched.launched_at)
+        for group, tokens in self._scheduler.update_from_output(launched.step, output).items():
+            self._on_tokens(group, tokens)
+        for group, sequences in self._awaited_masks.items():
+            self._request_masks(group, sequences)
         now = time.monotonic()
-        wait = min((now - launched_at) * _MASK_WAIT_SHARE, _MAX_MASK_WAIT_SECONDS)
+        wait = min((now - launched.launched_at) * _MASK_WAIT_SHARE, _MAX_MASK_WAIT_SECONDS)
         self._masks_deadline = now + wait
 
-    def _accept(self, chunk: Chunk, drawn: list[SampledToken]) -> None:
-        group = chunk.sequence.group
-        self._tally.count_prompt(group, "computed")
-        if failure := next((each.failure for each in drawn if each.failure), None):
-            self._end(group, "error", failure)
-        elif group.request.phase == "prefill":
-            self._end(group, "length", ticket=self._handoff.issue_ticket(chunk.sequence, drawn))
-        else:
-            self._tally.count_generated(group, len(drawn))
-            for sequence, each in zip(chunk.draws, drawn, strict=True):
-                self._frames.append(group.append(sequence, each.token_id, each.logprobs))
-                if sequence.finish is not None:
-                    self._scheduler.retire(sequence)
-                    if not group.unfinished:
-                        self._end(group, group.natural_end())
-                elif group.guided:
-                    self._masks_due.setdefault(group, []).append(sequence)
+    def _on_tokens(self, group: SequenceGroup, tokens: dict[Sequence, list[SampledToken]]) -> None:
+        self._stats.count_prompt(group, "computed")
+        for sampled in tokens.values():
+            for token in sampled:
+                if token.failure is not None:
+                    self._end(group, "error", token.failure)
+                    return
+        if group.request.phase == "prefill":
+            first_tokens = [sampled[0] for sampled in tokens.values()]
+            self._end(group, "length", ticket=self._handoff.issue_ticket(group, first_tokens))
+            return
+        for sequence, sampled in tokens.items():
+            self._append(sequence, sampled)
+
+    def _append(self, sequence: Sequence, sampled: list[SampledToken]) -> None:
+        group = sequence.group
+        for token in sampled:
+            self._frames.append(group.append(sequence, token.token_id, token.logprobs))
+            self._stats.count_generated(group, 1)
+            if sequence.finish_reason is not None:
+                self._scheduler.finish(sequence)
+                if not group.unfinished:
+                    self._end(group, group.finish_reason)
+                return
+        if group.guided:
+            self._awaited_masks.setdefault(group, []).append(sequence)
 
     def _end(
         self,
@@ -303,56 +332,48 @@ class BuiltinEngine:
     ) -> None:
         if group.ended:
             return
-        self._handoff.abandon(group)
-        if self._masks is not None:
-            self._masks.abandon(group)
-            self._masks_due.pop(group, None)
+        self._handoff.abort(group)
+        if self._guides is not None:
+            self._guides.abort(group)
+            self._awaited_masks.pop(group, None)
         if group.request.images and self._images is not None:
-            self._images.abandon(group)
+            self._images.abort(group)
         for sequence in group.sequences:
-            self._scheduler.retire(sequence)
+            self._scheduler.finish(sequence)
         del self._groups[group.request.request_id]
         self._probes.discard(group)
-        self._tally.note_ended(group)
+        self._stats.record_ended(group)
         self._frames.append(group.end(reason, failure, ticket))
 
     def _report(self) -> None:
         frames, self._frames = tuple(self._frames), []
         events, transfers = self._scheduler.pool.take_events(), self._handoff.take_reports()
         cleared, self._cleared = tuple(self._cleared), []
-        steps, waits = self._tally.take_timings()
+        steps, waits = self._stats.take_timings()
         load = self._load()
-        if (
-            steps
-            or frames
-            or events
-            or transfers
-            or cleared
-            or waits
-            or load != self._reported_load
-        ):
+        if any((steps, frames, events, transfers, cleared, waits)) or load != self._reported_load:
             self._reported_load = load
             self._emit(OutputBatch(frames, events, transfers, load, None, steps, waits, cleared))
 
     def _load(self) -> LoadSnapshot:
         scheduler, blocks = self._scheduler, self._scheduler.pool.counts()
         for probe in self._probes:  # its blocks are free again in a moment
-            held = sum(len(sequence.blocks) for sequence in probe.sequences)
-            blocks["active"] -= held
-            blocks["free"] += held
+            num_held = sum(len(sequence.block_table) for sequence in probe.sequences)
+            blocks["active"] -= num_held
+            blocks["free"] += num_held
         running = len({sequence.group for sequence in scheduler.running} - self._probes)
-        transferring = len(scheduler.transferring)
+        transferring = len(scheduler.loading)
         waiting = len(self._groups) - len(self._probes) - running - transferring
         load = LoadSnapshot(
             blocks,
             {"waiting": waiting, "transferring": transferring, "running": running},
-            dict(self._tally.prompt_tokens),
-            self._tally.generated_tokens,
+            dict(self._stats.prompt_tokens),
+            self._stats.generated_tokens,
             (blocks["active"] + blocks["leased"],),
             {
                 "preemptions": scheduler.preemptions,
                 "evictions": scheduler.pool.evictions,
-                "expired_leases": self._tally.expired_leases,
+                "expired_leases": self._handoff.expired_leases,
             },
         )
         return load if self._images is None else self._images.service.add_to(load)

@@ -7,19 +7,18 @@ from typing import Any
 import msgspec
 import torch
 
+from baton.arithmetic import ceil_div
 from baton.contract import Emit, Engine, EngineInfo, Layout, StartError
-from baton.engines.builtin.core.block_pool import BlockPool
-from baton.engines.builtin.core.scheduler import Scheduler
+from baton.engines.builtin.core import BlockPool, Scheduler
 from baton.engines.builtin.engine import BuiltinEngine, InboxItem
 from baton.engines.builtin.executor.cuda_graphs import DecodeGraphs
-from baton.engines.builtin.executor.device import choose_device, choose_dtype, describe, pool_size
+from baton.engines.builtin.executor.device import describe, pool_size
+from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
 from baton.engines.builtin.executor.warm_up import warm_up
 from baton.engines.builtin.guides.guide_process import GuideProcesses
-from baton.engines.builtin.models.config import read_config
 from baton.engines.builtin.models.decoder import Decoder
-from baton.engines.builtin.models.loader import model_files, open_checkpoint, tokenizer_files
-from baton.engines.builtin.models.weights import load_weights
+from baton.engines.builtin.models.loader import load_model, model_files, tokenizer_files
 from baton.engines.builtin.options import BuiltinOptions
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 from baton.engines.logits_processors import resolve_factories
@@ -53,36 +52,27 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
         raise StartError(f"the model does not fit on the GPU: {error}") from None
 
 
-def load_decoder(options: BuiltinOptions) -> Decoder:
-    device = choose_device(options.device)
-    # The config comes first, so that a model is refused before its weights are downloaded.
-    config = read_config(model_files(options), options.model, options.max_seq_len)
-    dtype = choose_dtype(options.dtype, config.checkpoint_dtype, device)
-    checkpoint = open_checkpoint(
-        options, device, dtype, "language" if config.has_tower else "whole"
-    )
-    return Decoder(config, load_weights(config, checkpoint))
-
-
 def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
-    preparer_factories = resolve_factories(options.logits_processors)
+    processor_factories = resolve_factories(options.logits_processors)
     vision = None
     if options.multimodal:
         from baton.engines.builtin.vision.factory import Vision
 
         vision = Vision(options)
-    decoder = load_decoder(options)
-    on_gpu = decoder.device.type == "cuda"
+    model = load_model(options)
+    on_gpu = model.device.type == "cuda"
     if on_gpu:
         torch.cuda.empty_cache()  # what loading left behind
     if vision is not None:
         vision.warm_up()
-    info = _warm_up_and_measure(decoder, options)
+    spec = model.kv_cache_spec(options.block_size)
+    info = _warm_up_and_measure(model, spec, options)
     assert info.num_blocks is not None
-    cache = decoder.new_cache(info.num_blocks, options.block_size)
+    cache = KVCache(spec, info.num_blocks, model.device)
+    pool = BlockPool(info.num_blocks, options.block_size)
     graphs = None
     if on_gpu and options.cuda_graphs:
-        graphs = DecodeGraphs(decoder, cache, info.max_batch_size)
+        graphs = DecodeGraphs(model, cache, info.max_batch_size)
     if on_gpu:
         torch.cuda.synchronize()  # NIXL must not write into the cache before it is zeroed
     inbox: Queue[InboxItem] = Queue()
@@ -90,37 +80,36 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
     if problem is not None:
         refusals = info.role_refusals | {"prefill": problem, "decode": problem}
         info = msgspec.structs.replace(info, role_refusals=refusals)
-    pool = BlockPool(len(cache), options.block_size)
     guides = GuideProcesses(
         model_files(options),
         tokenizer_files(options),
         info.vocab_size,
         info.max_batch_size + _GUIDES_AHEAD,
     )
-    _log_summary(info, cache.nbytes)
+    _log_summary(info, cache.blocks.nbytes)
     return BuiltinEngine(
         info,
         Scheduler(pool, info.max_batch_size, info.max_num_tokens, options.prefix_caching),
-        ModelRunner(decoder, cache, graphs),
-        LogitsProcessorBuilder(options.model, preparer_factories),
+        ModelRunner(model, cache, graphs),
+        LogitsProcessorBuilder(options.model, processor_factories),
         transport,
         inbox,
         emit,
         overlap=on_gpu if options.overlap is None else options.overlap,
-        images=vision.beside(info, inbox.put, has_nixl=problem is None) if vision else None,
+        images=vision.image_inputs(info, inbox.put, has_nixl=problem is None) if vision else None,
         guides=guides,
     )
 
 
 def _start_transport(
-    options: BuiltinOptions, cache: torch.Tensor, inbox: Queue[InboxItem]
+    options: BuiltinOptions, cache: KVCache, inbox: Queue[InboxItem]
 ) -> tuple[TransferAgent | None, str | None]:
     """The agent, or why there is none."""
     if not options.handoff:
         return None, "the engine was started without KV transfer"
     try:
         timeout = options.transfer_timeout_seconds
-        return TransferAgent(cache, inbox.put, options.lease_seconds, timeout), None
+        return TransferAgent(cache.blocks, inbox.put, options.lease_seconds, timeout), None
     except (NixlError, ImportError) as error:
         if options.handoff != "if-possible":
             raise
@@ -128,29 +117,29 @@ def _start_transport(
         return None, _NO_NIXL.format(error)
 
 
-def _warm_up_and_measure(decoder: Decoder, options: BuiltinOptions) -> EngineInfo:
-    config, device, block_size = decoder.config, decoder.device, options.block_size
+def _warm_up_and_measure(model: Decoder, spec: KVCacheSpec, options: BuiltinOptions) -> EngineInfo:
+    config, device = model.config, model.device
     default_batch_size, default_budget = _DEFAULT_LIMITS[device.type]
     max_batch_size = options.max_batch_size or default_batch_size
     max_num_tokens = options.max_num_tokens or max(default_budget, max_batch_size)
-    warm_up(decoder, block_size, max_batch_size, max_num_tokens)
-    useful = max_batch_size * -(-config.context // block_size)
+    warm_up(model, spec, max_batch_size, max_num_tokens)
+    max_useful_blocks = max_batch_size * ceil_div(config.max_model_len, spec.block_size)
     return EngineInfo(
         layout=Layout(
             engine="builtin",
-            model=f"{config.family}-{decoder.weights.fingerprint}",
-            dtype=str(decoder.dtype).removeprefix("torch."),
-            block_size=block_size,
-            layers=config.layers,
-            kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
+            model=f"{config.model_type}-{model.fingerprint}",
+            dtype=str(spec.dtype).removeprefix("torch."),
+            block_size=spec.block_size,
+            layers=spec.num_layers,
+            kv_heads=spec.num_kv_heads,
+            head_dim=spec.head_size,
         ),
         device=describe(device),
         vocab_size=config.vocab_size,
-        max_seq_len=config.context,
+        max_seq_len=config.max_model_len,
         max_batch_size=max_batch_size,
         max_num_tokens=max_num_tokens,
-        num_blocks=pool_size(options, device, decoder.new_cache(1, block_size).nbytes, useful),
+        num_blocks=pool_size(options, device, spec.block_bytes, max_useful_blocks),
         takes_images=options.multimodal,
         role_refusals={"encode": "an encode worker has to be started as one"},
         reports_step_load=True,

@@ -1,20 +1,18 @@
-"""The engine's part in a split request: tickets on prefill, pulls and their fallback on decode."""
+"""The engine's part in a split request: it issues tickets, and pulls the KV cache behind them."""
 
 import logging
-from collections.abc import Sequence as Items
-from typing import Protocol
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 from baton.cause_log import CauseLog
-from baton.contract import (
-    EngineInfo,
-    FirstToken,
-    Lease,
-    Ticket,
-    TransferReport,
+from baton.contract import FirstToken, Layout, Lease, Ticket, TransferReport
+from baton.engines.builtin.core import (
+    BlockPool,
+    LoadCallback,
+    SampledToken,
+    Sequence,
+    SequenceGroup,
 )
-from baton.engines.builtin.core.scheduler import Scheduler
-from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
-from baton.engines.builtin.core.step import SampledToken
 from baton.transfer.events import LeaseEnded, Pull, PullEnded, PullSettled, TransferEvent
 
 logger = logging.getLogger(__name__)
@@ -28,7 +26,7 @@ _FALLBACK = (
 class Transport(Protocol):
     """See `baton.transfer.agent.TransferAgent`."""
 
-    def grant(self, blocks: Items[int]) -> Lease: ...
+    def grant(self, blocks: list[int]) -> Lease: ...
     def keep(self, lease: Lease) -> None: ...
     def pull(self, pull: Pull) -> None: ...
     def release(self, lease: Lease) -> None: ...
@@ -36,110 +34,93 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def ticket_problem(group: SequenceGroup, info: EngineInfo) -> str | None:
-    """Why nothing in the request's ticket, not even its first tokens, can be trusted."""
-    request, ticket = group.request, group.request.ticket
-    assert ticket is not None
-    if differences := info.layout.differences(ticket.layout):
-        return f"the prefill worker differs from this one: {'; '.join(differences)}"
-    if request.images and not group.images:
-        return "the prefill worker had other images, or other --mm-processor-kwargs"
-    blocks = -(-len(request.prompt) // info.layout.block_size)
-    if (
-        ticket.prompt_tokens != len(request.prompt)
-        or len(ticket.first_tokens) != request.sampling.n
-        or not all(0 <= first.token_id < info.vocab_size for first in ticket.first_tokens)
-        or (ticket.lease is not None and len(ticket.lease.blocks) != blocks)
-    ):
-        return "the ticket was issued for another request"
-    return None
+class _Load(NamedTuple):
+    group: SequenceGroup
+    on_done: LoadCallback
 
 
 class Handoff:
-    """Runs on the engine's thread. Without a transport, every split request is recomputed."""
+    """The `KVSource` for tickets, on the engine's thread. With no transport it leases nothing."""
 
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, transport: Transport | None) -> None:
-        self._layout = info.layout
-        self._scheduler = scheduler
-        self._pool = scheduler.pool
+    def __init__(self, layout: Layout, pool: BlockPool, transport: Transport | None) -> None:
+        self.expired_leases = 0
+        self._layout = layout
+        self._pool = pool
         self._transport = transport
-        self._pulls: dict[Pull, Sequence] = {}
-        self._unsettled: dict[Pull, bool] = {}  # whether it has timed out
+        self._leases: dict[SequenceGroup, Lease] = {}  # of the prompts that are still to arrive
+        self._loads: dict[Pull, _Load] = {}
+        self._unsettled: dict[Pull, bool] = {}  # whether it has failed, yet may still write
         self._reports: list[TransferReport] = []
         self._causes = CauseLog(logger, _FALLBACK)
 
     @property
-    def stuck_blocks(self) -> int:
-        """Those that a read which timed out may still write to."""
-        return sum(len(pull.targets) for pull, timed_out in self._unsettled.items() if timed_out)
+    def num_stuck_blocks(self) -> int:
+        """Those that a read which timed out or failed may still write to."""
+        return sum(len(pull.targets) for pull, failed in self._unsettled.items() if failed)
 
-    def issue_ticket(self, leader: Sequence, drawn: Items[SampledToken]) -> Ticket:
-        lease = None
+    def issue_ticket(self, group: SequenceGroup, first_tokens: Iterable[SampledToken]) -> Ticket:
+        lease, blocks = None, group.sequences[0].block_table
         if self._transport is not None:
-            self._pool.lease(leader.blocks)
-            lease = self._transport.grant(leader.blocks)
-        first_tokens = tuple(FirstToken(each.token_id, each.logprobs) for each in drawn)
-        group = leader.group
-        images = tuple(each.image for each in group.images)
+            self._pool.lease(blocks)
+            lease = self._transport.grant(blocks)
         return Ticket(
-            self._layout, group.prompt_len, group.cached_tokens, first_tokens, lease, images=images
+            self._layout,
+            group.prompt_len,
+            group.cached_tokens,
+            tuple(FirstToken(token.token_id, token.logprobs) for token in first_tokens),
+            lease,
+            images=tuple(placed.image for placed in group.images),
         )
 
-    def start_pulls(self) -> None:
-        """Pull what the sequences just admitted did not find in the prefix cache."""
-        if len(self._pulls) == len(self._scheduler.transferring):
-            return
-        started = set(self._pulls.values())
-        for sequence in self._scheduler.transferring:
-            if sequence in started:
-                continue
-            lease, found = sequence.group.lease, sequence.stored_blocks
-            assert lease is not None and self._transport is not None
-            # The pull is a holder of its own, since a read can outlive its request.
-            targets = self._pool.hold(sequence.blocks[found : len(lease.blocks)])
-            pull = Pull(lease, lease.blocks[found:], tuple(targets))
-            self._pulls[pull], self._unsettled[pull] = sequence, False
-            self._transport.pull(pull)
+    def add(self, group: SequenceGroup, lease: Lease) -> None:
+        """Offer the group's prompt to the scheduler, from a prefill worker's leased blocks."""
+        self._leases[group] = lease
+
+    def num_matched_tokens(self, sequence: Sequence, start: int) -> int | None:
+        group = sequence.group
+        return group.prompt_len - start if group in self._leases else None
+
+    def load(self, sequence: Sequence, start: int, end: int, on_done: LoadCallback) -> None:
+        assert self._transport is not None
+        lease = self._leases[sequence.group]
+        needed = slice(start // self._pool.block_size, self._pool.blocks_for(end))
+        # The pull has references of its own, since a read can outlive its request.
+        targets = self._pool.hold(sequence.block_table[needed])
+        pull = Pull(lease, lease.blocks[needed], tuple(targets))
+        self._loads[pull] = _Load(sequence.group, on_done)
+        self._unsettled[pull] = False
+        self._transport.pull(pull)
 
     def handle(self, event: TransferEvent) -> SequenceGroup | None:
         """Return the group whose prompt has now arrived, if any."""
-        if isinstance(event, PullEnded) and event.pull in self._unsettled:
-            self._unsettled[event.pull] = True
         match event:
             case LeaseEnded():
                 self._pool.release(event.blocks, leased=True)
                 if event.expired:
+                    self.expired_leases += 1
                     logger.info("A lease expired: no decode worker renewed or released it")
             case PullSettled():
                 del self._unsettled[event.pull]
                 self._pool.release(event.pull.targets)
-            case PullEnded() if sequence := self._pulls.pop(event.pull, None):
-                if event.failure is None:
-                    self._end_lease(
-                        sequence.group, TransferReport("ok", event.num_bytes, event.seconds)
-                    )
-                    self._scheduler.transferred(sequence)
-                    return sequence.group
-                self._end_lease(sequence.group, None)
-                self.report_recompute(event.failure)
-                self._scheduler.requeue(sequence)
+            case PullEnded():
+                return self._end_pull(event)
         return None
 
-    def abandon(self, group: SequenceGroup) -> None:
-        """A group ends. If its prompt has not arrived, prefill may have its blocks back at once."""
-        if group.lease is not None:
-            self._end_lease(group, TransferReport("cancelled"))
-            self._pulls = {
-                pull: each for pull, each in self._pulls.items() if each.group is not group
-            }
+    def abort(self, group: SequenceGroup) -> None:
+        """The group ends. If its prompt has not arrived, prefill gets its blocks back at once."""
+        if group in self._leases:
+            self._release_lease(group)
+            self._reports.append(TransferReport("cancelled"))
 
-    def break_deadlock(self, waiting: Items[SequenceGroup]) -> None:
-        """After a change of role, the leases that fill the pool may be those of the jobs that wait
-        for room in it, or in the pool of a worker that is stuck likewise. Renewals would never end.
+    def break_deadlock(self, waiting: Iterable[SequenceGroup]) -> None:
+        """Give up the pulls of groups that wait for room in a pool which leases have filled.
+
+        After a change of role those leases may be their own, or those of a worker that waits in
+        the same way. They would then be renewed for ever.
         """
         for group in waiting:
-            if group.lease is not None:
-                self._end_lease(group, None)
+            if group in self._leases:
+                self._release_lease(group)
                 self.report_recompute("this worker's own leases leave no room for a pull")
 
     def report_recompute(self, cause: str) -> None:
@@ -150,9 +131,20 @@ class Handoff:
         reports, self._reports = tuple(self._reports), []
         return reports
 
-    def _end_lease(self, group: SequenceGroup, report: TransferReport | None) -> None:
-        assert group.lease is not None and self._transport is not None
-        self._transport.release(group.lease)
-        group.lease = None
-        if report is not None:
-            self._reports.append(report)
+    def _end_pull(self, event: PullEnded) -> SequenceGroup | None:
+        if event.pull in self._unsettled:
+            self._unsettled[event.pull] = True
+        group, on_done = self._loads.pop(event.pull)
+        if group.ended:
+            return None
+        self._release_lease(group)
+        on_done(event.failure is None)
+        if event.failure is not None:
+            self.report_recompute(event.failure)
+            return None
+        self._reports.append(TransferReport("ok", event.num_bytes, event.seconds))
+        return group
+
+    def _release_lease(self, group: SequenceGroup) -> None:
+        assert self._transport is not None
+        self._transport.release(self._leases.pop(group))

@@ -1,21 +1,25 @@
-"""What is done with a request on its sender's thread, so that it waits for no step."""
+"""Turns a request into a sequence group on its sender's thread, so that it waits for no step."""
 
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from baton.contract import Emit, EngineInfo, OutputBatch, Request, Ticket, output_limit
-from baton.engines.builtin.core.sequence import SequenceGroup
-from baton.engines.builtin.handoff import Transport, ticket_problem
+from baton.arithmetic import ceil_div
+from baton.contract import Emit, EngineInfo, Lease, OutputBatch, Request, Ticket, output_limit
+from baton.engines.builtin.core import SequenceGroup
+from baton.engines.builtin.handoff import Transport
 
 if TYPE_CHECKING:
     from baton.engines.builtin.vision.image_inputs import ImageInputs
 
 
-class Arrival(NamedTuple):
+@dataclass
+class NewRequest:
     group: SequenceGroup
-    recompute_cause: str | None  # why its ticket's KV cache will not be pulled
     arrived_at: float
     refusal: str | None = None
+    lease: Lease | None = None  # from its ticket, if the KV cache is to be pulled
+    recompute_cause: str | None = None  # why the KV cache of its ticket is not
 
 
 class InputProcessor:
@@ -31,16 +35,17 @@ class InputProcessor:
         self._images = images
         self._emit = emit
 
-    def receive(self, request: Request) -> Arrival:
+    def process(self, request: Request) -> NewRequest:
         group = SequenceGroup(request, output_limit(request, self._info))
-        ticket, cause, refusal = request.ticket, None, None
+        new = NewRequest(group, time.monotonic())
         if request.images and self._images is not None:
-            refusal = self._images.receive(group)
-        if ticket is not None and refusal is not None:
-            self.release(ticket)
-        elif ticket is not None:
-            cause = self._take_ticket(group, ticket)
-        return Arrival(group, cause, time.monotonic(), refusal)
+            new.refusal = self._images.receive(group)
+        if request.ticket is not None:
+            if new.refusal is None:
+                self._use_ticket(new, request.ticket)
+            else:
+                self.release(request.ticket)
+        return new
 
     def release(self, ticket: Ticket) -> None:
         if ticket.lease is not None and self._transport is not None:
@@ -48,12 +53,14 @@ class InputProcessor:
         if self._images is not None:
             self._images.service.release(ticket.images)
 
-    def _take_ticket(self, group: SequenceGroup, ticket: Ticket) -> str | None:
-        """Emit the first tokens and keep the lease alive. Return why there will be no pull."""
-        if problem := ticket_problem(group, self._info):
+    def _use_ticket(self, new: NewRequest, ticket: Ticket) -> None:
+        """Emit the first tokens at once, and keep the lease alive until the pull."""
+        group = new.group
+        if problem := self._ticket_problem(group, ticket):
             self.release(ticket)
-            return problem
-        group.prefill_found_tokens = ticket.cached_tokens
+            new.recompute_cause = problem
+            return
+        group.remote_cached_tokens = ticket.cached_tokens
         frames = tuple(
             group.append(sequence, first.token_id, first.logprobs)
             for sequence, first in zip(group.sequences, ticket.first_tokens, strict=True)
@@ -62,8 +69,24 @@ class InputProcessor:
         if not group.unfinished:
             self.release(ticket)
         elif ticket.lease is None or self._transport is None:
-            return "one of the two workers runs without KV transfer"
+            new.recompute_cause = "one of the two workers runs without KV transfer"
         else:
-            group.lease = ticket.lease
+            new.lease = ticket.lease
             self._transport.keep(ticket.lease)
+
+    def _ticket_problem(self, group: SequenceGroup, ticket: Ticket) -> str | None:
+        """Why nothing in the ticket, not even its first tokens, can be trusted."""
+        request, info = group.request, self._info
+        if differences := info.layout.differences(ticket.layout):
+            return f"the prefill worker differs from this one: {'; '.join(differences)}"
+        if request.images and not group.images:
+            return "the prefill worker had other images, or other --mm-processor-kwargs"
+        num_blocks = ceil_div(len(request.prompt), info.layout.block_size)
+        if (
+            ticket.prompt_tokens != len(request.prompt)
+            or len(ticket.first_tokens) != request.sampling.n
+            or not all(0 <= first.token_id < info.vocab_size for first in ticket.first_tokens)
+            or (ticket.lease is not None and len(ticket.lease.blocks) != num_blocks)
+        ):
+            return "the ticket was issued for another request"
         return None

@@ -23,7 +23,7 @@ class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_seq_len: int | None = None  # None is the model's context
     prefix_caching: bool = True
     cuda_graphs: bool = True
-    overlap: bool | None = None  # launch a step before the last has landed; None: on a GPU only
+    overlap: bool | None = None  # launch a step before the last has ended; None: on a GPU only
     # False starts no NIXL agent. "if-possible" lets a worker that need not split do without.
     handoff: bool | Literal["if-possible"] = True
     lease_seconds: float = 30.0

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.contract import Sampling, assemble, ticket_from_text, ticket_to_text
-from baton.engines.builtin.vision import embedding_transfer as exchange
+from baton.engines.builtin.vision import embedding_transfer
 from tests.support.engines import (
     answer,
     outcome,
@@ -27,8 +27,8 @@ NO_IMAGES = {"encoded": 0, "cached": 0, "transferred": 0}
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that the tiny model's embeddings take several, the last in part."""
-    monkeypatch.setattr(exchange, "BLOCK_BYTES", 4000)
-    monkeypatch.setattr(exchange, "POOL_BYTES", 64_000)
+    monkeypatch.setattr(embedding_transfer, "BLOCK_BYTES", 4000)
+    monkeypatch.setattr(embedding_transfer, "POOL_BYTES", 64_000)
 
 
 @pytest.fixture

@@ -1,254 +1,323 @@
-"""Which sequences hold blocks, and which tokens the next step computes. It holds no tensor."""
+"""Decides which sequences hold blocks, and which tokens the next step computes."""
 
 from collections import deque
 from collections.abc import MutableSequence
+from functools import partial
 
 from baton.engines.builtin.core.block_pool import BlockPool
-from baton.engines.builtin.core.sequence import Sequence, SequenceGroup, SequenceState
-from baton.engines.builtin.core.step import Chunk, Step
+from baton.engines.builtin.core.kv_source import KVSource
+from baton.engines.builtin.core.sequence import Sequence, SequenceGroup, SequenceStatus
+from baton.engines.builtin.core.step import (
+    ModelOutput,
+    SampledToken,
+    ScheduledSequence,
+    SchedulerOutput,
+)
+
+NewTokens = dict[SequenceGroup, dict[Sequence, list[SampledToken]]]
 
 
 class Scheduler:
-    """First come, first served; the youngest is preempted. It may run one step ahead."""
+    """First come, first served, and the youngest is preempted. It may schedule one step ahead."""
 
     def __init__(
         self, pool: BlockPool, max_batch_size: int, max_num_tokens: int, prefix_caching: bool = True
     ) -> None:
         self.pool = pool
+        self.kv_sources: list[KVSource] = []  # the first that matches a sequence loads it
+        self.sequences: dict[int, Sequence] = {}  # by id, until finished and in no step
         self.waiting: deque[Sequence] = deque()
-        self.transferring: list[Sequence] = []
+        self.loading: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self.admitted: list[SequenceGroup] = []  # by the latest call of `schedule`
-        self.parked: list[SequenceGroup] = []  # by that call, until they have their embeddings
+        # The latest call of `schedule` admitted these, or found that they lack their embeddings.
+        self.admitted: list[SequenceGroup] = []
+        self.needing_encoder: list[SequenceGroup] = []
         self._max_batch_size = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens
         self._prefix_caching = prefix_caching
         self._steps_in_flight = 0
+        self._queues: dict[SequenceStatus, MutableSequence[Sequence]] = {
+            "waiting": self.waiting,
+            "loading": self.loading,
+            "running": self.running,
+        }
 
     def add(self, group: SequenceGroup) -> None:
-        leader, *followers = group.unfinished
-        leader.followers = followers
-        leader.state = "waiting"
-        self.waiting.append(leader)
+        sequences = group.unfinished
+        self.sequences |= {sequence.seq_id: sequence for sequence in sequences}
+        parent = sequences[0]
+        parent.children = sequences[1:]
+        parent.status = "waiting"
+        self.waiting.append(parent)
 
-    def schedule(self) -> Step | None:
-        """The next step, or None if nothing can run before a step lands or something arrives."""
+    def schedule(self, num_reserved: int = 0) -> SchedulerOutput | None:
+        """The next step, or None if nothing can run until a step ends or something arrives.
+
+        `num_reserved` places in the batch, with one token each, are left for sequences that the
+        caller has taken out of `running`.
+        """
         self.admitted.clear()
-        self.parked.clear()
-        return self._schedule()
+        self.needing_encoder.clear()
+        return self._schedule(num_reserved)
 
-    def _schedule(self) -> Step | None:
-        ready = self._make_room()
-        if ready is None:
-            return None
-        step, budget = Step(), self._max_num_tokens
-        for sequence in sorted(ready, key=lambda sequence: sequence.tokens_due > 1):
-            if budget:
-                budget -= self._add_chunk(step, sequence, budget)
-        seats = self._taken_seats()
-        while self.waiting and (admitted := self._admit(seats, budget)):
-            seats += admitted.seats
-            self.admitted.append(admitted.group)
-            if admitted.state == "running" and not admitted.awaits_mask:
-                budget -= self._add_chunk(step, admitted, budget)
-        blocked = bool(self.waiting) and budget > 0
-        if blocked and self._park_overdue() and not step.chunks:
-            return self._schedule()
-        return self._sealed(step) if step.chunks else None
-
-    def land(self, step: Step) -> None:
-        """Note that a step's KV cache is written. Its tokens are appended after this."""
+    def update_from_output(self, step: SchedulerOutput, output: ModelOutput) -> NewTokens:
+        """Note that a step's KV cache is written. Return the tokens that the caller must append."""
         self._steps_in_flight -= 1
-        self.pool.release([source for source, _ in step.copies])
-        for chunk in step.chunks:
-            sequence = chunk.sequence
+        self.pool.release([source for source, _ in step.blocks_to_copy])
+        new_tokens: NewTokens = {}
+        for scheduled in step.sequences:
+            sequence = self.sequences[scheduled.seq_id]
             sequence.steps_in_flight -= 1
-            if sequence.state == "retired":
+            if sequence.status == "finished":
                 self._release_blocks(sequence)
-            else:
-                self._advance(sequence, chunk.end)
+                continue
+            self.mark_computed(sequence, scheduled.end)
+            if not scheduled.num_logits:
+                continue
+            first_position = scheduled.end - scheduled.num_logits + 1
+            for seq_id in (scheduled.seq_id, *scheduled.child_ids):
+                choice = self.sequences[seq_id]
+                # If an earlier step gave several tokens, this one may repeat some of them.
+                num_known = len(choice.token_ids) - first_position
+                new_tokens.setdefault(choice.group, {})[choice] = output[seq_id][num_known:]
+        return new_tokens
 
-    def transferred(self, sequence: Sequence) -> None:
-        self._move(sequence, "running")
-        sequence.launched = sequence.group.prompt_len
-        self._advance(sequence, sequence.launched)
+    def mark_computed(self, sequence: Sequence, num_tokens: int) -> None:
+        """Its blocks now hold that many tokens. The full ones enter the prefix cache."""
+        sequence.num_computed_tokens = num_tokens
+        sequence.num_scheduled_tokens = max(sequence.num_scheduled_tokens, num_tokens)
+        num_full_blocks = num_tokens // self.pool.block_size
+        if sequence.num_cached_blocks < num_full_blocks and self._uses_cache(sequence.group):
+            self._cache_blocks(sequence, sequence.num_cached_blocks, num_full_blocks)
+        if sequence.children and num_tokens >= sequence.group.prompt_len:
+            self._fork(sequence)
 
     def requeue(self, sequence: Sequence) -> None:
         """Take a sequence's blocks away. It is next in line, to compute its tokens again."""
-        self._move(sequence, "waiting")
+        self._set_status(sequence, "waiting")
         self._release_blocks(sequence)
 
-    def unpark(self, group: SequenceGroup) -> None:
-        for sequence in group.sequences:
-            if sequence.state == "parked":
-                self.requeue(sequence)
-
-    def retire(self, sequence: Sequence) -> None:
-        if sequence.state != "retired":
-            self._move(sequence, "retired")
+    def finish(self, sequence: Sequence) -> None:
+        if sequence.status != "finished":
+            self._set_status(sequence, "finished")
             self._release_blocks(sequence)
 
-    def hopeless(self, lost_blocks: int) -> SequenceGroup | None:
-        """The first waiting group, if it cannot fit while that many blocks stay out of reach."""
-        if self.waiting and lost_blocks:
+    def unschedulable(self, num_lost_blocks: int) -> SequenceGroup | None:
+        """The first waiting group, if it cannot fit while that many blocks are out of reach."""
+        if self.waiting and num_lost_blocks:
             sequence = self.waiting[0]
-            if self.pool.blocks_for(len(sequence.token_ids)) + lost_blocks > self.pool.num_blocks:
+            num_blocks = self.pool.blocks_for(len(sequence.token_ids))
+            if num_blocks + num_lost_blocks > self.pool.num_blocks:
                 return sequence.group
         return None
 
     @property
-    def starved(self) -> bool:
+    def blocked_by_leases(self) -> bool:
         """Whether the first waiting sequence can be admitted only when a lease ends."""
-        if not self.waiting or self.running or self.transferring or self._steps_in_flight:
+        if not self.waiting or self.running or self.loading or self._steps_in_flight:
             return False
-        return not self.parked and self.pool.counts()["leased"] > 0
+        return not self.needing_encoder and self.pool.counts()["leased"] > 0
 
-    def _taken_seats(self) -> int:
-        """The choices of a group that wait for their masks share one seat."""
-        held_back = {sequence.group for sequence in self.running if sequence.awaits_mask}
-        residents = self.running + self.transferring
-        return len(held_back) + sum(seq.seats for seq in residents if not seq.awaits_mask)
-
-    def _make_room(self) -> list[Sequence] | None:
-        """The running sequences that the next step takes, after preempting until they fit."""
-        while True:
-            seated = [sequence for sequence in self.running if not sequence.awaits_mask]
-            ready = list(filter(_can_go_on, seated[: self._max_batch_size]))
-            if any(each.awaits_token and each.group.reads_history for each in ready):
-                return None
-            if sum(map(self._needs_block, ready)) <= self.pool.available:
-                return ready
-            if self._steps_in_flight:
-                return None  # a victim's blocks could not be reused before that step lands
-            if not self._park_overdue():
-                self.preemptions += 1
-                self.requeue(self.running[-1])
-
-    def _park_overdue(self) -> bool:
-        """Take the seats and blocks of the sequences that a slow guide holds up, if any."""
-        overdue = [seq for seq in self.running if seq.group.masks_overdue and seq.awaits_mask]
-        for sequence in overdue:
-            self.preemptions += 1
-            self._move(sequence, "parked")
-            self._release_blocks(sequence)
-        return bool(overdue)
-
-    def _needs_block(self, sequence: Sequence) -> bool:
-        index = sequence.launched // self.pool.block_size
-        return index == len(sequence.blocks) or not self.pool.is_writable(sequence.blocks[index])
-
-    def _add_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
-        if self._needs_block(sequence):
-            (block,) = self.pool.allocate(1)
-            if sequence.launched % self.pool.block_size:
-                # Choices share their prompt's last block until they write. The step now holds it.
-                step.copies.append((sequence.blocks.pop(), block))
-            sequence.blocks.append(block)
-        fed_from = sequence.draw_row if sequence.awaits_token else None
-        start, count = sequence.launched, min(sequence.tokens_due, budget)
-        draws: tuple[Sequence, ...] = ()
-        if count == sequence.tokens_due:
-            at_first_token = start + count == sequence.group.prompt_len
-            draws = (sequence, *sequence.followers) if at_first_token else (sequence,)
-        step.chunks.append(Chunk(sequence, start, start + count, draws, fed_from))
-        sequence.launched += count
-        sequence.steps_in_flight += 1
-        return count
-
-    def _sealed(self, step: Step) -> Step:
-        step.chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
-        for row, sequence in enumerate(each for chunk in step.chunks for each in chunk.draws):
-            sequence.draw_row = row
+    def _schedule(self, num_reserved: int) -> SchedulerOutput | None:
+        ready = self._preempt_until_fit()
+        if ready is None:
+            return None
+        step, budget = SchedulerOutput(), self._max_num_tokens - num_reserved
+        for sequence in sorted(ready, key=lambda sequence: sequence.num_new_tokens > 1):
+            if budget:
+                budget -= self._add_to_step(step, sequence, budget)
+        num_seqs = self._count_seqs() + num_reserved
+        while self.waiting and (admitted := self._admit(num_seqs, budget)):
+            num_seqs += admitted.num_seqs
+            if admitted.status == "running" and not admitted.needs_mask:
+                budget -= self._add_to_step(step, admitted, budget)
+        lacks_room = bool(self.waiting) and budget > 0
+        if lacks_room and self._preempt_overdue() and not step.sequences:
+            return self._schedule(num_reserved)
+        if not step.sequences:
+            return None
+        step.sequences.sort(key=lambda scheduled: len(scheduled.token_ids) > 1)
         self._steps_in_flight += 1
         return step
 
-    def _admit(self, seats: int, budget: int) -> Sequence | None:
+    def _count_seqs(self) -> int:
+        """The places taken in the batch. A group's choices that wait for masks count as one."""
+        masked_groups = {sequence.group for sequence in self.running if sequence.needs_mask}
+        others = [sequence for sequence in self.running + self.loading if not sequence.needs_mask]
+        return len(masked_groups) + sum(sequence.num_seqs for sequence in others)
+
+    def _preempt_until_fit(self) -> list[Sequence] | None:
+        """The running sequences that the next step takes, or None if it must wait for the last."""
+        while True:
+            batch = [sequence for sequence in self.running if not sequence.needs_mask]
+            ready = list(filter(_can_continue, batch[: self._max_batch_size]))
+            if any(seq.input_pending and seq.group.needs_output_ids for seq in ready):
+                return None
+            if sum(map(self._num_new_blocks, ready)) <= self.pool.num_available:
+                return ready
+            if self._steps_in_flight:
+                return None  # a victim's blocks could not be reused before that step ends
+            if not self._preempt_overdue():
+                self.preemptions += 1
+                self.requeue(self.running[-1])
+
+    def _preempt_overdue(self) -> bool:
+        """Preempt the sequences that a slow guide holds up. Return whether there were any."""
+        overdue = [seq for seq in self.running if seq.group.masks_overdue and seq.needs_mask]
+        for sequence in overdue:
+            self.preemptions += 1
+            self._set_status(sequence, "waiting_for_mask")
+            self._release_blocks(sequence)
+        return bool(overdue)
+
+    def _num_new_blocks(self, sequence: Sequence) -> int:
+        end = sequence.num_scheduled_tokens + sequence.num_new_tokens
+        num_missing = self.pool.blocks_for(end) - len(sequence.block_table)
+        return num_missing + 1 if self._must_copy_on_write(sequence) else num_missing
+
+    def _must_copy_on_write(self, sequence: Sequence) -> bool:
+        """Choices share their prompt's last block until they write to it."""
+        index, offset = divmod(sequence.num_scheduled_tokens, self.pool.block_size)
+        return offset > 0 and not self.pool.is_writable(sequence.block_table[index])
+
+    def _add_to_step(self, step: SchedulerOutput, sequence: Sequence, budget: int) -> int:
+        """Return how many tokens of the budget it takes."""
+        table, num_new_tokens = sequence.block_table, sequence.num_new_tokens
+        start, count = sequence.num_scheduled_tokens, min(num_new_tokens, budget)
+        end = start + count
+        if self._must_copy_on_write(sequence):
+            index = start // self.pool.block_size
+            (copy,) = self.pool.allocate(1)
+            step.blocks_to_copy.append(
+                (table[index], copy)
+            )  # the step keeps the source's reference
+            table[index] = copy
+        num_blocks = self.pool.blocks_for(end)
+        if num_blocks > len(table):
+            table += self.pool.allocate(num_blocks - len(table))
+        child_ids: tuple[int, ...] = ()
+        if end == sequence.group.prompt_len:
+            child_ids = tuple(child.seq_id for child in sequence.children)
+        step.sequences.append(
+            ScheduledSequence(
+                seq_id=sequence.seq_id,
+                token_ids=[0] if sequence.input_pending else sequence.token_ids[start:end],
+                start=start,
+                block_table=table[:num_blocks],
+                num_logits=1 if count == num_new_tokens else 0,
+                child_ids=child_ids,
+                input_pending=sequence.input_pending,
+            )
+        )
+        sequence.num_scheduled_tokens = end
+        sequence.steps_in_flight += 1
+        return count
+
+    def _admit(self, num_seqs: int, budget: int) -> Sequence | None:
         """Give the first waiting sequence blocks for all its tokens, if everything fits."""
         sequence, pool = self.waiting[0], self.pool
         group, length = sequence.group, len(sequence.token_ids)
-        if seats >= self._max_batch_size:
+        if num_seqs >= self._max_batch_size:
             return None
-        if group.lease is None and not budget:
+        # The last token is always computed, because the next one is sampled from its logits.
+        num_reusable = (length - 1) // pool.block_size if self._uses_cache(group) else 0
+        prefix = pool.find_prefix(sequence.block_hashes(0, num_reusable, pool.block_size))
+        num_cached = len(prefix) * pool.block_size
+        source, num_matched = self._match_source(sequence, num_cached)
+        if source is None and not budget:
             return None
-        # The last token is always computed: its output is the next token's distribution.
-        reusable = (length - 1) // pool.block_size if self._caches(group) else 0
-        prefix = pool.find_prefix(sequence.digests(0, reusable, pool.block_size))
-        computes_image = group.lease is None and len(prefix) * pool.block_size < group.images_end
-        if (
-            computes_image and not group.embeddings
-        ):  # it had counted on a pull, or has been preempted since
-            self._move(sequence, "parked")
-            self.parked.append(group)
+        if num_cached + num_matched < group.images_end and not group.embeddings:
+            # It had counted on a KV source for its images, or has been preempted since.
+            self._set_status(sequence, "waiting_for_encoder")
+            self.needing_encoder.append(group)
             return None
-        fresh = pool.blocks_for(length) - len(prefix)
-        # One spare block for each resident, or admission would soon be undone by preemption.
-        spare = 0 if group.request.phase == "prefill" else seats
-        if fresh + spare > pool.available_beside(prefix):
+        num_new_blocks = pool.blocks_for(length) - len(prefix)
+        # Without a spare block for each running sequence, preemption would soon undo this.
+        num_spare = 0 if group.request.phase == "prefill" else num_seqs
+        if num_new_blocks + num_spare > pool.num_available_beside(prefix):
             return None
-        sequence.blocks = pool.hold(prefix) + pool.allocate(fresh)
-        sequence.stored_blocks = len(prefix)
-        sequence.computed = sequence.launched = len(prefix) * pool.block_size
-        if group.found_tokens is None:
-            group.found_tokens = sequence.computed
-        self._move(sequence, "running" if group.lease is None else "transferring")
+        sequence.block_table = pool.hold(prefix) + pool.allocate(num_new_blocks)
+        sequence.num_cached_blocks = len(prefix)
+        sequence.num_computed_tokens = sequence.num_scheduled_tokens = num_cached
+        if group.local_cached_tokens is None:
+            group.local_cached_tokens = num_cached
+        self.admitted.append(group)
+        if source is None:
+            self._set_status(sequence, "running")
+        else:
+            self._set_status(sequence, "loading")
+            end = num_cached + num_matched
+            source.load(sequence, num_cached, end, partial(self._end_load, sequence, end))
         return sequence
 
-    def _advance(self, sequence: Sequence, computed: int) -> None:
-        sequence.computed = computed
+    def _match_source(self, sequence: Sequence, start: int) -> tuple[KVSource | None, int]:
+        for source in self.kv_sources:
+            num_tokens = source.num_matched_tokens(sequence, start)
+            if num_tokens is not None:
+                return source, num_tokens
+        return None, 0
+
+    def _end_load(self, sequence: Sequence, end: int, succeeded: bool) -> None:
+        if sequence.status == "finished":
+            return
+        if succeeded:
+            self._set_status(sequence, "running")
+            self.mark_computed(sequence, end)
+        else:
+            self.requeue(sequence)
+
+    def _cache_blocks(self, sequence: Sequence, start: int, end: int) -> None:
         group, size = sequence.group, self.pool.block_size
-        start, end = sequence.stored_blocks, computed // size
-        if start < end and self._caches(group):
-            self.pool.store(
-                sequence.blocks[start:end],
-                sequence.digests(start, end, size),
-                sequence.token_ids[start * size : end * size],
-                sequence.digests(start - 1, start, size)[0] if start else None,
-                group.request.cache_salt,
-                # The router sees prompts unexpanded, so it could only misread what follows.
-                max(group.images[0].start // size - start, 0) if group.images else None,
-            )
-            sequence.stored_blocks = end
-        if sequence.followers and computed >= group.prompt_len:
-            self._fork(sequence)
+        num_published = None
+        if group.images:
+            # The router sees prompts unexpanded, so it would misread an image's blocks.
+            num_published = max(group.images[0].start // size - start, 0)
+        self.pool.cache_full_blocks(
+            sequence.block_table[start:end],
+            sequence.block_hashes(start, end, size),
+            sequence.token_ids[start * size : end * size],
+            sequence.block_hashes(start - 1, start, size)[0] if start else None,
+            group.request.cache_salt,
+            num_published,
+        )
+        sequence.num_cached_blocks = end
 
-    def _fork(self, leader: Sequence) -> None:
-        length = leader.group.prompt_len
-        for follower in leader.followers:
-            follower.blocks = self.pool.hold(leader.blocks[: self.pool.blocks_for(length)])
-            follower.stored_blocks = length // self.pool.block_size
-            follower.share_digests(leader, follower.stored_blocks)
-            follower.computed = follower.launched = length
-            self._move(follower, "running")
-        leader.followers = []
+    def _fork(self, parent: Sequence) -> None:
+        length = parent.group.prompt_len
+        for child in parent.children:
+            child.block_table = self.pool.hold(parent.block_table[: self.pool.blocks_for(length)])
+            child.num_cached_blocks = length // self.pool.block_size
+            child.share_block_hashes(parent, child.num_cached_blocks)
+            child.num_computed_tokens = child.num_scheduled_tokens = length
+            self._set_status(child, "running")
+        parent.children = []
 
-    def _caches(self, group: SequenceGroup) -> bool:
+    def _uses_cache(self, group: SequenceGroup) -> bool:
         return self._prefix_caching and not group.request.probe
 
-    def _move(self, sequence: Sequence, state: SequenceState) -> None:
-        queues: dict[SequenceState, MutableSequence[Sequence]] = {
-            "waiting": self.waiting,
-            "transferring": self.transferring,
-            "running": self.running,
-        }
-        if sequence.state in queues:
-            queues[sequence.state].remove(sequence)
-        if state == "waiting":
+    def _set_status(self, sequence: Sequence, status: SequenceStatus) -> None:
+        if sequence.status in self._queues:
+            self._queues[sequence.status].remove(sequence)
+        if status == "waiting":
             self.waiting.appendleft(sequence)
-        elif state in queues:
-            queues[state].append(sequence)
-        sequence.state = state
+        elif status in self._queues:
+            self._queues[status].append(sequence)
+        sequence.status = status
 
     def _release_blocks(self, sequence: Sequence) -> None:
         # NIXL is not ordered with the device's queue, so a block in flight must not be reused.
-        if not sequence.steps_in_flight:
-            self.pool.release(sequence.blocks)
-            sequence.blocks = []
+        if sequence.steps_in_flight:
+            return
+        self.pool.release(sequence.block_table)
+        sequence.block_table = []
+        if sequence.status == "finished":
+            self.sequences.pop(sequence.seq_id, None)
 
 
-def _can_go_on(sequence: Sequence) -> bool:
-    """False while a step in flight draws its last token, or computes the prompt it must share."""
+def _can_continue(sequence: Sequence) -> bool:
+    """False while a step in flight samples its last token, or computes the prompt to be shared."""
     group = sequence.group
-    if sequence.followers and sequence.launched >= group.prompt_len:
+    if sequence.children and sequence.num_scheduled_tokens >= group.prompt_len:
         return False
-    return sequence.launched + 1 - group.prompt_len < group.output_limit
+    return sequence.num_scheduled_tokens + 1 - group.prompt_len < group.max_tokens

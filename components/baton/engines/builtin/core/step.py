@@ -1,38 +1,53 @@
-"""What the scheduler asks of the model, and what comes back. No tensors."""
+"""What the scheduler asks of the executor, and what comes back."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Protocol
+
+from msgspec import Struct
 
 from baton.contract import Failure, Logprobs
 from baton.engines.builtin.core.sequence import Sequence
 
 
-class Chunk(NamedTuple):
-    """Compute a sequence's tokens from `start` to `end`, then draw a token for each of `draws`."""
+class ScheduledSequence(Struct, frozen=True):
+    """One sequence's part of a step: consecutive tokens whose KV cache is to be computed."""
 
-    sequence: Sequence
-    start: int
-    end: int
-    draws: tuple[Sequence, ...]
-    fed_from: int | None  # the previous step's draw that is this chunk's one token
+    seq_id: int
+    token_ids: list[int]
+    start: int  # the position of the first of them
+    block_table: list[int]  # the blocks that hold the positions up to `end`
+    num_logits: int = 0  # for how many of its last tokens
+    child_ids: tuple[int, ...] = ()  # other choices, which sample from the same logits
+    # Its one token is a placeholder for the token that the previous step is still sampling.
+    input_pending: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
 
 
-@dataclass
-class Step:
-    chunks: list[Chunk] = field(default_factory=list)  # those of one token first
-    copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, done first
+class SchedulerOutput(Struct, frozen=True):
+    """One step. It is plain data, so it can be encoded and sent to another process."""
+
+    sequences: list[ScheduledSequence] = []  # those with one token come first
+    blocks_to_copy: list[tuple[int, int]] = []  # (source, target), before the forward pass
 
 
-class SampledToken(NamedTuple):
+class SampledToken(Struct, frozen=True):
     token_id: int
     logprobs: Logprobs | None = None
-    failure: Failure | None = None  # then the token means nothing
+    failure: Failure | None = None  # if set, the token means nothing
 
 
-class Launched(Protocol):
-    def wait(self) -> list[SampledToken]:
-        """One result for each draw, in order. All the step's writes are then complete."""
+# By sequence id, tokens for consecutive positions. The first follows the first row of logits.
+ModelOutput = dict[int, list[SampledToken]]
 
 
-class Runner(Protocol):
-    def launch(self, step: Step) -> Launched: ...
+class PendingOutput(Protocol):
+    def wait(self) -> ModelOutput:
+        """When this returns, all of the step's writes to the KV cache are complete."""
+
+
+class Executor(Protocol):
+    def execute(self, step: SchedulerOutput, sequences: Mapping[int, Sequence]) -> PendingOutput:
+        """Launch a step. `sequences` supplies their sampling state and image embeddings, by id."""

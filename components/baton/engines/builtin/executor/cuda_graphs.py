@@ -6,7 +6,10 @@ from collections.abc import Sequence
 import torch
 from tqdm import tqdm
 
-from baton.engines.builtin.executor.batch import Batch, Span, pack
+from baton.arithmetic import ceil_div
+from baton.engines.builtin.core import ScheduledSequence
+from baton.engines.builtin.executor.batch import Batch, pack
+from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.executor.staging import staged
 from baton.engines.builtin.models.decoder import Decoder
 
@@ -20,14 +23,14 @@ def graph_sizes(max_batch_size: int) -> list[int]:
 
 
 class DecodeGraphs:
-    def __init__(self, decoder: Decoder, cache: torch.Tensor, max_batch_size: int) -> None:
-        self._block_size = cache.shape[4]
+    def __init__(self, model: Decoder, cache: KVCache, max_batch_size: int) -> None:
+        self._block_size = cache.spec.block_size
         self._sizes = graph_sizes(max_batch_size)
-        self.largest = self._sizes[-1]
-        longest_table = -(-decoder.config.context // self._block_size)
-        capacity = len(pack([], self._block_size, self.largest)) + self.largest * longest_table
-        self._input = torch.zeros(capacity, dtype=torch.int32, device=decoder.device)
-        self._output = cache.new_empty(self.largest, decoder.config.hidden_size)
+        self.max_batch_size = largest = self._sizes[-1]
+        max_table_len = ceil_div(model.config.max_model_len, self._block_size)
+        capacity = len(pack([], self._block_size, largest)) + largest * max_table_len
+        self._input = torch.zeros(capacity, dtype=torch.int32, device=model.device)
+        self._output = model.embed_tokens.new_empty(largest, model.config.hidden_size)
         self._graphs: dict[int, tuple[Batch, torch.cuda.CUDAGraph]] = {}
         memory_pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
@@ -37,18 +40,18 @@ class DecodeGraphs:
             self._write([], size)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                decoder.hidden_states(batch, cache)  # cuBLAS sets itself up on first use
+                model(batch, cache)  # cuBLAS sets itself up on first use
                 # Other threads, NIXL's among them, may call CUDA meanwhile.
                 graph.capture_begin(memory_pool, capture_error_mode="thread_local")
-                self._output[:size] = decoder.hidden_states(batch, cache)
+                self._output[:size] = model(batch, cache)
                 graph.capture_end()
             stream.synchronize()
             self._graphs[size] = batch, graph
 
-    def load(self, spans: Sequence[Span]) -> Batch:
-        """Put spans of one token each into the graphs' input."""
-        size = self._sizes[bisect.bisect_left(self._sizes, len(spans))]
-        self._write(spans, size)
+    def load(self, sequences: Sequence[ScheduledSequence]) -> Batch:
+        """Put sequences with one token each into the graphs' input."""
+        size = self._sizes[bisect.bisect_left(self._sizes, len(sequences))]
+        self._write(sequences, size)
         return self._graphs[size][0]
 
     def replay(self, batch: Batch) -> torch.Tensor:
@@ -56,6 +59,8 @@ class DecodeGraphs:
         self._graphs[len(batch.query_lens)][1].replay()
         return self._output
 
-    def _write(self, spans: Sequence[Span], size: int) -> None:
-        packed = staged(pack(spans, self._block_size, size - len(spans)), self._input.device)
+    def _write(self, sequences: Sequence[ScheduledSequence], size: int) -> None:
+        packed = staged(
+            pack(sequences, self._block_size, size - len(sequences)), self._input.device
+        )
         self._input[: len(packed)].copy_(packed, non_blocking=True)

@@ -42,23 +42,25 @@ def describe(device: torch.device) -> str:
     return "cpu"
 
 
-def pool_size(options: BuiltinOptions, device: torch.device, block_bytes: int, useful: int) -> int:
+def pool_size(
+    options: BuiltinOptions, device: torch.device, block_bytes: int, max_useful: int
+) -> int:
     """Call it after the largest step has run, so that the memory for activations is taken.
 
-    `useful` is as many blocks as a full batch could fill.
+    `max_useful` is as many blocks as a full batch could fill.
     """
-    room = _free_bytes(options, device)
+    free_bytes = _free_bytes(options, device)
     if options.num_blocks is not None:
         blocks = options.num_blocks
     elif device.type == "cuda":
-        blocks = int(room * options.free_gpu_memory_fraction) // block_bytes
+        blocks = int(free_bytes * options.free_gpu_memory_fraction) // block_bytes
     else:
-        blocks = min(useful, min(DEFAULT_CPU_POOL_BYTES, room // 2) // block_bytes)
+        blocks = min(max_useful, min(DEFAULT_CPU_POOL_BYTES, free_bytes // 2) // block_bytes)
     needed = max(blocks, 1) * block_bytes
-    if needed > room or blocks < 1:
+    if needed > free_bytes or blocks < 1:
         raise StartError(
             f"the KV cache does not fit on {device}: it needs {needed / 2**30:,.2f} GiB, and "
-            f"{room / 2**30:,.2f} GiB are left for this worker; lower --num-kv-blocks or "
+            f"{free_bytes / 2**30:,.2f} GiB are left for this worker; lower --num-kv-blocks or "
             "--max-num-tokens, or use a smaller model"
         )
     return blocks

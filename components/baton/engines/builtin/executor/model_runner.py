@@ -1,135 +1,147 @@
-"""Puts a scheduled step on the device. Nothing here waits for the device until `wait`."""
+"""Runs a step on the device. Nothing here waits for the device until the output is asked for."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from baton.contract import Failure
-from baton.engines.builtin.core.step import Chunk, SampledToken, Step
-from baton.engines.builtin.executor.batch import Batch, Span
+from baton.engines.builtin.core import (
+    ModelOutput,
+    SampledToken,
+    ScheduledSequence,
+    SchedulerOutput,
+    Sequence,
+)
+from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.cuda_graphs import DecodeGraphs
+from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.executor.staging import Download, upload
-from baton.engines.builtin.models.decoder import Decoder, ImageRows
-from baton.engines.builtin.sampling.logits_processing import Draw, steer
+from baton.engines.builtin.models.decoder import Decoder, ImageEmbeddings
+from baton.engines.builtin.sampling.logits_processing import SampleRow, process_logits
 from baton.engines.builtin.sampling.noise import noise_key
 from baton.engines.builtin.sampling.sampler import LogprobTable, is_greedy, read_logprobs, sample
 
 _NO_TOKEN = Failure(
     "internal",
-    "the logits are NaN or all -inf: the model overflows its dtype, or a processor bad_words all",
+    "the logits are NaN or all -inf: the model overflows its dtype, or a processor bans all",
 )
 
 
 @dataclass(frozen=True)
-class LaunchedStep:
+class _PendingOutput:
     download: Download
+    seq_ids: list[int]  # for each sampled row
     logprob_rows: dict[int, int]
     failures: dict[int, Failure]
 
-    def wait(self) -> list[SampledToken]:
+    def wait(self) -> ModelOutput:
         token_ids, usable, *tables = self.download.wait()
         logprobs = read_logprobs(self.logprob_rows, *tables) if tables else {}
-        return [
-            SampledToken(
-                token_id,
-                logprobs.get(row),
-                self.failures.get(row, None if usable[row] else _NO_TOKEN),
-            )
-            for row, token_id in enumerate(token_ids)
-        ]
+        output: ModelOutput = {}
+        for row, seq_id in enumerate(self.seq_ids):
+            failure = self.failures.get(row, None if usable[row] else _NO_TOKEN)
+            token = SampledToken(token_ids[row], logprobs.get(row), failure)
+            output.setdefault(seq_id, []).append(token)
+        return output
 
 
 class ModelRunner:
-    def __init__(
-        self, decoder: Decoder, cache: torch.Tensor, graphs: DecodeGraphs | None = None
-    ) -> None:
-        self._decoder = decoder
+    def __init__(self, model: Decoder, cache: KVCache, graphs: DecodeGraphs | None = None) -> None:
+        self._model = model
         self._cache = cache
         self._graphs = graphs
-        self._device = decoder.device
-        self._last_drawn = torch.empty(0, dtype=torch.int64, device=self._device)
+        self._device = model.device
+        # The tokens of the last step that sampled any, on the device, and each sequence's row.
+        self._last_sampled = torch.empty(0, dtype=torch.int64, device=self._device)
+        self._last_rows: dict[int, int] = {}
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> LaunchedStep:
-        for source, target in step.copies:
-            self._cache[target].copy_(self._cache[source])
-        if not self._cache.is_cuda:
-            self._wipe_new_blocks(step.chunks)
-        hidden = self._forward(step.chunks)
-        draws, rows, row = [], [], -1
-        for chunk in step.chunks:
-            row += chunk.end - chunk.start
-            for sequence in chunk.draws:
-                draws.append(Draw(sequence, chunk.end))
-                rows.append(row)
-        if not draws:
-            nothing = self._last_drawn[:0]
-            return LaunchedStep(Download(self._device, nothing, nothing), {}, {})
-        logits = self._decoder.weights.head(hidden[upload(rows, np.int64, self._device)])
-        return self._draw(logits, draws)
+    def execute(self, step: SchedulerOutput, sequences: Mapping[int, Sequence]) -> _PendingOutput:
+        hidden_states = self.forward(step, self._image_embeddings(step, sequences))
+        rows, token_indices, num_tokens = [], [], 0
+        for scheduled in step.sequences:
+            num_tokens += len(scheduled.token_ids)
+            for back in reversed(range(scheduled.num_logits)):
+                for seq_id in (scheduled.seq_id, *scheduled.child_ids):
+                    rows.append(SampleRow(sequences[seq_id], scheduled.end - back))
+                    token_indices.append(num_tokens - 1 - back)
+        if not rows:
+            nothing = self._last_sampled[:0]
+            return _PendingOutput(Download(self._device, nothing, nothing), [], {}, {})
+        logits = self._model.lm_head(hidden_states[upload(token_indices, np.int64, self._device)])
+        return self._sample(logits, rows)
 
-    def _wipe_new_blocks(self, chunks: list[Chunk]) -> None:
-        """Plain attention multiplies the rest of a block by zero, which an old NaN survives."""
-        size = self._cache.shape[4]
-        for chunk in chunks:
-            index, filled = divmod(chunk.end, size)
-            if filled and chunk.start <= index * size:
-                self._cache[chunk.sequence.blocks[index]].zero_()
+    def forward(self, step: SchedulerOutput, images: ImageEmbeddings | None = None) -> torch.Tensor:
+        """Write the step's KV cache, and return the hidden state of each of its tokens."""
+        blocks, scheduled, graphs = self._cache.blocks, step.sequences, self._graphs
+        for source, target in step.blocks_to_copy:
+            blocks[target].copy_(blocks[source])
+        if self._device.type == "cpu":
+            self._zero_new_blocks(scheduled)
+        only_decodes = len(scheduled[-1].token_ids) == 1 and images is None
+        if graphs is not None and len(scheduled) <= graphs.max_batch_size and only_decodes:
+            batch = graphs.load(scheduled)
+            self._fill_pending_inputs(batch, scheduled)
+            return graphs.replay(batch)
+        batch = Batch.of(scheduled, self._cache.spec.block_size, self._device)
+        self._fill_pending_inputs(batch, scheduled)
+        return self._model(batch, self._cache, images)
 
-    def _forward(self, chunks: list[Chunk]) -> torch.Tensor:
-        spans = [
-            # A fed token is not known here yet: `_feed` puts it in on the device.
-            Span(
-                each.sequence.token_ids[each.start : each.end] or [0],
-                each.start,
-                each.sequence.blocks,
-            )
-            for each in chunks
-        ]
-        graphs, images = self._graphs, self._image_rows(chunks)
-        plain_decode = len(spans[-1].token_ids) == 1 and images is None
-        if graphs is not None and len(spans) <= graphs.largest and plain_decode:
-            return graphs.replay(self._feed(graphs.load(spans), chunks))
-        batch = Batch.of(spans, self._cache.shape[4], self._device)
-        return self._decoder.hidden_states(self._feed(batch, chunks), self._cache, images)
+    def _zero_new_blocks(self, sequences: list[ScheduledSequence]) -> None:
+        """The torch backend multiplies the rest of a block by zero, which an old NaN survives."""
+        block_size = self._cache.spec.block_size
+        for scheduled in sequences:
+            index, num_filled = divmod(scheduled.end, block_size)
+            if num_filled and scheduled.start <= index * block_size:
+                self._cache.blocks[scheduled.block_table[index]].zero_()
 
-    def _image_rows(self, chunks: list[Chunk]) -> ImageRows | None:
+    def _fill_pending_inputs(self, batch: Batch, sequences: list[ScheduledSequence]) -> None:
+        """Copy the previous step's tokens on the device, so that the host need not wait."""
+        targets = [row for row, scheduled in enumerate(sequences) if scheduled.input_pending]
+        if targets:
+            sources = [self._last_rows[sequences[row].seq_id] for row in targets]
+            target_rows, source_rows = upload([targets, sources], np.int64, self._device)
+            batch.token_ids.index_copy_(0, target_rows, self._last_sampled[source_rows].int())
+
+    def _image_embeddings(
+        self, step: SchedulerOutput, sequences: Mapping[int, Sequence]
+    ) -> ImageEmbeddings | None:
         indices: list[int] = []
         pieces, offset = [], 0
-        for sequence, start, end, _, _ in chunks:
-            group = sequence.group
+        for scheduled in step.sequences:
+            group, start = sequences[scheduled.seq_id].group, scheduled.start
             if start < group.images_end:
-                for (_, _, positions), rows in zip(group.images, group.embeddings, strict=True):
-                    first, last = bisect_left(positions, start), bisect_left(positions, end)
-                    indices += (offset + each - start for each in positions[first:last])
-                    pieces.append(rows[first:last])
-            offset += end - start
+                for image, embeddings in zip(group.images, group.embeddings, strict=True):
+                    first = bisect_left(image.positions, start)
+                    last = bisect_left(image.positions, scheduled.end)
+                    indices += (offset + at - start for at in image.positions[first:last])
+                    pieces.append(embeddings[first:last])
+            offset += len(scheduled.token_ids)
         if not indices:
             return None
-        embeddings = torch.cat(pieces)
-        if self._cache.is_cuda:
-            embeddings = embeddings.pin_memory().to(self._device, non_blocking=True)
-        return ImageRows(upload(indices, np.int64, self._device), embeddings)
+        joined = torch.cat(pieces)
+        if self._device.type == "cuda":
+            joined = joined.pin_memory().to(self._device, non_blocking=True)
+        return ImageEmbeddings(upload(indices, np.int64, self._device), joined)
 
-    def _feed(self, batch: Batch, chunks: list[Chunk]) -> Batch:
-        fed = [(row, each.fed_from) for row, each in enumerate(chunks) if each.fed_from is not None]
-        if fed:
-            targets, sources = upload(list(zip(*fed, strict=True)), np.int64, self._device)
-            batch.token_ids.index_copy_(0, targets, self._last_drawn[sources].int())
-        return batch
-
-    def _draw(self, logits: torch.Tensor, draws: list[Draw]) -> LaunchedStep:
-        settings = [draw.sequence.group.request.sampling for draw in draws]
+    def _sample(self, logits: torch.Tensor, rows: list[SampleRow]) -> _PendingOutput:
+        params = [row.sequence.group.request.sampling for row in rows]
         keys = [
-            None if is_greedy(each) else noise_key(sequence.group.seed, sequence.choice, position)
-            for each, (sequence, position) in zip(settings, draws, strict=True)
+            None if is_greedy(sampling) else noise_key(seq.group.seed, seq.choice, position)
+            for sampling, (seq, position) in zip(params, rows, strict=True)
         ]
-        logprobs = LogprobTable.of(logits, settings)
-        logits, failures = steer(logits, draws)
-        self._last_drawn = sample(logits, settings, keys)
-        tables = () if logprobs is None else logprobs.lookup(self._last_drawn)
-        usable = logits.gather(1, self._last_drawn[:, None])[:, 0] > -torch.inf  # NaN is not
-        download = Download(self._device, self._last_drawn, usable, *tables)
-        return LaunchedStep(download, {} if logprobs is None else logprobs.rows, failures)
+        logprobs = LogprobTable.of(logits, params)
+        logits, failures = process_logits(logits, rows)
+        sampled = sample(logits, params, keys)
+        seq_ids = [row.sequence.seq_id for row in rows]
+        self._last_sampled = sampled
+        self._last_rows = {seq_id: row for row, seq_id in enumerate(seq_ids)}
+        tables = () if logprobs is None else logprobs.lookup(sampled)
+        usable = logits.gather(1, sampled[:, None])[:, 0] > -torch.inf  # false for NaN too
+        download = Download(self._device, sampled, usable, *tables)
+        return _PendingOutput(
+            download, seq_ids, {} if logprobs is None else logprobs.rows, failures
+        )

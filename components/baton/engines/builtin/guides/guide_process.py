@@ -31,7 +31,7 @@ class NoProcessError(Exception):
     """The system, or the server, gives no further process."""
 
 
-class MaskOrder(NamedTuple):
+class MaskRequest(NamedTuple):
     guide: Guide | None  # None goes on with the last one
     new_tokens: dict[int, list[int]]  # by choice, since its last mask
 
@@ -55,9 +55,9 @@ class GuideProcess:
             raise TimeoutError(f"the guide server did not answer within {START_SECONDS} s")
         self._process = psutil.Process(self._receive())
 
-    def ask(self, order: MaskOrder, on_overdue: Callable[[], None]) -> MaskReply:
+    def ask(self, request: MaskRequest, on_overdue: Callable[[], None]) -> MaskReply:
         self.reusable = False
-        self._connection.send(order)
+        self._connection.send(request)
         if not self._connection.poll(OVERDUE_SECONDS):
             on_overdue()
         reply: MaskReply = self._receive()

@@ -21,7 +21,7 @@ import psutil
 from baton.contract import Guide
 from baton.contract.background import start_thread
 from baton.engines.builtin.guides.grammar import Grammar, GrammarCompiler, GuideError
-from baton.engines.builtin.guides.guide_process import MaskOrder, MaskReply
+from baton.engines.builtin.guides.guide_process import MaskReply, MaskRequest
 
 # llguidance recurses along a guide's references, and the usual 8 MiB end in a segmentation fault.
 _STACK_BYTES = 2**29
@@ -73,7 +73,7 @@ def _run_child(connection: Connection, compiler: GrammarCompiler, memory_bytes: 
     def serve() -> None:
         _limit_memory(memory_bytes)  # now, so that this thread's stack does not count
         with contextlib.suppress(EOFError, ConnectionError, MemoryError):
-            _answer_orders(connection, compiler)
+            _serve_requests(connection, compiler)
         os._exit(0)
 
     def fail(error: BaseException) -> None:
@@ -100,21 +100,21 @@ def _limit_memory(memory_bytes: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _answer_orders(connection: Connection, compiler: GrammarCompiler) -> None:
+def _serve_requests(connection: Connection, compiler: GrammarCompiler) -> None:
     reusable_below = _peak_kib() + _REUSABLE_GROWTH_KIB
     connection.send(os.getpid())
     while True:
-        order: MaskOrder = connection.recv()
+        request: MaskRequest = connection.recv()
         masks, problem = [], None
-        if order.guide is not None:
+        if request.guide is not None:
             signal.setitimer(signal.ITIMER_PROF, _CREDIT_SECONDS)
         elif credit := _credit():
             earned = min(credit + _CREDIT_SECONDS_PER_TOKEN, _CREDIT_SECONDS)
             signal.setitimer(signal.ITIMER_PROF, earned)
         try:
-            if order.guide is not None:
-                choices = _Choices(compiler, order.guide)
-            masks = choices.masks_after(order.new_tokens)
+            if request.guide is not None:
+                choices = _Choices(compiler, request.guide)
+            masks = choices.masks_after(request.new_tokens)
         except GuideError as error:
             problem = str(error)
         reusable = _credit() > 0 and _peak_kib() < reusable_below

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from baton.contract import Failure
 from baton.contract.background import DaemonPool
-from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
+from baton.engines.builtin.core import Sequence, SequenceGroup
 from baton.engines.builtin.guides import guide_process
 from baton.engines.builtin.guides.guide_process import (
     GuideProcess,
     GuideProcesses,
-    MaskOrder,
     MaskReply,
+    MaskRequest,
 )
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class MasksReady(NamedTuple):
 
 
 class MasksOverdue(NamedTuple):
-    """An order has taken long, and is still being worked on."""
+    """The masks have taken long, and are still being computed."""
 
     group: SequenceGroup
 
@@ -38,7 +38,7 @@ Post = Callable[[MasksReady | MasksOverdue], None]
 
 
 class StructuredOutputManager:
-    """Call it on the engine's thread. Each order is answered by a post, unless its group ends."""
+    """Use it on the engine's thread. Each request gets a `MasksReady`, unless its group ends."""
 
     def __init__(self, processes: GuideProcesses, post: Post) -> None:
         self._processes = processes
@@ -48,10 +48,10 @@ class StructuredOutputManager:
 
     @property
     def queued(self) -> list[SequenceGroup]:
-        """The jobs that wait for another guided group to end."""
+        """The groups that wait for another guided group to end."""
         return list(self._clients)[self._processes.capacity :]
 
-    def order(self, group: SequenceGroup, sequences: list[Sequence]) -> None:
+    def request_masks(self, group: SequenceGroup, sequences: list[Sequence]) -> None:
         if group not in self._clients:
             client = _GuideClient(group, self._processes, self._post)
             try:
@@ -60,15 +60,15 @@ class StructuredOutputManager:
                 self._post(MasksReady(group, {}, _NO_PROCESS))
                 return
             self._clients[group] = client
-        self._clients[group].orders.put(sequences)
+        self._clients[group].requests.put(sequences)
 
-    def abandon(self, group: SequenceGroup) -> None:
+    def abort(self, group: SequenceGroup) -> None:
         if client := self._clients.pop(group, None):
             client.stop()
 
     def close(self) -> None:
         for group in list(self._clients):
-            self.abandon(group)
+            self.abort(group)
         self._threads.close()
         self._processes.close()
 
@@ -78,11 +78,11 @@ class _StoppedError(Exception):
 
 
 class _GuideClient:
-    """Passes one group's orders to a process, and the replies back."""
+    """Passes one group's requests for masks to a process, and the replies back."""
 
     def __init__(self, group: SequenceGroup, processes: GuideProcesses, post: Post) -> None:
-        self.orders: Queue[list[Sequence] | None] = Queue()
-        self._job = group
+        self.requests: Queue[list[Sequence] | None] = Queue()
+        self._group = group
         self._processes = processes
         self._post = post
         self._process: GuideProcess | None = None
@@ -96,31 +96,31 @@ class _GuideClient:
             self._stopped = True
             if self._busy and self._process is not None:
                 self._process.kill()
-        self.orders.put(None)
+        self.requests.put(None)
 
     def run(self) -> None:
         try:
-            while (sequences := self.orders.get()) is not None and not self._stopped:
-                ready = self._answer(sequences)
+            while (sequences := self.requests.get()) is not None and not self._stopped:
+                ready = self._compute_masks(sequences)
                 self._post(ready)
                 if ready.failure is not None:
                     break
         except BaseException as error:  # the pool would keep it to itself, and the group would hang
             if not self._stopped:
-                logger.exception("Request %s got no mask", self._job.request.request_id)
+                logger.exception("Request %s got no mask", self._group.request.request_id)
                 failure = Failure("internal", f"following the guide failed: {error!r}")
-                self._post(MasksReady(self._job, {}, failure))
+                self._post(MasksReady(self._group, {}, failure))
         finally:
             if self._process is not None:
                 self._processes.give_back(self._process)
 
-    def _answer(self, sequences: list[Sequence]) -> MasksReady:
+    def _compute_masks(self, sequences: list[Sequence]) -> MasksReady:
         try:
             # A process may have been killed from outside, so only a second death is the guide's.
             reply = self._ask(sequences, fresh=False) or self._ask(sequences, fresh=True)
         except guide_process.NoProcessError as error:
-            logger.warning("Request %s got no process: %s", self._job.request.request_id, error)
-            return MasksReady(self._job, {}, _NO_PROCESS)
+            logger.warning("Request %s got no process: %s", self._group.request.request_id, error)
+            return MasksReady(self._group, {}, _NO_PROCESS)
         except TimeoutError:
             seconds = guide_process.MAX_GUIDE_SECONDS
             return self._refusal(f"the guide takes too long; the limit is {seconds} s a token")
@@ -131,25 +131,25 @@ class _GuideClient:
             )
         if reply.problem is not None:
             return self._refusal(reply.problem)
-        return MasksReady(self._job, dict(zip(sequences, reply.masks, strict=True)))
+        return MasksReady(self._group, dict(zip(sequences, reply.masks, strict=True)))
 
     def _refusal(self, problem: str) -> MasksReady:
-        return MasksReady(self._job, {}, Failure("invalid_request", problem))
+        return MasksReady(self._group, {}, Failure("invalid_request", problem))
 
     def _ask(self, sequences: list[Sequence], fresh: bool) -> MaskReply | None:
         """None if the process has died. A mask follows from the tokens, so another can go on."""
         guide = None
         if self._process is None:
             self._process, self._sent = self._processes.take(fresh), {}
-            guide = self._job.request.sampling.guide
+            guide = self._group.request.sampling.guide
         new_tokens = {}
         for sequence in sequences:  # none of them grows until it has its mask
-            known = self._sent.get(sequence, self._job.answer_start)
+            known = self._sent.get(sequence, self._group.output_start)
             new_tokens[sequence.choice] = sequence.token_ids[known:]
             self._sent[sequence] = len(sequence.token_ids)
         self._set_busy(True)
         try:
-            reply = self._process.ask(MaskOrder(guide, new_tokens), self._report_overdue)
+            reply = self._process.ask(MaskRequest(guide, new_tokens), self._report_overdue)
         except ConnectionError:
             reply = None
         self._set_busy(False)
@@ -159,7 +159,7 @@ class _GuideClient:
         return reply
 
     def _report_overdue(self) -> None:
-        self._post(MasksOverdue(self._job))
+        self._post(MasksOverdue(self._group))
 
     def _set_busy(self, busy: bool) -> None:
         with self._lock:

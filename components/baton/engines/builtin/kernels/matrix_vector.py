@@ -47,15 +47,17 @@ def _matrix_vector(
     INPUT_TILE: tl.constexpr,
 ) -> None:
     outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
-    wanted = outputs < OUTPUTS
-    sums = tl.zeros((OUTPUT_TILE, INPUT_TILE), tl.float32)
+    output_mask = outputs < OUTPUTS
+    acc = tl.zeros((OUTPUT_TILE, INPUT_TILE), tl.float32)
     for start in range(0, INPUTS, INPUT_TILE):
         inputs = start + tl.arange(0, INPUT_TILE)[None, :]
-        inside = inputs < INPUTS
-        homes = weight + outputs[:, None] * INPUTS + inputs
-        weights = tl.load(homes, inside & wanted[:, None], 0.0, eviction_policy="evict_first")
-        sums += weights.to(tl.float32) * tl.load(row + inputs, inside, 0.0).to(tl.float32)
-    totals = tl.sum(sums, 1)
+        input_mask = inputs < INPUTS
+        weight_ptrs = weight + outputs[:, None] * INPUTS + inputs
+        weights = tl.load(
+            weight_ptrs, input_mask & output_mask[:, None], 0.0, eviction_policy="evict_first"
+        )
+        acc += weights.to(tl.float32) * tl.load(row + inputs, input_mask, 0.0).to(tl.float32)
+    sums = tl.sum(acc, 1)
     if bias is not None:
-        totals += tl.load(bias + outputs, wanted, 0.0).to(tl.float32)
-    tl.store(result + outputs, totals, wanted)
+        sums += tl.load(bias + outputs, output_mask, 0.0).to(tl.float32)
+    tl.store(result + outputs, sums, output_mask)

@@ -1,4 +1,4 @@
-"""Causal attention for spans of several tokens, over whatever prefix is cached before them."""
+"""Causal attention for sequences with several tokens, over their cached prefixes too."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.arithmetic import ceil_div
 from baton.engines.builtin.executor.batch import Batch
-from baton.engines.builtin.kernels.paged_softmax import attend_range, is_wide, page_constants
+from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.kernels.online_softmax import (
+    attend_range,
+    attention_constants,
+    needs_small_tiles,
+)
+from baton.engines.builtin.layers.attention import Attention
 
 
 class Tiling(NamedTuple):
@@ -18,80 +25,89 @@ class Tiling(NamedTuple):
 
 
 TILING = Tiling(queries=128, keys=64, warps=4, stages=3)
-WIDE_TILING = Tiling(queries=32, keys=32, warps=4, stages=2)
+SMALL_TILING = Tiling(queries=32, keys=32, warps=4, stages=2)
 
 
 def prefill_attention(
-    qkv: torch.Tensor, pages: torch.Tensor, batch: Batch, first_span: int, output: torch.Tensor
+    layer: Attention,
+    q: torch.Tensor,
+    cache: KVCache,
+    batch: Batch,
+    first_seq: int,
+    output: torch.Tensor,
 ) -> None:
-    """Fill `output` for the spans from `first_span` on. Their keys are in `pages` already."""
-    tiling = WIDE_TILING if is_wide(pages) else TILING
-    lengths = batch.query_lens[first_span:]
-    heads = output.shape[1] // pages.shape[-1]
-    _prefill_attention[(heads, triton.cdiv(max(lengths), tiling.queries), len(lengths))](
-        qkv,
-        pages,
+    """Fill `output` for the sequences from `first_seq` on. Their keys are in the cache already."""
+    tiling = SMALL_TILING if needs_small_tiles(cache) else TILING
+    query_lens = batch.query_lens[first_seq:]
+    grid = (layer.num_heads, ceil_div(max(query_lens), tiling.queries), len(query_lens))
+    _prefill_attention[grid](
+        q,
+        cache.layers[layer.layer_index],
         batch.cu_seqlens_q,
         batch.seq_lens,
-        batch.table_starts,
-        batch.tables,
+        batch.block_table_starts,
+        batch.block_tables,
         output,
-        first_span,
+        first_seq,
         QUERY_TILE=tiling.queries,
         KEY_TILE=tiling.keys,
-        **page_constants(qkv, pages),
+        **attention_constants(layer, q, cache),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
 
 
-@triton.jit(do_not_specialize=["first_span"])
+@triton.jit(do_not_specialize=["first_seq"])
 def _prefill_attention(
-    qkv: tl.tensor,
-    pages: tl.tensor,
+    q: tl.tensor,
+    kv_cache: tl.tensor,
     cu_seqlens_q: tl.tensor,
     seq_lens: tl.tensor,
-    table_starts: tl.tensor,
-    tables: tl.tensor,
+    block_table_starts: tl.tensor,
+    block_tables: tl.tensor,
     output: tl.tensor,
-    first_span: tl.tensor,
+    first_seq: tl.tensor,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    Q_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    POSITION_STRIDE: tl.constexpr,
+    VALUE_OFFSET: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    DIM_TILE: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> None:
-    head, span = tl.program_id(0), first_span + tl.program_id(2)
+    head, seq = tl.program_id(0), first_seq + tl.program_id(2)
     # Late tiles see the most keys, so they start first.
     tile_start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERY_TILE
-    first_row = tl.load(cu_seqlens_q + span)
-    length = tl.load(cu_seqlens_q + span + 1) - first_row
-    if tile_start >= length:
+    first_token = tl.load(cu_seqlens_q + seq)
+    query_len = tl.load(cu_seqlens_q + seq + 1) - first_token
+    if tile_start >= query_len:
         return
-    context_len = tl.load(seq_lens + span)
-    first_position = context_len - length + tile_start
+    seq_len = tl.load(seq_lens + seq)
+    first_position = seq_len - query_len + tile_start
 
-    members, columns = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
-    rows = (first_row + tile_start + members).to(tl.int64)[:, None]
-    inside = (tile_start + members < length)[:, None] & (columns < DIM)
-    queries = tl.load(qkv + (rows * (GROUP + 2) * KV_HEADS + head) * DIM + columns, inside, 0.0)
+    rows, columns = tl.arange(0, QUERY_TILE), tl.arange(0, HEAD_TILE)[None, :]
+    tokens = (first_token + tile_start + rows).to(tl.int64)[:, None]
+    mask = (tile_start + rows < query_len)[:, None] & (columns < HEAD_SIZE)
+    queries = tl.load(q + tokens * Q_STRIDE + head * HEAD_SIZE + columns, mask, 0.0)
 
-    weighted = tl.zeros((QUERY_TILE, DIM_TILE), tl.float32)
-    peak = tl.full((QUERY_TILE,), -float("inf"), tl.float32)
-    total = tl.zeros((QUERY_TILE,), tl.float32)
-    head_pages = pages + head // GROUP * BLOCK_SIZE * DIM
-    table = tables + tl.load(table_starts + span)
-    seen_by_all = first_position // KEY_TILE * KEY_TILE
-    end = tl.minimum(first_position + QUERY_TILE, context_len)
+    acc = tl.zeros((QUERY_TILE, HEAD_TILE), tl.float32)
+    row_max = tl.full((QUERY_TILE,), -float("inf"), tl.float32)
+    row_sum = tl.zeros((QUERY_TILE,), tl.float32)
+    head_cache = kv_cache + head // GROUP_SIZE * HEAD_STRIDE
+    block_table = block_tables + tl.load(block_table_starts + seq)
+    unmasked_end = first_position // KEY_TILE * KEY_TILE
+    end = tl.minimum(first_position + QUERY_TILE, seq_len)
     for masked in tl.static_range(2):
-        weighted, peak, total = attend_range(
-            weighted, peak, total, queries, first_position + members, head_pages, table,
-            seen_by_all if masked else 0, end if masked else seen_by_all, masked,
-            KEY_TILE, BLOCK_STRIDE, BLOCK_SIZE, KV_HEADS, DIM, DIM_TILE, SCALE,
+        acc, row_max, row_sum = attend_range(
+            acc, row_max, row_sum, queries, first_position + rows, head_cache, block_table,
+            unmasked_end if masked else 0, end if masked else unmasked_end, masked, KEY_TILE,
+            BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE, SCALE,
         )  # fmt: skip
-    homes = output + (rows * GROUP * KV_HEADS + head) * DIM + columns
-    tl.store(homes, weighted / total[:, None], inside)
+    output_ptrs = output + (tokens * GROUP_SIZE * NUM_KV_HEADS + head) * HEAD_SIZE + columns
+    tl.store(output_ptrs, acc / row_sum[:, None], mask)

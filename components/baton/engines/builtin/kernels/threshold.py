@@ -12,10 +12,12 @@ _SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 19, torch.float32: 32}
 def least_kept_logit(logits: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
     """`limits` has a row of (temperature, top_k, top_p, ...) for each row of `logits`."""
     rows, width = logits.shape
-    floors = limits.new_empty(rows, 1)
+    thresholds = limits.new_empty(rows, 1)
     tile, bits = min(_TILE, triton.next_power_of_2(width)), _SIGNIFICANT_BITS[logits.dtype]
-    _least_kept[(rows,)](logits, limits, floors, limits.stride(0), width, tile, bits, num_warps=16)
-    return floors
+    _least_kept[(rows,)](
+        logits, limits, thresholds, limits.stride(0), width, tile, bits, num_warps=16
+    )
+    return thresholds
 
 
 @triton.jit
@@ -30,39 +32,41 @@ def _value_of(rank: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _weight_from(
     row: tl.tensor,
-    floor: tl.tensor,
-    peak: tl.tensor,
+    threshold: tl.tensor,
+    row_max: tl.tensor,
     scale: tl.tensor,
     BY_MASS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The number, or the unnormalized probability, of the logits that reach `floor`."""
+    """The number, or the unnormalized probability, of the logits that reach `threshold`."""
     sums = tl.zeros((TILE,), tl.float32)
     for start in range(0, WIDTH, TILE):
         columns = start + tl.arange(0, TILE)
         values = tl.load(row + columns, columns < WIDTH, -float("inf")).to(tl.float32)
-        sums += tl.where(values >= floor, tl.exp((values - peak) * scale) if BY_MASS else 1.0, 0.0)
+        sums += tl.where(
+            values >= threshold, tl.exp((values - row_max) * scale) if BY_MASS else 1.0, 0.0
+        )
     return tl.sum(sums)
 
 
 @triton.jit
-def _highest_floor(
+def _highest_threshold(
     row: tl.tensor,
-    wanted: tl.tensor,
-    peak: tl.tensor,
+    target: tl.tensor,
+    row_max: tl.tensor,
     scale: tl.tensor,
     BY_MASS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor that keeps a weight of `wanted`, one bit of its rank at a time."""
+    """The highest threshold that keeps a weight of `target`, one bit of its rank at a time."""
     rank = tl.zeros((), tl.int64)
     bit = rank + (1 << (BITS - 1))
     for _ in range(BITS):
-        kept = _weight_from(row, _value_of(rank + bit, BITS), peak, scale, BY_MASS, WIDTH, TILE)
-        rank += tl.where(kept >= wanted, bit, 0)
+        kept = _weight_from(row, _value_of(rank + bit, BITS), row_max, scale, BY_MASS, WIDTH, TILE)
+        rank += tl.where(kept >= target, bit, 0)
         bit >>= 1
     return _value_of(rank, BITS)
 
@@ -71,7 +75,7 @@ def _highest_floor(
 def _least_kept(
     logits: tl.tensor,
     limits: tl.tensor,
-    floors: tl.tensor,
+    thresholds: tl.tensor,
     LIMITS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
@@ -81,15 +85,15 @@ def _least_kept(
     row = logits + index * WIDTH
     scale = 1 / tl.load(limits + index * LIMITS)
     top_k, top_p = tl.load(limits + index * LIMITS + 1), tl.load(limits + index * LIMITS + 2)
-    peaks = tl.full((TILE,), -float("inf"), tl.float32)
+    maxima = tl.full((TILE,), -float("inf"), tl.float32)
     for start in range(0, WIDTH, TILE):
         columns = start + tl.arange(0, TILE)
-        peaks = tl.maximum(peaks, tl.load(row + columns, columns < WIDTH, -float("inf")))
-    peak = tl.max(peaks)
-    floor = tl.full((), -float("inf"), tl.float32)
+        maxima = tl.maximum(maxima, tl.load(row + columns, columns < WIDTH, -float("inf")))
+    row_max = tl.max(maxima)
+    threshold = tl.full((), -float("inf"), tl.float32)
     if top_k < WIDTH:
-        floor = _highest_floor(row, top_k, peak, scale, False, WIDTH, TILE, BITS)
+        threshold = _highest_threshold(row, top_k, row_max, scale, False, WIDTH, TILE, BITS)
     if top_p < 1:
-        wanted = top_p * _weight_from(row, floor, peak, scale, True, WIDTH, TILE)
-        floor = _highest_floor(row, wanted, peak, scale, True, WIDTH, TILE, BITS)
-    tl.store(floors + index, floor)
+        target = top_p * _weight_from(row, threshold, row_max, scale, True, WIDTH, TILE)
+        threshold = _highest_threshold(row, target, row_max, scale, True, WIDTH, TILE, BITS)
+    tl.store(thresholds + index, threshold)

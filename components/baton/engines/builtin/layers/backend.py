@@ -1,20 +1,16 @@
-"""The steps of a decoder layer that are not matrix products."""
+"""What a device provides for the layers, apart from matrix products."""
 
 from typing import Protocol
 
 import torch
 
 from baton.engines.builtin.executor.batch import Batch
-from baton.engines.builtin.models.config import ModelConfig
+from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.layers.attention import AttentionContext
 
 
-class Attention(Protocol):
-    def __call__(self, layer: int, qkv: torch.Tensor, qk_norm: torch.Tensor | None) -> torch.Tensor:
-        """Rotate queries and keys, store keys and values, and attend. May overwrite `qkv`."""
-
-
-class Ops(Protocol):
-    """A module with these functions: `plain_ops` anywhere, `fused_ops` on a GPU."""
+class Backend(Protocol):
+    """A module with these functions: `torch_backend` anywhere, or `triton_backend` on a GPU."""
 
     def add_rms_norm(
         self, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
@@ -23,17 +19,15 @@ class Ops(Protocol):
 
     def silu_and_mul(self, gate_up: torch.Tensor) -> torch.Tensor: ...
 
-    def attention(
-        self, config: ModelConfig, rope: torch.Tensor, cache: torch.Tensor, batch: Batch
-    ) -> Attention:
-        """Prepare what every layer of this step shares."""
+    def attention_context(self, cache: KVCache, batch: Batch) -> AttentionContext:
+        """Prepare what every attention layer of this step shares."""
 
 
-def ops_for(device: torch.device) -> Ops:
+def backend_for(device: torch.device) -> Backend:
     if device.type == "cuda":
-        from baton.engines.builtin.layers import triton_backend as fused_ops  # imports Triton
+        from baton.engines.builtin.layers import triton_backend  # imports Triton
 
-        return fused_ops
-    from baton.engines.builtin.layers import torch_backend as plain_ops
+        return triton_backend
+    from baton.engines.builtin.layers import torch_backend
 
-    return plain_ops
+    return torch_backend

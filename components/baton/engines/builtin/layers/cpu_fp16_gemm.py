@@ -1,6 +1,6 @@
 """Float32 products on a CPU with a weight that is stored in 16 bits.
 
-A few rows take as long as reading the weight does, so half the bytes is half the time.
+A product with few rows takes as long as reading its weight, so half the bytes take half the time.
 """
 
 import functools

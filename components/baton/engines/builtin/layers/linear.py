@@ -7,7 +7,7 @@ import os
 import torch
 from torch.nn import functional
 
-from baton.engines.builtin.layers import cpu_fp16_gemm as narrow
+from baton.engines.builtin.layers import cpu_fp16_gemm
 
 logger = logging.getLogger(__name__)
 
@@ -21,11 +21,11 @@ class Linear:
         self.packed = weight.device.type == "cpu" and packing_works(weight.dtype)
         self._weight = _pack(weight) if self.packed else weight
         self._bias = bias
-        self.narrow = narrow.Fp16Weight.of(weight, bias)
+        self.fp16_weight = cpu_fp16_gemm.Fp16Weight.of(weight, bias)
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        if self.narrow is not None and len(rows) <= narrow.MAX_ROWS:
-            return self.narrow.product(rows)
+        if self.fp16_weight is not None and len(rows) <= cpu_fp16_gemm.MAX_ROWS:
+            return self.fp16_weight.product(rows)
         if self.packed:
             return _packed_product(rows, self._weight, self._bias)
         if rows.is_cuda and len(rows) == 1:

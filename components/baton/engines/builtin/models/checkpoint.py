@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -17,7 +18,7 @@ _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FINGERPRINT_SAMPLES = 257
 _TOWER_PREFIXES = ("model.vision_model.", "model.connector.")
 
-Part = Literal["whole", "language", "tower"]  # the last two: of a vision-language model
+Part = Literal["whole", "language", "tower"]  # a vision-language model has the last two
 
 
 class Checkpoint(ABC):
@@ -34,9 +35,10 @@ class Checkpoint(ABC):
         # A copy, because the stored tensor may be a view of a file that can change under us.
         return stored.to(self.device, self.dtype, copy=True)
 
-    def fingerprint(self, config_text: str) -> str:
-        """Equal for equal weights wherever they are stored. It samples every tensor read so far."""
-        return hashlib.sha256(self._digest.digest() + config_text.encode()).hexdigest()[:12]
+    def fingerprint(self, **fields: object) -> str:
+        """A hash of `fields` and of samples of every tensor read so far, wherever it is stored."""
+        encoded = msgspec.json.encode(fields, order="sorted")
+        return hashlib.sha256(self._digest.digest() + encoded).hexdigest()[:12]
 
     @abstractmethod
     def has(self, name: str) -> bool: ...

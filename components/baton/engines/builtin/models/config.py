@@ -1,142 +1,81 @@
-"""A model's shape, read from its config.json. What cannot be run exactly is refused here."""
+"""The fields of a config.json that all families share, under the names that it gives them.
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+They are read here because importing `transformers` for them would take seconds at every start.
+"""
 
-from transformers import AutoConfig
+from typing import Annotated, Any
 
-from baton.contract import StartError
-from baton.errors import BatonError
-from baton.runtime.hub import read_model_json
+import msgspec
 
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-VISION_ARCHITECTURE = "Idefics3ForConditionalGeneration"
-ROPE_TYPES = ("default", "linear", "llama3")
+from baton.engines.builtin.layers.rotary import RopeParameters
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+
+# Those that change the KV cache which the same weights compute. Workers may differ in any other.
+_FINGERPRINT_FIELDS = (
+    "model_type",
+    "num_attention_heads",
+    "num_kv_heads",
+    "head_size",
+    "rms_norm_eps",
+    "hidden_act",
+    "rope",
+)
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    family: str
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    norm_epsilon: float
-    rope: dict[str, Any]
-    qkv_bias: bool
-    out_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    tied_embeddings: bool
-    checkpoint_dtype: str | None
-    context: int
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """A family's subclass adds its own fields, and overrides the defaults in which it differs."""
+
+    model_type: str
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11008
+    num_hidden_layers: Size = 32
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: str = "silu"
+    max_position_embeddings: Size = 2048
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    # transformers 5 writes `rope_parameters`, and 4 wrote the other three.
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_theta: float = 10000.0
+    partial_rotary_factor: float | None = None
+    # These three do not come from the file under their names.
+    checkpoint_dtype: str | None = None
+    max_seq_len: int | None = None
     has_tower: bool = False  # whether this is the language half of a vision-language model
 
+    @property
+    def num_kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
 
-def read_config(folder: Path, name: str, max_seq_len: int | None = None) -> ModelConfig:
-    """`name` is the model as the user gave it; `max_seq_len` shortens the context."""
-    try:
-        raw = read_model_json(folder / "config.json")
-    except BatonError as error:
-        raise StartError(str(error)) from None
-    if problem := _unsupported_checkpoint(raw):
-        raise _refusal(name, problem)
-    try:
-        # transformers knows each family's defaults and older key names.
-        config = AutoConfig.for_model(**raw)
-    except Exception as error:  # its validators raise several unrelated types
-        raise StartError(f"{folder / 'config.json'} is not valid: {error}") from None
-    tied_embeddings = config.tie_word_embeddings
-    if has_tower := config.model_type == "idefics3":
-        config = config.text_config
-        if config.model_type not in ARCHITECTURES:
-            raise _refusal(name, f"its language model is of the type {config.model_type}")
-    context = max_seq_len or config.max_position_embeddings
-    rope = _rope_parameters(config)
-    if problem := _unsupported_layers(config, rope, context):
-        raise _refusal(name, problem)
-    family = config.model_type
-    attention_bias = family in ("llama", "qwen3") and config.attention_bias
-    heads = config.num_attention_heads
-    return ModelConfig(
-        family=family,
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        layers=config.num_hidden_layers,
-        heads=heads,
-        kv_heads=config.num_key_value_heads or heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        norm_epsilon=config.rms_norm_eps,
-        rope=rope,
-        qkv_bias=family == "qwen2" or attention_bias,
-        out_bias=attention_bias,
-        mlp_bias=family == "llama" and config.mlp_bias,
-        qk_norm=family == "qwen3",
-        tied_embeddings=tied_embeddings,
-        checkpoint_dtype=raw.get("dtype") or raw.get("torch_dtype"),
-        context=context,
-        has_tower=has_tower,
-    )
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def max_model_len(self) -> int:
+        return self.max_seq_len or self.max_position_embeddings
 
-def _refusal(name: str, problem: str) -> StartError:
-    return StartError(f"the built-in engine cannot run {name}: {problem}")
+    @property
+    def window(self) -> int | None:
+        """The sliding window, if any layer has one."""
+        return None
 
+    @property
+    def rope(self) -> RopeParameters:
+        given = self.rope_scaling or self.rope_parameters or {}
+        defaults = {
+            "rope_type": given.get("type", "default"),
+            "rope_theta": self.rope_theta,
+            "partial_rotary_factor": self.partial_rotary_factor or 1,
+        }
+        if (defaults | given)["rope_type"] == "llama3":
+            defaults["original_max_position_embeddings"] = self.max_position_embeddings
+        return msgspec.convert(defaults | given, RopeParameters)
 
-def _unsupported_checkpoint(raw: dict[str, Any]) -> str | None:
-    known = ARCHITECTURES | {"idefics3": VISION_ARCHITECTURE}
-    expected = known.get(str(raw.get("model_type")))
-    architecture = (raw.get("architectures") or [expected or raw.get("model_type")])[0]
-    if expected is None or architecture != expected:
-        return (
-            f"its architecture is {architecture} (model_type {raw.get('model_type')}), and the "
-            f"engine runs {', '.join(known.values())}"
-        )
-    if quantization := raw.get("quantization_config") or raw.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        return f"its weights are quantized ({method or quantization}); use an unquantized copy"
-    return None
-
-
-def _unsupported_layers(config: Any, rope: dict[str, Any], context: int) -> str | None:
-    if context > config.max_position_embeddings:
-        return f"--max-seq-len is {context}, but its context is {config.max_position_embeddings}"
-    if config.hidden_act != "silu":
-        return f"its activation is {config.hidden_act}, not silu"
-    if rope["rope_type"] not in ROPE_TYPES:
-        return f"its RoPE scaling is {rope['rope_type']}, not one of {', '.join(ROPE_TYPES)}"
-    if rope.get("partial_rotary_factor", 1) != 1:
-        return f"its partial_rotary_factor is {rope['partial_rotary_factor']}, not 1"
-    window = _sliding_window(config)
-    if window is not None and window < context:
-        return (
-            f"its sliding window of {window} tokens is shorter than the context of {context}; "
-            f"pass --max-seq-len {window}"
-        )
-    return None
-
-
-def _sliding_window(config: Any) -> int | None:
-    slides = config.model_type == "mistral" or (
-        config.model_type != "llama" and "sliding_attention" in config.layer_types
-    )
-    return config.sliding_window if slides else None
-
-
-def _rope_parameters(config: Any) -> dict[str, Any]:
-    """transformers 5 keeps them all in `rope_parameters`; 4 has `rope_theta` and `rope_scaling`."""
-    rope = dict(getattr(config, "rope_parameters", None) or config.rope_scaling or {})
-    rope.setdefault("rope_type", rope.pop("type", "default"))
-    if "rope_theta" not in rope:
-        rope["rope_theta"] = config.rope_theta
-    return rope
+    def fingerprint_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FINGERPRINT_FIELDS}

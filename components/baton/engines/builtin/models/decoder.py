@@ -1,52 +1,85 @@
-"""The forward pass."""
+"""The decoder-only transformer that every family's layers are stacked into."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.nn import functional
 
 from baton.engines.builtin.executor.batch import Batch
-from baton.engines.builtin.layers.backend import Ops, ops_for
-from baton.engines.builtin.layers.rotary import rope_table
+from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
+from baton.engines.builtin.layers.attention import AttentionContext, SelfAttention
+from baton.engines.builtin.layers.backend import Backend
+from baton.engines.builtin.layers.linear import Linear
+from baton.engines.builtin.layers.mlp import GatedMLP
+from baton.engines.builtin.layers.norm import RMSNorm
 from baton.engines.builtin.models.config import ModelConfig
-from baton.engines.builtin.models.weights import Weights
 
 
-class ImageRows(NamedTuple):
-    """Inputs that stand in for those of some of a batch's tokens."""
+class ImageEmbeddings(NamedTuple):
+    """Inputs that replace the token embeddings of some of a batch's tokens."""
 
-    indices: torch.Tensor
+    token_indices: torch.Tensor
     embeddings: torch.Tensor
 
 
-class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights, ops: Ops | None = None) -> None:
-        self.config = config
-        self.weights = weights
-        self.device = weights.embedding.device
-        self.dtype = weights.embedding.dtype
-        self._ops = ops or ops_for(self.device)
-        self._rope = rope_table(config).to(self.device)
-
-    def new_cache(self, num_blocks: int, block_size: int) -> torch.Tensor:
-        """Block-major, so that one block of every layer moves as one piece of memory."""
-        config = self.config
-        shape = (num_blocks, config.layers, 2, config.kv_heads, block_size, config.head_dim)
-        return torch.zeros(shape, dtype=self.dtype, device=self.device)
-
-    def hidden_states(
-        self, batch: Batch, cache: torch.Tensor, images: ImageRows | None = None
+class DecoderLayer(Protocol):
+    def __call__(
+        self, residual: torch.Tensor, update: torch.Tensor | None, context: AttentionContext
     ) -> torch.Tensor:
-        """Store the batch's keys and values in `cache`; return each token's input to the head."""
-        ops, eps = self._ops, self.config.norm_epsilon
-        attend = ops.attention(self.config, self._rope, cache, batch)
-        residual = functional.embedding(batch.token_ids, self.weights.embedding)
+        """Add the last layer's `update` to `residual` in place, and return this layer's update.
+
+        The addition is left to the next layer so that it can be fused with that layer's norm.
+        """
+
+
+@dataclass(frozen=True)
+class PreNormLayer:
+    input_norm: RMSNorm
+    self_attention: SelfAttention
+    post_attention_norm: RMSNorm
+    mlp: GatedMLP
+
+    def __call__(
+        self, residual: torch.Tensor, update: torch.Tensor | None, context: AttentionContext
+    ) -> torch.Tensor:
+        update = self.self_attention(self.input_norm(residual, update), context)
+        return self.mlp(self.post_attention_norm(residual, update))
+
+
+@dataclass(frozen=True)
+class Decoder:
+    config: ModelConfig
+    embed_tokens: torch.Tensor
+    layers: list[DecoderLayer]
+    norm: RMSNorm
+    lm_head: Linear
+    backend: Backend
+    fingerprint: str  # equal for models whose KV cache is interchangeable
+
+    @property
+    def device(self) -> torch.device:
+        return self.embed_tokens.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.embed_tokens.dtype
+
+    def kv_cache_spec(self, block_size: int) -> KVCacheSpec:
+        config = self.config
+        return KVCacheSpec(
+            len(self.layers), config.num_kv_heads, config.head_size, block_size, self.dtype
+        )
+
+    def __call__(
+        self, batch: Batch, cache: KVCache, images: ImageEmbeddings | None = None
+    ) -> torch.Tensor:
+        """Write the batch's keys and values to `cache`, and return each token's hidden state."""
+        context = self.backend.attention_context(cache, batch)
+        residual = functional.embedding(batch.token_ids, self.embed_tokens)
         if images is not None:
-            residual.index_copy_(0, images.indices, images.embeddings)
+            residual.index_copy_(0, images.token_indices, images.embeddings)
         update = None
-        for index, layer in enumerate(self.weights.layers):
-            normed = ops.add_rms_norm(residual, update, layer.attention_norm, eps)
-            update = layer.out(attend(index, layer.qkv(normed), layer.qk_norm))
-            normed = ops.add_rms_norm(residual, update, layer.mlp_norm, eps)
-            update = layer.down(ops.silu_and_mul(layer.gate_up(normed)))
-        return ops.add_rms_norm(residual, update, self.weights.final_norm, eps)
+        for layer in self.layers:
+            update = layer(residual, update, context)
+        return self.norm(residual, update)

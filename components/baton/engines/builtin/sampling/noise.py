@@ -2,8 +2,8 @@
 
 The argmax of logits plus Gumbel noise is a sample of their softmax. Unlike a walk along the
 cumulative distribution, it changes only if rounding reorders the two best tokens, so batch shape
-almost never shows in a seeded answer. Each token's noise is a hash of the draw's key and the token
-id, which gives the CPU and the GPU the same numbers.
+almost never shows in a seeded answer. Each token's noise is a hash of the sample's key and the
+token id, which gives the CPU and the GPU the same numbers.
 """
 
 import hashlib
@@ -36,12 +36,12 @@ def add_gumbel_noise(scores: torch.Tensor, keys: Sequence[NoiseKey]) -> None:
     for row, (low, high) in zip(
         scores.numpy(), np.array(keys, np.int32).view(np.uint32), strict=True
     ):
-        bits = _scrambled(_scrambled(token_ids ^ low) ^ high)
+        bits = _mix_bits(_mix_bits(token_ids ^ low) ^ high)
         uniform = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
         row -= np.log(-np.log1p(-uniform))
 
 
-def _scrambled(bits: npt.NDArray[Any]) -> npt.NDArray[Any]:
+def _mix_bits(bits: npt.NDArray[Any]) -> npt.NDArray[Any]:
     bits = (bits ^ (bits >> 16)) * np.uint32(0x21F0AAAD)
     bits = (bits ^ (bits >> 15)) * np.uint32(0x735A2D97)
     return np.asarray(bits ^ (bits >> 15))

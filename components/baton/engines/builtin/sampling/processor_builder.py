@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from baton.contract import Failure
 from baton.contract.background import DaemonPool
-from baton.engines.builtin.core.sequence import SequenceGroup
-from baton.engines.builtin.sampling.logits_processing import reads_history
+from baton.engines.builtin.core import SequenceGroup
+from baton.engines.builtin.sampling.logits_processing import needs_output_ids
 from baton.engines.logits_processors import ProcessorFactory, ProcessorInfo, build_processors
 
 logger = logging.getLogger(__name__)
@@ -24,14 +24,14 @@ class LogitsProcessorBuilder:
         self._factories = factories
         self._factory_thread = DaemonPool("logits processor")
 
-    def prepare(self, group: SequenceGroup, post: Callable[[ProcessorsBuilt], None]) -> None:
-        def build() -> None:
+    def build(self, group: SequenceGroup, post: Callable[[ProcessorsBuilt], None]) -> None:
+        def run() -> None:
             post(ProcessorsBuilt(group, self._build(group)))
 
         if self._factories and not group.request.probe:
-            self._factory_thread.submit(build)
+            self._factory_thread.submit(run)
         else:
-            build()
+            run()
 
     def thread_progress(self) -> dict[str, int]:
         """A factory that hangs holds up every request but the health checks."""
@@ -41,13 +41,13 @@ class LogitsProcessorBuilder:
         self._factory_thread.close()
 
     def _build(self, group: SequenceGroup) -> Failure | None:
-        sampling = group.request.sampling
+        factories = () if group.request.probe else self._factories
         try:
-            for sequence in () if group.request.probe else group.sequences:
-                info = ProcessorInfo(self._model, sampling, sequence.choice)
-                sequence.processors = build_processors(self._factories, info)
+            for sequence in group.sequences:
+                info = ProcessorInfo(self._model, group.request.sampling, sequence.choice)
+                sequence.processors = build_processors(factories, info)
         except BaseException as error:  # a user's factory can raise anything, even `SystemExit`
             logger.exception("Request %s could not be prepared", group.request.request_id)
             return Failure("internal", f"preparing the request failed: {error!r}")
-        group.reads_history = any(map(reads_history, group.sequences))
+        group.needs_output_ids = any(map(needs_output_ids, group.sequences))
         return None

@@ -1,4 +1,4 @@
-"""Draws one token for each row of logits, each row with its own settings, all on the device."""
+"""Samples one token for each row of logits, each row with its own parameters, all on the device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,41 +18,46 @@ def is_greedy(sampling: Sampling) -> bool:
 
 
 def sample(
-    logits: torch.Tensor, settings: Sequence[Sampling], keys: Sequence[NoiseKey | None]
+    logits: torch.Tensor, params: Sequence[Sampling], keys: Sequence[NoiseKey | None]
 ) -> torch.Tensor:
     """A row whose key is None is greedy."""
     token_ids = logits.argmax(dim=1)
     noisy = {row: key for row, key in enumerate(keys) if key is not None}
     if noisy:
         rows = upload(list(noisy), np.int64, logits.device)
-        scores = filtered_scores(logits[rows], [settings[row] for row in noisy])
+        scores = filtered_scores(logits[rows], [params[row] for row in noisy])
         add_gumbel_noise(scores, list(noisy.values()))
         token_ids.index_copy_(0, rows, scores.argmax(dim=1))
     return token_ids
 
 
-def filtered_scores(logits: torch.Tensor, settings: Sequence[Sampling]) -> torch.Tensor:
+def filtered_scores(logits: torch.Tensor, params: Sequence[Sampling]) -> torch.Tensor:
     """Float32 logits after temperature, top-k, top-p and min-p, in the order of `transformers`.
 
     Each filter becomes a least score, so tokens that tie stay or go together.
     """
     vocab_size = logits.shape[1]
     table = [
-        (each.temperature, min(each.top_k or vocab_size, vocab_size), each.top_p, each.min_p)
-        for each in settings
+        (
+            sampling.temperature,
+            min(sampling.top_k or vocab_size, vocab_size),
+            sampling.top_p,
+            sampling.min_p,
+        )
+        for sampling in params
     ]
     limits = upload(table, np.float32, logits.device)
     temperature, _, _, min_p = limits.chunk(4, dim=1)
     scores: torch.Tensor = logits / temperature
-    if any(each.top_k or each.top_p < 1 for each in settings):
+    if any(sampling.top_k or sampling.top_p < 1 for sampling in params):
         scores.masked_fill_(logits < least_kept_logit(logits, limits), -torch.inf)
-    if any(each.min_p for each in settings):
+    if any(sampling.min_p for sampling in params):
         scores.masked_fill_(scores < scores.amax(dim=1, keepdim=True) + min_p.log(), -torch.inf)
     return scores
 
 
 def least_kept_logit(logits: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
-    """Each row's floor under its `limits`: (temperature, top_k, top_p, min_p)."""
+    """Each row's threshold under its `limits`: (temperature, top_k, top_p, min_p)."""
     if logits.is_cuda:
         from baton.engines.builtin.kernels import threshold  # imports Triton
 
@@ -77,9 +82,11 @@ class LogprobTable(NamedTuple):
     indices: torch.Tensor
 
     @classmethod
-    def of(cls, logits: torch.Tensor, settings: Sequence[Sampling]) -> "LogprobTable | None":
+    def of(cls, logits: torch.Tensor, params: Sequence[Sampling]) -> "LogprobTable | None":
         rows = {
-            row: each.logprobs for row, each in enumerate(settings) if each.logprobs is not None
+            row: sampling.logprobs
+            for row, sampling in enumerate(params)
+            if sampling.logprobs is not None
         }
         if not rows:
             return None

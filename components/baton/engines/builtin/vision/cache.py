@@ -14,7 +14,7 @@ class Embedding(NamedTuple):
 
 
 class EmbeddingCache:
-    """Least recently used first out. A request keeps its own reference, so nothing is pinned."""
+    """The least recently used leave first. None is pinned, as requests keep references."""
 
     def __init__(self, capacity_bytes: int) -> None:
         self._capacity_bytes = capacity_bytes

@@ -17,7 +17,7 @@ from baton.engines.builtin.vision.processor import ImageProcessor
 from baton.engines.builtin.vision.tower import Tower
 from baton.errors import BatonError
 
-# Given by how many tokens the images lengthen the prompt, why that cannot be served.
+# It takes the number of tokens that the images add to the prompt, and says why they do not fit.
 LengthCheck = Callable[[int], str | None]
 
 _Argument = TypeVar("_Argument")
@@ -45,12 +45,12 @@ class Embedder:
         self._tower = tower
         self._identity = f"{tower.fingerprint} {processor.description}".encode()
         self._thread = DaemonPool("vision tower")
-        self._turn = asyncio.Lock()  # so that only one request's pixels are in memory
+        self._lock = asyncio.Lock()  # so that only one request's pixels are in memory
         self._causes = CauseLog(logging.getLogger(__name__), _FALLBACK)
 
     @property
     def busy(self) -> bool:
-        return self._turn.locked()
+        return self._lock.locked()
 
     def key(self, image: Image) -> bytes:
         return hashlib.sha256(image.digest + self._identity).digest()
@@ -63,7 +63,7 @@ class Embedder:
         images: Sequence[Image],
         ticket: Ticket | None,
         transfer: EmbeddingTransfer | None,
-        check: LengthCheck,
+        check: LengthCheck | None,
     ) -> list[Embedding]:
         keys = [self.key(image) for image in images]
         missing = dict(zip(keys, images, strict=True))
@@ -82,8 +82,9 @@ class Embedder:
                 take(embedding, "cached")
 
         def check_length(token_ids: dict[bytes, tuple[int, ...]]) -> None:
-            known = token_ids | {key: each.image.token_ids for key, each in found.items()}
-            if problem := check(sum(len(known[key]) - 1 for key in keys if key in known)):
+            known = token_ids | {key: embedding.image.token_ids for key, embedding in found.items()}
+            added_tokens = sum(len(known[key]) - 1 for key in keys if key in known)
+            if check is not None and (problem := check(added_tokens)):
                 raise ImagesRefused(problem)
 
         take_cached()
@@ -93,7 +94,7 @@ class Embedder:
                 take(embedding, "transferred")
         check_length({})
         if missing:
-            async with self._turn:
+            async with self._lock:
                 take_cached()  # the request before may have had the same image
                 check_length({})
                 tiles = {}
@@ -104,7 +105,7 @@ class Embedder:
                     except (BatonError, ValueError) as error:
                         number = keys.index(key) + 1
                         raise ImagesRefused(f"image {number} cannot be used: {error}") from None
-                    check_length({key: each.token_ids for key, each in tiles.items()})
+                    check_length({key: image.token_ids for key, image in tiles.items()})
                 for key, (token_ids, pixels) in tiles.items():
                     take(
                         Embedding(EncodedImage(key, token_ids), await self._rows(pixels)), "encoded"
@@ -114,7 +115,7 @@ class Embedder:
     async def _pull(
         self, key: bytes, ticket: Ticket, transfer: EmbeddingTransfer | None
     ) -> Embedding | None:
-        offer = next((each for each in ticket.images if each.key == key), None)
+        offer = next((image for image in ticket.images if image.key == key), None)
         try:
             if offer is None:
                 raise PullFailed(
@@ -134,9 +135,9 @@ class Embedder:
         return Embedding(EncodedImage(key, offer.token_ids), rows)
 
     async def _rows(self, pixels: torch.Tensor) -> torch.Tensor:
-        """In several calls, between which a cancelled request stops and a watchdog sees life."""
-        groups = torch.split(pixels, self._tower.tiles_at_once)
-        return torch.cat([await self._call(self._tower.embed, each) for each in groups])
+        """Several calls let a cancelled request stop, and the watchdog see progress."""
+        batches = torch.split(pixels, self._tower.tiles_at_once)
+        return torch.cat([await self._call(self._tower.embed, tiles) for tiles in batches])
 
     async def _call(self, function: Callable[[_Argument], _Result], argument: _Argument) -> _Result:
         self.calls += 1

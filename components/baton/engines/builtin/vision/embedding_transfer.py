@@ -42,7 +42,7 @@ class EmbeddingTransfer:
         self._on_change = on_change
         self._memory = torch.empty(POOL_BYTES // BLOCK_BYTES, BLOCK_BYTES, dtype=torch.uint8)
         self._pool = BlockPool(len(self._memory), BLOCK_BYTES)
-        self._verdicts: dict[Pull, asyncio.Future[str | None]] = {}
+        self._outcomes: dict[Pull, asyncio.Future[str | None]] = {}
         self._agent = TransferAgent(self._memory, self._post, lease_seconds, timeout_seconds)
 
     def offer(self, rows: torch.Tensor) -> Lease | None:
@@ -60,12 +60,12 @@ class EmbeddingTransfer:
             raise PullFailed("the encoder's lease has another size than the image's embeddings")
         if (blocks := self._allocate(rows)) is None:
             raise PullFailed("other pulls fill the memory that it would land in")
-        # The pull is a holder of its own, since a read can outlive its request.
+        # The pull has references of its own, since a read can outlive its request.
         pull = Pull(lease, lease.blocks, tuple(self._pool.hold(blocks)), source="encode")
-        verdict = self._verdicts[pull] = self._loop.create_future()
+        outcome = self._outcomes[pull] = self._loop.create_future()
         self._agent.pull(pull)
         try:
-            if (failure := await verdict) is not None:
+            if (failure := await outcome) is not None:
                 raise PullFailed(failure)
             for block, piece in zip(blocks, _pieces(rows), strict=True):
                 piece.copy_(self._memory[block, : len(piece)])
@@ -83,7 +83,7 @@ class EmbeddingTransfer:
 
     def _allocate(self, rows: torch.Tensor) -> list[int] | None:
         count = self._pool.blocks_for(rows.nbytes)
-        return self._pool.allocate(count) if count <= self._pool.available else None
+        return self._pool.allocate(count) if count <= self._pool.num_available else None
 
     def _post(self, event: TransferEvent | TransferCrashed) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -92,14 +92,15 @@ class EmbeddingTransfer:
     def _handle(self, event: TransferEvent | TransferCrashed) -> None:
         match event:
             case PullEnded():
-                if not (verdict := self._verdicts.pop(event.pull)).cancelled():
-                    verdict.set_result(event.failure)
+                if not (outcome := self._outcomes.pop(event.pull)).cancelled():
+                    outcome.set_result(event.failure)
             case PullSettled():
                 self._pool.release(event.pull.targets)
             case LeaseEnded():
                 self._pool.release(event.blocks)
                 self.open_leases -= 1
-                self.expired_leases += event.expired
+                if event.expired:
+                    self.expired_leases += 1
                 self._on_change(None)
             case TransferCrashed():
                 self._on_change(event)

@@ -25,7 +25,7 @@ class EncoderEngine(EncoderLoop):
         super().__init__(emit)
         self.info = info
         self._service = serve(self._inbox.put)
-        self._orders: dict[str, object] = {}  # an id may be used again, so it cannot be the owner
+        self._owners: dict[str, object] = {}  # by request id, which a later request may reuse
 
     def progress(self) -> int | None:
         return self._service.progress()
@@ -36,12 +36,12 @@ class EncoderEngine(EncoderLoop):
     def _handle(self, item: object) -> End | None:
         match item:
             case Request():
-                owner = self._orders[item.request_id] = object()
-                self._service.order(owner, item, partial(_too_long, self.info.max_seq_len))
+                owner = self._owners[item.request_id] = object()
+                self._service.submit(owner, item, partial(_too_long, self.info.max_seq_len))
             case Embedded():
                 return self._finish(item)
-            case Abort() if item.request_id in self._orders:
-                self._service.cancel(self._orders.pop(item.request_id))
+            case Abort() if item.request_id in self._owners:
+                self._service.cancel(self._owners.pop(item.request_id))
                 return End(item.request_id, 0, "cancelled")
             case Release():
                 self._service.release(item.ticket.images)
@@ -52,11 +52,11 @@ class EncoderEngine(EncoderLoop):
         return None
 
     def _finish(self, embedded: Embedded) -> End | None:
-        name = next((name for name, each in self._orders.items() if each is embedded.owner), None)
+        name = next((name for name, owner in self._owners.items() if owner is embedded.owner), None)
         if name is None:  # it crossed an abort
             self._service.release(embedded.images)
             return None
-        del self._orders[name]
+        del self._owners[name]
         if embedded.failure is not None:
             return End(name, 0, "error", embedded.failure)
         tokens = sum(len(image.token_ids) for image in embedded.images)
@@ -64,8 +64,8 @@ class EncoderEngine(EncoderLoop):
         return End(name, 0, "stop", ticket=ticket)
 
     def _load(self) -> LoadSnapshot:
-        running = min(len(self._orders), 1)  # the tower takes one request at a time
-        waiting = len(self._orders) - running
+        running = min(len(self._owners), 1)  # the tower takes one request at a time
+        waiting = len(self._owners) - running
         load = LoadSnapshot(requests={"waiting": waiting, "transferring": 0, "running": running})
         return self._service.add_to(load)
 

@@ -9,8 +9,8 @@ from transformers import AutoConfig
 from baton.contract import Emit, EngineInfo, Layout, StartError
 from baton.contract.limits import LANGUAGE_ROLES
 from baton.engines.builtin.executor.device import choose_device, choose_dtype, describe
-from baton.engines.builtin.models.config import VISION_ARCHITECTURE, read_config
 from baton.engines.builtin.models.loader import model_files, open_checkpoint, tokenizer_files
+from baton.engines.builtin.models.registry import VISION_ARCHITECTURE, read_config
 from baton.engines.builtin.options import BuiltinOptions
 from baton.engines.builtin.vision.cache import EmbeddingCache
 from baton.engines.builtin.vision.embedder import Embedder
@@ -57,7 +57,7 @@ class Vision:
             service.connect(options.lease_seconds, options.transfer_timeout_seconds)
         return service
 
-    def beside(self, info: EngineInfo, post: Post, *, has_nixl: bool) -> ImageInputs:
+    def image_inputs(self, info: EngineInfo, post: Post, *, has_nixl: bool) -> ImageInputs:
         """Serve the language engine that `info` describes."""
         return ImageInputs(info, self.serve(post, has_nixl=has_nixl))
 
@@ -71,9 +71,9 @@ def build_encoder(options: BuiltinOptions, emit: Emit) -> EncoderEngine:
         layout=Layout("builtin", f"tower-{tower.fingerprint}", dtype, options.block_size),
         device=describe(tower.device),
         vocab_size=language.vocab_size,
-        max_seq_len=language.context,
+        max_seq_len=language.max_model_len,
         max_batch_size=1,
-        max_num_tokens=language.context,
+        max_num_tokens=language.max_model_len,
         takes_images=True,
         role_refusals=dict.fromkeys(LANGUAGE_ROLES, _NO_LANGUAGE_MODEL),
     )

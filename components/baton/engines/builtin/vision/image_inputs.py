@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from baton.contract import EncodedImage, EngineInfo, Failure, Ticket, output_limit
 from baton.contract.limits import expansion_refusal
-from baton.engines.builtin.core.sequence import SequenceGroup
+from baton.engines.builtin.core import SequenceGroup
 from baton.engines.builtin.vision.prompt import expand, placeholder_problem
 from baton.engines.builtin.vision.results import Embedded
 from baton.engines.builtin.vision.service import ImageService
 
 
 class ImageInputs:
-    """A group is expanded when its embeddings come, or earlier and without them by a ticket."""
+    """A prompt's image placeholders are expanded when the embeddings come, or from a ticket."""
 
     def __init__(self, info: EngineInfo, service: ImageService) -> None:
         self.service = service
@@ -21,14 +21,10 @@ class ImageInputs:
         self._embedder = service.embedder
 
     def receive(self, group: SequenceGroup) -> str | None:
-        """On the caller's thread, before the ticket is used. Return why the group is refused."""
+        """Call it before the ticket is used, from any thread. Return why the request is refused."""
         request = group.request
         refusal = placeholder_problem(request, self._embedder.image_token_id)
-        if (
-            refusal is None
-            and request.ticket is not None
-            and self._describes(request.ticket, group)
-        ):
+        if refusal is None and request.ticket is not None and self._matches(request.ticket, group):
             images = request.ticket.images
             added = sum(len(image.token_ids) - 1 for image in images)
             if (refusal := expansion_refusal(request, self._info, added)) is None:
@@ -37,34 +33,34 @@ class ImageInputs:
             self.service.release(request.image_ticket.images)
         return refusal
 
-    def order(self, group: SequenceGroup) -> None:
-        if not group.awaits_embeddings:
-            group.awaits_embeddings = True
-            unexpanded = partial(expansion_refusal, group.request, self._info)
-            self.service.order(
-                group, group.request, (lambda _: None) if group.images else unexpanded
-            )
+    def request_embeddings(self, group: SequenceGroup) -> None:
+        if not group.embeddings_requested:
+            group.embeddings_requested = True
+            is_expanded = bool(group.images)  # then its length has been checked
+            check = None if is_expanded else partial(expansion_refusal, group.request, self._info)
+            self.service.submit(group, group.request, check)
 
     def accept(self, group: SequenceGroup, embedded: Embedded) -> Failure | None:
-        group.awaits_embeddings = False
+        group.embeddings_requested = False
         if embedded.failure is not None:
             return embedded.failure
         if not group.images:
             self._expand(group, embedded.images)
-        elif embedded.images != tuple(each.image for each in group.images):
+        elif embedded.images != tuple(placed.image for placed in group.images):
             return Failure("internal", "the prefill worker expanded the images otherwise")
         group.embeddings = embedded.rows
         return None
 
-    def abandon(self, group: SequenceGroup) -> None:
-        if group.awaits_embeddings:
+    def abort(self, group: SequenceGroup) -> None:
+        if group.embeddings_requested:
             self.service.cancel(group)
-        group.embeddings = ()  # a group is a cycle of references, which is freed only much later
+        # The group is in a cycle of references, so it would keep its images for long.
+        group.embeddings = ()
         group.request = replace(group.request, images=())
 
-    def _describes(self, ticket: Ticket, group: SequenceGroup) -> bool:
+    def _matches(self, ticket: Ticket, group: SequenceGroup) -> bool:
         keys = [self._embedder.key(image) for image in group.request.images]
-        return ticket.layout == self._info.layout and keys == [each.key for each in ticket.images]
+        return ticket.layout == self._info.layout and keys == [image.key for image in ticket.images]
 
     def _expand(self, group: SequenceGroup, images: tuple[EncodedImage, ...]) -> None:
         prompt, placed = expand(group.request, images, self._embedder.image_token_id)

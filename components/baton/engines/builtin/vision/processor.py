@@ -37,7 +37,7 @@ class ImageProcessor:
         library: Any = transformers
         try:
             images = pillow_class().from_pretrained(folder)
-            words = library.AutoTokenizer.from_pretrained(tokenizer)
+            text_tokenizer = library.AutoTokenizer.from_pretrained(tokenizer)
         except (OSError, ValueError) as error:
             raise StartError(f"cannot load the image processor in {folder}: {error}") from None
         known = json.loads(images.to_json_string())
@@ -51,7 +51,7 @@ class ImageProcessor:
         self.description = json.dumps(known | options, sort_keys=True)
         self._options = options
         tile_tokens = (known | options)["image_seq_len"]  # some releases ignore it in a call
-        self._processor = library.Idefics3Processor(images, words, tile_tokens)
+        self._processor = library.Idefics3Processor(images, text_tokenizer, tile_tokens)
 
     def tiles(self, data: bytes) -> Tiles:
         return self._process(open_picture(data))

@@ -11,7 +11,7 @@ from baton.transfer.events import TransferCrashed
 
 @dataclass(frozen=True)
 class Embedded:
-    """An order is done. The images of an `encode` request come with leases."""
+    """The embeddings of a request. The images of an `encode` request come with leases."""
 
     owner: object
     images: tuple[EncodedImage, ...] = ()
@@ -20,7 +20,7 @@ class Embedded:
 
 
 class ImagesChanged:
-    """The counters or the leases have, so a new load snapshot is due."""
+    """The counters or the leases have changed, so a new load snapshot is due."""
 
 
 Post = Callable[[Embedded | ImagesChanged | TransferCrashed], None]

@@ -18,7 +18,7 @@ from baton.transfer.events import TransferCrashed
 
 logger = logging.getLogger(__name__)
 
-_TURN_SECONDS = 0.2
+_TICK_SECONDS = 0.2
 _CLOSE_SECONDS = 5
 
 
@@ -32,10 +32,10 @@ class ImageService:
         self._transfer: EmbeddingTransfer | None = None
         self._tasks: dict[object, asyncio.Future[None]] = {}
         self._background = Tasks(self._crash)
-        self._turns = 0
+        self._ticks = 0
         # An error in a callback would otherwise leave a request waiting for its result.
         self._loop.set_exception_handler(self._handle_loop_error)
-        self._loop.call_soon(self._turn)
+        self._loop.call_soon(self._tick)
         self._thread = start_thread("images", self._loop.run_forever, self._crash)
 
     def connect(self, lease_seconds: float, timeout_seconds: float) -> None:
@@ -44,7 +44,7 @@ class ImageService:
             self._loop, lease_seconds, timeout_seconds, self._changed
         )
 
-    def order(self, owner: object, request: Request, check: LengthCheck) -> None:
+    def submit(self, owner: object, request: Request, check: LengthCheck | None) -> None:
         """One `Embedded` follows, unless cancelled. Its image ticket is released either way."""
 
         def start() -> None:
@@ -60,7 +60,11 @@ class ImageService:
         self._call(start)
 
     def cancel(self, owner: object) -> None:
-        self._call(lambda: owner in self._tasks and self._tasks[owner].cancel())
+        def cancel() -> None:
+            if owner in self._tasks:
+                self._tasks[owner].cancel()
+
+        self._call(cancel)
 
     def release(self, images: Sequence[EncodedImage]) -> None:
         for lease in {image.lease for image in images}:
@@ -74,7 +78,7 @@ class ImageService:
         return self.embedder.calls if self.embedder.busy else None
 
     def thread_progress(self) -> dict[str, int]:
-        threads = {"images": self._turns}
+        threads = {"images": self._ticks}
         if (calls := self.progress()) is not None:
             threads["vision tower"] = calls
         return threads if self._transfer is None else threads | self._transfer.thread_progress()
@@ -100,7 +104,7 @@ class ImageService:
         if not self._thread.is_alive():
             self._loop.close()
 
-    async def _serve(self, owner: object, request: Request, check: LengthCheck) -> None:
+    async def _serve(self, owner: object, request: Request, check: LengthCheck | None) -> None:
         ticket: Ticket | None = request.image_ticket
         try:
             embeddings = await self.embedder.embed(request.images, ticket, self._transfer, check)
@@ -111,23 +115,30 @@ class ImageService:
             self._post(Embedded(owner, failure=Failure("internal", f"encoding failed: {error}")))
         else:
             leased = request.phase == "encode"
-            images = self._offer(embeddings) if leased else [each.image for each in embeddings]
-            self._post(Embedded(owner, tuple(images), tuple(each.rows for each in embeddings)))
+            images = (
+                self._offer(embeddings) if leased else [embedding.image for embedding in embeddings]
+            )
+            self._post(
+                Embedded(owner, tuple(images), tuple(embedding.rows for embedding in embeddings))
+            )
 
     def _offer(self, embeddings: list[Embedding]) -> list[EncodedImage]:
-        distinct = {each.image.key: each.rows for each in embeddings}
+        distinct = {embedding.image.key: embedding.rows for embedding in embeddings}
         transfer = self._transfer
         leases = {key: transfer.offer(rows) for key, rows in distinct.items()} if transfer else {}
-        return [replace(each.image, lease=leases.get(each.image.key)) for each in embeddings]
+        return [
+            replace(embedding.image, lease=leases.get(embedding.image.key))
+            for embedding in embeddings
+        ]
 
     async def _cancel_all(self) -> None:
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
-    def _turn(self) -> None:
-        self._turns += 1
-        self._loop.call_later(_TURN_SECONDS, self._turn)
+    def _tick(self) -> None:
+        self._ticks += 1
+        self._loop.call_later(_TICK_SECONDS, self._tick)
 
     def _handle_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if "handle" in context and "exception" in context:

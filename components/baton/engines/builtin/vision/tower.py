@@ -25,7 +25,9 @@ class Tower:
             for name in ("vision_model", "connector")
         )
         checkpoint.close()
-        self.fingerprint = checkpoint.fingerprint(f"{self.dtype} {config.scale_factor}")
+        self.fingerprint = checkpoint.fingerprint(
+            dtype=str(self.dtype), scale_factor=config.scale_factor
+        )
         self._stream = torch.cuda.Stream() if on_gpu else None  # type: ignore[no-untyped-call]
         if on_gpu:
             torch.cuda.synchronize()  # the weights were written on another stream
@@ -42,8 +44,9 @@ class Tower:
 
     def warm_up(self, pixels: torch.Tensor) -> None:
         """Take the GPU memory of the largest call before the KV cache is sized."""
-        for count in range(self.tiles_at_once, 0, -1) if self._stream is not None else ():
-            self.embed(pixels[:1].expand(count, -1, -1, -1))
+        if self.device.type == "cuda":
+            for count in range(self.tiles_at_once, 0, -1):
+                self.embed(pixels[:1].expand(count, -1, -1, -1))
 
 
 class _PackedLinear(torch.nn.Module):
@@ -52,7 +55,7 @@ class _PackedLinear(torch.nn.Module):
     def __init__(self, plain: torch.nn.Linear) -> None:
         super().__init__()
         self._linear = Linear(plain.weight.data, None if plain.bias is None else plain.bias.data)
-        self._linear.narrow = None  # that copy serves few rows, and a tile has many
+        self._linear.fp16_weight = None  # it is for products of few rows, and a tile has many
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._linear(inputs.flatten(0, -2)).view(*inputs.shape[:-1], -1)
@@ -60,10 +63,13 @@ class _PackedLinear(torch.nn.Module):
 
 def _load(module: torch.nn.Module, prefix: str, checkpoint: Checkpoint) -> torch.nn.Module:
     shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
-    tensors = {name: checkpoint.tensor(f"{prefix}.{name}", *each) for name, each in shapes.items()}
+    tensors = {
+        name: checkpoint.tensor(f"{prefix}.{name}", *shape) for name, shape in shapes.items()
+    }
     module.load_state_dict(tensors, assign=True)
-    for parent in list(module.modules()) if checkpoint.device.type == "cpu" else ():
-        for name, child in list(parent.named_children()):
-            if isinstance(child, torch.nn.Linear):
-                setattr(parent, name, _PackedLinear(child))
+    if checkpoint.device.type == "cpu":
+        for parent in list(module.modules()):
+            for name, child in list(parent.named_children()):
+                if isinstance(child, torch.nn.Linear):
+                    setattr(parent, name, _PackedLinear(child))
     return module.eval()

@@ -1,0 +1,18 @@
+"""The feed-forward layer."""
+
+from dataclasses import dataclass
+
+import torch
+
+from baton.engines.builtin.layers.backend import Backend
+from baton.engines.builtin.layers.linear import Linear
+
+
+@dataclass(frozen=True)
+class GatedMLP:
+    gate_up_proj: Linear
+    down_proj: Linear
+    backend: Backend
+
+    def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(self.backend.silu_and_mul(self.gate_up_proj(hidden_states)))
