@@ -50,7 +50,7 @@ def scenario(workload, **changes):
 def played(case, layout):
     cluster = Cluster(case, layout)
     cluster.run()
-    assert all(worker.pool.available == case.num_kv_blocks for worker in cluster.workers)
+    assert all(worker.pool.num_available == case.num_kv_blocks for worker in cluster.workers)
     assert [request.tokens for request in cluster.done] == [
         request.spec.output_tokens for request in cluster.done
     ]

@@ -1,5 +1,6 @@
 """Each family against `transformers`, and the models that are refused."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -70,7 +71,7 @@ def edit_weights(folder, edit):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_equal_those_of_transformers(tmp_path, name):
-    family, overrides = MODELS[name]
+    family, overrides = copy.deepcopy(MODELS[name])  # transformers changes what it is given
     assert error_against_transformers(save_tiny_model(tmp_path, family, **overrides)) < 1e-5
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == ("sharded" in name)
 
