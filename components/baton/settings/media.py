@@ -3,7 +3,7 @@
 from baton.contract.limits import MAX_IMAGE_BYTES
 from baton.settings.worker import WorkerSettings
 
-# Base64 adds a third. The rest is room, so that the worker is the one to name the limit.
+# Base64 adds a third. The rest is a margin, so that the worker's clearer error comes first.
 _REQUEST_MIB = 2 * MAX_IMAGE_BYTES // 2**20
 
 

@@ -44,7 +44,7 @@ def resolve(
 ) -> ResolvedWorker:
     """Raises BatonError for whatever can be found wrong without loading the model.
 
-    `engine` spares the look at this machine, when the worker is to run on another.
+    Pass `engine` for a worker that is to run on another machine, so that this one is not probed.
     """
     given = parse(WorkerSettings, argv, environ, prog="python -m worker")
     role = _SPLIT_ROLES.get(given.disaggregation_mode, "aggregated")

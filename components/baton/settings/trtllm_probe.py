@@ -17,7 +17,8 @@ def describe(annotation: Any, depth: int = 0) -> str | dict[str, Any]:
     """A pydantic annotation in the form of `trtllm_listing.yaml`."""
     members = _members(annotation)
     models = [member for member in members if hasattr(member, "model_fields")]
-    if models and depth < _SECTION_DEPTH and len(models) + (type(None) in members) == len(members):
+    only_models = all(member in models or member is type(None) for member in members)
+    if models and only_models and depth < _SECTION_DEPTH:
         return {
             name: describe(field.annotation, depth + 1)
             for model in reversed(models)

@@ -11,7 +11,8 @@ _OFF = ("false", "0", "no", "off")
 def _flags(prefix: str | None, names: str) -> dict[str, str | None]:
     """Each name as a flag, with the variable that `prefix` makes of it."""
     return {
-        f"--{name}": prefix and prefix + name.upper().replace("-", "_") for name in names.split()
+        f"--{name}": prefix + name.upper().replace("-", "_") if prefix else None
+        for name in names.split()
     }
 
 

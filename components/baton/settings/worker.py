@@ -292,7 +292,7 @@ class WorkerSettings(RuntimeSettings):
         "The most pixels in an image.",
         env=("BATON_MAX_IMAGE_PIXELS",),
         minimum=1,
-        maximum=89_000_000,  # Pillow takes more for an attack
+        maximum=89_000_000,  # Pillow treats a larger image as a decompression bomb
     )
     max_images: int = _images(
         8, "The most images in a request.", env=("BATON_MAX_IMAGES",), minimum=1

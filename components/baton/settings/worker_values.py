@@ -62,7 +62,7 @@ def to_structural_tag(text: str) -> dict[str, Any] | None:
 
 
 def to_stall_seconds(text: str) -> float:
-    """A shorter limit could pass between two heartbeats of a sound engine."""
+    """A limit under a second could expire between two heartbeats of a healthy engine."""
     if 0 < (seconds := to_float(text)) < 1:
         raise ValueError(f"must be at least 1, or 0 for no limit, got {text}")
     return seconds

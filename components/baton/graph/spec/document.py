@@ -45,29 +45,29 @@ def load(
             apply_override(top, assignment)
     _check_size(top, environ)
     names = [name for *_, written in _scalars(top) for name in names_in(written)]
-    stored = Section(top.place)
+    secrets_only = Section(top.place)
     if "secrets" in top:  # first, since they decide how the rest is filled in
-        stored["secrets"], stored.places = top.pop("secrets"), top.places
-        _fill(stored, Secrets({}, (), environ), environ, problems, keeps_secrets=False)
-    declared = GraphKeys.read(stored, problems).secrets
+        secrets_only["secrets"], secrets_only.places = top.pop("secrets"), top.places
+        _fill(secrets_only, Secrets({}, (), environ), environ, problems, refuse_secrets=False)
+    declared = GraphKeys.read(secrets_only, problems).secrets
     _add_from_environment(top, environ, API_KEY_VARIABLE in declared)
     secrets = Secrets(declared, names, environ)
-    _fill(top, secrets, environ, problems, keeps_secrets=True)
+    _fill(top, secrets, environ, problems, refuse_secrets=True)
     _find_json_files(top, Path(source).parent)
-    top |= stored
+    top |= secrets_only
     return top, secrets
 
 
 def portable_text(top: Section, default_name: str) -> str:
     """YAML that reads as the same graph on any machine which has the secrets' variables."""
-    named = top.only(top)
+    named = top.only(top.keys())  # a copy
     if named.get("name") in (None, ""):
         named["name"] = default_name
     return str(yaml.serialize(_node(named, ()), Dumper=yaml.BaseDumper, width=sys.maxsize))
 
 
 def _check_size(top: Section, environ: Mapping[str, str]) -> None:
-    """Before any variable is filled in, since each use of one is a copy."""
+    """Runs before any variable is filled in, since each use of one makes a copy of its value."""
     lengths, size = {name: len(value) for name, value in environ.items()}, 0
     for *_, place, written in _scalars(top):
         size += len(written) + sum(lengths.get(name, 0) for name in names_in(written))
@@ -143,7 +143,7 @@ def _fill(
     secrets: Secrets,
     environ: Mapping[str, str],
     problems: Problems,
-    keeps_secrets: bool,
+    refuse_secrets: bool,
 ) -> None:
     for container, path, place, written in _scalars(top):
         key = path[-1]
@@ -154,7 +154,7 @@ def _fill(
             elif _is_in_env(path) and secrets.is_secret(str(key), written):
                 _store(container, key, secrets.take(str(key), written, where))
             elif "${" in written:
-                if keeps_secrets and not _is_ssh(path):
+                if refuse_secrets and not _is_ssh(path):
                     _refuse_secrets(written, secrets)
                 _store(container, key, expand(written, environ))
         except ValueError as error:
@@ -177,7 +177,7 @@ def _is_in_env(path: KeyPath) -> bool:
 
 
 def _is_ssh(path: KeyPath) -> bool:
-    """Only the machine that launches the others reads these."""
+    """Whether it is a node's `ssh` or `ssh-options`, which only the launching machine reads."""
     return path[:1] == ("nodes",) and path[2:3] in (("ssh",), ("ssh-options",))
 
 

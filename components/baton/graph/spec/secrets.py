@@ -47,7 +47,7 @@ class Secrets:
         return has_credentials(expand(written, self._environ))
 
     def take(self, name: str, written: str, where: str) -> Secret:
-        """An unset variable is no error yet: rendering and checking do without its value."""
+        """The `Secret` for a value. An unset variable is an error only when a process starts."""
         whole = REFERENCE.fullmatch(written)
         variable = whole["name"] if whole else self._own_variable(name, written)
         optional = whole is not None and whole["default"] == ""
@@ -63,7 +63,7 @@ class Secrets:
 
     def _own_variable(self, name: str, written: str) -> str:
         if (name, written) not in self._own_variables:
-            # Named like a secret, so that it is one for whoever reads the reference.
+            # The name must look like a secret's, so that another node treats it as one too.
             names: Iterator[str]
             names = chain((name, f"{name}_SECRET"), (f"{name}_{n}_SECRET" for n in count(2)))
             names = self._unused_names.setdefault(name, names)

@@ -36,7 +36,7 @@ def _existing(
 
 
 def default_nodes(nodes: Mapping[str, Node], on_cpu: bool, taken: int) -> tuple[str, ...]:
-    """For a group that names none. It goes on from where `taken` earlier workers left off."""
+    """The nodes of a group that names none, rotated past those of `taken` earlier workers."""
     names = [name for name, node in nodes.items() if on_cpu or node.gpus != 0] or list(nodes)
     first = taken % len(names) if names else 0
     return (*names[first:], *names[:first])

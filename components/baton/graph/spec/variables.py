@@ -9,7 +9,7 @@ REFERENCE = re.compile(rf"\$\{{(?P<name>{NAME})(?::-(?P<default>[^{{}}]*))?\}}")
 _ANY_START = re.compile(rf"\$\$\{{|{REFERENCE.pattern}|\$\{{")
 _ON_ONE_LINE = re.compile(rf"\$\{{{NAME}(:-[^{{}}\r\n\"']*)?\}}")
 _PUNCTUATION = "{}[],:?#"
-_STAND_INS = "".join(chr(0xFDD0 + n) for n in range(len(_PUNCTUATION)))  # Unicode's noncharacters
+_MASKS = "".join(chr(0xFDD0 + n) for n in range(len(_PUNCTUATION)))  # Unicode's noncharacters
 
 
 class UnsetError(ValueError):
@@ -24,12 +24,12 @@ class UnsetError(ValueError):
 
 def mask(source: str) -> str:
     """Hide the punctuation of references from YAML, which would choke on `{port: ${PORT}}`."""
-    hidden = str.maketrans(_PUNCTUATION, _STAND_INS)
+    hidden = str.maketrans(_PUNCTUATION, _MASKS)
     return _ON_ONE_LINE.sub(lambda match: match[0].translate(hidden), source)
 
 
 def unmask(text: str) -> str:
-    return text.translate(str.maketrans(_STAND_INS, _PUNCTUATION))
+    return text.translate(str.maketrans(_MASKS, _PUNCTUATION))
 
 
 def escape(text: str) -> str:

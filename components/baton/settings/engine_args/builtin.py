@@ -70,7 +70,8 @@ def builtin_options(merged: MergedArgs, role: Role) -> tuple[dict[str, Any], lis
 def _refuse_impossible(merged: MergedArgs) -> None:
     for key, reason in _IMPOSSIBLE.items():
         value = merged.get(key)
-        if value and (value is True or not isinstance(value, int) or value > 1):
+        asks_for_it = value > 1 if type(value) is int else bool(value)
+        if asks_for_it:
             raise BatonError(
                 f"{merged.where(key)} is {shown(value)}, but the built-in engine {reason}; "
                 "remove the setting, or use --engine trtllm"

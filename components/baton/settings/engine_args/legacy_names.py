@@ -114,7 +114,7 @@ def _refuse_other_backends(entry: Entry) -> None:
 
 
 def _refuse_misspelt(entry: Entry) -> None:
-    """Most of `build_config` is left out, and a misspelt limit must not go with it."""
+    """Most of `build_config` is dropped, so a misspelt limit there would vanish in silence."""
     section = dotted(entry.path[:-1])
     kept = (old.rpartition(".")[2] for old in RENAMED if old.rpartition(".")[0] == section)
     if section.startswith("build_config") and (

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.errors import BatonError
-from baton.settings.engine_args import entries, keywords
-from baton.settings.engine_args import legacy_names as legacy_names
+from baton.settings.engine_args import entries, keywords, legacy_names
 from baton.settings.engine_args.entries import Entry
 from baton.settings.schema.setting import settings_of
 from baton.settings.schema.values import shown
@@ -76,7 +75,6 @@ class MergedArgs:
 
 
 def merge(settings: WorkerSettings, fields_set: Set[str], valid: keywords.Keywords) -> MergedArgs:
-    """`fields_set` names the settings that the user gave."""
     written: list[Entry] = []
     notices: list[str] = []
     for source in _sources(settings):
@@ -97,6 +95,7 @@ def merge(settings: WorkerSettings, fields_set: Set[str], valid: keywords.Keywor
 
 
 def _sources(settings: WorkerSettings) -> Iterator[list[Entry]]:
+    """The engine file, the overrides and the dotted flags, lowest precedence first."""
     if path := settings.extra_engine_args:
         yield list(entries.flatten(read_yaml(path), str(path)))
     yield list(entries.flatten(settings.override_engine_args or {}, "--override-engine-args"))
@@ -123,7 +122,7 @@ def _dotted_flag(key: str, text: str) -> Iterator[Entry]:
 def _with_legacy_model(
     settings: WorkerSettings, source: list[Entry], notices: list[str]
 ) -> WorkerSettings:
-    """These keys fill in for a missing `--model`, and never swap the model that it names."""
+    """`model_name` and `model_path` count only if `--model` is not given."""
     found = {
         entry.key: entry for entry in source if entry.key in _LEGACY_MODEL_KEYS and entry.value
     }
@@ -139,7 +138,7 @@ def _with_legacy_model(
 
 
 def _drop_nulled_sections(written: list[Entry], source: list[Entry]) -> list[Entry]:
-    """A null section takes back what earlier sources wrote in it."""
+    """A section that is set to null loses the keys that earlier sources gave it."""
     nulled = {tuple(entry.key.split(".")) for entry in source if entry.value is None}
     depths = set(map(len, nulled))
 

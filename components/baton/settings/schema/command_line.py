@@ -8,7 +8,12 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from baton.errors import BatonError
-from baton.settings.schema.setting import Setting, settings_of, unsupported_flags_of
+from baton.settings.schema.setting import (
+    Setting,
+    settings_of,
+    unsupported_flags_of,
+    unsupported_for,
+)
 from baton.settings.schema.suggestions import suggestion
 
 
@@ -36,7 +41,10 @@ def split(cls: type, argv: Sequence[str], prog: str | None = None) -> list[tuple
         list(_fold_dotted(cls, argv)), argparse.Namespace(given=given)
     )
     for flag, text in given:
-        _check_supported(cls, flag, text)
+        if unsupported := unsupported_for(cls, flag):
+            unsupported.check(text, flag)
+        elif unsupported := unsupported_for(cls, flag.replace("--no-", "--", 1)):
+            unsupported.check("false", flag)
     if unknown and unknown[0].startswith("-"):
         flag = unknown[0].partition("=")[0]
         valid = [flag for setting in settings_of(cls) for flag in setting.flags + setting.negations]
@@ -46,14 +54,6 @@ def split(cls: type, argv: Sequence[str], prog: str | None = None) -> list[tuple
     if unknown:
         raise BatonError(f"unexpected argument {unknown[0]!r}; each value follows its own flag")
     return given
-
-
-def _check_supported(cls: type, flag: str, text: str) -> None:
-    for unsupported in unsupported_flags_of(cls):
-        if flag in unsupported.flags:
-            unsupported.check(text, flag)
-        elif flag.replace("--no-", "--", 1) in unsupported.flags:
-            unsupported.check("false", flag)
 
 
 def _fold_dotted(cls: type, argv: Sequence[str]) -> Iterator[str]:

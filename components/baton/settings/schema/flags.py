@@ -1,12 +1,4 @@
-"""A setting is declared once. Its flag, variables, graph key and reference entry follow from that.
-
-    @dataclass(frozen=True, kw_only=True)
-    class Server:
-        port: int = setting(8000, "The port.", env=("PORT",), minimum=0, maximum=65535)
-
-A field is a bool, int, float, str, Path, dict (JSON) or Literal, optionally `| None`, or a tuple
-of those for a flag that repeats. An empty value means unset, wherever it comes from.
-"""
+"""Builds a settings class from flags and variables, and turns a graph's keys into flags."""
 
 import json
 import os
@@ -16,7 +8,12 @@ from typing import Any, TypeVar
 
 from baton.errors import BatonError
 from baton.settings.schema import command_line
-from baton.settings.schema.setting import Setting, settings_of, unsupported_flags_of
+from baton.settings.schema.setting import (
+    Setting,
+    settings_of,
+    unsupported_flags_of,
+    unsupported_for,
+)
 from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.values import shown, to_path
 from baton.settings.schema.yaml_file import place_of, spelling_of
@@ -56,7 +53,9 @@ def to_argv(
         place, flag = place_of(args, key, where), f"--{key}"
         setting = _setting_for(cls, flag)
         if setting is None:
-            _check_supported(cls, args, key, place)
+            if not (unsupported := unsupported_for(cls, flag)):
+                raise BatonError(f"{place}: unknown key {key!r}{suggestion(key, graph_keys(cls))}")
+            unsupported.check(spelling_of(args, key), f"{place}: {key}")
             continue
         for text in _texts(setting, args, key, f"{place}: {key}"):
             setting.convert(text, f"{place}: {key}")
@@ -76,14 +75,11 @@ def graph_keys(cls: type) -> list[str]:
 
 def is_known(cls: type, key: object) -> bool:
     """Whether `to_argv` takes this key, or has a reason of its own to refuse it."""
-    flag = f"--{key}"
-    return bool(_setting_for(cls, flag)) or any(
-        flag in unsupported.flags for unsupported in unsupported_flags_of(cls)
-    )
+    return bool(_setting_for(cls, f"--{key}") or unsupported_for(cls, f"--{key}"))
 
 
 def exported(settings: object) -> dict[str, str]:
-    """The variables to set before Dynamo's runtime starts: it reads these no other way."""
+    """The variables to set before Dynamo's runtime starts, which has no arguments for them."""
     return {
         setting.env[0]: str(value).lower() if setting.kind is bool else str(value)
         for setting in settings_of(type(settings))
@@ -124,20 +120,11 @@ def _from_environment(setting: Setting, environ: Mapping[str, str]) -> list[Any]
 
 def _setting_for(cls: type, flag: str) -> Setting | None:
     for setting in settings_of(cls):
-        if (
-            flag.startswith(f"{setting.flag}.")
-            if setting.dotted
-            else flag in setting.flags + setting.negations
-        ):
+        if setting.dotted and flag.startswith(f"{setting.flag}."):
+            return setting
+        if not setting.dotted and flag in setting.flags + setting.negations:
             return setting
     return None
-
-
-def _check_supported(cls: type, args: Mapping[Any, Any], key: object, place: str) -> None:
-    for unsupported in unsupported_flags_of(cls):
-        if f"--{key}" in unsupported.flags:
-            return unsupported.check(spelling_of(args, key), f"{place}: {key}")
-    raise BatonError(f"{place}: unknown key {key!r}{suggestion(key, graph_keys(cls))}")
 
 
 def _texts(setting: Setting, args: Mapping[Any, Any], key: object, where: str) -> list[str]:

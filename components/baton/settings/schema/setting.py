@@ -1,4 +1,12 @@
-"""One setting: the names that it goes by and the values that it takes."""
+"""A setting is declared once. Its flag, variables, graph key and reference entry follow from that.
+
+    @dataclass(frozen=True, kw_only=True)
+    class Server:
+        port: int = setting(8000, "The port.", env=("PORT",), minimum=0, maximum=65535)
+
+A field is a bool, int, float, str, Path, dict (JSON) or Literal, optionally `| None`, or a tuple
+of those for a flag that repeats. An empty value means unset, wherever it comes from.
+"""
 
 import dataclasses
 import functools
@@ -66,6 +74,7 @@ class Setting:
 
     @functools.cached_property
     def adapter(self) -> "TypeAdapter[Any]":
+        # Imported here and below, so that `baton --help` does not wait for pydantic.
         from baton.settings.schema.validators import flag_adapter
 
         return flag_adapter(self)
@@ -119,6 +128,10 @@ def _bound_settings(cls: type) -> tuple[Setting, ...]:
 
 def unsupported_flags_of(cls: type) -> tuple[UnsupportedFlags, ...]:
     return getattr(cls, "unsupported_flags", ())
+
+
+def unsupported_for(cls: type, flag: str) -> UnsupportedFlags | None:
+    return next((group for group in unsupported_flags_of(cls) if flag in group.flags), None)
 
 
 def _bind(declared: Setting, name: str, annotation: Any) -> Setting:

@@ -1,7 +1,4 @@
-"""The pydantic validators of flags and graph keys, with Baton's messages, and their JSON Schema.
-
-Import this only where a value is checked, so that `baton --help` does not wait for pydantic.
-"""
+"""The pydantic validators that flags and graph keys share, and their JSON Schema."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -24,7 +24,7 @@ _MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4095
 
 
 class _PathTooLong(BatonError, ValueError):
-    """Also for the callers that expect no error from a path."""
+    """A `BatonError` too, since some callers of `to_path` catch no `ValueError`."""
 
 
 def to_bool(value: object) -> bool:
