@@ -88,6 +88,7 @@ def test_a_tensorrt_llm_file_applies_where_it_can_and_one_notice_lists_the_rest(
         ("", "context_parallel_size: 2", "engine.yaml:1: context_parallel_size is 2"),
         ("", "lora_config:\n  max_loras: 2", "engine.yaml:1: lora_config is a mapping"),
         ("", "dtype: float8", "engine.yaml:1: dtype: the built-in engine does not take 'float8'"),
+        ("", r'dtype: "\udc80"', "engine.yaml:1: dtype: the built-in engine does not take"),
     ],
 )
 def test_what_the_engine_cannot_do_is_refused(refusal, flags, file, start):

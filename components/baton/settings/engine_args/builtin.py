@@ -85,7 +85,7 @@ def _checked(merged: MergedArgs, option: str) -> Any:
     try:
         if value is not None and name in TRTLLM_NAMES:
             msgspec.convert({"model": "", option: value}, BuiltinOptions)
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeEncodeError):
         raise BatonError(
             f"{merged.where(TRTLLM_NAMES[name])}: the built-in engine does not take "
             f"{shown(value)}; see --help for its values, or use --engine trtllm"
