@@ -8,6 +8,10 @@ import pytest
 
 from tests.support.serving import SERVING
 
+# Several graphs and a reference model share the cores here. By default, a thread of PyTorch spins
+# while it waits for its team, which makes a pass of a model several times as costly on a busy core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 _LASTING_GRAPHS = {
     *("split_graph", "unsplit_graph", "split_parrot", "unsplit_parrot", "router_graph"),
     *("runpod_worker", "smol_llm"),
