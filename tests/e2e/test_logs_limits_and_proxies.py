@@ -1,7 +1,11 @@
 """Serving on a host with few descriptors, a proxy, and nobody to read the log."""
 
+import collections
 import contextlib
+import http.client
 import json
+import socket
+import time
 
 import psutil
 import pytest
@@ -13,7 +17,7 @@ from baton.runtime.state import StateDir
 from tests.support.graphs import READY, unsplit
 from tests.support.hosts import Unread, burst, refusing_proxy
 from tests.support.processes import free_port, run_module, wait_until
-from tests.support.toy_worker import MODEL, lists_model, toy_workers
+from tests.support.toy_worker import MODEL, STALLING, lists_model, toy_workers
 
 REQUEST = {"model": MODEL, "prompt": [5, 6, 7], "max_tokens": 1}
 
@@ -55,6 +59,63 @@ def test_past_a_low_hard_limit_requests_get_a_503(toy_state):
         assert burst(frontend.port, 750, REQUEST).keys() == {200, 503}
         assert post(frontend.port, REQUEST) == 200
         frontend.read_on("raise `ulimit -Hn`")
+
+
+@contextlib.contextmanager
+def pool(port, count):
+    """Connections that have each carried a request, and are kept alive."""
+    with contextlib.ExitStack() as stack:
+        connections = []
+        for _ in range(count):
+            connections.append(http.client.HTTPConnection("127.0.0.1", port, timeout=20))
+            stack.callback(connections[-1].close)
+            connections[-1].connect()
+            send(connections[-1], REQUEST | {"model": "other"})
+            reply = connections[-1].getresponse()
+            assert reply.status == 404, reply.read()
+            reply.read()
+        yield connections
+
+
+def send(connection, body):
+    """In one piece, so that a refusal cannot come between the headers and the body."""
+    data = json.dumps(body).encode()
+    connection.putrequest("POST", "/v1/completions")
+    connection.putheader("Content-Type", "application/json")
+    connection.putheader("Content-Length", len(data))
+    connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+    connection.endheaders(data)
+    connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
+
+
+def test_a_second_burst_on_the_same_connections_is_served_or_refused(toy_state):
+    with (
+        serving("baton.frontend", toy_state, files="512:512") as frontend,
+        pool(frontend.port, 340) as connections,
+    ):
+        for connection in connections:
+            send(connection, REQUEST)
+        statuses = collections.Counter(each.getresponse().status for each in connections)
+        assert statuses.keys() == {200, 503}, frontend.read_on("")
+
+
+def test_idle_connections_make_room_for_new_clients_and_a_stalled_stream_stays(toy_state):
+    env = {"DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS": 500}
+    with (
+        serving("baton.frontend", toy_state, files="512:512", env=env) as frontend,
+        pool(frontend.port, 1) as (streaming,),
+    ):
+        began = time.monotonic()
+        send(streaming, REQUEST | {"max_tokens": STALLING, "stream": True})
+        stream = streaming.getresponse()
+        assert stream.readline().startswith(b"data: ")
+        with pool(frontend.port, 340):
+            time.sleep(3)  # the silence after which a connection counts as idle
+            assert burst(frontend.port, 100, REQUEST) == {200: 100}
+            frontend.read_on("raise `ulimit -Hn`")
+        # More comments than there has been time for so far, so the last ones are new.
+        for _ in range(int((time.monotonic() - began) / 0.5) + 2):
+            assert (stream.readline(), stream.readline()) == (b"\n", b":\n")
 
 
 def test_a_frontend_started_by_hand_does_not_wait_for_its_log(toy_state):

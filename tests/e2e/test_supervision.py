@@ -1,5 +1,6 @@
-"""The dull faults of a host, one after another on one graph. The last test ends it."""
+"""The dull faults of a host. The tests share a graph, which starts again if one has ended it."""
 
+import contextlib
 import shutil
 import signal
 import time
@@ -8,25 +9,54 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton.errors import BatonError
+from baton.graph.remote_control import operate
 from baton.runtime.control import call_worker, control_token
 from baton.runtime.fetch import fetch
 from baton.runtime.state import StateDir
+from tests.support.disks import can_mount, filled, skip_unless_can_mount, small_disk
 from tests.support.graphs import ENDLESS, running_graph, split
 from tests.support.processes import run_module, wait_until, wait_until_gone
 from tests.support.roles import give, roles_of
-from tests.support.shortages import full_disk, no_descriptors, small_disk
+from tests.support.shortages import no_descriptors
 
+_START = {"decode-0": "decode", "prefill-0": "prefill"}  # the one that decodes comes first
 _WHOLE = ENDLESS | {"max_tokens": 400, "stream_options": {"include_usage": True}}
 
 
 @pytest.fixture(scope="module")
-def graph(tmp_path_factory, tiny_model):
-    with (
-        small_disk(tmp_path_factory.mktemp("host") / "disk") as disk,
-        running_graph(disk, tiny_model, split()) as graph,
-    ):
-        yield graph
-        print(graph.output)
+def running(tmp_path_factory, tiny_model):
+    """Gives the running graph. It is on a small disk wherever one can be mounted."""
+    graphs = []
+
+    def running():
+        if not graphs or graphs[-1].process.poll() is not None:
+            folder = tmp_path_factory.mktemp("host")
+            if can_mount():
+                stack.enter_context(small_disk(folder, 8))
+            graphs.append(stack.enter_context(running_graph(folder, tiny_model, split())))
+        return graphs[-1]
+
+    with contextlib.ExitStack() as stack:
+        yield running
+
+
+@pytest.fixture
+def graph(running):
+    graph = running()
+    yield graph
+    print(graph.output)
+    if graph.process.poll() is None and roles_of(graph) != _START:
+        for name, role in _START.items():
+            give(graph, name, role)
+        operate(StateDir(graph.state_dir), "scale", {"group": "prefill", "replicas": 1})
+        assert roles_of(graph) == _START
+        wait_until(graph.splits_again, "a split request")
+
+
+@pytest.fixture
+def full_disk(graph):
+    skip_unless_can_mount()
+    return lambda: filled(graph.path.parent)
 
 
 def pids(graph):
@@ -42,7 +72,13 @@ def probes(worker):
     return [fetch(url, 10)[0] for url in (*urls, worker.metrics_url.replace("metrics", "health"))]
 
 
-def test_a_paused_graph_serves_again_with_the_same_processes(graph):
+def test_a_graph_that_is_paused_twice_serves_again_with_the_same_processes(graph):
+    for prompt in ("p" * 100, "q" * 100):
+        pause_and_check(graph, prompt)
+
+
+def pause_and_check(graph, prompt):
+    registrations = graph.output.count("has registered again")
     before, listed, family = pids(graph), entries(graph), graph.family()
     stream = graph.complete("hi", **_WHOLE)
     next(stream)
@@ -64,18 +100,18 @@ def test_a_paused_graph_serves_again_with_the_same_processes(graph):
     wait_until(graph.splits_again, "a split request")
     wait_until(lambda: entries(graph) == listed, "every entry")
     assert pids(graph) == before
-    assert "has registered again" in graph.output
+    assert graph.output.count("has registered again") > registrations
 
     def knows_the_prompt():
-        return graph.routing("p" * 100)["timing"].get("kv_hit_rate")
+        return graph.routing(prompt)["timing"].get("kv_hit_rate")
 
     wait_until(knows_the_prompt, "KV events to reach the router again")
 
 
-def test_a_worker_that_cannot_register_says_so_everywhere(graph):
+def test_a_worker_that_cannot_register_says_so_everywhere(graph, full_disk):
     worker = graph.members()["decode-0"]
     (card,) = (graph.state_dir / "discovery/v1/mdc").glob(f"*{worker.worker_id:x}")
-    with full_disk(graph.path.parent):
+    with full_disk():
         card.rename(graph.path.parent / "card")  # which frees no space
         graph.wait_for_state("decode-0", "unlisted")
         assert probes(worker) == [200, 503, 503]
@@ -85,9 +121,9 @@ def test_a_worker_that_cannot_register_says_so_everywhere(graph):
     wait_until(graph.splits_again, "a split request")
 
 
-def test_a_worker_is_restarted_without_disk_space_or_descriptors(graph):
+def test_a_worker_is_restarted_without_disk_space_or_descriptors(graph, full_disk):
     before = pids(graph)
-    with full_disk(graph.path.parent):
+    with full_disk():
         assert graph.is_split()
         with no_descriptors(graph.process.pid):
             graph.process_of("prefill-0").kill()
@@ -97,6 +133,20 @@ def test_a_worker_is_restarted_without_disk_space_or_descriptors(graph):
         graph.wait_for_state("prefill-0", "ready")
         wait_until(graph.splits_again, "a split request")
     assert {name for name, pid in pids(graph).items() if pid != before[name]} == {"prefill-0"}
+
+
+def test_a_change_of_role_on_a_full_disk_fails_and_ends_no_worker(graph, full_disk):
+    before, listed = pids(graph), entries(graph)
+    with full_disk():
+        with pytest.raises(BatonError, match="cannot register as aggregated"):
+            give(graph, "prefill-0", "aggregated")
+        assert graph.is_split()
+    wait_until(lambda: entries(graph) == listed, lambda: f"{listed}, not {entries(graph)}")
+    give(graph, "prefill-0", "aggregated")
+    give(graph, "decode-0", "prefill")
+    used = graph.routing("hello")["worker_id"]
+    assert used["decode_worker_id"] == graph.members()["prefill-0"].worker_id
+    assert pids(graph) == before
 
 
 def test_a_stop_and_a_change_of_role_cannot_both_count_on_the_other_worker(graph):

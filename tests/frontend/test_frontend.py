@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import zmq
 
@@ -37,6 +39,15 @@ def test_a_second_frontend_takes_over_the_broker(tmp_path):
                 second.wait_for_output("Listening at")
                 first.kill()
                 wait_until(lambda: relays(b"second"), "the second broker")
+
+
+def test_a_frontend_started_by_hand_ends_when_its_state_directory_is_deleted(tmp_path):
+    state = tmp_path / "state"
+    with Running("baton.frontend", "--port", free_port(), "--state-dir", state) as frontend:
+        frontend.wait_for_output("Listening at")
+        shutil.rmtree(state, ignore_errors=True)
+        assert frontend.wait(30) == 1
+    assert frontend.output.endswith(f"the state directory {state} was deleted\n")
 
 
 @pytest.mark.parametrize("flag", ["--router-mode=random", "--no-router-kv-events"])

@@ -19,7 +19,7 @@ from baton.graph.service import Service
 from baton.graph.upkeep import RouteAudit
 from baton.runtime.members import Membership, live_members
 from baton.runtime.state import StateDir
-from tests.support.shortages import full_disk, small_disk
+from tests.support.disks import filled, skip_unless_can_mount, small_disk
 
 HANGS_ONCE = """
 import os, pathlib, signal
@@ -79,8 +79,10 @@ async def test_an_error_in_supervision_is_a_failure_with_its_cause(tmp_path):
 
 async def test_a_first_start_without_room_fails_in_time_and_a_restart_waits(tmp_path):
     launch = launch_of(tmp_path, "", start_seconds=0.25)
-    with small_disk(tmp_path / "disk") as disk:
-        with full_disk(disk):
+    skip_unless_can_mount()
+    (disk := tmp_path / "disk").mkdir()
+    with small_disk(disk, 8):
+        with filled(disk):
             shared = (launch, os.environ, StateDir(disk), Console([]), lambda: None)
             first, again = Service(*shared), Service(*shared)
             again.may_restart = True
@@ -91,9 +93,11 @@ async def test_a_first_start_without_room_fails_in_time_and_a_restart_waits(tmp_
 
 
 async def test_a_record_stays_true_on_a_full_disk_and_returns_when_deleted(tmp_path):
-    with small_disk(tmp_path / "disk") as disk:
+    skip_unless_can_mount()
+    (disk := tmp_path / "disk").mkdir()
+    with small_disk(disk, 8):
         membership = Membership(state_dir := StateDir(disk), "aggregated")
-        with full_disk(disk):
+        with filled(disk):
             membership.update(role="decode")
             assert [member.role for member in live_members(state_dir)] == ["decode"]
         for path in state_dir.members.iterdir():

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import socket
 import subprocess
 from types import SimpleNamespace
 
@@ -91,3 +92,13 @@ async def test_lost_entries_return_until_they_are_withdrawn_or_cannot(worker):
     worker.lose_for_good()
     with pytest.raises(DiscoveryLostError, match=r"was deleted|lease in etcd has ended"):
         await asyncio.wait_for(listing.keep(), 10)
+
+
+async def test_a_worker_withdraws_without_waiting_for_a_silent_etcd(monkeypatch):
+    monkeypatch.setattr("baton.runtime.etcd._ANSWER_SECONDS", 60)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {"ETCD_ENDPOINTS": f"127.0.0.1:{silent.getsockname()[1]}"}
+        listing, steps = Listing(store_of("etcd", 1, env), lambda _: None), []
+        async with asyncio.timeout(20), listing.withdrawing("space.one.generate"):
+            steps.append("withdrawn")
+    assert steps == ["withdrawn"]

@@ -1,12 +1,18 @@
+import contextlib
 import os
 import re
+import select
 import signal
+import subprocess
+import sys
 
 import psutil
+import pytest
 
 from baton.runtime.output import MAX_WAITING_BYTES, Output
 from tests.support.hosts import Unread
 from tests.support.processes import wait_until
+from tests.support.programs import program
 
 LINES = 2 * MAX_WAITING_BYTES // 100
 DROPPED = re.compile(r"Dropped (\d+) lines")
@@ -65,6 +71,20 @@ def test_a_crash_loses_no_line(tmp_path):
     with started(SERVER, tmp_path, 2000, "crash") as server:
         assert server.process.wait(20) == -signal.SIGKILL
         assert len(server.read_on("1999\n").splitlines()) == 2000
+
+
+def test_a_crash_of_a_containers_first_process_loses_no_line(tmp_path):
+    alone = [program("unshare", "util-linux"), "--map-root-user", "--pid", "--kill-child"]
+    if subprocess.run([*alone, "true"]).returncode:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs a PID namespace")
+    code = SERVER.replace("os.kill(os.getpid(), signal.SIGKILL)", "os._exit(9)")
+    command = [*alone, sys.executable, "-c", code, "2000", tmp_path / "done", "crash"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as server:
+        assert select.select([server.stderr], [], [], 60)[0]
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(0.5)  # the reader is behind, as a container's log may be
+        assert len(server.communicate(timeout=60)[1].splitlines()) == 2000
+    assert server.returncode == 9
 
 
 def test_a_supervisor_keeps_its_ready_line_and_its_error_for_a_slow_reader(tmp_path):

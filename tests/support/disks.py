@@ -3,9 +3,14 @@
 import contextlib
 import errno
 import functools
+import os
 import subprocess
 import tempfile
 from pathlib import Path
+
+import pytest
+
+_NEEDS_ROOT = "a small disk needs the right to mount a file system"
 
 
 @contextlib.contextmanager
@@ -22,13 +27,21 @@ def small_disk(folder, mebibytes):
 
 @functools.cache
 def can_mount():
+    """In CI it fails the test in place of saying no, which would hide a failure."""
     with (
         contextlib.suppress(OSError, subprocess.CalledProcessError),
         tempfile.TemporaryDirectory() as folder,
         small_disk(folder, 1),
     ):
         return True
+    if os.environ.get("CI") == "true":
+        pytest.fail(_NEEDS_ROOT)
     return False
+
+
+def skip_unless_can_mount():
+    if not can_mount():
+        pytest.skip(_NEEDS_ROOT)
 
 
 @contextlib.contextmanager

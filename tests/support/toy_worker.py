@@ -21,6 +21,7 @@ from baton.settings.runtime import RuntimeSettings
 from tests.support.processes import Running, free_port, wait_until
 
 MODEL = "toy"
+STALLING = 77  # with this `max_tokens`, the second token never comes
 BLOCK_SIZE, POOL_BLOCKS = 4, 2048
 
 
@@ -81,6 +82,9 @@ async def _serve(folder, role, seconds):
     async def generate(request, context):
         pool.store(request["token_ids"])
         await asyncio.sleep(seconds)
+        if request["stop_conditions"].get("max_tokens") == STALLING:
+            yield {"token_ids": [70]}
+            await context.async_killed_or_stopped()
         ticket = {"disaggregated_params": {"toy": 1}} if role == "prefill" else {}
         yield {"token_ids": [70], "finish_reason": "length"} | ticket
 

@@ -1,7 +1,5 @@
-import pytest
-
 from baton.worker.origins import Origin, Origins
-from tests.support.disks import can_mount, filled, small_disk
+from tests.support.disks import filled, skip_unless_can_mount, small_disk
 
 PROMPT = list(range(100))
 
@@ -30,8 +28,7 @@ def test_a_full_disk_costs_one_warning_and_no_request(caplog):
 
 
 def test_a_disk_that_fills_later_loses_no_record(tmp_path):
-    if not can_mount():
-        pytest.skip("needs the right to mount a file system")
+    skip_unless_can_mount()
     with small_disk(tmp_path, 256):
         origins = Origins(tmp_path / "origins")
         with filled(tmp_path):

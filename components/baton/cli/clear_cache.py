@@ -7,7 +7,8 @@ from baton.graph.roster import processes, running_state_dir
 from baton.runtime.control import call_worker, control_token
 from baton.runtime.members import Member
 
-_SERVING = ("ready", "unreachable")  # a cache that cannot be reached must be reported
+# A cache that cannot be cleared now may serve again, so it must be reported.
+_SERVING = ("ready", "unlisted", "frozen", "unreachable")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
     workers = [member for member in processes(state_dir) if member.is_worker]
     token, refusals = control_token(state_dir), []
     for worker in _chosen(workers, arguments.names):
+        if worker.state == "frozen":  # a call would only wait for its time limit
+            refusals.append(f"{worker.name} is frozen, and takes no calls")
+            continue
         try:
             answer = call_worker(worker, token, "clear-cache")
         except BatonError as error:

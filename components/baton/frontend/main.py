@@ -7,6 +7,7 @@ import uvloop
 
 from baton.frontend.broker import start_broker
 from baton.frontend.settings import FrontendSettings
+from baton.frontend.shedding import KEEP_ALIVE_VARIABLE
 from baton.runtime.addresses import check_free
 from baton.runtime.descriptors import raise_descriptor_limit
 from baton.runtime.environment import broker_url, prepare_dynamo, without_proxy_for_addresses
@@ -26,6 +27,7 @@ _DYNAMO_DEFAULTS = {
     # Headers wait this long for the first token, so that a refusal has a real HTTP status even if
     # it comes from decode, after the prefill.
     "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "30000",
+    KEEP_ALIVE_VARIABLE: "5000",  # by which an idle connection differs from a slow stream
 }
 
 

@@ -30,8 +30,11 @@ async def serve(settings: FrontendSettings, membership: Membership, file_limit: 
     chores = Tasks()
     chores.spawn(_announce(settings, membership))
     chores.spawn(shed_connections(settings.port, file_limit))
+    # A supervisor notices this itself, and stops the frontend after the workers.
+    needs_folder = settings.discovery_backend == "file" and not membership.is_supervised
+    deleted = chores.spawn(membership.until_deleted() if needs_folder else asyncio.Event().wait())
     try:
-        await first_of(stop.wait(), asyncio.shield(serving), chores.failed())
+        await first_of(stop.wait(), asyncio.shield(serving), deleted, chores.failed())
     finally:
         chores.cancel()
         membership.update(state="draining")
@@ -41,6 +44,11 @@ async def serve(settings: FrontendSettings, membership: Membership, file_limit: 
         await asyncio.wait_for(serving, seconds)
     except TimeoutError:
         raise BatonError(f"Dynamo's HTTP server did not stop within {seconds} s") from None
+    if not deleted.cancelled():
+        raise BatonError(
+            "no worker can be found any longer: "
+            f"the state directory {membership.state_dir.path} was deleted"
+        )
     if not stop.is_set():
         raise BatonError("Dynamo's runtime stopped by itself; the lines above say why")
 

@@ -1,12 +1,16 @@
-"""Refuses the newest connections when the frontend runs out of descriptors.
+"""Closes idle connections, and then refuses the newest, when the frontend runs out of descriptors.
 
 Dynamo's server accepts clients until none is left. The workers answer over connections of their
 own, which it then cannot accept, so no request would ever end. It has no setting for a limit.
+
+Only the kernel's record of a connection tells what it is doing. Dynamo writes a comment to a stream
+that has no token to send, so a connection that stays silent for longer after a reply is idle.
 """
 
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import socket
 import stat
@@ -18,32 +22,57 @@ from baton.runtime.descriptors import RESERVED, raw_refusal, request_capacity
 
 logger = logging.getLogger(__name__)
 
+KEEP_ALIVE_VARIABLE = "DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS"
+
 _LOOK_SECONDS = 0.1
 _LOG_SECONDS = 10
-# Of Linux's `tcp_info`: tcpi_state, tcpi_last_data_recv and tcpi_data_segs_out.
-_TCP_INFO = struct.Struct("B51xI100xI")
+_LATE_SECONDS = 2  # by which a busy frontend may miss the time for a comment
+# Of Linux's `tcp_info`: tcpi_state, tcpi_unacked, tcpi_last_data_sent, tcpi_last_data_recv,
+# tcpi_notsent_bytes and tcpi_data_segs_out.
+_TCP_INFO = struct.Struct("B23xI16xI4xI88xI8xI")
 _ESTABLISHED = 1
 
 
 class _Client(NamedTuple):
-    waited_ms: int
-    is_answered: bool
+    sent_ms_ago: float  # infinite if it never got a byte, and 0 while a reply is on its way
+    received_ms_ago: int
+
+    def rank(self, idle_ms: float) -> tuple[int, float] | None:
+        """The lowest goes first. None if a reply may be under way."""
+        if self.received_ms_ago < self.sent_ms_ago:
+            return 2, self.received_ms_ago
+        if self.sent_ms_ago <= idle_ms:
+            return None
+        # The kernel's clock is coarse. With equal times, a request may have followed the reply.
+        return int(self.received_ms_ago == self.sent_ms_ago), -self.sent_ms_ago
 
 
 async def shed_connections(port: int, limit: int) -> NoReturn:
-    logged_at, refused = -float(_LOG_SECONDS), 0
+    logged_at, closed = -float(_LOG_SECONDS), 0
+    idle_ms, woke_at = _idle_ms(), -math.inf
     # Made now, since there will be no descriptor for it later. Its family fits any address.
     with socket.socket(socket.AF_UNIX) as probe:
         while True:
+            before = time.monotonic()
             await asyncio.sleep(_LOOK_SECONDS)
+            if (now := time.monotonic()) - before > _LATE_SECONDS:
+                woke_at = now  # after a pause of this process, every stream looks idle
             if _is_short(probe, limit):
-                refused += _refuse_newest(probe, port, limit)
-            if refused and time.monotonic() - logged_at >= _LOG_SECONDS:
+                is_settled = now - woke_at > _LATE_SECONDS
+                closed += _shed(probe, port, limit, idle_ms if is_settled else math.inf)
+            if closed and now - logged_at >= _LOG_SECONDS:
                 logger.warning(
-                    "Refused %d connections, since only %d files may be open; raise `ulimit -Hn`",
-                    *(refused, limit),
+                    "Closed %d connections, since only %d files may be open; raise `ulimit -Hn`",
+                    *(closed, limit),
                 )
-                logged_at, refused = time.monotonic(), 0
+                logged_at, closed = now, 0
+
+
+def _idle_ms() -> float:
+    """Without the comments, no silence shows that a stream has ended."""
+    interval = os.environ.get(KEEP_ALIVE_VARIABLE, "")
+    has_comments = interval.isdecimal() and int(interval) > 0
+    return int(interval) + 1000 * _LATE_SECONDS if has_comments else math.inf
 
 
 def _is_short(probe: socket.socket, limit: int) -> bool:
@@ -55,20 +84,21 @@ def _is_short(probe: socket.socket, limit: int) -> bool:
     return lowest_free >= limit - RESERVED // 2
 
 
-def _refuse_newest(probe: socket.socket, port: int, limit: int) -> int:
+def _shed(probe: socket.socket, port: int, limit: int, idle_ms: float) -> int:
     """Dynamo sees each one's client leave, so it cancels the request and closes the socket."""
     clients = {n: client for n in range(limit) if (client := _client_at(n, probe, port))}
-    excess, refused = len(clients) - request_capacity(limit), 0
-    for descriptor in sorted(clients, key=clients.__getitem__):
-        if refused >= excess:
+    ranks = {n: rank for n, client in clients.items() if (rank := client.rank(idle_ms))}
+    excess, closed = len(clients) - request_capacity(limit), 0
+    for descriptor in sorted(ranks, key=ranks.__getitem__):
+        if closed >= excess:
             break
-        if (client := _client_at(descriptor, probe, port)) and not client.is_answered:
-            with contextlib.suppress(OSError):
+        if (client := _client_at(descriptor, probe, port)) and client.rank(idle_ms):
+            with contextlib.suppress(OSError):  # an idle one too may be about to send a request
                 probe.send(raw_refusal(limit), socket.MSG_DONTWAIT)
                 probe.shutdown(socket.SHUT_RDWR)
-            refused += 1
+            closed += 1
     os.dup2(2, probe.fileno(), inheritable=False)  # or it would keep the last socket open
-    return refused
+    return closed
 
 
 def _client_at(descriptor: int, probe: socket.socket, port: int) -> _Client | None:
@@ -78,6 +108,8 @@ def _client_at(descriptor: int, probe: socket.socket, port: int) -> _Client | No
             os.dup2(descriptor, probe.fileno(), inheritable=False)
             info = probe.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
             if len(info) == _TCP_INFO.size and probe.getsockname()[1] == port:
-                state, waited_ms, segments_sent = _TCP_INFO.unpack(info)
-                return _Client(waited_ms, segments_sent > 0) if state == _ESTABLISHED else None
+                state, unacked, sent_ms, received_ms, unsent, segments = _TCP_INFO.unpack(info)
+                if state == _ESTABLISHED:
+                    sent_ms = 0 if unacked or unsent else sent_ms
+                    return _Client(sent_ms if segments else math.inf, received_ms)
     return None

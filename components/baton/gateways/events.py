@@ -8,12 +8,14 @@ import msgspec
 
 from baton.gateways.refusal import RefusalError
 
+_KEEP_ALIVE = b":"  # the comment that a frontend sends while a stream has no token
+
 
 async def whole_events(content: aiohttp.StreamReader) -> AsyncIterator[list[bytes]]:
     rest = b""
     async for data in content.iter_any():
         *events, rest = (rest + data).split(b"\n\n")
-        if events:
+        if events := [each for each in events if each != _KEEP_ALIVE]:
             yield events
 
 

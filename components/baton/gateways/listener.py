@@ -1,6 +1,7 @@
 """The gateway's port, which takes only as many connections as there are descriptors for."""
 
 import asyncio
+import functools
 import ssl
 from typing import cast
 
@@ -11,15 +12,33 @@ from baton.gateways.settings import GatewaySettings
 from baton.runtime.descriptors import RESERVED, raw_refusal, request_capacity
 
 _BACKLOG = 4096
+_LINGER_SECONDS = 1
+_MAX_LINGERING = RESERVED // 2
 
 
 class _Refusal(asyncio.Protocol):
-    def __init__(self, reply: bytes) -> None:
+    """It discards the request, since a client that cannot finish sending never reads the reply."""
+
+    def __init__(self, reply: bytes, lingering: dict[asyncio.Transport, None]) -> None:
+        """`lingering` has the open connections of all refusals, with the oldest first."""
         self._reply = reply
+        self._lingering = lingering
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        cast(asyncio.Transport, transport).write(self._reply)
-        transport.close()
+        self._transport = cast(asyncio.Transport, transport)
+        self._timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.abort)
+        self._transport.write(self._reply)
+        if self._transport.can_write_eof():  # TLS cannot
+            self._transport.write_eof()
+        self._lingering[self._transport] = None
+        if len(self._lingering) > _MAX_LINGERING:
+            oldest = next(iter(self._lingering))
+            del self._lingering[oldest]
+            oldest.close()
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self._timer.cancel()
+        self._lingering.pop(self._transport, None)
 
 
 async def listen(
@@ -27,9 +46,10 @@ async def listen(
 ) -> asyncio.Server:
     """`limit` is that on open files, which the connections to the frontends share."""
     most = max(1, limit - RESERVED - request_capacity(limit))
+    refusal = functools.partial(_Refusal, raw_refusal(limit), dict[asyncio.Transport, None]())
 
     def accept() -> asyncio.BaseProtocol:
-        return server() if len(server.connections) < most else _Refusal(raw_refusal(limit))
+        return server() if len(server.connections) < most else refusal()
 
     try:
         return await asyncio.get_running_loop().create_server(

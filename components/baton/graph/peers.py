@@ -22,6 +22,8 @@ SILENT_SECONDS = 30  # after which a command gives a supervisor up
 
 _FILE = "peers.json"
 _MAX_AT_ONCE = 64
+_STOP_TRIES = 3
+_RETRY_SECONDS = 0.1
 
 
 class Peer(msgspec.Struct, frozen=True):
@@ -96,6 +98,19 @@ async def _fail_in_silence(state_dir: StateDir, peer: Peer) -> None:
         answers = (await in_thread(_refreshed, state_dir, peer)).answers
         silent_looks = 0 if answers else silent_looks + 1
     raise NoAnswerError(f"{peer.title} has not answered for {SILENT_SECONDS} s")
+
+
+async def tell_to_stop(state_dir: StateDir, peers: Sequence[Peer]) -> None:
+    """A node that misses every try may be dead, so that is no error. `baton down` names it."""
+
+    async def tell(peer: Peer) -> None:
+        for _ in range(_STOP_TRIES):
+            with contextlib.suppress(BatonError, OSError):
+                await in_thread(ask, state_dir, peer, "stop")
+                return
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    await asyncio.gather(*map(tell, peers))
 
 
 def refreshed(state_dir: StateDir, peers: Sequence[Peer]) -> list[Peer]:

@@ -17,6 +17,7 @@ from baton.graph.peers import (
     is_supervised,
     read_peers,
     refreshed,
+    tell_to_stop,
 )
 from baton.graph.roster import DOWN_SIGNAL
 from baton.runtime.state import StateDir
@@ -47,11 +48,11 @@ def bring_down(state_dir: StateDir) -> None:
     except PermissionError:
         raise BatonError(f"the graph's process {listed.pid} belongs to another user") from None
     lost = [peer.node for peer in others if not peer.answers]
-    heard = time.monotonic()
+    heard = spread = time.monotonic()
     while is_supervised(state_dir) or others:
         time.sleep(_POLL_SECONDS)
-        # Each supervisor limits its own drain, so it need only stay awake.
-        if others or _any_answers(state_dir, listed):
+        # Each supervisor limits its own drain, so it need only stay awake and know of the stop.
+        if not is_supervised(state_dir) or _any_answers(state_dir, listed):
             heard = time.monotonic()
         elif time.monotonic() - heard > SILENT_SECONDS:
             raise BatonError(
@@ -59,6 +60,15 @@ def bring_down(state_dir: StateDir) -> None:
                 "SIGKILL ends it and its workers"
             )
         others = [peer for peer in refreshed(state_dir, others) if peer.answers]
+        if not (unaware := [peer for peer in others if not peer.is_stopping]):
+            spread = time.monotonic()
+        elif time.monotonic() - spread > SILENT_SECONDS:
+            raise BatonError(
+                f"these nodes have not begun to stop in {SILENT_SECONDS} s: "
+                f"{', '.join(peer.node for peer in unaware)}; use `baton down` there"
+            )
+        else:  # this node's supervisor tells them too, unless it is frozen or gone
+            asyncio.run(tell_to_stop(state_dir, unaware))
     if lost:
         raise BatonError(
             f"the graph has stopped, except that these nodes did not answer: {', '.join(lost)}; "

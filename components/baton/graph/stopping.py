@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from baton.errors import BatonError
 from baton.graph.crew import Crew
-from baton.graph.peers import Peer, ask, refreshed
+from baton.graph.peers import Peer, refreshed, tell_to_stop
 from baton.graph.roster import DOWN_SIGNAL
 from baton.runtime.lifecycle import STOP_SIGNALS, in_thread
 from baton.runtime.state import StateDir
@@ -46,8 +46,7 @@ async def drain(crew: Crew, state_dir: StateDir, others: Sequence[Peer], everywh
     for service in crew.services.values():
         service.may_restart = False
     if everywhere:
-        calls = (in_thread(ask, state_dir, peer, "stop") for peer in others)
-        await asyncio.gather(*calls, return_exceptions=True)
+        await tell_to_stop(state_dir, others)
     elif others:
         await asyncio.sleep(_SPREAD_SECONDS)
     earlier: set[str] = set()

@@ -14,6 +14,7 @@ from baton.graph.readiness import ANSWERING_ROLES, COMING, listed_models, listin
 from baton.graph.room import Reserve
 from baton.graph.service import Service
 from baton.runtime.lifecycle import in_thread
+from baton.runtime.members import Member
 from baton.runtime.state import StateDir
 
 _FILES_SECONDS = 0.25
@@ -82,7 +83,13 @@ class RouteAudit:
 
 
 def _look(crew: Crew, name: str, state_dir: StateDir) -> tuple[str | None, bool]:
-    members = roster.processes(state_dir, ask=False)
+    """The record of a node that has died still says `ready`, so a bad look asks the nodes."""
+    if _compare(crew, name, roster.processes(state_dir, ask=False))[0] is None:
+        return None, False
+    return _compare(crew, name, roster.processes(state_dir))
+
+
+def _compare(crew: Crew, name: str, members: list[Member]) -> tuple[str | None, bool]:
     roles = {m.name: m.role for m in members if m.is_worker and m.group and m.state == "ready"}
     frontend = crew.plan.frontends[name]
     problem = listing_problem(crew.plan, roles, frontend)

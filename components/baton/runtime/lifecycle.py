@@ -34,6 +34,9 @@ def exit_status(command: Callable[[], None]) -> int:
         command()
     except (BatonError, StartError) as error:
         _failures.append(str(error))
+    except SystemExit:  # a command's own handler of SIGTERM may end it so
+        if not _failures:
+            raise
     except UnicodeEncodeError as error:  # the whole text stays out, since it may be a secret
         _failures.append(
             f"a value holds {error.object[error.start]!a}, which {error.encoding} cannot write; "

@@ -20,6 +20,7 @@ from baton.runtime.locks import Anchor
 logger = logging.getLogger(__name__)
 
 _DRAFT_PREFIX = ".tmp_"  # Dynamo overlooks such files
+_HASTY_SECONDS = 0.4  # a worker that drains has 2 s to leave, and a silent etcd would take them all
 
 
 class DiscoveryLostError(BatonError):
@@ -107,12 +108,22 @@ class Listing:
     """Every entry that the worker has had should be there, until the worker withdraws it."""
 
     def __init__(self, store: Store | None, on_change: Callable[[bool], None]) -> None:
-        self.is_whole = True
+        self._has_entries = True
+        self._has_post = True
         self._store = store
         self._on_change = on_change
         self._wanted: dict[str, bytes] = {}
         self._withdrawn: set[str] = set()  # Dynamo deletes some of them in the background
         self._lock = asyncio.Lock()
+
+    @property
+    def is_whole(self) -> bool:
+        return self._has_entries and self._has_post
+
+    def note_post(self, *, is_held: bool) -> None:
+        """For a worker that withdrew its entries for a while, and has failed to return."""
+        self._has_post = is_held
+        self._on_change(self.is_whole)
 
     async def keep(self) -> None:
         """Never returns. Raises `DiscoveryLostError`."""
@@ -132,18 +143,18 @@ class Listing:
         # The entries of a publisher name only the component.
         mark = f'"component":"{endpoint.split(".")[1]}"'.encode()
         async with self._lock:
-            await self._repair()  # Dynamo fails to withdraw an entry that is missing
+            await self._repair(_HASTY_SECONDS)  # Dynamo fails to withdraw an entry that is missing
             self._withdrawn.update(key for key, value in self._wanted.items() if mark in value)
             try:
                 yield
             finally:
-                await self._repair()
+                await self._repair(_HASTY_SECONDS)
 
-    async def _repair(self) -> None:
+    async def _repair(self, read_seconds: float | None = None) -> None:
         if self._store is None:
             return
         try:
-            present = await in_thread(self._store.read)
+            present = await asyncio.wait_for(in_thread(self._store.read), read_seconds)
         except DiscoveryLostError:
             raise
         except (OSError, BatonError) as error:  # no sign either way, and frontends keep their lists
@@ -158,15 +169,15 @@ class Listing:
             for key in lost:
                 await in_thread(self._store.write, key, self._wanted[key])
         except (OSError, BatonError) as error:
-            if self.is_whole:
+            if self._has_entries:
                 logger.error("Discovery has lost this worker, which cannot register: %s", error)
-            self._set(is_whole=False)
+            self._set(has_entries=False)
             return
         if lost:
             logger.warning("Discovery had lost this worker, which has registered again")
-        self._set(is_whole=True)
+        self._set(has_entries=True)
 
-    def _set(self, *, is_whole: bool) -> None:
-        if is_whole != self.is_whole:
-            self.is_whole = is_whole
-            self._on_change(is_whole)
+    def _set(self, *, has_entries: bool) -> None:
+        if has_entries != self._has_entries:
+            self._has_entries = has_entries
+            self._on_change(self.is_whole)

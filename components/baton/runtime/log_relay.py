@@ -26,6 +26,8 @@ def relay_logs() -> None:
     """Call this once logging is configured, and before the process makes its record."""
     if os.environ.get(RECORD_VARIABLE):  # a supervisor always reads
         return
+    if os.getpid() == 1:  # a container ends with this process, and the relay with its last lines
+        return
     descriptors = [stream.fileno() for stream in (sys.__stdout__, sys.__stderr__) if stream]
     if len(descriptors) == 2 and os.path.sameopenfile(*descriptors):
         _start_relay(descriptors)  # one, to keep the lines in order

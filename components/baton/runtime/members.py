@@ -62,6 +62,7 @@ class Membership:
     def __init__(self, state_dir: StateDir, role: str) -> None:
         forget_dead(state_dir)
         self.state_dir = state_dir
+        self.is_supervised = bool(os.environ.get(RECORD_VARIABLE))
         self._path = record_path(state_dir, os.environ.pop(RECORD_VARIABLE, "") or new_record())
         self._member = Member(f"{role}-{os.getpid()}", role, os.getpid(), "starting")
         self._folder = locks.Anchor(self._path.parent)
@@ -71,6 +72,11 @@ class Membership:
     @property
     def state(self) -> State:
         return self._member.state
+
+    async def until_deleted(self) -> None:
+        """Return when the state directory is gone."""
+        while self._folder.holds():
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def beat(self) -> None:
         """From now on, show the supervisor that this process's event loop still turns."""

@@ -109,32 +109,38 @@ class Peers:
                     body, context = {"step_aside": True}, asked[peer_id]
                     answers = await self._client.direct(body, peer_id, False, context)
                     streams.append(answers)
-                    await anext(answers)
+                    if failure := (await anext(answers)).get("failure"):
+                        failures.append(f"the worker {peer_id}: {failure}")
 
+        failures: list[str] = []
         streams: list[object] = []  # a peer stays aside while its stream is open
         try:
             async with contextlib.AsyncExitStack() as stack:
                 await asyncio.gather(stack.enter_async_context(self.step_aside()), *map(ask, asked))
+                if failures:
+                    raise BatonError(failures[0])
                 yield
         finally:
             for context in asked.values():
                 context.stop_generating()
 
-    async def _stay_aside(self, context: Context, is_aside: asyncio.Event) -> None:
+    async def _stay_aside(self, context: Context, answers: asyncio.Queue[dict[str, str]]) -> None:
+        """A failure is the caller's to report: it is no reason for this worker to end."""
         try:
             async with self.step_aside():
-                is_aside.set()
+                answers.put_nowait({})
                 with contextlib.suppress(TimeoutError):  # the caller may freeze
                     await asyncio.wait_for(context.async_killed_or_stopped(), 2 * ASIDE_SECONDS)
-        finally:
-            is_aside.set()
+        except Exception as error:  # Dynamo raises no narrower type
+            logger.warning("Cannot step aside for a change of role: %s", error)
+            answers.put_nowait({"failure": str(error) or repr(error)})
 
     async def _answer(self, body: dict[str, Any], context: Context) -> AsyncIterator[object]:
         if body.get("step_aside"):
+            answers: asyncio.Queue[dict[str, str]] = asyncio.Queue()
             # A task, since Dynamo abandons the generator of a caller that left.
-            staying = self._tasks.spawn(self._stay_aside(context, is_aside := asyncio.Event()))
-            await is_aside.wait()
-            yield {}
+            staying = self._tasks.spawn(self._stay_aside(context, answers))
+            yield await answers.get()
             await asyncio.shield(staying)
             return
         now = {"state": self.state, "changing": self._changing}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ from baton.settings.worker import Role, WorkerSettings
 from baton.worker.handlers import Handler
 from baton.worker.publishers import CachePublisher, ForwardPassPublisher, LoadPublisher
 from baton.worker.registration import deregister, register
+
+logger = logging.getLogger(__name__)
 
 _HOP_SECONDS = 0.05  # for a frontend to take a prefill worker's answer to a decode worker
 _LULL_SECONDS = 0.4
@@ -37,7 +40,7 @@ class Posts:
         listing: Listing,
         tasks: Tasks,
     ) -> None:
-        self.serving: list[asyncio.Future[None]] = []
+        self.serving: list[asyncio.Future[Exception | None]] = []
         self.roles: dict[str, Role] = {}  # of every endpoint ever served
         self._runtime = runtime
         self._info = client.info
@@ -47,6 +50,8 @@ class Posts:
         self._tasks = tasks
         self._endpoints: dict[str, Endpoint] = {}
         self._listed: set[str] = set()
+        self._held: set[str] = set()  # those of them whose `take` has succeeded
+        self._servers: dict[str, asyncio.Future[Exception | None]] = {}
         has_cache = settings.disaggregation_mode != "encode"
         self._cache = CachePublisher(client) if has_cache and settings.publish_kv_events else None
         self._load = LoadPublisher(client) if has_cache and settings.publish_metrics else None
@@ -55,15 +60,27 @@ class Posts:
         self._steps = ForwardPassPublisher(client) if has_steps else None
 
     async def take(self, worker: ResolvedWorker) -> None:
-        if worker.endpoint not in self._listed:
+        """If it fails, it withdraws what it had listed."""
+        name = worker.endpoint
+        if name in self._listed:
+            return
+        try:
             async with _in_time():
                 await self._take(worker)
             await self._listing.repair()  # which learns of the new entries
+            if self._servers[name].done() and (failure := self._servers[name].result()):
+                raise failure
+        except Exception as error:  # Dynamo raises no narrower type
+            with contextlib.suppress(Exception):
+                await self.leave(name)
+            raise BatonError(f"it cannot register as {worker.role}: {error}") from None
+        self._held.add(name)
 
     async def _take(self, worker: ResolvedWorker) -> None:
         """The model is registered last, since requests follow it at once."""
         name = worker.endpoint
-        if name not in self._endpoints:
+        is_served = name in self._servers and not self._servers[name].done()
+        if not is_served:  # Dynamo cannot serve an `Endpoint` again that has failed
             self._endpoints[name] = self._runtime.endpoint(name)
         endpoint = self._endpoints[name]
         self._listed.add(name)
@@ -73,19 +90,31 @@ class Posts:
             await self._load.start(endpoint)
         if self._steps is not None:
             self._steps.start(endpoint)
-        if name in self.roles:
+        if is_served:
             await endpoint.register_endpoint_instance()
         else:
             self.roles[name] = worker.role
-            generate = self._handlers[worker.role].generate
-            self.serving.append(self._tasks.spawn(endpoint.serve_endpoint(generate)))
+            self._servers[name] = self._tasks.spawn(self._serve(name))
+            self.serving.append(self._servers[name])
         if worker.role != "encode":  # which other workers call, and no frontend
             await register(endpoint, worker, self._info, self._model_files)
+
+    async def _serve(self, name: str) -> Exception | None:
+        """A failure ends the worker only if it counts on this endpoint. Otherwise `take` has it."""
+        try:
+            await self._endpoints[name].serve_endpoint(self._handlers[self.roles[name]].generate)
+        except Exception as error:  # Dynamo raises no narrower type
+            if name in self._held:
+                raise
+            logger.warning("Cannot serve dyn://%s: %s", name, error)
+            return error
+        return None
 
     async def leave(self, name: str) -> None:
         if name not in self._listed:
             return
         endpoint = self._endpoints[name]
+        self._held.discard(name)
         async with self._listing.withdrawing(name), _in_time():
             try:
                 await deregister(endpoint, self.roles[name])

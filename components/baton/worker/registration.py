@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import logging
 import operator
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from baton.contract import EngineInfo
 from baton.errors import BatonError
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role, WorkerSettings
+
+logger = logging.getLogger(__name__)
 
 _WORKER_TYPES = {
     "aggregated": WorkerType.Aggregated,
@@ -64,10 +67,13 @@ async def register(
 
 
 async def deregister(endpoint: Endpoint, role: Role) -> None:
-    if role != "encode":
-        # While the last worker of a role has a model card but no instance, every request fails.
-        await unregister_model(endpoint)
-        await asyncio.sleep(_CARD_SECONDS)
+    try:
+        if role != "encode":
+            # While the last worker of a role has a model card but no instance, every request fails.
+            await unregister_model(endpoint)
+            await asyncio.sleep(_CARD_SECONDS)
+    except Exception as error:  # Dynamo raises no narrower type; there may be no card
+        logger.warning("Cannot withdraw the model card: %s", error)
     await endpoint.unregister_endpoint_instance()
 
 

@@ -9,7 +9,9 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from baton.contract import EngineInfo
+from baton.contract.background import Tasks
 from baton.errors import BatonError
+from baton.runtime.listing import Listing
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import CHANGEABLE_ROLES, Role
 from baton.worker.peers import ASIDE_SECONDS, Peers
@@ -20,6 +22,7 @@ from baton.worker.role_rules import change_problem, endpoint_for, stop_problem, 
 logger = logging.getLogger(__name__)
 
 _OVERLAP_SECONDS = 0.2  # for frontends to route to the new role
+_RETRY_SECONDS = 1
 _STOPPING_SECONDS = 120  # in case the supervisor that announced a stop never sends the signal
 
 
@@ -32,6 +35,8 @@ class Roles:
         peers: Peers,
         profile_of: Callable[[ResolvedWorker], Profile],
         announce: Callable[[Role], None],
+        listing: Listing,
+        tasks: Tasks,
     ) -> None:
         self._worker = worker
         self._refusals = info.role_refusals
@@ -39,6 +44,8 @@ class Roles:
         self._peers = peers
         self._profile_of = profile_of
         self._announce = announce
+        self._listing = listing
+        self._tasks = tasks
         self._one_at_a_time = asyncio.Lock()
         self._moving = asyncio.Lock()
         self._is_leaving = False
@@ -96,24 +103,32 @@ class Roles:
         async with self._moving:
             if self._is_leaving:
                 raise BatonError("the worker is draining")
-            try:
-                await self._posts.take(new)
-            except Exception as error:  # Dynamo raises no narrower type
-                with contextlib.suppress(Exception):
-                    await self._posts.leave(new.endpoint)
-                raise BatonError(f"it cannot register as {new.role}: {error}") from None
-            self._worker, self._peers.own = new, self._profile_of(new)
-            self._announce(new.role)
+            await self._posts.take(new)
+            self._become(new)
         async with contextlib.AsyncExitStack() as stack:
             await asyncio.sleep(_OVERLAP_SECONDS)
             if not any(peer.answers for peer in peers):
                 # A frontend loads the tokenizer for a role's first worker, which may take longer.
                 await self._posts.wait_for_traffic(old.role, new.role, began)
             if strands_prefills(old.role, new.role, peers):
-                await stack.enter_async_context(self._peers.prefill_aside())
+                try:
+                    await stack.enter_async_context(self._peers.prefill_aside())
+                except Exception as error:  # Dynamo raises no narrower type
+                    await self._move_back(old, new)
+                    raise BatonError(f"a prefill worker cannot step aside: {error}") from None
             async with self._moving:
                 await self._posts.leave(old.endpoint)
         logger.info("Changed role from %s to %s, at dyn://%s", old.role, new.role, new.endpoint)
+
+    async def _move_back(self, old: ResolvedWorker, new: ResolvedWorker) -> None:
+        async with self._moving:
+            self._become(old)
+            with contextlib.suppress(Exception):  # the first failure is the one to report
+                await self._posts.leave(new.endpoint)
+
+    def _become(self, worker: ResolvedWorker) -> None:
+        self._worker, self._peers.own = worker, self._profile_of(worker)
+        self._announce(worker.role)
 
     @contextlib.asynccontextmanager
     async def _step_aside(self) -> AsyncIterator[None]:
@@ -128,6 +143,22 @@ class Roles:
             await self._posts.wait_until_idle("prefill", ASIDE_SECONDS)
             yield
         finally:
-            async with self._moving:
-                if self._worker is worker and not self._is_leaving:
+            if problem := await self._come_back(worker):
+                logger.error("This worker is unlisted, and will try again: %s", problem)
+                self._listing.note_post(is_held=False)
+                self._tasks.spawn(self._keep_coming_back(worker))
+
+    async def _come_back(self, worker: ResolvedWorker) -> str | None:
+        """Return the problem, if any."""
+        async with self._moving:
+            if self._worker is worker and not self._is_leaving:
+                try:
                     await self._posts.take(worker)
+                except BatonError as error:
+                    return str(error)
+        return None
+
+    async def _keep_coming_back(self, worker: ResolvedWorker) -> None:
+        while await self._come_back(worker):
+            await asyncio.sleep(_RETRY_SECONDS)
+        self._listing.note_post(is_held=True)

@@ -175,7 +175,16 @@ class Worker:
         peers = Peers(runtime, describe(worker), self._membership, self._tasks)
         await peers.meet(may_move=settings.endpoint is None)
         worker = dataclasses.replace(worker, endpoint=peers.own.endpoint)
-        self._roles = Roles(worker, client.info, self._posts, peers, describe, self._announce)
+        self._roles = Roles(
+            worker,
+            client.info,
+            self._posts,
+            peers,
+            describe,
+            self._announce,
+            self._listing,
+            self._tasks,
+        )
         await self._posts.take(worker)
         return self._health_check
 

@@ -101,6 +101,16 @@ def test_down_on_the_launcher_stops_every_node(cluster_of, tiny_model):
         wait_until_gone(family)
 
 
+def test_a_launcher_whose_state_directory_is_deleted_stops_every_node(cluster_of, tiny_model):
+    cluster = cluster_of(tiny_model)
+    with cluster.up("hub") as launcher:
+        family = processes_of(cluster)
+        shutil.rmtree(cluster.state_dir, ignore_errors=True)
+        assert launcher.wait() == 1
+        wait_until_gone(family)
+    assert f"directory {cluster.state_dir} was deleted" in launcher.output.splitlines()[-1]
+
+
 def test_a_node_without_baton_is_named_with_the_fix(cluster_of, tiny_model):
     cluster = cluster_of(tiny_model)
     with cluster.up("hub", "--set", "nodes.prefill.python=/no such/python") as launcher:

@@ -32,7 +32,7 @@ def launch_graph(
 ) -> None:
     """Return once every node has stopped. Raise `BatonError` if one failed or was lost."""
     graph = plan.graph
-    roster.claim(state_dir)
+    claim = roster.claim(state_dir)
     targets = TargetFile(plan.name, state_dir, targets_path)
     names = [launch.name for launch in plan.everywhere] + [f"{SUPERVISOR}@{n}" for n in graph.nodes]
     console = Console(names, plan.frontend.log_json)
@@ -51,7 +51,7 @@ def launch_graph(
         )
         for node in graph.nodes.values()
     ]
-    asyncio.run(_Launcher(plan, state_dir, console).run(orders, targets))
+    asyncio.run(_Launcher(plan, state_dir, console).run(orders, targets, claim))
 
 
 class _Launcher:
@@ -63,7 +63,7 @@ class _Launcher:
         self._waiting = set(plan.graph.nodes)
         self._failures: list[str] = []
 
-    async def run(self, orders: list[Order], targets: TargetFile) -> None:
+    async def run(self, orders: list[Order], targets: TargetFile, claim: roster.Claim) -> None:
         signals, connections = StopSignals(), []
         tasks = Tasks(lambda error: self._failures.append(f"the launcher failed: {error!r}"))
         try:
@@ -72,9 +72,11 @@ class _Launcher:
                 connections.append(Connection(node, order, os.environ, self._taker(node.name)))
             ends = [tasks.spawn(self._until_ended(connection)) for connection in connections]
             one_ends = asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            await first_of(
-                signals.first.wait(), signals.down.wait(), one_ends, targets.keep_current()
-            )
+            stops = (signals.first.wait(), signals.down.wait(), claim.until_lost())
+            await first_of(*stops, one_ends, targets.keep_current())
+            if claim.problem:
+                self._console.log(f"The graph cannot go on: {claim.problem}")
+                self._failures.insert(0, f"the graph cannot serve any longer: {claim.problem}")
             self._waiting.add("")  # no ready line from here on
             self._console.log("Stopping every node. Press Ctrl-C to stop at once.")
             for connection in connections:
@@ -116,10 +118,7 @@ class _Launcher:
         if isinstance(report, Status):
             self._peers[node] = report.peer
             peers = [self._peers[name] for name in self._plan.graph.nodes if name in self._peers]
-            try:
-                write_peers(self._state_dir, PeerList(os.getpid(), None, report.cluster, peers))
-            except OSError as error:
-                self._console.log(f"Cannot record the nodes for `baton ps`: {error}")
+            write_peers(self._state_dir, PeerList(os.getpid(), None, report.cluster, peers))
         elif node in self._waiting:
             self._waiting.remove(node)
             if not self._waiting:
