@@ -8,19 +8,19 @@ import threading
 import pytest
 
 from baton.contract import Lease
-from baton.doctor.children import ChildError, started
+from baton.doctor.checks import check_graph
+from baton.doctor.child import ChildError, started
 from baton.doctor.devices import check_engines, check_gpus
 from baton.doctor.discovery import check_discovery
-from baton.doctor.examination import check_graph
 from baton.doctor.libraries import Gpu, Libraries
+from baton.doctor.local_part import Share
 from baton.doctor.ports import check_ports
-from baton.doctor.share import Share
 from baton.doctor.transfer import BLOCK_BYTES, Timing, judge
 from baton.doctor.ucx import Transport, read_transport
 from baton.doctor.versions import check_imports, check_versions, requirements
 from baton.errors import BatonError
-from baton.graph.hardware import Hardware
-from baton.graph.review import review
+from baton.graph.plan.hardware import Hardware
+from baton.graph.plan.validation import review
 from baton.graph.spec.loader import read_graph
 from baton.runtime.etcd import Etcd
 from baton.settings.engine_choice import Installation

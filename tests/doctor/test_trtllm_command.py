@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from baton.doctor.trtllm.examination import CHECKS
+from baton.doctor.trtllm.checks import CHECKS
 from baton.doctor.trtllm.graphs import two_rank_flag
 from tests.support.processes import Running, free_port, run_module, wait_until, wait_until_gone
 from tests.support.trtllm import CURRENT, fake_environment

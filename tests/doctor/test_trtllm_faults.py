@@ -13,12 +13,12 @@ from unittest import mock
 import pytest
 import pytest_asyncio
 
-from baton.doctor.trtllm.answers import check_handoff, check_unsplit, greedy_answers
+from baton.doctor.trtllm.answer_checks import check_handoff, check_unsplit, greedy_answers
+from baton.doctor.trtllm.checks import Examination
 from baton.doctor.trtllm.deployment import Record, deployed
-from baton.doctor.trtllm.examination import Examination
 from baton.doctor.trtllm.graphs import Deadlines
-from baton.doctor.trtllm.reports import check_cancelling, check_kv_events, check_statistics
-from baton.doctor.trtllm.stops import check_draining, check_failover
+from baton.doctor.trtllm.shutdown_checks import check_draining, check_failover
+from baton.doctor.trtllm.telemetry_checks import check_cancelling, check_kv_events, check_statistics
 from tests.support.trtllm import CURRENT, fake_environment
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import yaml
 
-from baton.graph.roster import processes
+from baton.graph.control.process_table import processes
 from baton.runtime.fetch import fetch
 from baton.runtime.state import StateDir
 from tests.support.graphs import READY, unsplit

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton.errors import BatonError
-from baton.graph.remote_control import operate
+from baton.graph.control.client import operate
 from baton.runtime.control import call_worker, control_token
 from baton.runtime.fetch import fetch
 from baton.runtime.state import StateDir

@@ -33,7 +33,7 @@ signal.pause()
 SUPERVISOR = """
 import sys
 from baton.errors import BatonError
-from baton.graph.console import Console
+from baton.graph.supervisor.console import Console
 from baton.runtime.lifecycle import exit_status
 def run():
     console = Console([])

@@ -16,7 +16,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.graph.roster import processes
+from baton.graph.control.process_table import processes
 from baton.runtime.state import StateDir
 from tests.support.processes import Running, free_port, wait_until
 

@@ -3,8 +3,8 @@
 import textwrap
 from pathlib import Path
 
-from baton.graph.hardware import Hardware
-from baton.graph.plan import make_plan
+from baton.graph.plan.hardware import Hardware
+from baton.graph.plan.launch_plan import make_plan
 from baton.graph.spec.loader import parse_graph
 
 DECODE = "workers: {d: {role: decode}}\n"

@@ -6,7 +6,7 @@ from baton.balance.settings import BalanceSettings
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.runpod.settings import RunpodSettings
 from baton.gateways.settings import GatewaySettings
-from baton.graph.plan import make_plan
+from baton.graph.plan.launch_plan import make_plan
 from baton.graph.spec.loader import read_graph
 from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings

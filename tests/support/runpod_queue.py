@@ -17,7 +17,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from huggingface_hub.constants import HF_HOME
 
-from baton.graph.roster import processes
+from baton.graph.control.process_table import processes
 from baton.runtime.state import StateDir
 from tests.support.graphs import Metrics
 from tests.support.processes import Running, wait_until

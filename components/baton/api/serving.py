@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from baton.api.json_values import to_json_value
-from baton.graph.background import running_graph
-from baton.runtime.hosted import Hosted
+from baton.graph.supervisor.running_graph import running_graph
+from baton.runtime.blocking_portal import Hosted
 
 
 @contextlib.contextmanager

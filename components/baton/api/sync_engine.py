@@ -17,7 +17,7 @@ from baton.api.options import CallOptions, Options, parse_options
 from baton.api.prompt_encoder import PromptEncoder
 from baton.contract.limits import refusal
 from baton.errors import BatonError
-from baton.runtime.hosted import Hosted
+from baton.runtime.blocking_portal import Hosted
 from baton.runtime.hub import model_folder
 from baton.worker.model_files import sampling_defaults
 

@@ -13,7 +13,7 @@ import msgspec
 from baton.bench.report.outcome import Outcome
 from baton.bench.workloads.workload import Workload
 from baton.errors import BatonError
-from baton.graph.background import Log, running_module
+from baton.graph.supervisor.running_graph import Log, running_module
 from baton.runtime.lifecycle import exit_status, first_of
 
 _POLL_SECONDS = 0.25

@@ -5,9 +5,9 @@ import os
 
 from baton.cli.graph_flags import add_graph_arguments, graph_from
 from baton.errors import BatonError
-from baton.graph.hardware import Hardware, find_hardware
-from baton.graph.plan import Plan
-from baton.graph.review import review
+from baton.graph.plan.hardware import Hardware, find_hardware
+from baton.graph.plan.launch_plan import Plan
+from baton.graph.plan.validation import review
 from baton.graph.spec.graph import MAX_GPUS
 
 

@@ -3,7 +3,7 @@
 import argparse
 
 from baton.errors import BatonError
-from baton.graph.roster import processes, running_state_dir
+from baton.graph.control.process_table import processes, running_state_dir
 from baton.runtime.control import call_worker, control_token
 from baton.runtime.members import Member
 

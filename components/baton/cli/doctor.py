@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from baton.cli.graph_flags import add_graph_arguments, graph_from
-from baton.doctor.examination import examine
+from baton.doctor.checks import examine
 from baton.doctor.findings import Finding
-from baton.doctor.share import Share
+from baton.doctor.local_part import Share
 from baton.errors import BatonError
-from baton.graph.review import review
+from baton.graph.plan.validation import review
 
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START_SECONDS = 600

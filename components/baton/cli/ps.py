@@ -5,7 +5,7 @@ import json
 
 import msgspec
 
-from baton.graph.roster import processes, running_state_dir
+from baton.graph.control.process_table import processes, running_state_dir
 from baton.runtime.members import Member
 
 _COLUMNS = ("name", "role", "node", "pid", "state", "worker_id", "metrics_url")

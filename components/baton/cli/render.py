@@ -6,10 +6,10 @@ import sys
 
 from baton.cli.graph_flags import add_graph_arguments, graph_from
 from baton.errors import BatonError
+from baton.graph.plan.validation import review
 from baton.graph.render import dynamo, kubernetes, slurm
 from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import refuse_secrets
-from baton.graph.review import review
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,9 @@
 
 import argparse
 
-from baton.graph.peers import is_supervised
-from baton.graph.remote_control import operate
-from baton.graph.roster import running_state_dir
+from baton.graph.control.client import operate
+from baton.graph.control.nodes import is_supervised
+from baton.graph.control.process_table import running_state_dir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from baton.graph.roles import change_role
-from baton.graph.roster import running_state_dir
+from baton.graph.control.process_table import running_state_dir
+from baton.graph.control.roles import change_role
 from baton.settings.worker import CHANGEABLE_ROLES
 
 

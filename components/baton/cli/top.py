@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from baton.errors import BatonError
-from baton.graph.roster import running_state_dir
+from baton.graph.control.process_table import running_state_dir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from baton.cli.graph_flags import add_graph_arguments, graph_from
 from baton.errors import BatonError
-from baton.graph.hardware import find_hardware
-from baton.graph.plan import make_plan
+from baton.graph.plan.hardware import find_hardware
+from baton.graph.plan.launch_plan import make_plan
 from baton.runtime.state import StateDir
 
 
@@ -56,6 +56,6 @@ def run(arguments: argparse.Namespace) -> None:
 
         launch_graph(plan, state_dir, arguments.prometheus_targets, arguments.ssh_timeout)
     else:
-        from baton.graph.supervisor import run_graph
+        from baton.graph.supervisor.supervisor import run_graph
 
         run_graph(plan, state_dir, arguments.prometheus_targets)

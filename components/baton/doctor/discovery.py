@@ -7,10 +7,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from baton.doctor.findings import Finding, failure, failures, note, ok, warning
-from baton.doctor.share import Share
+from baton.doctor.local_part import Share
 from baton.errors import BatonError
-from baton.graph.servers import find_program
 from baton.graph.spec.graph import Server
+from baton.graph.supervisor.discovery_servers import find_program
 from baton.runtime.etcd import ENDPOINTS_VARIABLE, Etcd
 from baton.runtime.state import StateDir, user_folder
 

@@ -5,7 +5,7 @@ import warnings
 
 import msgspec
 
-from baton.doctor.children import answer, described, run_as_child
+from baton.doctor.child import answer, described, run_as_child
 
 
 class Gpu(msgspec.Struct, frozen=True):

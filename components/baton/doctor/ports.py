@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from baton.doctor.findings import Finding, failures, ok, warning
-from baton.doctor.share import Share
+from baton.doctor.local_part import Share
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.runtime.addresses import check_free

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from baton.contract import Lease
-from baton.doctor.children import ChildError, started
+from baton.doctor.child import ChildError, started
 from baton.doctor.findings import Finding, failure, ok, warning
 from baton.doctor.ucx import Transport, read_transport
 
@@ -34,8 +34,8 @@ def check_transfer(gpus: Sequence[str], environ: Mapping[str, str]) -> Finding:
     memory = f"GPU {first} to GPU {second}" if gpus else "host memory"
     try:
         with (
-            started("peer", ["source", device], ours) as source,
-            started("peer", ["target", device], theirs) as target,
+            started("transfer_child", ["source", device], ours) as source,
+            started("transfer_child", ["target", device], theirs) as target,
         ):
             target.send(source.receive(Lease))
             timing = target.receive(Timing)

@@ -12,7 +12,7 @@ from baton.bench.report.summary import LatencyLimits
 from baton.bench.workloads.flags import dataset_from, workload_from
 from baton.bench.workloads.workload import Workload, describe, reusable_tokens
 from baton.errors import BatonError
-from baton.graph.hardware import find_hardware
+from baton.graph.plan.hardware import find_hardware
 from baton.planner.profile import Profile, find_profile, read_profile
 from baton.planner.report import recommended, render
 from baton.planner.scenario import ClusterLayout, Scenario

@@ -10,7 +10,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from baton.errors import BatonError
-from baton.graph.roster import processes
+from baton.graph.control.process_table import processes
 from baton.runtime.lifecycle import STOP_SIGNALS
 from baton.runtime.state import StateDir
 from baton.top.history import History

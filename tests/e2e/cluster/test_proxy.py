@@ -5,10 +5,10 @@ import contextlib
 import os
 from pathlib import Path
 
-from baton.graph.plan import Launch
-from baton.graph.process import Process
+from baton.graph.plan.launch_plan import Launch
 from baton.runtime.binding import HOST_VARIABLES
 from baton.runtime.fetch import fetch
+from baton.runtime.process import Process
 from tests.support.hosts import refusing_proxy
 from tests.support.networks import ADDRESSES
 from tests.support.processes import wait_until

@@ -16,7 +16,7 @@ import msgspec
 import psutil
 
 from baton.errors import BatonError
-from baton.graph.hardware import find_hardware
+from baton.graph.plan.hardware import find_hardware
 
 VERSION = 1  # rises when a field goes or changes its meaning
 

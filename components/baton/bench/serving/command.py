@@ -20,9 +20,9 @@ from baton.bench.shapes import write_shape
 from baton.bench.workloads.flags import Dataset, dataset_from, workload_from
 from baton.bench.workloads.workload import Workload, describe, warm_up_for
 from baton.errors import BatonError
-from baton.graph.hardware import find_hardware
-from baton.graph.plan import make_plan
-from baton.graph.roster import processes, running_state_dir
+from baton.graph.control.process_table import processes, running_state_dir
+from baton.graph.plan.hardware import find_hardware
+from baton.graph.plan.launch_plan import make_plan
 from baton.graph.spec.loader import find_graph, read_graph
 
 _KEY_VARIABLES = ("BATON_API_KEY", "OPENAI_API_KEY")

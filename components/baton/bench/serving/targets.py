@@ -14,8 +14,8 @@ from baton.bench.serving.load_generator import LoadGenerator
 from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
 from baton.bench.workloads.workload import Workload
 from baton.errors import BatonError
-from baton.graph.background import Log, running_graph
-from baton.graph.plan import Plan
+from baton.graph.plan.launch_plan import Plan
+from baton.graph.supervisor.running_graph import Log, running_graph
 
 
 @dataclass(frozen=True)

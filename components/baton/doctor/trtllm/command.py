@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from baton.doctor.findings import Finding
-from baton.doctor.trtllm.examination import Examination
+from baton.doctor.trtllm.checks import Examination
 from baton.doctor.trtllm.graphs import TRANSFER_VARIABLE, Deadlines
 from baton.doctor.trtllm.report import report
 from baton.runtime.lifecycle import first_of, stop_event

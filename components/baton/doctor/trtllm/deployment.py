@@ -20,9 +20,9 @@ from baton.bench.serving.stream import error_message
 from baton.doctor.trtllm.graphs import SERVED_NAME, Deadlines, graph_of, isolation
 from baton.doctor.trtllm.processes import MARK_VARIABLE, kill_marked
 from baton.doctor.trtllm.waiting import CheckFailed, within
-from baton.graph.background import RunningGraph, running_graph
-from baton.graph.roster import local_processes
+from baton.graph.control.process_table import local_processes
 from baton.graph.spec.variables import escape
+from baton.graph.supervisor.running_graph import RunningGraph, running_graph
 from baton.runtime.members import Member
 from baton.top.scrape import Labels, Scrape
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from baton.doctor.trtllm.examination import Examination
+from baton.doctor.trtllm.checks import Examination
 from baton.doctor.versions import installed
 from baton.settings.redaction import redact
 

@@ -20,9 +20,9 @@ from baton.gateways.runpod.fitness import check_fitness
 from baton.gateways.runpod.handler import Handler
 from baton.gateways.runpod.settings import RunpodSettings
 from baton.gateways.runpod.watch import cause_of_death
-from baton.graph.background import RunningGraph, running_graph
 from baton.graph.spec.loader import shipped_graphs
-from baton.runtime.hosted import Hosted
+from baton.graph.supervisor.running_graph import RunningGraph, running_graph
+from baton.runtime.blocking_portal import Hosted
 from baton.runtime.lifecycle import STOP_SIGNALS, exit_status, stop_on_failure
 from baton.runtime.log_relay import relay_logs
 from baton.runtime.state import StateDir

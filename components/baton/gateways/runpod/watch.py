@@ -5,8 +5,8 @@ import contextlib
 
 from baton.gateways.frontends import Frontends
 from baton.gateways.refusal import RefusalError
-from baton.graph.background import RunningGraph
-from baton.graph.roster import processes
+from baton.graph.control.process_table import processes
+from baton.graph.supervisor.running_graph import RunningGraph
 
 _POLL_SECONDS = 0.5
 

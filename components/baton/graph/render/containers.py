@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from baton.graph.launch import Launch
+from baton.graph.plan.launch import Launch
 from baton.graph.render.manifests import Manifest
 from baton.graph.spec.graph import Secret
 from baton.runtime.binding import HOST_VARIABLES

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from baton.errors import BatonError
 from baton.graph.render.manifests import Manifest, manifest, to_yaml
-from baton.graph.render.pod_plan import PodPlan, place_of, plan_pods, stated_in
+from baton.graph.render.pod_launches import PodPlan, place_of, plan_pods, stated_in
 from baton.graph.render.pods import SHARED_MEMORY, Pod, Pods
 from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import Rendering

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from baton.errors import BatonError
-from baton.graph.group_plan import GroupPlan, plan_group
-from baton.graph.site import Site
+from baton.graph.plan.context import Site
+from baton.graph.plan.group_config import GroupPlan, plan_group
 from baton.graph.spec.graph import Group
 from baton.settings.engine_choice import EngineName
 from baton.settings.schema.flags import fields_set

@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
-from baton.graph.launch import Launch
+from baton.graph.plan.launch import Launch
 from baton.graph.render import pre_stop
 from baton.graph.render.containers import GPU_RESOURCE, container, http_get, loopback_get, probes
 from baton.graph.render.files import Files
 from baton.graph.render.manifests import Manifest
 from baton.graph.render.names import check_distinct, label
-from baton.graph.render.pod_plan import PodPlan, differences, without
+from baton.graph.render.pod_launches import PodPlan, differences, without
 from baton.graph.render.rdma import Rdma
 from baton.graph.spec.graph import Graph, Group
 from baton.runtime.addresses import http_url

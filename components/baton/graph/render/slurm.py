@@ -9,7 +9,7 @@ from pathlib import Path
 
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
-from baton.graph.plan import Plan
+from baton.graph.plan.launch_plan import Plan
 from baton.graph.render.engines import engines_to_name
 from baton.graph.render.names import label
 from baton.graph.render.rendering import Rendering

@@ -1,6 +1,6 @@
 import sys
 
-from baton.graph.ssh.far_end import run_node
+from baton.graph.ssh.remote_node import run_node
 from baton.runtime.lifecycle import exit_status
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ import msgspec
 
 from baton.contract.background import start_thread
 from baton.errors import BatonError
-from baton.graph.console import SUPERVISOR
 from baton.graph.spec.graph import Node
 from baton.graph.ssh.messages import Line, Order, Report
+from baton.graph.supervisor.console import SUPERVISOR
 from baton.runtime.binding import interface_of, ip_of
 from baton.runtime.lifecycle import ERROR_PREFIX
 from baton.runtime.state import STATE_DIR_VARIABLE

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from baton.contract.background import Tasks
 from baton.errors import BatonError
-from baton.graph import roster
-from baton.graph.announcement import announcement
-from baton.graph.console import SUPERVISOR, Console
-from baton.graph.peers import Peer, PeerList, write_peers
-from baton.graph.plan import Plan
+from baton.graph.control import process_table as roster
+from baton.graph.control.nodes import Peer, PeerList, write_peers
+from baton.graph.plan.launch_plan import Plan
 from baton.graph.ssh.connection import Connection
 from baton.graph.ssh.messages import KILL, STOP, Line, Order, Report, Status, forwarded
-from baton.graph.stopping import STOP_ORDER, StopSignals
-from baton.graph.targets import TargetFile
+from baton.graph.supervisor.announcement import announcement
+from baton.graph.supervisor.console import SUPERVISOR, Console
+from baton.graph.supervisor.prometheus_targets import TargetFile
+from baton.graph.supervisor.shutdown import STOP_ORDER, StopSignals
 from baton.runtime.control import TOKEN_VARIABLE, control_token
 from baton.runtime.lifecycle import first_of, in_thread
 from baton.runtime.state import StateDir

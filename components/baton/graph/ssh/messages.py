@@ -12,7 +12,7 @@ from typing import Self
 import msgspec
 
 from baton.errors import BatonError
-from baton.graph.peers import Peer
+from baton.graph.control.nodes import Peer
 from baton.runtime.binding import HOST_VARIABLES
 from baton.runtime.state import STATE_DIR_VARIABLE
 

@@ -1,0 +1,84 @@
+"""All the checks, in order."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from baton.doctor.child import ChildError, started
+from baton.doctor.devices import check_engines, check_gpus
+from baton.doctor.discovery import check_discovery
+from baton.doctor.findings import Finding, failure, failures, note, ok
+from baton.doctor.libraries import Libraries
+from baton.doctor.local_part import Share
+from baton.doctor.memlock import check_memlock
+from baton.doctor.ports import check_default_port, check_ports
+from baton.doctor.transfer import check_transfer
+from baton.doctor.versions import check_imports, check_versions, requirements
+from baton.errors import BatonError
+from baton.graph.plan.hardware import Hardware, find_hardware
+from baton.graph.plan.launch_plan import make_plan
+from baton.settings.engine_choice import probe
+from baton.settings.schema.values import to_path
+
+
+def examine(
+    share: Share | None, state_dir: Path | None, environ: Mapping[str, str]
+) -> Iterator[Finding]:
+    yield from check_versions(requirements())
+    libraries = _load_libraries(environ)
+    yield from check_imports(libraries)
+    hardware = find_hardware(environ)
+    yield check_gpus(hardware.gpus, libraries, share.gpu_user() if share else None)
+    yield from check_engines(libraries, probe(environ))
+    if share:
+        yield from check_graph(share, hardware, environ)
+        yield from check_ports(share)
+    else:
+        yield check_default_port()
+    yield from check_discovery(share, state_dir, environ)
+    yield check_memlock()
+    if libraries.problems.keys() & {"torch", "nixl"}:
+        yield note("transfer", "not tried, since it needs torch and nixl")
+    else:
+        gpus = _transfer_gpus(share, hardware, len(libraries.gpus))
+        yield check_transfer(gpus, share.worker_environ(environ) if share else environ)
+
+
+def check_graph(share: Share, hardware: Hardware, environ: Mapping[str, str]) -> Iterator[Finding]:
+    """What `baton up` would refuse here: too few GPUs, a missing engine, secret or file."""
+    graph = share.graph
+    for node in share.nodes:
+        part = f"the node {node} of {graph.name}" if node else graph.name
+        try:
+            plan = make_plan(graph, hardware, environ, node=node)
+        except BatonError as error:
+            yield from failures("graph", error, "correct that line of the graph")
+            continue
+        models = {each.worker.settings.model for each in plan.launches if each.worker}
+        missing = sorted(filter(_is_missing_folder, models))
+        for model in missing:
+            fix = "copy the model there, or correct `model`"
+            yield failure("graph", f"the model folder {model} does not exist", fix)
+        if not missing:
+            yield ok("graph", f"{part} can start here")
+    if others := [name for name in graph.nodes if name not in share.nodes]:
+        yield note("graph", f"run `baton doctor` on the other nodes too: {', '.join(others)}")
+
+
+def _is_missing_folder(model: str) -> bool:
+    return model.startswith(("/", ".", "~")) and not os.path.isdir(to_path(model))  # noqa: PTH112
+
+
+def _load_libraries(environ: Mapping[str, str]) -> Libraries:
+    try:
+        with started("libraries", [], environ) as child:
+            return child.receive(Libraries)
+    except ChildError as error:  # a crash, which leaves open whose it was
+        return Libraries(dict.fromkeys(("torch", "nixl"), f"loading them together: {error}"))
+
+
+def _transfer_gpus(share: Share | None, hardware: Hardware, usable: int) -> list[str]:
+    workers = [each for each in share.launches if each.worker] if share else []
+    if workers and all(each.gpus == 0 for each in workers):
+        return []
+    return list(hardware.gpus or map(str, range(usable)))[:usable]

@@ -1,0 +1,1 @@
+"""How commands and other nodes find a running supervisor, and what they can ask of it."""

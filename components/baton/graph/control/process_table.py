@@ -1,0 +1,128 @@
+"""A graph's processes: each supervisor writes its node's list, and `baton ps` reads them all."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from baton.errors import BatonError
+from baton.graph.control.nodes import (
+    LOCK,
+    PeerList,
+    is_supervised,
+    read_peers,
+    refreshed,
+    write_peers,
+)
+from baton.runtime import locks
+from baton.runtime.members import Member, live_members, write_json
+from baton.runtime.state import StateDir
+
+DOWN_SIGNAL = signal.SIGUSR1  # stops every node, and unlike SIGTERM means no more when sent twice
+
+_ROSTER = "roster.json"
+_LOOK_SECONDS = 0.1
+_WITHOUT_RECORD = ("etcd", "nats")
+
+
+class Claim:
+    def __init__(self, state_dir: StateDir) -> None:
+        self._anchors = [locks.Anchor(state_dir.members), locks.Anchor(state_dir.graph / LOCK)]
+        self._path = state_dir.path
+
+    @property
+    def problem(self) -> str | None:
+        """No process would notice a new directory: each watches or holds parts of the old one."""
+        for anchor in self._anchors:
+            if not anchor.holds():
+                return (
+                    f"the state directory {self._path} was deleted, or `{anchor.path.name}` in it"
+                )
+        return None
+
+    async def until_lost(self) -> None:
+        while not self.problem:
+            await asyncio.sleep(_LOOK_SECONDS)
+
+
+def claim(state_dir: StateDir) -> Claim:
+    """Make the directory this supervisor's own, for as long as it lives."""
+    signal.signal(DOWN_SIGNAL, lambda *_: os._exit(0))  # until there is something to drain
+    try:
+        if not locks.hold(state_dir.graph / LOCK):
+            raise BatonError(
+                f"another graph is running from the state directory {state_dir.path}; "
+                "stop it, or give this one its own --port and --state-dir"
+            )
+        write_peers(state_dir, PeerList(os.getpid()))
+        write_roster(state_dir, [])
+        locks.keep_from_cleaners(state_dir.path)
+        return Claim(state_dir)  # it makes `members`, by which commands know a state directory
+    except OSError as error:
+        raise BatonError(f"cannot write to {state_dir.path}: {error.strerror}") from None
+
+
+def write_roster(state_dir: StateDir, members: Sequence[Member]) -> None:
+    path = state_dir.graph / _ROSTER
+    if not path.exists() or path.read_bytes().rstrip() != msgspec.json.encode(members):
+        write_json(path, members)
+
+
+def processes(state_dir: StateDir, *, ask: bool = True) -> list[Member]:
+    """Those of every node. Without `ask`, other nodes' are as they were up to a second ago."""
+    listed = read_peers(state_dir)
+    others = listed.others if listed else []
+    if ask and others:
+        others = refreshed(state_dir, others)
+    return local_processes(state_dir) + [member for peer in others for member in peer.members]
+
+
+def local_processes(state_dir: StateDir) -> list[Member]:
+    """The node's processes, as each reports itself, and then any that were started by hand."""
+    if not (state_dir.path / "members").is_dir():
+        return []
+    live = {member.pid: member for member in live_members(state_dir)}
+    rows = [_merged(row, live.pop(row.pid, None)) for row in _roster(state_dir)]
+    return rows + sorted(live.values(), key=lambda member: member.name)
+
+
+def running_state_dir(
+    given: Path | None, is_in_use: Callable[[StateDir], object] | None = None
+) -> StateDir:
+    """The directory that the user named, or else the only default one that is in use."""
+    chosen = StateDir.chosen(given)
+    graphs: dict[object, StateDir] = {}
+    for each in [chosen] if chosen else StateDir.defaults():
+        if is_in_use(each) if is_in_use else processes(each, ask=False):
+            listed = read_peers(each)  # a launcher and its nodes may share a machine
+            graphs.setdefault((listed and listed.cluster) or each, each)
+    in_use = list(graphs.values())
+    if len(in_use) > 1:
+        choices = " or ".join(str(each.path) for each in in_use)
+        raise BatonError(f"several graphs are running; pass --state-dir with {choices}")
+    if not in_use:
+        where = f"from {chosen.path}" if chosen else "from a default state directory"
+        raise BatonError(f"no graph is running {where}; start one with `baton up`")
+    return in_use[0]
+
+
+def _merged(row: Member, report: Member | None) -> Member:
+    """A process is `ready` only if both it and its supervisor say so."""
+    if report is None:
+        has_died = row.state == "ready" and row.role not in _WITHOUT_RECORD
+        return msgspec.structs.replace(row, state="restarting") if has_died else row
+    state = row.state if (report.state, row.state) == ("ready", "unlisted") else report.state
+    return msgspec.structs.replace(
+        report, name=row.name, state=state, group=row.group, node=row.node
+    )
+
+
+def _roster(state_dir: StateDir) -> list[Member]:
+    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+        if is_supervised(state_dir):
+            return msgspec.json.decode((state_dir.graph / _ROSTER).read_bytes(), type=list[Member])
+    return []

@@ -1,0 +1,1 @@
+"""From a graph to its processes: their commands, variables, ports and GPUs. Starts nothing."""

@@ -1,0 +1,105 @@
+"""Refuses a graph whose workers could not serve one model together."""
+
+import contextlib
+import itertools
+from pathlib import Path
+
+from baton.errors import BatonError
+from baton.graph.plan.launch_plan import Launch, Plan
+from baton.graph.spec.problems import Problems
+from baton.runtime.hub import model_folder, read_model_json
+from baton.settings.resolve import ResolvedWorker
+
+Traits = dict[str, object]
+
+_UNKNOWN = object()  # only the worker's own machine can tell
+_OF_THE_KV_CACHE = ("kv-block-size", "logits-processor", "max-seq-len")
+# Dynamo sends no traffic to a worker that differs in these from the first of its endpoint.
+_OF_AN_ENDPOINT = ("role", "max-seq-len", "tokenizer", "custom-jinja-template")
+
+
+def check_compatible(plan: Plan) -> None:
+    """For workers that run here it reads the model's config, so that `auto` has its value."""
+    kinds: dict[tuple[str, str | None], Launch] = {}
+    for launch in plan.everywhere:  # one replica stands for those of its group on its node
+        kinds.setdefault((launch.group, launch.node), launch)
+    workers = [(each, each.worker) for each in kinds.values() if each.worker]
+    known: dict[str, Traits] = {}
+    problems, reported = Problems(), set[str]()
+    for pair in itertools.combinations(workers, 2):
+        (first, worker), (second, other) = pair
+        if worker.served_model_name != other.served_model_name or second.group in reported:
+            continue
+        for launch, each in (each for each in pair if each[0].name not in known):
+            known[launch.name] = _traits(launch, each, plan.site.runs_here(launch.node))
+        ours, theirs = known[first.name], known[second.name]
+        if field := _difference(worker, other, ours, theirs):
+            reported.add(second.group)
+            keys = ("role",) if field == "role" else ("args", field)
+            fix = "give them one role, or" if field == "role" else "make them equal, or give them"
+            problems.append(
+                f"{plan.graph.place('workers', second.group, *keys)}: {first.name} and "
+                f"{second.name} cannot serve one model together: {field} is {ours[field]} for the "
+                f"first and {theirs[field]} for the second; {fix} different served-model-names"
+            )
+    problems.raise_any()
+
+
+def _difference(
+    worker: ResolvedWorker, other: ResolvedWorker, ours: Traits, theirs: Traits
+) -> str | None:
+    free: tuple[str, ...] = () if worker.endpoint == other.endpoint else _OF_AN_ENDPOINT
+    if "encode" in (worker.role, other.role):
+        free += _OF_THE_KV_CACHE
+    for name in (name for name in ours if name not in free):
+        if _UNKNOWN not in (ours[name], theirs[name]) and ours[name] != theirs[name]:
+            return name
+    return None
+
+
+def _traits(launch: Launch, worker: ResolvedWorker, runs_here: bool) -> Traits:
+    settings = worker.settings
+    knows_engine = runs_here or worker.engine == "trtllm" or settings.engine == "builtin"
+    on_cpu = worker.engine == "builtin" and settings.device == "cpu"
+    traits: Traits = {
+        "engine": worker.engine if knows_engine or on_cpu else _UNKNOWN,
+        "model": settings.model,
+        "revision": _UNKNOWN,
+        "load-format": settings.load_format,
+        "dtype": {"auto": "float32" if on_cpu else _UNKNOWN}.get(settings.dtype, settings.dtype),
+        "kv-block-size": settings.kv_block_size,
+        "logits-processor": list(settings.logits_processor),
+        "modality": settings.modality,
+        "mm-processor-kwargs": settings.mm_processor_kwargs or {},
+        "role": worker.role,
+        "max-seq-len": settings.max_seq_len or _UNKNOWN,
+        "tokenizer": settings.tokenizer or settings.model,
+        "custom-jinja-template": _UNKNOWN,
+    }
+    if not runs_here:
+        return traits
+    folder = model_folder(settings.model, settings.revision, weights=False)
+    config, template = _config(folder), settings.custom_jinja_template
+    return traits | {
+        # A snapshot's folder is named for its commit, which several revisions may stand for.
+        "revision": folder.name,
+        "dtype": _dtype(launch, worker, config),
+        "max-seq-len": settings.max_seq_len or config.get("max_position_embeddings"),
+        "custom-jinja-template": template and template.resolve(),
+    }
+
+
+def _dtype(launch: Launch, worker: ResolvedWorker, config: Traits) -> object:
+    settings = worker.settings
+    if settings.dtype != "auto":
+        return settings.dtype
+    has_gpu = launch.env.get("CUDA_VISIBLE_DEVICES") or settings.device.startswith("cuda")
+    if worker.engine == "builtin" and (settings.device == "cpu" or not has_gpu):
+        return "float32"
+    return config.get("dtype") or config.get("torch_dtype") or "float32"
+
+
+def _config(folder: Path) -> Traits:
+    with contextlib.suppress(BatonError):  # the worker says what is wrong
+        return read_model_json(folder / "config.json")
+    return {}

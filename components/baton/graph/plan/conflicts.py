@@ -1,0 +1,108 @@
+"""Finds processes that would take the same port or name, or could not reach one another."""
+
+import contextlib
+import ipaddress
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from baton.graph.plan.context import Site
+from baton.graph.plan.launch import Launch
+from baton.graph.spec.problems import Problems
+
+_EVERYWHERE = ("0.0.0.0", "::", None)
+_PORT_VARIABLES = ("DYN_SYSTEM_PORT", "DYN_TCP_RPC_PORT")
+
+
+@dataclass(frozen=True)
+class _Listener:
+    owner: str
+    node: str | None
+    host: str | None  # None: not known here
+    port: int
+    keys: tuple[str, ...]  # the path of the key that sets its port
+
+
+def check_clashes(site: Site, launches: Sequence[Launch], problems: Problems) -> None:
+    graph = site.graph
+    names = {each.name for each in launches if not each.worker}
+    for launch in (each for each in launches if each.worker and each.name in names):
+        problems.append(
+            f"{graph.place('workers', launch.group)}: {launch.group}: its worker would be named "
+            f"{launch.name}, like another process; rename the group"
+        )
+    taken: dict[tuple[str | None, int], list[_Listener]] = {}
+    for new in (*_servers(site), *(each for one in launches for each in _listeners(one))):
+        # Without a machine, as for a scheduler, the addresses are still to be given.
+        machine = graph.nodes[new.node].address if new.node and site.hardware else new.node
+        earlier = taken.setdefault((machine, new.port), [])
+        if old := next((each for each in earlier if _overlap(each.host, new.host)), None):
+            problems.append(_message(site, old, new))
+        earlier.append(new)
+
+
+def check_addresses(site: Site, problems: Problems) -> None:
+    """A host name is left alone: only its own machine can tell what it stands for."""
+    if site.hardware is None:
+        return
+    addresses = {}
+    for node in site.graph.nodes.values():
+        with contextlib.suppress(ValueError):
+            literal = "127.0.0.1" if node.address == "localhost" else node.address
+            addresses[node.name] = ipaddress.ip_address(literal)
+    far = [
+        name for name, each in addresses.items() if not (each.is_loopback or each.is_unspecified)
+    ]
+    for name, address in addresses.items():
+        if address.is_unspecified or (address.is_loopback and far):
+            problems.append(
+                f"{site.graph.place('nodes', name, 'address')}: address: "
+                f"{far[0] if far else 'a peer'} could not reach {name} at {address}; "
+                f"give the address that {name} has on the nodes' network"
+            )
+
+
+def _overlap(host: str | None, other: str | None) -> bool:
+    return host == other or host in _EVERYWHERE or other in _EVERYWHERE
+
+
+def _message(site: Site, old: _Listener, new: _Listener) -> str:
+    graph = site.graph
+    is_written = graph.place(*new.keys) != graph.place(*new.keys[:-1])
+    blamed = new if is_written or graph.place(*old.keys) == str(graph.path) else old
+    fix = f"choose another `{'.'.join(blamed.keys)}`"
+    if old.keys == new.keys and new.keys[0] == "workers":
+        fix = f"remove `{new.keys[-1]}`, and each worker takes a free port"
+    return (
+        f"{graph.place(*blamed.keys)}: {old.owner} and {new.owner} would both listen on port "
+        f"{new.port} of {site.describe(new.node)}; {fix}"
+    )
+
+
+def _servers(site: Site) -> Iterator[_Listener]:
+    discovery = site.graph.discovery
+    etcd, nats = discovery.etcd, discovery.nats
+    if etcd and etcd.started:
+        yield _Listener("etcd", etcd.node, None, etcd.port, ("discovery", "etcd", "port"))
+        keys = ("discovery", "etcd", "peer-port")
+        yield _Listener("etcd's peer port", etcd.node, None, etcd.peer_port, keys)
+    if nats and nats.started:
+        yield _Listener("NATS", nats.node, None, nats.port, ("discovery", "nats", "port"))
+    if etcd and not nats:
+        for port in (discovery.events_port, discovery.events_port + 1):
+            node = discovery.events_node
+            yield _Listener("the event broker", node, None, port, ("discovery", "events-port"))
+
+
+def _listeners(launch: Launch) -> Iterator[_Listener]:
+    name, node = launch.name, launch.node
+    if launch.port:
+        yield _Listener(name, node, launch.host, launch.port, (launch.role, "port"))
+    if not launch.worker:
+        return
+    group, settings = ("workers", launch.group), launch.worker.settings
+    if port := settings.control_port:
+        yield _Listener(name, node, settings.control_host, port, (*group, "args", "control-port"))
+    for variable in _PORT_VARIABLES:
+        text = launch.env.get(variable, "").strip()
+        if text.isdecimal() and len(text) <= 5 and int(text):
+            yield _Listener(name, node, None, int(text), (*group, "env", variable))

@@ -1,0 +1,102 @@
+"""What a plan may know of the machines that a graph runs on."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from baton.errors import BatonError
+from baton.graph.plan.hardware import Hardware, listed_gpus
+from baton.graph.spec.graph import Graph, Node, Secret
+from baton.graph.spec.problems import Problems
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a graph adds to the variables of one process."""
+
+    values: dict[str, str] = field(repr=False)  # those of the secrets too
+    secrets: dict[str, Secret]
+
+    def under(self, public: Mapping[str, str], secrets: Mapping[str, Secret]) -> "Environment":
+        kept = {name: each for name, each in self.secrets.items() if name not in public}
+        values = {name: each for name, each in self.values.items() if name not in secrets}
+        known = {name: each.value for name, each in secrets.items() if each.value is not None}
+        return Environment(values | dict(public) | known, kept | dict(secrets))
+
+
+@dataclass(frozen=True)
+class Site:
+    """`hardware` is this machine's, which is `node` or, in a graph without nodes, the only one."""
+
+    graph: Graph
+    hardware: Hardware | None
+    environ: Mapping[str, str] = field(repr=False)
+    node: Node | None = None
+    model: str | None = None  # in place of the graph's
+    dry: bool = False  # nothing will start, so no engine is probed and no secret is needed
+
+    def is_here(self, node: str | None) -> bool:
+        return self.hardware is not None and node == (self.node and self.node.name)
+
+    def runs_here(self, node: str | None) -> bool:
+        return self.is_here(node) and not self.dry
+
+    def shares_machine(self, node: str | None) -> bool:
+        """Whether it is this node, or another at the same address, as when a graph is tried out."""
+        if self.node is None or node is None:
+            return self.is_here(node)
+        return self.hardware is not None and self.graph.nodes[node].address == self.node.address
+
+    def gpu_sharers(self, node: str | None) -> list[str | None]:
+        """The nodes whose workers draw on the same GPUs as those of `node`."""
+        if node is None or not self.is_here(node):
+            return [node]
+
+        def choice(name: str) -> object:
+            visible = self.environment(name).values.get("CUDA_VISIBLE_DEVICES")
+            return self.graph.nodes[name].gpus, visible
+
+        others = filter(self.shares_machine, self.graph.nodes)
+        return [each for each in others if choice(each) == choice(node)]
+
+    def describe(self, node: str | None) -> str:
+        return f"the node {node}" if node else "this machine"
+
+    def environment(self, node: str | None) -> Environment:
+        planes = {"DYN_EVENT_PLANE": "nats"} if self.graph.discovery.nats else {}
+        shared = Environment(planes, {}).under(self.graph.env, self.graph.secrets)
+        if node is None:
+            return shared
+        return shared.under(self.graph.nodes[node].env, self.graph.nodes[node].secrets)
+
+    def gpus(self, node: str | None) -> tuple[str, ...] | None:
+        """Those that the graph may use there. None if that is not known from here."""
+        stated = self.graph.nodes[node].gpus if node else None
+        visible = self.environment(node).values.get("CUDA_VISIBLE_DEVICES")
+        if visible is not None:
+            return listed_gpus(visible)[:stated]
+        if self.hardware and self.is_here(node):
+            return self.hardware.gpus[:stated]
+        return None if stated is None else tuple(map(str, range(stated)))
+
+    def check_gpus(self, problems: Problems) -> None:
+        """A node has no fewer GPUs than it says."""
+        for node in self.graph.nodes.values():
+            if node.gpus and len(found := self.gpus(node.name) or ()) < node.gpus:
+                problems.append(
+                    f"{self.graph.place('nodes', node.name, 'gpus')}: gpus: {node.name} is to have "
+                    f"{node.gpus}, but {len(found)} are visible; lower `gpus`, or check the "
+                    "driver and CUDA_VISIBLE_DEVICES"
+                )
+
+    def model_argv(self) -> tuple[str, ...]:
+        graph = self.graph
+        if self.model:
+            return (f"--model={self.model}",)
+        if not graph.model:
+            raise BatonError(f"{graph.path} names no model; add `model: NAME`, or pass --model")
+        beside = graph.path.parent / graph.model
+        is_folder = os.path.isdir(beside)  # noqa: PTH112 (Path's own raises on a long name)
+        if self.hardware and is_folder and str(beside) != graph.model:
+            return f"--model={beside.absolute()}", f"--served-model-name={graph.model}"
+        return (f"--model={graph.model}",)

@@ -1,0 +1,172 @@
+"""The flags and settings of a group's workers on one node."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from baton.errors import BatonError
+from baton.graph.plan.context import Environment, Site
+from baton.graph.spec.graph import Group
+from baton.settings.engine_choice import EngineChoice, choose_engine
+from baton.settings.resolve import ResolvedWorker, resolve
+from baton.settings.schema.flags import fields_set, parse
+from baton.settings.schema.setting import settings_of
+from baton.settings.worker import WorkerSettings
+
+_BUILTIN = EngineChoice("builtin", "the graph alone does not call for TensorRT-LLM")
+_TRTLLM = EngineChoice("trtllm", "the graph calls for it")
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    argv: tuple[str, ...]
+    environment: Environment
+    worker: ResolvedWorker
+    gpus: int | None  # of one worker, on all its nodes. None: one, if there is one
+
+
+def plan_group(site: Site, group: Group, node: str | None) -> GroupPlan:
+    environment = site.environment(node).under(group.env, group.secrets)
+    environ = {**site.environ, **environment.values}
+    argv = (*site.model_argv(), f"--disaggregation-mode={group.role}", *group.argv)
+    if group.gpus == 0 and "device" not in fields_set(WorkerSettings, argv, {}):
+        argv += ("--device=cpu",)
+    argv += _encoder_argv(site, group, argv, environ)
+    given = parse(WorkerSettings, argv, environ)
+    names = fields_set(WorkerSettings, argv, environ)
+    *earlier, last = _engines(site, group, node, given, environ)
+    unseen = () if site.is_here(node) else _unseen_files(given)
+
+    def with_engine(engine: EngineChoice) -> GroupPlan:
+        full = argv + _span_argv(group, engine)
+        worker = _resolve(full, environ, engine, unseen)
+        knows_ranks = "extra_engine_args" not in unseen
+        is_open = _ranks(worker) == 1 and "tensor_parallel_size" not in names
+        if group.gpus and group.gpus > 1 and is_open and knows_ranks:
+            full += _parallel_argv(group.gpus, engine)
+            worker = _resolve(full, environ, engine, unseen)
+        gpus = _gpus(group, worker) if knows_ranks or not group.gpus else group.gpus
+        if group.nodes_per_worker > 1:
+            full += _per_node_argv(group, worker, gpus)
+        return GroupPlan(full, environment, worker, gpus)
+
+    for engine in earlier:
+        try:
+            return with_engine(engine)
+        except BatonError:
+            continue
+    return with_engine(last)
+
+
+def _engines(
+    site: Site, group: Group, node: str | None, given: WorkerSettings, environ: Mapping[str, str]
+) -> list[EngineChoice]:
+    """The engines that the workers may turn out to run."""
+    if site.runs_here(node):
+        return [choose_engine(given, environ)]
+    if given.engine == "trtllm":
+        return [_TRTLLM]
+    # One that asks for GPUs where there are none is told that, and not what its engine lacks.
+    asks = group.gpus or given.tensor_parallel_size * given.pipeline_parallel_size > 1
+    if given.engine == "builtin" or given.device == "cpu" or (site.gpus(node) == () and not asks):
+        return [_BUILTIN]
+    return [_BUILTIN, _TRTLLM]
+
+
+def _unseen_files(given: WorkerSettings) -> tuple[str, ...]:
+    """The settings whose files only the worker's own node can be asked for."""
+    files = [each.name for each in settings_of(WorkerSettings) if each.must_exist]
+    if given.extra_engine_args and not given.extra_engine_args.is_file():
+        files.append("extra_engine_args")
+    return tuple(files)
+
+
+def _resolve(
+    argv: Sequence[str], environ: Mapping[str, str], engine: EngineChoice, unseen: Sequence[str]
+) -> ResolvedWorker:
+    left_out = [each for each in settings_of(WorkerSettings) if each.name in unseen]
+    flags = tuple(f"{flag}=" for each in left_out for flag in each.flags)
+    unset = {variable: "" for each in left_out for variable in each.env}
+    return resolve(
+        [word for word in argv if not word.startswith(flags)], {**environ, **unset}, engine
+    )
+
+
+def _encoder_argv(
+    site: Site, group: Group, argv: Sequence[str], environ: Mapping[str, str]
+) -> tuple[str, ...]:
+    """Point the workers of an encode group's model at it, and have them cut images as it does."""
+    if group.role == "encode":
+        return ()
+    own = parse(WorkerSettings, argv, environ)
+    for other in (each for each in site.graph.groups if each.role == "encode"):
+        try:
+            encoder = _encoder(site, other)
+        except BatonError:
+            continue  # that group reports it
+        if encoder.served_model_name != (own.served_model_name or own.model):
+            continue
+        flags = {"modality": "multimodal", "encode_endpoint": f"dyn://{encoder.endpoint}"}
+        if encoder.settings.mm_processor_kwargs is not None:
+            flags["mm_processor_kwargs"] = json.dumps(encoder.settings.mm_processor_kwargs)
+        names = fields_set(WorkerSettings, argv, environ)
+        return tuple(f"--{k.replace('_', '-')}={v}" for k, v in flags.items() if k not in names)
+    return ()
+
+
+def _encoder(site: Site, group: Group) -> ResolvedWorker:
+    node = next(iter(group.nodes), None)
+    return plan_group(replace(site, dry=True), group, node).worker
+
+
+def _span_argv(group: Group, engine: EngineChoice) -> tuple[str, ...]:
+    if group.nodes_per_worker == 1:
+        return ()
+    if engine.name == "builtin":
+        raise BatonError(
+            f"the built-in engine runs on one device, so a worker cannot span "
+            f"{group.nodes_per_worker} nodes; use TensorRT-LLM, or `replicas` in place of "
+            f"`nodes-per-worker`{_import_failure(engine)}"
+        )
+    return ("--engine=trtllm",)
+
+
+def _parallel_argv(gpus: int, engine: EngineChoice) -> tuple[str, ...]:
+    if engine.name == "builtin":
+        raise BatonError(
+            f"the built-in engine runs on one device, so a worker cannot use {gpus} GPUs; "
+            f"use TensorRT-LLM, or more `replicas` with `gpus: 1`{_import_failure(engine)}"
+        )
+    return (f"--tensor-parallel-size={gpus}",)
+
+
+def _import_failure(engine: EngineChoice) -> str:
+    return f". {engine.import_failure}" if engine.import_failure else ""
+
+
+def _per_node_argv(group: Group, worker: ResolvedWorker, gpus: int | None) -> tuple[str, ...]:
+    span = group.nodes_per_worker
+    if not gpus or gpus % span:
+        raise BatonError(f"set `gpus` to a multiple of {span}, the nodes that each worker spans")
+    if worker.settings.gpus_per_node not in (None, gpus // span):
+        raise BatonError(
+            f"gpus-per-node is {worker.settings.gpus_per_node}, but {gpus} GPUs on {span} nodes "
+            f"make {gpus // span}; remove it"
+        )
+    return (f"--gpus-per-node={gpus // span}",)
+
+
+def _ranks(worker: ResolvedWorker) -> int:
+    settings = worker.settings
+    context = worker.engine_args.get("context_parallel_size") if worker.engine == "trtllm" else 1
+    return settings.tensor_parallel_size * settings.pipeline_parallel_size * int(context or 1)
+
+
+def _gpus(group: Group, worker: ResolvedWorker) -> int | None:
+    device, ranks = worker.settings.device, _ranks(worker)
+    needed = 0 if device == "cpu" else ranks
+    if group.gpus not in (None, needed):
+        by_size = needed and group.gpus
+        cause = f"its parallel sizes multiply to {ranks}" if by_size else f"its device is {device}"
+        raise BatonError(f"`gpus` is {group.gpus}, but {cause}; change one of them")
+    return group.gpus if needed == 1 else needed

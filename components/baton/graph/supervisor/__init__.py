@@ -1,0 +1,1 @@
+"""Starts the processes of one node, keeps them running, and stops them in order."""

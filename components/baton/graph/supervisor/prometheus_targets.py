@@ -1,0 +1,70 @@
+"""Keeps a file of a graph's metrics addresses, for Prometheus's file-based discovery."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import SplitResult, urlsplit
+
+from baton.errors import BatonError
+from baton.graph.control.process_table import processes
+from baton.runtime.members import Member
+from baton.runtime.state import StateDir
+
+_LOOK_SECONDS = 0.5
+
+
+class TargetFile:
+    def __init__(self, graph: str, state_dir: StateDir, path: Path | None) -> None:
+        self._graph = graph
+        self._state_dir = state_dir
+        self._path = path or state_dir.path / "prometheus-targets.json"
+        self._addresses: dict[str, SplitResult] = {}
+        self._written = ""
+        try:
+            self.update([])
+        except OSError as error:
+            raise BatonError(
+                f"cannot write Prometheus's targets to {self._path}: {error.strerror}"
+            ) from None
+
+    async def keep_current(self) -> None:
+        """Until cancelled, which empties the list."""
+        try:
+            while True:
+                self.refresh()
+                await asyncio.sleep(_LOOK_SECONDS)
+        finally:
+            with contextlib.suppress(OSError):
+                self.update([])
+
+    def refresh(self) -> None:
+        with contextlib.suppress(OSError, BatonError):  # serving matters more, and it is retried
+            self.update(processes(self._state_dir, ask=False))
+
+    def update(self, members: Iterable[Member]) -> None:
+        """A process that has failed keeps its last address, so that Prometheus sees it down."""
+        expected = [member for member in members if member.state != "stopped"]
+        known = self._addresses | {
+            member.name: urlsplit(member.metrics_url) for member in expected if member.metrics_url
+        }
+        self._addresses = {each.name: known[each.name] for each in expected if each.name in known}
+        groups = [
+            {"targets": [self._addresses[member.name].netloc], "labels": self._labels(member)}
+            for member in expected
+            if member.name in self._addresses
+        ]
+        if (text := json.dumps(groups, indent=2)) != self._written:
+            draft = self._path.with_name(f".{self._path.name}.draft")
+            draft.write_text(text)
+            draft.replace(self._path)
+            self._written = text
+
+    def _labels(self, member: Member) -> dict[str, str]:
+        labels = {"graph": self._graph, "worker": member.name, "role": member.role}
+        if member.node:
+            labels["node"] = member.node
+        if (path := self._addresses[member.name].path) != "/metrics":
+            labels["__metrics_path__"] = path
+        return labels

@@ -1,0 +1,177 @@
+"""Asks a graph's frontends whether they route to all of its workers."""
+
+import asyncio
+import http.client
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from baton.errors import BatonError
+from baton.frontend.settings import FrontendSettings
+from baton.graph.control.nodes import Peer, ask, current_peers
+from baton.graph.plan.launch_plan import Plan
+from baton.runtime.addresses import reachable
+from baton.runtime.control import NoAnswerError
+from baton.runtime.lifecycle import in_thread
+from baton.runtime.route_check import ROUTE_CHECK
+from baton.runtime.state import StateDir
+from baton.settings.resolve import ResolvedWorker
+
+ANSWERING_ROLES = ("decode", "aggregated")
+COMING = ("starting", "restarting")
+
+_POLL_SECONDS = 0.05
+_REQUEST_SECONDS = 5
+_ROUTING_SECONDS = 30
+
+
+async def until_routable(state_dir: StateDir, start_seconds: float = 0) -> None:
+    """Until each frontend, on whichever node, routes to every worker that is ready.
+
+    It waits longer while some process is starting, but no more than `start_seconds`, if given.
+    """
+    deadline = time.monotonic() + _ROUTING_SECONDS
+    latest = deadline + (start_seconds or math.inf)
+    while True:
+        peers: list[Peer] = []
+        try:
+            peers = await in_thread(current_peers, state_dir)
+            problem = await in_thread(_problem_of, peers, state_dir)
+        except OSError as error:
+            problem = str(error)
+        if not problem:
+            return
+        if any(each.group and each.state in COMING for peer in peers for each in peer.members):
+            deadline = min(time.monotonic() + _ROUTING_SECONDS, latest)
+        if time.monotonic() > deadline:
+            started = "every worker has started" if deadline < latest else "the time to start is up"
+            raise BatonError(f"{started}, but {problem}")
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _problem_of(peers: Sequence[Peer], state_dir: StateDir) -> str | None:
+    ready = [member for peer in peers for member in peer.members if member.state == "ready"]
+    roles = {member.name: member.role for member in ready if member.is_worker}
+    nodes = {member.node or "" for member in ready if member.role == "frontend"}
+    if not nodes:
+        return "no frontend is ready"
+    if not any(role in ANSWERING_ROLES for role in roles.values()):
+        return "none is ready to decode"
+    for peer in (peer for peer in peers if peer.node in nodes):
+        try:
+            answer = ask(state_dir, peer, "routing", {"roles": roles}, _ROUTING_SECONDS)
+        except NoAnswerError as error:
+            return str(error)
+        if answer["problem"]:
+            return str(answer["problem"])
+    return None
+
+
+def routing_problem(
+    plan: Plan,
+    environ: Mapping[str, str],
+    roles: Mapping[str, str] | None = None,
+    frontend: FrontendSettings | None = None,
+) -> str | None:
+    """What still keeps a request from taking the graph's path; None if nothing does.
+
+    `roles` names the workers to expect, each with the role that it has now.
+    """
+    frontend = frontend or plan.frontend
+    roles = {each.name: each.role for each in plan.everywhere} if roles is None else roles
+    # The router turns to a prefill worker a moment after it has listed one.
+    can_ask = environ.get("DYN_DISABLE_FRONTEND_NVEXT", "0").lower() in ("", "0", "false")
+    try:
+        if problem := listing_problem(plan, roles, frontend):
+            return problem
+        for worker, counts in _models(plan, roles):
+            if counts["prefill"] and counts["decode"] and can_ask and not _splits(frontend, worker):
+                return "the frontend does not send requests through a prefill worker"
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        return f"the frontend does not answer: {error}"
+    return None
+
+
+def listing_problem(plan: Plan, roles: Mapping[str, str], frontend: FrontendSettings) -> str | None:
+    """Like `routing_problem`, but it sends no trial request, and raises if there is no answer."""
+    for worker, counts in _models(plan, roles):
+        if problem := _missing_workers(frontend, worker.served_model_name, counts):
+            return problem
+    return None
+
+
+def listed_models(frontend: FrontendSettings) -> list[str]:
+    return [model["id"] for model in _ask(frontend, "/v1/models").get("data", ())]
+
+
+def example_request(worker: ResolvedWorker) -> tuple[str, dict[str, Any]]:
+    """The path and body of a request on a route that this worker offers."""
+    question = "Why is the sky blue?"
+    body: dict[str, Any] = {"model": worker.served_model_name}
+    if "chat" in worker.settings.endpoint_types:
+        return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": question}]}
+    return "/v1/completions", body | {"prompt": question}
+
+
+def _models(plan: Plan, roles: Mapping[str, str]) -> list[tuple[ResolvedWorker, Counter[str]]]:
+    """For each model, a worker that answers, and how many workers have each role."""
+    served = [
+        (launch.worker, roles[launch.name])
+        for launch in plan.everywhere
+        if launch.worker and launch.worker.settings.endpoint_types != "none"
+        if roles.get(launch.name) not in (None, "encode")  # an encoder is called by other workers
+    ]
+    answering = {w.served_model_name: w for w, role in served if role in ANSWERING_ROLES}
+    return [
+        (worker, Counter(role for other, role in served if other.served_model_name == model))
+        for model, worker in answering.items()
+    ]
+
+
+def _missing_workers(
+    frontend: FrontendSettings, model: str, roles: Mapping[Any, int]
+) -> str | None:
+    # Asked first, since the frontend logs an error for each question about an unknown model.
+    if model not in listed_models(frontend):
+        return f"the frontend does not list the model {model}; its lines above may say why"
+    # Dynamo drops one slash from the start of the name, which may be a path.
+    report = _ask(frontend, f"/v1/models//{quote(model, safe='')}/ready")
+    listed: Counter[str] = Counter()
+    for namespace in report.get("namespaces", {}).values():
+        listed.update({role: each["workers"] for role, each in namespace["worker_types"].items()})
+    for role, count in roles.items():
+        if listed[role] < count:
+            return (
+                f"the frontend routes to {listed[role]} of the {count} {role} workers. The workers "
+                "of one endpoint must agree on their role, block size, context and chat template"
+            )
+    return None if report.get("ready") else f"the frontend cannot serve {model}: {report}"
+
+
+def _splits(frontend: FrontendSettings, worker: ResolvedWorker) -> bool:
+    path, body = "/v1/completions", {"model": worker.served_model_name, "prompt": [0]}
+    if "completions" not in worker.settings.endpoint_types:
+        path, body = example_request(worker)
+    extensions = {"annotations": [ROUTE_CHECK], "extra_fields": ["worker_id"]}
+    answer = _ask(frontend, path, body | {"max_tokens": 1, "nvext": extensions})
+    used = answer.get("nvext", {}).get("worker_id", {})
+    return used.get("prefill_worker_id") not in (None, used.get("decode_worker_id"))
+
+
+def _ask(frontend: FrontendSettings, path: str, body: object = None) -> dict[str, Any]:
+    # Not urllib, which would send this through the user's HTTP proxy.
+    connection = http.client.HTTPConnection(
+        reachable(frontend.host), frontend.port, _REQUEST_SECONDS
+    )
+    try:
+        if body is None:
+            connection.request("GET", path)
+        else:
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        return dict(json.loads(connection.getresponse().read()))
+    finally:
+        connection.close()

@@ -1,0 +1,262 @@
+"""A named place in a running graph, which one process after another may fill."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import os
+import signal
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from baton.errors import BatonError
+from baton.graph.plan.launch_plan import Launch
+from baton.graph.supervisor.console import Console
+from baton.graph.supervisor.heartbeat import until_overdue, until_silent
+from baton.graph.supervisor.resources import shortage
+from baton.graph.supervisor.restarts import MAX_RESTARTS, Backoff
+from baton.runtime.lifecycle import first_of, in_thread
+from baton.runtime.members import (
+    RECORD_VARIABLE,
+    Member,
+    State,
+    forget_dead,
+    new_record,
+    read_record,
+    record_path,
+)
+from baton.runtime.process import Process
+from baton.runtime.state import StateDir
+
+_POLL_SECONDS = 0.05
+_ROLE_FLAG = "--disaggregation-mode="
+_EXIT_SECONDS = 5  # beyond a process's own drain time
+_ROOM_SECONDS = 0.25
+_KILL_SECONDS = 30  # a process that is stuck in a driver outlives SIGKILL
+
+
+class Service:
+    _program: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        launch: Launch,
+        environ: Mapping[str, str],
+        state_dir: StateDir,
+        console: Console,
+        on_change: Callable[[], None],
+        before_start: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self.launch = launch
+        self.state: State = "starting"
+        self.may_restart = False  # until then, a death is a failed start
+        self.lacks_room = False
+        self._environ = environ
+        self._state_dir = state_dir
+        self._console = console
+        self._on_change = on_change
+        self._before_start = before_start
+        self._process: Process | None = None
+        self._record: Path | None = None
+        self._report: Member | None = None
+        self._is_overdue = False
+        self._role = launch.role
+        self._ready_at = math.inf
+        self._stopping = asyncio.Event()
+        self._running = asyncio.create_task(self._run())
+
+    @property
+    def role(self) -> str:
+        """A worker can change it as it runs, and keeps the new one through a restart."""
+        self._own_report()
+        return self._role
+
+    @property
+    def member(self) -> Member:
+        launch, report = self.launch, self._own_report()
+        # They differ under an MPI launcher.
+        pid = report.pid if report else self._process.pid if self._process else None
+        return Member(
+            launch.name, self._role, pid, self.state, group=launch.group, node=launch.node
+        )
+
+    async def until_ready(self) -> None:
+        while self.state != "ready":
+            if self._running.done():
+                raise BatonError(self._running.result())
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def ended(self) -> str:
+        """Wait until no process will fill this place again, and return why."""
+        return await asyncio.shield(self._running)
+
+    async def stop(self) -> None:
+        self._stopping.set()
+        self._signal(signal.SIGTERM)
+        await asyncio.wait([self._running], timeout=self.launch.drain_seconds + _EXIT_SECONDS)
+        if not self._running.done():
+            self._console.log(f"{self.launch.name} did not stop in time, so it is killed")
+            await self.kill()
+
+    async def kill(self) -> None:
+        self._stopping.set()
+        self._signal(signal.SIGKILL)
+        await asyncio.wait([self._running], timeout=_KILL_SECONDS)
+        if not self._running.done():
+            self._console.log(f"{self.launch.name} outlives SIGKILL, and is left behind")
+
+    def abort(self) -> None:
+        """Kill the process, which then counts as failed."""
+        self._signal(signal.SIGKILL)
+
+    def show_listed(self, is_listed: bool) -> None:
+        state: State = "ready" if is_listed else "unlisted"
+        if self.state in ("ready", "unlisted") and self.state != state:
+            self._set(state)
+
+    def _signal(self, number: signal.Signals) -> None:
+        if self._process is None:
+            return
+        if (pid := self.member.pid) and pid != self._process.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+            if number == signal.SIGTERM:  # an MPI launcher would leave the worker no time to drain
+                return
+        if number == signal.SIGTERM:
+            self._process.terminate()
+        else:
+            self._process.kill()
+
+    async def _run(self) -> str:
+        """Whoever waits for this place learns of an error in its supervision as of any failure."""
+        try:
+            return await self._keep_filled()
+        except Exception as error:
+            self.abort()
+            self._process = None
+            for line in traceback.format_exc().splitlines():
+                self._console.log(line)
+            return self._end("failed", f"the supervision of {self.launch.name} failed: {error!r}")
+
+    async def _keep_filled(self) -> str:
+        backoff = Backoff()
+        while True:
+            self._ready_at = math.inf
+            try:
+                await first_of(self._stopping.wait(), self._prepare(), self._limit_preparing())
+                if self._stopping.is_set():
+                    return self._end("stopped", f"{self.launch.name} was stopped")
+                status, cause = await self._run_once()
+            except (BatonError, OSError) as error:
+                status, cause = 1, f"{self.launch.name}: {error}"
+            if self._stopping.is_set() or not self.may_restart:
+                has_failed = status and not self._stopping.is_set()
+                return self._end("failed" if has_failed else "stopped", cause)
+            if self.launch.restart == "never" or (status == 0 and self.launch.restart != "always"):
+                self._console.log(cause)
+                return self._end("failed" if status else "stopped", cause)
+            # A start that found no room says nothing about the program.
+            served = math.inf if shortage(self._state_dir) else time.monotonic() - self._ready_at
+            delay = backoff.after_failure(served)
+            if delay is None:
+                self._console.log(f"Giving up after {MAX_RESTARTS} restarts: {cause}")
+                return self._end("failed", cause)
+            self._console.log(f"Restarting in {delay:g} s: {cause}")
+            self._set("restarting")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), delay)
+                return self._end("stopped", cause)
+
+    async def _prepare(self) -> None:
+        try:
+            while problem := shortage(self._state_dir):
+                if not self.lacks_room:
+                    self._console.log(f"{self.launch.name} needs room to start: {problem}")
+                self.lacks_room = True
+                await asyncio.sleep(_ROOM_SECONDS)
+        finally:
+            self.lacks_room = False
+        if self._before_start:
+            await self._before_start()
+
+    async def _limit_preparing(self) -> None:
+        """Someone waits for a first start. A restart waits for as long as it takes."""
+        await until_overdue(0 if self.may_restart else self.launch.start_seconds)
+        reason = shortage(self._state_dir) or "etcd or NATS does not answer"
+        raise BatonError(f"not started after {self._start_limit}: {reason}")
+
+    @property
+    def _start_limit(self) -> str:
+        return f"{self.launch.start_seconds:g} s (the graph's `start-seconds`)"
+
+    async def _run_once(self) -> tuple[int, str]:
+        log = functools.partial(self._console.log, name=self.launch.name)
+        self._is_overdue = False
+        name = new_record()
+        self._record = record = record_path(self._state_dir, name)
+        environ = {**self._environ, RECORD_VARIABLE: name}
+        self._process = process = await Process.start(
+            self._current_launch(), environ, log, self._program
+        )
+        if self._stopping.is_set():  # asked to stop while there was no process to tell
+            process.kill()
+        self._set("starting")
+        await first_of(process.wait(), self._watch(record))
+        status = await process.wait()
+        self._own_report()
+        self._process = self._record = self._report = None
+        with contextlib.suppress(OSError, BatonError):  # the next process to start does it too
+            await in_thread(forget_dead, self._state_dir, self._environ)
+        if self._is_overdue:
+            return 1, f"{self.launch.name} was not ready after {self._start_limit}"
+        return status, f"{self.launch.name} {await process.cause()}"
+
+    def _current_launch(self) -> Launch:
+        flag = _ROLE_FLAG + self._role
+        argv = tuple(flag if each.startswith(_ROLE_FLAG) else each for each in self.launch.argv)
+        return replace(self.launch, argv=argv)
+
+    def _own_report(self) -> Member | None:
+        """The last one that could be read."""
+        with contextlib.suppress(OSError):
+            if report := read_record(self._record) if self._record else None:
+                self._report, self._role = report, report.role
+        return self._report
+
+    async def _is_ready(self) -> bool:
+        report = self._own_report()
+        return report is not None and report.state == "ready"
+
+    async def _until_up(self) -> None:
+        while not await self._is_ready():
+            await asyncio.sleep(_POLL_SECONDS)
+        self._ready_at = time.monotonic()
+        self._set("ready")
+
+    async def _watch(self, record: Path) -> None:
+        """Kill a process that is late or frozen. It ends only by raising."""
+        await first_of(self._until_up(), until_overdue(self.launch.start_seconds))
+        if self.state == "starting":
+            self._is_overdue = True
+        elif seconds := self.launch.heartbeat_seconds:
+            await until_silent(record, seconds)
+            # Only its death closes its connections, which is what moves its requests on.
+            self._console.log(
+                f"{self.launch.name} has been frozen for {seconds:g} s, so it is killed"
+            )
+        else:
+            await asyncio.Event().wait()
+        self.abort()
+        await until_overdue(_KILL_SECONDS)
+        raise BatonError("it hangs and outlives SIGKILL, so it is left behind")
+
+    def _end(self, state: State, cause: str) -> str:
+        self._set(state)
+        return cause
+
+    def _set(self, state: State) -> None:
+        self.state = state
+        self._on_change()

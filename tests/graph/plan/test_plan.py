@@ -1,0 +1,126 @@
+import json
+
+import pytest
+
+from baton.errors import BatonError
+from baton.graph.plan.hardware import Hardware, cpu_quotas, find_hardware
+from baton.graph.plan.launch_plan import make_plan
+from baton.graph.plan.placement import Demand, Placement, place
+from baton.graph.spec.loader import read_graph
+
+
+@pytest.fixture
+def plan(tmp_path):
+    """Plans a graph of groups, which are decode workers unless they say otherwise."""
+
+    def make(gpus="", environ=None, top=None, overrides=None, **groups):
+        workers = {name: {"role": "decode"} | group for name, group in groups.items()}
+        content = {"model": "m", "workers": workers} | (top or {})
+        (tmp_path / "g.yaml").write_text(json.dumps(content))
+        graph, hardware = read_graph(tmp_path / "g.yaml"), Hardware(8, tuple(gpus))
+        return make_plan(graph, hardware, environ or {}, **overrides or {})
+
+    return make
+
+
+def gpus_of(plan):
+    """Each worker's devices and its part of their memory."""
+
+    def share(argv):
+        given = [flag.partition("=")[2] for flag in argv if flag.startswith("--gpu-memory-share")]
+        return float(given[-1]) if given else 1
+
+    return [(each.env.get("CUDA_VISIBLE_DEVICES"), share(each.argv)) for each in plan.launches[1:]]
+
+
+def test_flags_overrule_the_graph(plan):
+    made = plan(a={}, top={"frontend": {"port": 1}}, overrides={"model": "-$(x) y", "port": 2})
+    assert (made.frontend.port, made.workers[0].settings.model) == (2, "-$(x) y")
+
+
+def test_a_model_folder_is_found_beside_the_graph_and_keeps_its_name(plan, tmp_path):
+    (tmp_path / "m").mkdir()
+    (worker,) = plan(a={}).workers
+    assert (worker.settings.model, worker.served_model_name) == (str(tmp_path / "m"), "m")
+
+
+def test_cores_are_shared_out_unless_the_user_has(plan):
+    def threads(made):
+        return {each.name: each.env["OMP_NUM_THREADS"] for each in made.launches[1:]}
+
+    groups = {"a": {"replicas": 2}, "b": {"env": {"OMP_NUM_THREADS": 5}}}
+    assert threads(plan(**groups)) == {"a-0": "2", "a-1": "2", "b-0": "5"}
+    assert threads(plan(environ={"OMP_NUM_THREADS": "7"}, a={})) == {"a-0": "7"}
+    assert set(threads(plan(a={"replicas": 9})).values()) == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "groups", "expected"),
+    [
+        ("", [{}, {}], [(None, 1), (None, 1)]),
+        ("0", [{}, {}], [("0", 0.5), ("0", 0.5)]),
+        ("35", [{}, {}], [("3", 1), ("5", 1)]),
+        ("01", [{"replicas": 3}], [("0", 0.5), ("1", 1), ("0", 0.5)]),
+        ("0", [{"args": {"device": "cpu"}}, {}], [(None, 1), ("0", 1)]),
+        ("0", [{"args": {"gpu-memory-share": 0.3}}, {}], [("0", 0.3), ("0", 0.7)]),
+        ("01", [{}, {"env": {"CUDA_VISIBLE_DEVICES": 0}}], [("1", 1), ("0", 1)]),
+        ("35", [{}, {"args": {"device": "cuda:0"}}], [("5", 1), (None, 1)]),
+        ("0", [{}, {"env": {"CUDA_VISIBLE_DEVICES": ""}}], [("0", 1), ("", 1)]),
+    ],
+)
+def test_gpus_are_spread_and_shared(plan, gpus, groups, expected):
+    assert gpus_of(plan(gpus, **dict(zip("ab", groups, strict=False)))) == expected
+
+
+def test_shares_that_overfill_a_gpu_are_refused(plan):
+    with pytest.raises(BatonError, match="a-0, a-1 share GPU 0"):
+        plan("0", a={"replicas": 2, "args": {"gpu-memory-share": 0.6}})
+
+
+def test_a_worker_of_several_gpus_gets_them_or_is_refused():
+    demands = [Demand("small", 1), Demand("large", 2)]
+    assert place(demands, "012") == [Placement(("2",), 1), Placement(("0", "1"), 1)]
+    with pytest.raises(BatonError, match="large needs 2 GPUs, but there are 1"):
+        place(demands, "0")
+
+
+def test_a_workers_migration_limit_moves_to_the_frontend(plan):
+    old_style = {"args": {"migration-limit": 7}}
+    made = plan(a=old_style)
+    assert made.frontend.migration_limit == 7
+    assert not any("migration" in flag for flag in made.launches[1].argv)
+    with pytest.raises(BatonError, match="more than one value"):
+        plan(a=old_style, top={"frontend": {"migration-limit": 1}})
+
+
+def test_what_a_worker_would_refuse_is_refused_with_its_group(plan):
+    with pytest.raises(BatonError, match=r"g\.yaml:1: a: .*parallel"):
+        plan(a={"args": {"engine": "builtin", "tensor-parallel-size": 2}})
+
+
+@pytest.mark.parametrize(
+    ("visible", "gpus"), [("", ()), ("-1", ()), ("2, GPU-a,x,1", ("2", "GPU-a"))]
+)
+def test_an_outer_device_list_is_respected(visible, gpus):
+    assert find_hardware({"CUDA_VISIBLE_DEVICES": visible}).gpus == gpus
+
+
+def test_gpus_are_counted_by_nvidia_smi(tmp_path):
+    assert find_hardware({"PATH": str(tmp_path)}).gpus == ()
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: H100'\necho 'GPU 1: H100'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    assert find_hardware({"PATH": str(tmp_path)}).gpus == ("0", "1")
+
+
+def test_both_versions_of_control_groups_limit_the_cores(tmp_path):
+    files = {
+        "pod/cpu.max": "250000 100000\n",
+        "pod/app/cpu.max": "max 100000\n",
+        "cpu/cpu.cfs_quota_us": "400000\n",
+        "cpu/cpu.cfs_period_us": "100000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cpu_quotas(tmp_path, "0::/pod/app\n")) == [3]
+    assert list(cpu_quotas(tmp_path, "3:cpu:/not/mounted\n")) == [4]
