@@ -13,14 +13,14 @@ from baton.doctor.child import ChildError, started
 from baton.doctor.devices import check_engines, check_gpus
 from baton.doctor.discovery import check_discovery
 from baton.doctor.libraries import Gpu, Libraries
-from baton.doctor.local_part import Share
+from baton.doctor.local_part import LocalPart
 from baton.doctor.ports import check_ports
 from baton.doctor.transfer import BLOCK_BYTES, Timing, judge
 from baton.doctor.ucx import Transport, read_transport
 from baton.doctor.versions import check_imports, check_versions, requirements
 from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware
-from baton.graph.plan.validation import review
+from baton.graph.plan.validation import validate_graph
 from baton.graph.spec.loader import read_graph
 from baton.runtime.etcd import Etcd
 from baton.settings.engine_choice import Installation
@@ -50,7 +50,7 @@ TABLES = """\
 
 def share_of(folder, node=None, **keys):
     graph = read_graph(write_graph(folder, **{"workers": unsplit()} | keys), {})
-    return Share.of(review(graph, None, {}), node)
+    return LocalPart.of(validate_graph(graph, None, {}), node)
 
 
 def statuses(findings):
@@ -187,8 +187,8 @@ def test_a_real_etcd_is_asked_at_each_address(tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as etcd:
         try:
             wait_until(answers, "etcd")
-            share = share_of(tmp_path, discovery={"etcd": {"address": [url, dead]}})
-            assert statuses(check_discovery(share, None, {})) == ["ok", "warning"]
+            part = share_of(tmp_path, discovery={"etcd": {"address": [url, dead]}})
+            assert statuses(check_discovery(part, None, {})) == ["ok", "warning"]
         finally:
             etcd.kill()
 
@@ -203,10 +203,8 @@ def test_an_etcd_to_start_must_be_installed(tmp_path, monkeypatch):
 def test_a_server_that_is_not_nats_fails(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=lambda: server.accept()[0].close(), daemon=True).start()
-        share = share_of(
-            tmp_path, discovery={"nats": f"nats://127.0.0.1:{server.getsockname()[1]}"}
-        )
-        _, finding = check_discovery(share, None, {})
+        part = share_of(tmp_path, discovery={"nats": f"nats://127.0.0.1:{server.getsockname()[1]}"})
+        _, finding = check_discovery(part, None, {})
     assert (finding.status, "is not NATS" in finding.text) == ("failed", True)
 
 

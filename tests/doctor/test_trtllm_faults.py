@@ -14,8 +14,8 @@ import pytest
 import pytest_asyncio
 
 from baton.doctor.trtllm.answer_checks import check_handoff, check_unsplit, greedy_answers
-from baton.doctor.trtllm.checks import Examination
-from baton.doctor.trtllm.deployment import Record, deployed
+from baton.doctor.trtllm.checks import CheckRunner
+from baton.doctor.trtllm.deployment import GraphRecord, deployed
 from baton.doctor.trtllm.graphs import Deadlines
 from baton.doctor.trtllm.shutdown_checks import check_draining, check_failover
 from baton.doctor.trtllm.telemetry_checks import check_cancelling, check_kv_events, check_statistics
@@ -32,15 +32,15 @@ def on_the_fake(faults):
 
 
 def examination_of(model, deadlines=DEADLINES):
-    return Examination(model, deadlines, lambda _: None)
+    return CheckRunner(model, deadlines, lambda _: None)
 
 
 async def test_workers_that_do_not_start_fail_their_own_line(tmp_path, tiny_model):
     (tmp_path / "faults").write_text("no-transceiver no-second-rank")
-    examination = examination_of(tiny_model)
+    runner = examination_of(tiny_model)
     with on_the_fake(tmp_path / "faults"):
-        await asyncio.gather(examination.serve_split(), examination.serve_on_two_ranks())
-    findings = {finding.topic: finding for finding in examination.findings}
+        await asyncio.gather(runner.serve_split(), runner.serve_on_two_ranks())
+    findings = {finding.topic: finding for finding in runner.findings}
     for topic, cause in (("split", "Failed to create NIXL backend"), ("two-ranks", "NCCL error")):
         finding = findings.pop(topic)
         assert (finding.status, cause in finding.text) == ("failed", True), finding
@@ -51,10 +51,10 @@ async def test_workers_that_do_not_start_fail_their_own_line(tmp_path, tiny_mode
 
 async def test_a_start_has_a_deadline(tmp_path, tiny_model):
     (tmp_path / "faults").write_text("stuck-ranks")
-    examination = examination_of(tiny_model, Deadlines(start=0.5))
+    runner = examination_of(tiny_model, Deadlines(start=0.5))
     with on_the_fake(tmp_path / "faults"):
-        await examination.serve_on_two_ranks()
-    assert examination.findings[0].text == "the workers were not ready within 0.5 s"
+        await runner.serve_on_two_ranks()
+    assert runner.findings[0].text == "the workers were not ready within 0.5 s"
 
 
 class Split:
@@ -62,13 +62,13 @@ class Split:
         self.deployment, self.faults, self.reference = deployment, faults, reference
 
     async def line(self, topic, check, fault=""):
-        examination = examination_of("")
+        runner = examination_of("")
         self.faults.write_text(fault)
         try:
-            await examination.attempt(topic, partial(check, self.deployment))
+            await runner.attempt(topic, partial(check, self.deployment))
         finally:
             self.faults.write_text("")
-        return examination.findings[0]
+        return runner.findings[0]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -77,7 +77,7 @@ async def split(tmp_path_factory, tiny_model):
     faults.touch()
     async with contextlib.AsyncExitStack() as stack:
         with on_the_fake(faults):
-            starting = deployed(tiny_model, {"prefill": {}, "decode": {}}, DEADLINES, Record())
+            starting = deployed(tiny_model, {"prefill": {}, "decode": {}}, DEADLINES, GraphRecord())
             deployment = await stack.enter_async_context(starting)
         yield Split(deployment, faults, await greedy_answers(deployment))
 

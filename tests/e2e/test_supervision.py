@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton.errors import BatonError
-from baton.graph.control.client import operate
+from baton.graph.control.client import call_leader
 from baton.runtime.control import call_worker, control_token
 from baton.runtime.fetch import fetch
 from baton.runtime.state import StateDir
@@ -48,7 +48,7 @@ def graph(running):
     if graph.process.poll() is None and roles_of(graph) != _START:
         for name, role in _START.items():
             give(graph, name, role)
-        operate(StateDir(graph.state_dir), "scale", {"group": "prefill", "replicas": 1})
+        call_leader(StateDir(graph.state_dir), "scale", {"group": "prefill", "replicas": 1})
         assert roles_of(graph) == _START
         wait_until(graph.splits_again, "a split request")
 

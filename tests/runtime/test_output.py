@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from baton.runtime.output import MAX_WAITING_BYTES, Output
+from baton.runtime.output import MAX_WAITING_BYTES, NonBlockingWriter
 from tests.support.hosts import Unread
 from tests.support.processes import wait_until
 from tests.support.programs import program
@@ -106,7 +106,7 @@ def test_what_a_full_disk_refuses_is_counted(tmp_path):
     path = tmp_path / "log"
     with path.open("wb") as log, open("/dev/full", "wb") as full:  # noqa: PTH123
         descriptor = os.dup(full.fileno())
-        output = Output(descriptor, lambda text: f"{text}\n".encode())
+        output = NonBlockingWriter(descriptor, lambda text: f"{text}\n".encode())
         output.write(b"one\ntwo\n")
         output.write(b"three\n")
         assert output.flush()

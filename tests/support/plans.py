@@ -23,4 +23,4 @@ def plan_of(text, environ=None, gpus="", **options):
 
 
 def by_name(plan):
-    return {launch.name: launch for launch in plan.everywhere}
+    return {launch.name: launch for launch in plan.launches}

@@ -44,7 +44,7 @@ def open_graph(path):
 def graph_commands(path, environ):
     """The module and flags of each of a graph's processes, by name."""
     plan = make_plan(read_graph(path, environ), None, environ)
-    return {launch.name: [launch.module, *launch.argv] for launch in plan.everywhere}
+    return {launch.name: [launch.module, *launch.argv] for launch in plan.launches}
 
 
 def worker_metrics_page(load):

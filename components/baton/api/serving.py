@@ -11,7 +11,7 @@ import yaml
 
 from baton.api.json_values import to_json_value
 from baton.graph.supervisor.running_graph import running_graph
-from baton.runtime.blocking_portal import Hosted
+from baton.runtime.blocking_portal import BlockingPortal
 
 
 @contextlib.contextmanager
@@ -44,4 +44,4 @@ def serve(
             env={name: str(value) for name, value in (env or {}).items()},
             log=log or (lambda _: None),
         )
-        yield stack.enter_context(Hosted(starting, "graph")).resource.url
+        yield stack.enter_context(BlockingPortal(starting, "graph")).resource.url

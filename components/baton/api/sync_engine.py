@@ -17,7 +17,7 @@ from baton.api.options import CallOptions, Options, parse_options
 from baton.api.prompt_encoder import PromptEncoder
 from baton.contract.limits import refusal
 from baton.errors import BatonError
-from baton.runtime.blocking_portal import Hosted
+from baton.runtime.blocking_portal import BlockingPortal
 from baton.runtime.hub import model_folder
 from baton.worker.model_files import sampling_defaults
 
@@ -39,7 +39,7 @@ class SyncEngine:
             tokenizer = model_folder(settings.tokenizer, weights=False)
         self.encoder = PromptEncoder(files, tokenizer, settings.custom_jinja_template)
         self._defaults = sampling_defaults(files)
-        self._host = Hosted(open_engine(worker.spec, self.encoder.tokenizer), "LLM")
+        self._host = BlockingPortal(open_engine(worker.spec, self.encoder.tokenizer), "LLM")
         self._async_engine = self._host.resource
 
     def read_options(

@@ -6,8 +6,8 @@ import os
 from baton.cli.graph_flags import add_graph_arguments, graph_from
 from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware, find_hardware
-from baton.graph.plan.launch_plan import Plan
-from baton.graph.plan.validation import review
+from baton.graph.plan.launch_plan import LaunchPlan
+from baton.graph.plan.validation import validate_graph
 from baton.graph.spec.graph import MAX_GPUS
 
 
@@ -40,14 +40,14 @@ def run(arguments: argparse.Namespace) -> None:
         hardware = Hardware(1, tuple(map(str, range(arguments.gpus or 0))))
     else:
         hardware = find_hardware(os.environ)
-    print(_summary(review(graph, hardware, os.environ)))
+    print(_summary(validate_graph(graph, hardware, os.environ)))
 
 
-def _summary(plan: Plan) -> str:
+def _summary(plan: LaunchPlan) -> str:
     graph = plan.graph
     lines = [f"The graph {graph.name} is valid. It serves {graph.model} with:"]
-    width = max(len(each.name) for each in plan.everywhere)
-    for launch in plan.everywhere:
+    width = max(len(launch.name) for launch in plan.launches)
+    for launch in plan.launches:
         facts = [launch.role]
         if launch.nodes:
             facts.append("on " + " and ".join(launch.nodes))
@@ -56,6 +56,8 @@ def _summary(plan: Plan) -> str:
         if launch.gpus:
             facts.append(f"{launch.gpus} GPU{'s' * (launch.gpus > 1)}")
         lines.append(f"  {launch.name:{width}}  {', '.join(facts)}")
-    needed = (each for launch in plan.everywhere for each in launch.secrets.values())
-    lines += dict.fromkeys(f"Before it starts: {each.problem}" for each in needed if each.problem)
+    needed = (secret for launch in plan.launches for secret in launch.secrets.values())
+    lines += dict.fromkeys(
+        f"Before it starts: {secret.problem}" for secret in needed if secret.problem
+    )
     return "\n".join(lines)

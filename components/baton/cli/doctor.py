@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from baton.cli.graph_flags import add_graph_arguments, graph_from
-from baton.doctor.checks import examine
+from baton.doctor.checks import check_machine
 from baton.doctor.findings import Finding
-from baton.doctor.local_part import Share
+from baton.doctor.local_part import LocalPart
 from baton.errors import BatonError
-from baton.graph.plan.validation import review
+from baton.graph.plan.validation import validate_graph
 
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START_SECONDS = 600
@@ -47,30 +47,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.engine:
-        _examine_engine(arguments)
+        _check_engine(arguments)
     else:
-        _examine_machine(arguments)
+        _check_machine(arguments)
 
 
-def _examine_machine(arguments: argparse.Namespace) -> None:
+def _check_machine(arguments: argparse.Namespace) -> None:
     if arguments.timeout is not None:
         raise BatonError("--timeout applies to --engine trtllm")
-    share = None
+    part = None
     if arguments.graph is not None:
-        share = Share.of(review(graph_from(arguments), None, os.environ), arguments.node)
+        part = LocalPart.of(validate_graph(graph_from(arguments), None, os.environ), arguments.node)
     elif arguments.set or arguments.model or arguments.port or arguments.node:
         raise BatonError("--set, --model, --port and --node apply to a graph; name one")
     findings = []
-    for finding in examine(share, arguments.state_dir, os.environ):
+    for finding in check_machine(part, arguments.state_dir, os.environ):
         findings.append(finding)
         if not arguments.json:
             print(_lines(finding), flush=True)
     if arguments.json:
-        print(json.dumps([asdict(each) for each in findings], indent=2))
+        print(json.dumps([asdict(finding) for finding in findings], indent=2))
     _raise_failures(findings)
 
 
-def _examine_engine(arguments: argparse.Namespace) -> None:
+def _check_engine(arguments: argparse.Namespace) -> None:
     if any(getattr(arguments, name) for name in ("graph", "set", "port", "node", "state_dir")):
         raise BatonError(
             "--engine runs its own graphs; leave out GRAPH, --set, --port, --node and --state-dir"
@@ -79,10 +79,10 @@ def _examine_engine(arguments: argparse.Namespace) -> None:
     if not 1 <= seconds <= 86400:
         raise BatonError(f"--timeout: expected 1 to 86400 seconds, got {seconds:g}")
 
-    from baton.doctor.trtllm.command import examine_trtllm  # it would slow down `baton --help`
+    from baton.doctor.trtllm.command import check_trtllm  # it would slow down `baton --help`
 
     output = sys.stderr if arguments.json else sys.stdout
-    result = examine_trtllm(
+    result = check_trtllm(
         arguments.model or _SMALL_MODEL,
         seconds,
         lambda finding: print(_lines(finding), file=output, flush=True),

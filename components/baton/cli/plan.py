@@ -33,11 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workload_flags(parser)
     _add_layout_flags(parser)
     balancer = parser.add_argument_group("the balancer, as under `balance` in a graph")
-    for each in settings_of(Rules):
-        is_limit = each.name in _LIMITS
-        text = each.help if is_limit else f"{each.help} (default: {each.default:g})"
+    for setting in settings_of(Rules):
+        is_limit = setting.name in _LIMITS
+        text = setting.help if is_limit else f"{setting.help} (default: {setting.default:g})"
         group = limits if is_limit else balancer
-        group.add_argument(each.flag, required=is_limit, metavar=each.placeholder, help=text)
+        group.add_argument(setting.flag, required=is_limit, metavar=setting.placeholder, help=text)
     text = "A limit on a request's longest pause between tokens."
     limits.add_argument("--pause", type=flags.milliseconds, metavar="TIME", help=text)
 

@@ -21,7 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _table(members: list[Member]) -> str:
-    columns = [name for name in _COLUMNS if name != "node" or any(each.node for each in members)]
+    columns = [
+        name for name in _COLUMNS if name != "node" or any(member.node for member in members)
+    ]
     rows = [[name.upper().replace("_", " ") for name in columns]]
     rows += [[str(getattr(member, name) or "-") for name in columns] for member in members]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

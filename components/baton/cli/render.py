@@ -6,7 +6,7 @@ import sys
 
 from baton.cli.graph_flags import add_graph_arguments, graph_from
 from baton.errors import BatonError
-from baton.graph.plan.validation import review
+from baton.graph.plan.validation import validate_graph
 from baton.graph.render import dynamo, kubernetes, slurm
 from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import refuse_secrets
@@ -32,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     graph = graph_from(arguments)
-    plan = review(graph, None, {})  # this machine's GPUs and settings say nothing of a cluster's
+    plan = validate_graph(
+        graph, None, {}
+    )  # this machine's GPUs and settings say nothing of a cluster's
     rdma = None if arguments.rdma is None else Rdma.parse(arguments.rdma)
     if arguments.to == "slurm":
         if rdma:

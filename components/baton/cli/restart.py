@@ -2,7 +2,7 @@
 
 import argparse
 
-from baton.graph.control.client import operate
+from baton.graph.control.client import call_leader
 from baton.graph.control.nodes import is_supervised
 from baton.graph.control.process_table import running_state_dir
 
@@ -13,5 +13,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     state_dir = running_state_dir(arguments.state_dir, is_supervised)
-    names = operate(state_dir, "restart", {"group": arguments.group})["restarted"]
+    names = call_leader(state_dir, "restart", {"group": arguments.group})["restarted"]
     print(f"{arguments.group}: restarted {', '.join(names) or 'nothing, as it has no workers'}")

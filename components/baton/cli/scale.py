@@ -2,7 +2,7 @@
 
 import argparse
 
-from baton.graph.control.client import operate
+from baton.graph.control.client import call_leader
 from baton.graph.control.nodes import is_supervised
 from baton.graph.control.process_table import running_state_dir
 
@@ -14,6 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     state_dir = running_state_dir(arguments.state_dir, is_supervised)
-    answer = operate(state_dir, "scale", {"group": arguments.group, "replicas": arguments.replicas})
+    answer = call_leader(
+        state_dir, "scale", {"group": arguments.group, "replicas": arguments.replicas}
+    )
     changes = [f"{verb} {', '.join(names)}" for verb, names in answer.items() if names]
     print(f"{arguments.group}: {'; '.join(changes) or 'no change'}")

@@ -9,7 +9,7 @@ from baton.doctor.devices import check_engines, check_gpus
 from baton.doctor.discovery import check_discovery
 from baton.doctor.findings import Finding, failure, failures, note, ok
 from baton.doctor.libraries import Libraries
-from baton.doctor.local_part import Share
+from baton.doctor.local_part import LocalPart
 from baton.doctor.memlock import check_memlock
 from baton.doctor.ports import check_default_port, check_ports
 from baton.doctor.transfer import check_transfer
@@ -21,47 +21,49 @@ from baton.settings.engine_choice import probe
 from baton.settings.schema.values import to_path
 
 
-def examine(
-    share: Share | None, state_dir: Path | None, environ: Mapping[str, str]
+def check_machine(
+    part: LocalPart | None, state_dir: Path | None, environ: Mapping[str, str]
 ) -> Iterator[Finding]:
     yield from check_versions(requirements())
     libraries = _load_libraries(environ)
     yield from check_imports(libraries)
     hardware = find_hardware(environ)
-    yield check_gpus(hardware.gpus, libraries, share.gpu_user() if share else None)
+    yield check_gpus(hardware.gpus, libraries, part.gpu_user() if part else None)
     yield from check_engines(libraries, probe(environ))
-    if share:
-        yield from check_graph(share, hardware, environ)
-        yield from check_ports(share)
+    if part:
+        yield from check_graph(part, hardware, environ)
+        yield from check_ports(part)
     else:
         yield check_default_port()
-    yield from check_discovery(share, state_dir, environ)
+    yield from check_discovery(part, state_dir, environ)
     yield check_memlock()
     if libraries.problems.keys() & {"torch", "nixl"}:
         yield note("transfer", "not tried, since it needs torch and nixl")
     else:
-        gpus = _transfer_gpus(share, hardware, len(libraries.gpus))
-        yield check_transfer(gpus, share.worker_environ(environ) if share else environ)
+        gpus = _transfer_gpus(part, hardware, len(libraries.gpus))
+        yield check_transfer(gpus, part.worker_environ(environ) if part else environ)
 
 
-def check_graph(share: Share, hardware: Hardware, environ: Mapping[str, str]) -> Iterator[Finding]:
+def check_graph(
+    part: LocalPart, hardware: Hardware, environ: Mapping[str, str]
+) -> Iterator[Finding]:
     """What `baton up` would refuse here: too few GPUs, a missing engine, secret or file."""
-    graph = share.graph
-    for node in share.nodes:
-        part = f"the node {node} of {graph.name}" if node else graph.name
+    graph = part.graph
+    for node in part.nodes:
+        subject = f"the node {node} of {graph.name}" if node else graph.name
         try:
             plan = make_plan(graph, hardware, environ, node=node)
         except BatonError as error:
             yield from failures("graph", error, "correct that line of the graph")
             continue
-        models = {each.worker.settings.model for each in plan.launches if each.worker}
+        models = {launch.worker.settings.model for launch in plan.local_launches if launch.worker}
         missing = sorted(filter(_is_missing_folder, models))
         for model in missing:
             fix = "copy the model there, or correct `model`"
             yield failure("graph", f"the model folder {model} does not exist", fix)
         if not missing:
-            yield ok("graph", f"{part} can start here")
-    if others := [name for name in graph.nodes if name not in share.nodes]:
+            yield ok("graph", f"{subject} can start here")
+    if others := [name for name in graph.nodes if name not in part.nodes]:
         yield note("graph", f"run `baton doctor` on the other nodes too: {', '.join(others)}")
 
 
@@ -77,8 +79,8 @@ def _load_libraries(environ: Mapping[str, str]) -> Libraries:
         return Libraries(dict.fromkeys(("torch", "nixl"), f"loading them together: {error}"))
 
 
-def _transfer_gpus(share: Share | None, hardware: Hardware, usable: int) -> list[str]:
-    workers = [each for each in share.launches if each.worker] if share else []
-    if workers and all(each.gpus == 0 for each in workers):
+def _transfer_gpus(part: LocalPart | None, hardware: Hardware, usable: int) -> list[str]:
+    workers = [launch for launch in part.launches if launch.worker] if part else []
+    if workers and all(launch.gpus == 0 for launch in workers):
         return []
     return list(hardware.gpus or map(str, range(usable)))[:usable]

@@ -89,10 +89,10 @@ def run_as_child(work: Callable[[], None]) -> None:
     try:
         work()
     except Exception as error:  # a broken installation fails in many ways
-        print(f"\n{_PROBLEM}{described(error)}", flush=True)
+        print(f"\n{_PROBLEM}{describe_error(error)}", flush=True)
     os._exit(0)  # unloading these libraries takes seconds, and can hang with a transfer open
 
 
-def described(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from baton.doctor.findings import Finding, failure, failures, note, ok, warning
-from baton.doctor.local_part import Share
+from baton.doctor.local_part import LocalPart
 from baton.errors import BatonError
 from baton.graph.spec.graph import Server
 from baton.graph.supervisor.discovery_servers import find_program
@@ -19,19 +19,19 @@ _ANSWER_SECONDS = 2
 
 
 def check_discovery(
-    share: Share | None, state_dir: Path | None, environ: Mapping[str, str]
+    part: LocalPart | None, state_dir: Path | None, environ: Mapping[str, str]
 ) -> Iterator[Finding]:
-    discovery = share and share.graph.discovery
-    if share and discovery and discovery.etcd:
-        environ = {**environ, **share.plan.site.environment(next(iter(share.nodes), None)).values}
-        yield from _check_server(share, "etcd", discovery.etcd, lambda u: _ask_etcd(u, environ))
+    discovery = part and part.graph.discovery
+    if part and discovery and discovery.etcd:
+        environ = {**environ, **part.plan.context.environment(next(iter(part.nodes), None)).values}
+        yield from _check_server(part, "etcd", discovery.etcd, lambda u: _ask_etcd(u, environ))
     elif environ.get(ENDPOINTS_VARIABLE, "").strip():
         text = f"the etcd of {ENDPOINTS_VARIABLE}, which is asked only if a graph names it"
         yield note(_TOPIC, text)
     else:
         yield from _check_files(state_dir)
-    if share and discovery and discovery.nats:
-        yield from _check_server(share, "nats", discovery.nats, _ask_nats)
+    if part and discovery and discovery.nats:
+        yield from _check_server(part, "nats", discovery.nats, _ask_nats)
 
 
 def _check_files(given: Path | None) -> Iterator[Finding]:
@@ -39,7 +39,7 @@ def _check_files(given: Path | None) -> Iterator[Finding]:
     try:
         chosen = StateDir.chosen(given)
         folder = chosen.path if chosen else user_folder()
-        nearest = next(each for each in (folder, *folder.parents) if each.exists())
+        nearest = next(parent for parent in (folder, *folder.parents) if parent.exists())
         tempfile.TemporaryFile(dir=nearest).close()
     except BatonError as error:
         yield from failures(_TOPIC, error, fix)
@@ -50,9 +50,9 @@ def _check_files(given: Path | None) -> Iterator[Finding]:
 
 
 def _check_server(
-    share: Share, role: str, server: Server, ask: Callable[[str], str | None]
+    part: LocalPart, role: str, server: Server, ask: Callable[[str], str | None]
 ) -> Iterator[Finding]:
-    if server.started and server.node in share.nodes:
+    if server.started and server.node in part.nodes:
         try:
             yield ok(_TOPIC, f"Baton will start {find_program(role)}")
         except BatonError as error:

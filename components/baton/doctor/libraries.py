@@ -5,7 +5,7 @@ import warnings
 
 import msgspec
 
-from baton.doctor.child import answer, described, run_as_child
+from baton.doctor.child import answer, describe_error, run_as_child
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -26,11 +26,11 @@ def _import_problems(*modules: str) -> dict[str, str]:
         try:
             importlib.import_module(module)
         except Exception as error:  # a broken installation fails in many ways
-            problems[module] = described(error)
+            problems[module] = describe_error(error)
     return problems
 
 
-def _look() -> Libraries:
+def _inspect() -> Libraries:
     problems = _import_problems("torch", "nixl", "dynamo._core")
     if "torch" in problems:
         return Libraries(problems)
@@ -48,4 +48,4 @@ def _look() -> Libraries:
 
 
 if __name__ == "__main__":
-    run_as_child(lambda: answer(_look()))
+    run_as_child(lambda: answer(_inspect()))

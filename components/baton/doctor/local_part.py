@@ -1,4 +1,4 @@
-"""This machine's share of a graph."""
+"""This machine's part of a graph."""
 
 import contextlib
 from collections.abc import Mapping
@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 from baton.errors import BatonError
 from baton.graph.plan.launch import Launch
-from baton.graph.plan.launch_plan import Plan
+from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.spec.graph import Graph, Node
 from baton.runtime.binding import interface_of, ip_of, node_variables
 from baton.settings.schema.suggestions import suggestion
 
 
 @dataclass(frozen=True)
-class Share:
-    plan: Plan  # made without a look at any machine
+class LocalPart:
+    plan: LaunchPlan  # made without a look at any machine
     nodes: tuple[str | None, ...]  # those that this machine is. None, in a graph without nodes
 
     @classmethod
-    def of(cls, plan: Plan, node: str | None) -> "Share":
+    def of(cls, plan: LaunchPlan, node: str | None) -> "LocalPart":
         """Without `node`, every node whose address this machine has."""
         nodes = plan.graph.nodes
         if node is not None and node not in nodes:
@@ -34,7 +34,9 @@ class Share:
 
     @property
     def launches(self) -> list[Launch]:
-        return [each for each in self.plan.everywhere if set(each.nodes or [None]) & {*self.nodes}]
+        return [
+            launch for launch in self.plan.launches if set(launch.nodes or [None]) & {*self.nodes}
+        ]
 
     def address(self, node: str | None) -> str:
         return self.graph.nodes[node].address if node else "127.0.0.1"
@@ -51,7 +53,7 @@ class Share:
 
     def worker_environ(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables of the first worker here, which decide how NIXL goes."""
-        worker = next((each for each in self.launches if each.worker), None)
+        worker = next((launch for launch in self.launches if launch.worker), None)
         defaults = {}
         if worker and worker.node:
             with contextlib.suppress(BatonError):  # the check of the ports tells

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from baton.doctor.findings import Finding, failures, ok, warning
-from baton.doctor.local_part import Share
+from baton.doctor.local_part import LocalPart
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.runtime.addresses import check_free
@@ -27,9 +27,9 @@ def check_default_port() -> Finding:
     return ok("ports", f"{settings.port} is free")
 
 
-def check_ports(share: Share) -> Iterator[Finding]:
+def check_ports(part: LocalPart) -> Iterator[Finding]:
     free = []
-    for port in _ports(share):
+    for port in _ports(part):
         try:
             check_free(ip_of(port.host), port.number, f"`{port.key}`")
             free.append(str(port.number))
@@ -39,21 +39,21 @@ def check_ports(share: Share) -> Iterator[Finding]:
         yield ok("ports", f"{', '.join(free)} {'is' if len(free) == 1 else 'are'} free")
 
 
-def _ports(share: Share) -> Iterator[_Port]:
-    for launch in share.launches:
+def _ports(part: LocalPart) -> Iterator[_Port]:
+    for launch in part.launches:
         if launch.host and launch.port:
             yield _Port(launch.host, launch.port, f"{launch.role}.port")
         if launch.worker and (number := launch.worker.settings.control_port):
             key = f"workers.{launch.group}.args.control-port"
-            yield _Port(share.address(launch.node), number, key)
-    discovery = share.graph.discovery
+            yield _Port(part.address(launch.node), number, key)
+    discovery = part.graph.discovery
     etcd, nats = discovery.etcd, discovery.nats
-    if etcd and etcd.started and etcd.node in share.nodes:
+    if etcd and etcd.started and etcd.node in part.nodes:
         yield _Port(etcd.host, etcd.port, "discovery.etcd.port")
         yield _Port("127.0.0.1", etcd.peer_port, "discovery.etcd.peer-port")
-    if nats and nats.started and nats.node in share.nodes:
+    if nats and nats.started and nats.node in part.nodes:
         yield _Port(nats.host, nats.port, "discovery.nats.port")
-    has_broker = etcd and not nats and (etcd.started or share.graph.nodes)
-    if has_broker and discovery.events_node in share.nodes:
+    has_broker = etcd and not nats and (etcd.started or part.graph.nodes)
+    if has_broker and discovery.events_node in part.nodes:
         for number in (discovery.events_port, discovery.events_port + 1):
-            yield _Port(share.address(discovery.events_node), number, "discovery.events-port")
+            yield _Port(part.address(discovery.events_node), number, "discovery.events-port")

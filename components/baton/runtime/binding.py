@@ -32,7 +32,7 @@ def interface_of(ip: str) -> str | None:
     if is_loopback(ip):
         return "lo"
     for name, addresses in psutil.net_if_addrs().items():
-        if ip in (each.address.partition("%")[0] for each in addresses):
+        if ip in (address.address.partition("%")[0] for address in addresses):
             return name.partition(":")[0]  # `eth0:1` is a second address of `eth0`
     return None
 

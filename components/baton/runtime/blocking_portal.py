@@ -19,7 +19,7 @@ Resource = TypeVar("Resource")
 Item = TypeVar("Item")
 
 
-class Hosted(Generic[Resource]):
+class BlockingPortal(Generic[Resource]):
     """Holds a context manager open, on an event loop and a thread of its own. Thread-safe."""
 
     def __init__(self, manager: AbstractAsyncContextManager[Resource], name: str) -> None:

@@ -1,4 +1,4 @@
-"""`python -S tether.py PARENT COMMAND...`: become a command that cannot outlive its parent.
+"""`python -S die_with_parent.py PARENT COMMAND...`: become a command that cannot outlive its parent.
 
 The parent has threads, so it cannot safely run Python between its fork and its exec. This file
 imports nothing of Baton's, to start quickly.
@@ -12,7 +12,7 @@ import sys
 _PR_SET_PDEATHSIG = 1
 
 
-def _become(parent: int, command: list[str]) -> None:
+def _exec(parent: int, command: list[str]) -> None:
     # The kernel sends the signal even if the parent gets SIGKILL.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -26,4 +26,4 @@ def _become(parent: int, command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _become(int(sys.argv[1]), sys.argv[2:])
+    _exec(int(sys.argv[1]), sys.argv[2:])

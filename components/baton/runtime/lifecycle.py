@@ -83,7 +83,7 @@ async def in_thread(function: Callable[..., _T], *arguments: object) -> _T:
 
 async def first_of(*awaitables: Awaitable[object]) -> None:
     """Wait for one to end, raising what it raised. The rest are cancelled, unless shielded."""
-    futures = [asyncio.ensure_future(each) for each in awaitables]
+    futures = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         done, _ = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -15,12 +15,14 @@ from typing import Protocol
 from baton.errors import BatonError
 from baton.runtime.etcd import ENDPOINTS_VARIABLE, Etcd
 from baton.runtime.lifecycle import in_thread
-from baton.runtime.locks import Anchor
+from baton.runtime.locks import PinnedPath
 
 logger = logging.getLogger(__name__)
 
 _DRAFT_PREFIX = ".tmp_"  # Dynamo overlooks such files
-_HASTY_SECONDS = 0.4  # a worker that drains has 2 s to leave, and a silent etcd would take them all
+_WITHDRAW_READ_SECONDS = (
+    0.4  # a worker that drains has 2 s to leave, and a silent etcd would take them all
+)
 
 
 class DiscoveryLostError(BatonError):
@@ -30,7 +32,7 @@ class DiscoveryLostError(BatonError):
 class Store(Protocol):
     """One worker's part of discovery. The methods block, and raise `OSError` or `BatonError`."""
 
-    look_seconds: float
+    poll_seconds: float
 
     def read(self) -> dict[str, bytes]: ...
 
@@ -38,20 +40,20 @@ class Store(Protocol):
 
 
 class FileStore:
-    look_seconds = 0.2
+    poll_seconds = 0.2
 
     def __init__(self, root: Path, worker_id: int) -> None:
         self._root = root
         self._mark = str(worker_id).encode()
-        self._folders: dict[Path, Anchor] = {}
+        self._folders: dict[Path, PinnedPath] = {}
         self._seen: dict[Path, bytes | None] = {}  # None for the entries of others
 
     def read(self) -> dict[str, bytes]:
         for folder in self._root.glob("v1/*"):
             if folder not in self._folders and folder.is_dir():
-                self._folders[folder] = Anchor(folder)
-        for folder, anchor in self._folders.items():
-            if not anchor.holds():  # Dynamo would go on watching the folder that is gone
+                self._folders[folder] = PinnedPath(folder)
+        for folder, pinned in self._folders.items():
+            if not pinned.is_unchanged():  # Dynamo would go on watching the folder that is gone
                 raise DiscoveryLostError(f"the discovery folder {folder} was deleted")
         seen = {}
         for path in (path for folder in self._folders for path in folder.iterdir()):
@@ -76,7 +78,7 @@ class FileStore:
 
 
 class EtcdStore:
-    look_seconds = 1.0
+    poll_seconds = 1.0
 
     def __init__(self, etcd: Etcd, worker_id: int) -> None:
         self._etcd = etcd
@@ -109,7 +111,7 @@ class Listing:
 
     def __init__(self, store: Store | None, on_change: Callable[[bool], None]) -> None:
         self._has_entries = True
-        self._has_post = True
+        self._serves_endpoint = True
         self._store = store
         self._on_change = on_change
         self._wanted: dict[str, bytes] = {}
@@ -117,13 +119,13 @@ class Listing:
         self._lock = asyncio.Lock()
 
     @property
-    def is_whole(self) -> bool:
-        return self._has_entries and self._has_post
+    def is_complete(self) -> bool:
+        return self._has_entries and self._serves_endpoint
 
-    def note_post(self, *, is_held: bool) -> None:
+    def set_endpoint_served(self, *, is_served: bool) -> None:
         """For a worker that withdrew its entries for a while, and has failed to return."""
-        self._has_post = is_held
-        self._on_change(self.is_whole)
+        self._serves_endpoint = is_served
+        self._on_change(self.is_complete)
 
     async def keep(self) -> None:
         """Never returns. Raises `DiscoveryLostError`."""
@@ -131,7 +133,7 @@ class Listing:
             await asyncio.Event().wait()
         while self._store is not None:
             await self.repair()
-            await asyncio.sleep(self._store.look_seconds)
+            await asyncio.sleep(self._store.poll_seconds)
 
     async def repair(self) -> None:
         async with self._lock:
@@ -143,12 +145,14 @@ class Listing:
         # The entries of a publisher name only the component.
         mark = f'"component":"{endpoint.split(".")[1]}"'.encode()
         async with self._lock:
-            await self._repair(_HASTY_SECONDS)  # Dynamo fails to withdraw an entry that is missing
+            await self._repair(
+                _WITHDRAW_READ_SECONDS
+            )  # Dynamo fails to withdraw an entry that is missing
             self._withdrawn.update(key for key, value in self._wanted.items() if mark in value)
             try:
                 yield
             finally:
-                await self._repair(_HASTY_SECONDS)
+                await self._repair(_WITHDRAW_READ_SECONDS)
 
     async def _repair(self, read_seconds: float | None = None) -> None:
         if self._store is None:
@@ -180,4 +184,4 @@ class Listing:
     def _set(self, *, has_entries: bool) -> None:
         if has_entries != self._has_entries:
             self._has_entries = has_entries
-            self._on_change(self.is_whole)
+            self._on_change(self.is_complete)

@@ -39,7 +39,7 @@ def is_held(path: Path) -> bool:
     return False
 
 
-class Anchor:
+class PinnedPath:
     """Tells whether a path still leads to the same file or folder, for this process's life."""
 
     def __init__(self, path: Path) -> None:
@@ -47,7 +47,7 @@ class Anchor:
         # While it is open, no new file can get its inode number.
         self._status = os.fstat(os.open(path, os.O_PATH))
 
-    def holds(self) -> bool:
+    def is_unchanged(self) -> bool:
         try:
             return os.path.samestat(self._status, self.path.stat())
         except (FileNotFoundError, NotADirectoryError):

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from baton.contract.background import start_thread
 from baton.contract.log_format import json_line, logs_json
 from baton.runtime.members import RECORD_VARIABLE
-from baton.runtime.output import FLUSH_SECONDS, Output
+from baton.runtime.output import FLUSH_SECONDS, NonBlockingWriter
 
 _START_SECONDS = 60
 _READ_BYTES = 2**16
@@ -48,25 +48,25 @@ def _start_relay(descriptors: Sequence[int]) -> None:
     assert starter.stdin is not None
     starter.wait(_START_SECONDS)
     with starter.stdin as pipe:
-        _point(descriptors, pipe.fileno())
+        _redirect(descriptors, pipe.fileno())
 
     def watch() -> None:
         assert starter.stderr is not None
-        with starter.stderr as life:
-            life.read()
-        _point(descriptors, original)  # a log that can block is better than none
+        with starter.stderr as errors:
+            errors.read()
+        _redirect(descriptors, original)  # a log that can block is better than none
 
     def finish() -> None:
         with contextlib.suppress(OSError):
             print(end="", flush=True)
-        _point(descriptors, os.open(os.devnull, os.O_WRONLY))
+        _redirect(descriptors, os.open(os.devnull, os.O_WRONLY))
         watcher.join(FLUSH_SECONDS)
 
-    watcher = start_thread("log-relay", watch, lambda _: _point(descriptors, original))
+    watcher = start_thread("log-relay", watch, lambda _: _redirect(descriptors, original))
     atexit.register(finish)
 
 
-def _point(descriptors: Sequence[int], target: int) -> None:
+def _redirect(descriptors: Sequence[int], target: int) -> None:
     for descriptor in descriptors:
         os.dup2(target, descriptor)
 
@@ -81,7 +81,7 @@ def _relay(as_json: bool) -> None:
     def format_notice(text: str) -> bytes:
         return f"{json_line('WARN', text) if as_json else text}\n".encode()
 
-    output = Output(sys.stdout.fileno(), format_notice)
+    output = NonBlockingWriter(sys.stdout.fileno(), format_notice)
     for piece in _pieces():
         output.write(piece)
 

@@ -65,7 +65,7 @@ class Membership:
         self.is_supervised = bool(os.environ.get(RECORD_VARIABLE))
         self._path = record_path(state_dir, os.environ.pop(RECORD_VARIABLE, "") or new_record())
         self._member = Member(f"{role}-{os.getpid()}", role, os.getpid(), "starting")
-        self._folder = locks.Anchor(self._path.parent)
+        self._folder = locks.PinnedPath(self._path.parent)
         self._is_written = True
         self.update()
 
@@ -75,7 +75,7 @@ class Membership:
 
     async def until_deleted(self) -> None:
         """Return when the state directory is gone."""
-        while self._folder.holds():
+        while self._folder.is_unchanged():
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def beat(self) -> None:
@@ -88,7 +88,7 @@ class Membership:
 
     def update(self, **changes: object) -> None:
         self._member = msgspec.structs.replace(self._member, **changes)
-        if not self._folder.holds():  # a new folder of that name is another deployment's
+        if not self._folder.is_unchanged():  # a new folder of that name is another deployment's
             return
         try:
             if not (lock := self._path.with_suffix(".lock")).exists():

@@ -12,10 +12,10 @@ from baton.contract.background import start_thread
 MAX_WAITING_BYTES = 4 * 2**20
 FLUSH_SECONDS = 2
 
-_outputs: list["Output"] = []
+_outputs: list["NonBlockingWriter"] = []
 
 
-class Output:
+class NonBlockingWriter:
     """Writes to a descriptor from a thread of its own. Thread-safe."""
 
     def __init__(self, descriptor: int, format_notice: Callable[[str], bytes]) -> None:

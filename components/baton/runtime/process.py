@@ -13,7 +13,7 @@ from typing import Self
 from baton.errors import BatonError
 from baton.graph.plan.launch_plan import Launch
 from baton.graph.supervisor.console import LineSplitter
-from baton.runtime import die_with_parent as tether
+from baton.runtime import die_with_parent
 from baton.runtime.lifecycle import ERROR_PREFIX
 from baton.runtime.logs import is_routine
 
@@ -51,7 +51,7 @@ class Process:
         ours, theirs = os.pipe()
         try:
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-S", tether.__file__, str(os.getpid())),
+                *(sys.executable, "-P", "-S", die_with_parent.__file__, str(os.getpid())),
                 *(*command, *launch.argv, *launch.wrapper_end),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=theirs,

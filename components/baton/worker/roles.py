@@ -145,7 +145,7 @@ class Roles:
         finally:
             if problem := await self._come_back(worker):
                 logger.error("This worker is unlisted, and will try again: %s", problem)
-                self._listing.note_post(is_held=False)
+                self._listing.set_endpoint_served(is_served=False)
                 self._tasks.spawn(self._keep_coming_back(worker))
 
     async def _come_back(self, worker: ResolvedWorker) -> str | None:
@@ -161,4 +161,4 @@ class Roles:
     async def _keep_coming_back(self, worker: ResolvedWorker) -> None:
         while await self._come_back(worker):
             await asyncio.sleep(_RETRY_SECONDS)
-        self._listing.note_post(is_held=True)
+        self._listing.set_endpoint_served(is_served=True)

@@ -120,7 +120,7 @@ class Worker:
         )
         self._watching = self._tasks.spawn(watch_engine(client, watchdog))
         health_check = await self._join(client)
-        self._show_serving(self._listing.is_whole)
+        self._show_serving(self._listing.is_complete)
         self._membership.beat()
         logger.info(
             "Serving %s as %s on %s, with a context of %d tokens",

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from baton.errors import BatonError
-from baton.graph.control.nodes import Peer
+from baton.graph.control.nodes import NodeStatus
 from baton.graph.control.scale_checks import check_removable, needs_stand_in
 from baton.graph.plan.launch_plan import make_plan
 from baton.graph.spec.loader import parse_graph
-from baton.graph.supervisor import shutdown as stopping
+from baton.graph.supervisor import shutdown
 from baton.runtime.members import Member
 
 GRAPH = """
@@ -58,11 +58,11 @@ def test_a_stand_in_is_for_the_only_serving_worker_of_a_role():
 async def test_a_node_waits_for_earlier_roles_on_nodes_that_stop_too(monkeypatch, is_stopping):
     events, looks = [], iter(range(2))
 
-    def refreshed(_, peers):
+    def fetch_statuses(_, nodes):
         pid = None if next(looks, None) is None else 7
         events.append("prefill runs" if pid else "prefill is gone")
         member = Member("p-0", "prefill", pid, "draining", group="p")
-        return [Peer("a", "", [member], is_stopping=is_stopping)]
+        return [NodeStatus("a", "", [member], is_stopping=is_stopping)]
 
     def service(role):
         async def stop():
@@ -70,9 +70,9 @@ async def test_a_node_waits_for_earlier_roles_on_nodes_that_stop_too(monkeypatch
 
         return SimpleNamespace(role=role, stop=stop)
 
-    monkeypatch.setattr(stopping, "refreshed", refreshed)
+    monkeypatch.setattr(shutdown, "fetch_statuses", fetch_statuses)
     services = {role: service(role) for role in ("etcd", "frontend", "decode")}
-    await stopping.drain(SimpleNamespace(services=services), None, [], everywhere=False)
+    await shutdown.drain(SimpleNamespace(services=services), None, [], all_nodes=False)
     order = [each for each in dict.fromkeys(events) if each != "prefill runs"]
     assert [each for each in order if each in services] == ["decode", "frontend", "etcd"]
     assert order[0] == ("prefill is gone" if is_stopping else "decode")

@@ -13,11 +13,11 @@ import pytest
 from baton.graph.schema import parse_graph
 
 from baton.errors import BatonError
-from baton.graph.control import client as remote_control
-from baton.graph.control.nodes import LOCK, Peer, PeerList, write_peers
+from baton.graph.control import client
+from baton.graph.control.nodes import LOCK, KnownNodes, NodeStatus, write_known_nodes
 from baton.graph.control.process_table import DOWN_SIGNAL
 from baton.graph.plan.launch_plan import make_plan
-from baton.graph.supervisor import reconciler as upkeep
+from baton.graph.supervisor import reconciler
 from baton.graph.supervisor.shutdown import drain
 from baton.runtime import locks
 from baton.runtime.control import control_token
@@ -32,31 +32,31 @@ WORKER = Member("d-0", "decode", 7, "ready", group="d")
 
 
 @contextlib.asynccontextmanager
-async def node(state_dir, name, missed_stops=0):
+async def supervisor_port(state_dir, name, missed_stops=0):
     """A supervisor's port. It stays open after it has been told to stop."""
-    station = SimpleNamespace(stops=0)
+    server = SimpleNamespace(stops=0)
 
     async def status(_):
-        is_stopping = station.stops > missed_stops
-        return msgspec.to_builtins(msgspec.structs.replace(station.peer, is_stopping=is_stopping))
+        is_stopping = server.stops > missed_stops
+        return msgspec.to_builtins(msgspec.structs.replace(server.status, is_stopping=is_stopping))
 
     async def stop(_):
-        station.stops += 1
-        if station.stops <= missed_stops:
+        server.stops += 1
+        if server.stops <= missed_stops:
             raise OSError("no descriptor is left")
         return {}
 
     calls = {"status": status, "stop": stop}
     port = ControlServer(control_token(state_dir), lambda: Health("ready", 0), calls)
-    station.peer = Peer(name, await port.start("127.0.0.1", 0), [WORKER])
+    server.status = NodeStatus(name, await port.start("127.0.0.1", 0), [WORKER])
     try:
-        yield station
+        yield server
     finally:
         await port.close()
 
 
 def silent(name):
-    return Peer(name, f"http://127.0.0.1:{free_port()}", [WORKER])
+    return NodeStatus(name, f"http://127.0.0.1:{free_port()}", [WORKER])
 
 
 @pytest.fixture
@@ -68,34 +68,37 @@ def state_dir(tmp_path):
     signal.signal(DOWN_SIGNAL, previous)
 
 
-def record(state_dir, *peers):
-    write_peers(state_dir, PeerList(os.getpid(), "here", peers=list(peers)))
+def record(state_dir, *nodes):
+    write_known_nodes(state_dir, KnownNodes(os.getpid(), "here", nodes=list(nodes)))
 
 
 async def down(state_dir):
-    await asyncio.wait_for(in_thread(remote_control.bring_down, state_dir), 15)
+    await asyncio.wait_for(in_thread(client.bring_down, state_dir), 15)
 
 
 async def test_down_stops_the_others_and_gives_up_on_a_silent_supervisor(state_dir, monkeypatch):
-    monkeypatch.setattr(remote_control, "SILENT_SECONDS", 1)
-    async with node(state_dir, "there") as there:
-        record(state_dir, silent("here"), there.peer)
+    monkeypatch.setattr(client, "SILENT_SECONDS", 1)
+    async with supervisor_port(state_dir, "there") as there:
+        record(state_dir, silent("here"), there.status)
         with pytest.raises(BatonError, match="has not answered for 1 s"):
             await down(state_dir)
     assert there.stops == 1
 
 
 async def test_down_names_a_node_that_answers_but_does_not_stop(state_dir, monkeypatch):
-    monkeypatch.setattr(remote_control, "SILENT_SECONDS", 1)
-    async with node(state_dir, "here") as here, node(state_dir, "deaf", 10**6) as deaf:
-        record(state_dir, here.peer, deaf.peer)
+    monkeypatch.setattr(client, "SILENT_SECONDS", 1)
+    async with (
+        supervisor_port(state_dir, "here") as here,
+        supervisor_port(state_dir, "deaf", 10**6) as deaf,
+    ):
+        record(state_dir, here.status, deaf.status)
         with pytest.raises(BatonError, match="not begun to stop in 1 s: deaf;"):
             await down(state_dir)
 
 
 async def test_a_stop_that_is_missed_is_sent_again(state_dir):
-    async with node(state_dir, "there", missed_stops=1) as there:
-        await drain(SimpleNamespace(services={}), state_dir, [there.peer], everywhere=True)
+    async with supervisor_port(state_dir, "there", missed_stops=1) as there:
+        await drain(SimpleNamespace(services={}), state_dir, [there.status], all_nodes=True)
     assert there.stops == 2
 
 
@@ -103,7 +106,7 @@ async def test_a_stop_that_is_missed_is_sent_again(state_dir):
 async def test_a_frontend_is_blamed_only_for_the_workers_of_live_nodes(
     state_dir, monkeypatch, is_alive
 ):
-    monkeypatch.setattr(upkeep, "_ROUTES_SECONDS", 0)
+    monkeypatch.setattr(reconciler, "_ROUTES_SECONDS", 0)
     service = Mock(role="frontend", state="ready")
     service.launch.name = "frontend"
     with ScriptedFrontend() as frontend:
@@ -111,12 +114,12 @@ async def test_a_frontend_is_blamed_only_for_the_workers_of_live_nodes(
         workers = "{d: {role: decode, args: {engine: builtin}}}"
         text = f"model: m\nworkers: {workers}\nfrontend: {{port: {frontend.port}}}"
         plan = make_plan(parse_graph(text, Path("g.yaml"), {}), None, {})
-        crew = SimpleNamespace(plan=plan, services={"frontend": service})
-        async with node(state_dir, "there") as there, asyncio.timeout(30):
-            record(state_dir, there.peer if is_alive else silent("there"))
-            keeping = asyncio.ensure_future(upkeep.keep_routes(crew, state_dir, Mock()))
-            while service.show_listed.call_count < 10:
+        manager = SimpleNamespace(plan=plan, services={"frontend": service})
+        async with supervisor_port(state_dir, "there") as there, asyncio.timeout(30):
+            record(state_dir, there.status if is_alive else silent("there"))
+            keeping = asyncio.ensure_future(reconciler.monitor_routes(manager, state_dir, Mock()))
+            while service.set_listed.call_count < 10:
                 await asyncio.sleep(0.01)
             keeping.cancel()
     assert service.abort.called == is_alive
-    service.show_listed.assert_called_with(not is_alive)
+    service.set_listed.assert_called_with(not is_alive)

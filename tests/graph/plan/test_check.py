@@ -11,7 +11,7 @@ import pytest
 
 from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware
-from baton.graph.plan.validation import review
+from baton.graph.plan.validation import validate_graph
 from baton.graph.spec.loader import parse_graph, read_graph, shipped_graphs
 from baton.graph.spec.schema import json_schema
 from baton.graph.spec.variables import mask, unmask
@@ -24,7 +24,7 @@ NODES = "nodes: {a: {gpus: 1}, b: {gpus: 1}}\n"
 
 
 def check(text):
-    return review(graph_of(text), Hardware(1, ("0",)), {})
+    return validate_graph(graph_of(text), Hardware(1, ("0",)), {})
 
 
 def is_valid(text):
@@ -60,7 +60,7 @@ def test_every_example_fits_the_schema_and_is_read(text):
 
 @pytest.mark.parametrize("path", shipped_graphs().values(), ids=shipped_graphs())
 def test_shipped_graphs_pass_without_a_gpu(path):
-    assert review(read_graph(path, {}), Hardware(1, ()), {}).workers
+    assert validate_graph(read_graph(path, {}), Hardware(1, ()), {}).workers
 
 
 @pytest.mark.parametrize(
@@ -149,8 +149,8 @@ def test_a_file_reads_alike_however_it_is_written(tmp_path):
         'frontend: {port: "9"}\r\nworkers:\r\n  d:\r\n    <<: *base\r\n    args: *args\r\nmodel: m'
     )
     (tmp_path / "g.yaml").write_bytes(written.encode("utf-8-sig"))
-    plan = review(read_graph(tmp_path / "g.yaml"), Hardware(1, ("0",)), {})
-    assert plan.launches == check(clean).launches
+    plan = validate_graph(read_graph(tmp_path / "g.yaml"), Hardware(1, ("0",)), {})
+    assert plan.local_launches == check(clean).local_launches
     assert is_valid(written)
 
 

@@ -169,4 +169,4 @@ def test_the_first_node_must_know_the_secrets_of_the_others():
     text = GRAPH.format(more="", keys="", **ADDRESSES)
     with pytest.raises(BatonError, match="the variable NODE_TOKEN is not set"):
         plan_of(text, {"ODD": ""}, gpus="45", node="a")
-    assert "the_nodes_secret" not in repr(plan_of(text, OWN, gpus="45", node="a").launches)
+    assert "the_nodes_secret" not in repr(plan_of(text, OWN, gpus="45", node="a").local_launches)

@@ -5,7 +5,7 @@ import pytest
 from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware, cpu_quotas, find_hardware
 from baton.graph.plan.launch_plan import make_plan
-from baton.graph.plan.placement import Demand, Placement, place
+from baton.graph.plan.placement import GpuDemand, Placement, place
 from baton.graph.spec.loader import read_graph
 
 
@@ -30,7 +30,9 @@ def gpus_of(plan):
         given = [flag.partition("=")[2] for flag in argv if flag.startswith("--gpu-memory-share")]
         return float(given[-1]) if given else 1
 
-    return [(each.env.get("CUDA_VISIBLE_DEVICES"), share(each.argv)) for each in plan.launches[1:]]
+    return [
+        (each.env.get("CUDA_VISIBLE_DEVICES"), share(each.argv)) for each in plan.local_launches[1:]
+    ]
 
 
 def test_flags_overrule_the_graph(plan):
@@ -78,7 +80,7 @@ def test_shares_that_overfill_a_gpu_are_refused(plan):
 
 
 def test_a_worker_of_several_gpus_gets_them_or_is_refused():
-    demands = [Demand("small", 1), Demand("large", 2)]
+    demands = [GpuDemand("small", 1), GpuDemand("large", 2)]
     assert place(demands, "012") == [Placement(("2",), 1), Placement(("0", "1"), 1)]
     with pytest.raises(BatonError, match="large needs 2 GPUs, but there are 1"):
         place(demands, "0")

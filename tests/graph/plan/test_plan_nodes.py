@@ -34,7 +34,7 @@ def with_trtllm(monkeypatch):
 
 
 def devices(plan):
-    workers = (each for each in plan.launches if each.worker)
+    workers = (each for each in plan.local_launches if each.worker)
     return {each.name: each.env.get("CUDA_VISIBLE_DEVICES") for each in workers}
 
 
@@ -42,16 +42,16 @@ def test_every_node_agrees_where_each_process_runs():
     expected = {"frontend": "head", "p-0": "a", "p-1": "b", "p-2": "a", "d-0": "b"}
     for node, gpus in (None, None), ("head", ""), ("a", "567"), ("b", "0"):
         plan = plan_of(CLUSTER, gpus=gpus, node=node)
-        assert {each.name: each.node for each in plan.everywhere} == expected
+        assert {each.name: each.node for each in plan.launches} == expected
         own = [name for name in expected if node in (None, expected[name])]
-        assert ([each.name for each in plan.launches], len(plan.workers)) == (own, 4)
+        assert ([each.name for each in plan.local_launches], len(plan.workers)) == (own, 4)
 
 
 def test_a_node_shares_out_its_own_hardware():
     plan = plan_of(CLUSTER, gpus="567", node="a")
     assert devices(plan) == {"p-0": "5", "p-2": "6"}
     expected = {"A": "graph", "B": "node", "C": "group", "OMP_NUM_THREADS": "4"}
-    assert expected.items() <= plan.launches[0].env.items()
+    assert expected.items() <= plan.local_launches[0].env.items()
     assert by_name(plan)["p-1"].env == {"A": "graph", "B": "graph", "C": "group"}
     with pytest.raises(BatonError, match=":4: gpus: a is to have 2, but 1 are visible"):
         plan_of(CLUSTER, gpus="0", node="a")
@@ -100,7 +100,7 @@ def test_stated_gpus_are_not_shared_and_set_the_parallel_size(with_trtllm):
 
 
 def test_a_worker_that_spans_nodes_starts_under_mpi_on_its_first(with_trtllm):
-    (_, launch) = plan_of(SPANNING, gpus="01", node="a").launches
+    (_, launch) = plan_of(SPANNING, gpus="01", node="a").local_launches
     rank = f"{sys.executable} -P -m baton.graph.plan.mpi_rank"
     assert " ".join(launch.wrapper) == (
         "mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 --host 10.0.0.2:2 "
@@ -111,7 +111,7 @@ def test_a_worker_that_spans_nodes_starts_under_mpi_on_its_first(with_trtllm):
         f"-x BATON_RANK_SETUP_1 {rank} BATON_RANK_SETUP_1 trtllm-llmapi-launch true"
     )
     assert {"--tensor-parallel-size=4", "--gpus-per-node=2"} <= set(launch.argv)
-    assert plan_of(SPANNING, gpus="01", node="b").launches == ()
+    assert plan_of(SPANNING, gpus="01", node="b").local_launches == ()
     with pytest.raises(BatonError, match="on the node b: p-0 needs 1 GPU, but other workers hold"):
         plan_of(SPANNING + "      p: {role: prefill, node: b}", gpus=None)
 
@@ -136,7 +136,7 @@ def test_each_node_with_frontends_has_a_gateway_in_front_of_its_own():
     assert all(each.router_replica_sync for each in plan.frontends.values())
     urls = ("--frontend-url=http://127.0.0.1:9000", "--frontend-url=http://127.0.0.1:9001")
     assert [by_name(plan)[f"gateway-{n}"].argv for n in (0, 1)] == [urls, urls[:1]]
-    assert [each.name for each in plan.launches] == ["frontend-1", "gateway-1"]
+    assert [each.name for each in plan.local_launches] == ["frontend-1", "gateway-1"]
 
 
 def test_a_key_from_the_environment_also_keeps_the_frontend_on_loopback():
@@ -160,7 +160,7 @@ def test_an_encoder_is_wired_to_the_workers_of_its_model():
           own: {role: prefill, args: {encode-endpoint: "dyn://x.y.z", kv-block-size: 16}}
           other: {role: aggregated, args: {served-model-name: text}}
     """
-    plan = plan_of(text, dry=True)
+    plan = plan_of(text, dry_run=True)
     check_compatible(plan)
     decode, _, own, other = (worker.settings for worker in plan.workers)
     assert (decode.modality, decode.mm_processor_kwargs) == ("multimodal", {"size": 1})
@@ -180,7 +180,7 @@ def test_the_frontend_of_an_image_model_takes_larger_requests_unless_told_otherw
 def test_scaling_leaves_running_workers_as_they_are():
     plan = plan_of("workers: {p: {role: prefill}, d: {role: decode}}", gpus="012")
     larger = rescale(plan, "p", 2)
-    assert larger.launches[:3] == plan.launches
+    assert larger.local_launches[:3] == plan.local_launches
     assert devices(larger) == {"p-0": "0", "d-0": "1", "p-1": "2"}
     with pytest.raises(BatonError, match="d-1 needs 1 GPU, but other workers hold 3 of the 3"):
         rescale(larger, "d", 2)

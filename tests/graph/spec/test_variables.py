@@ -140,7 +140,7 @@ def test_secrets_reach_their_processes_and_no_text_or_command_line():
     assert expected.items() <= worker.env.items()
     assert (gateway.env["BATON_API_KEY"], frontend.env) == ("s3cret-1", {"HF_TOKEN": "s3cret-3"})
     assert worker.public_env["HF_HUB_DISABLE_IMPLICIT_TOKEN"] == "1"
-    shown = [plan.graph.text, plan, *(launch.public_env for launch in plan.launches)]
+    shown = [plan.graph.text, plan, *(launch.public_env for launch in plan.local_launches)]
     assert "s3cret" not in repr(shown)
     there = elsewhere(plan.graph)
     values = {name: secret.value for name, secret in there.groups[0].secrets.items()}

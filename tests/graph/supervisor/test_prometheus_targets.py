@@ -3,7 +3,7 @@ import json
 import pytest
 
 from baton.errors import BatonError
-from baton.graph.supervisor.prometheus_targets import TargetFile
+from baton.graph.supervisor.prometheus_targets import PrometheusTargets
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
 
@@ -14,7 +14,7 @@ def test_a_target_follows_its_worker_and_stays_while_that_is_down(tmp_path):
         file.update([Member("decode-0", "decode", None, state, metrics_url=url)])
         return json.loads((tmp_path / "t.json").read_text())
 
-    file = TargetFile('a "name"', StateDir(tmp_path), tmp_path / "t.json")
+    file = PrometheusTargets('a "name"', StateDir(tmp_path), tmp_path / "t.json")
     labels = {"graph": 'a "name"', "worker": "decode-0", "role": "decode"}
     assert listed("starting") == []
     assert listed("ready", 1) == listed("failed") == [{"targets": ["[::1]:1"], "labels": labels}]
@@ -24,4 +24,4 @@ def test_a_target_follows_its_worker_and_stays_while_that_is_down(tmp_path):
 
 def test_a_file_that_cannot_be_written_is_refused_at_once(tmp_path):
     with pytest.raises(BatonError, match="cannot write Prometheus's targets"):
-        TargetFile("g", StateDir(tmp_path), tmp_path / "absent" / "t.json")
+        PrometheusTargets("g", StateDir(tmp_path), tmp_path / "absent" / "t.json")

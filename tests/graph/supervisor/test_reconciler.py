@@ -10,13 +10,13 @@ from unittest.mock import Mock
 import pytest
 
 from baton.errors import BatonError
-from baton.graph.control import nodes as peers
+from baton.graph.control import nodes
 from baton.graph.plan.launch_plan import Launch, make_plan
 from baton.graph.spec.loader import parse_graph
 from baton.graph.supervisor.console import Console
-from baton.graph.supervisor.reconciler import RouteAudit
+from baton.graph.supervisor.reconciler import RouteMonitor
 from baton.graph.supervisor.service import Service
-from baton.graph.supervisor.service_manager import Crew
+from baton.graph.supervisor.service_manager import ServiceManager
 from baton.runtime.members import Membership, live_members
 from baton.runtime.state import StateDir
 from tests.support.disks import filled, skip_unless_can_mount, small_disk
@@ -47,23 +47,25 @@ def launch_of(folder, code, **fields):
     ("keys", "seconds"), [("", 3600), ("start-seconds: '2.5'", 2.5), ("start-seconds: 0", 0)]
 )
 def test_every_process_gets_the_graphs_time_to_start(keys, seconds):
-    assert {launch.start_seconds for launch in plan_of(keys).everywhere} == {seconds}
+    assert {launch.start_seconds for launch in plan_of(keys).launches} == {seconds}
 
 
 async def test_a_restart_that_hangs_fails_in_time_and_the_next_one_works(tmp_path):
     launch = launch_of(tmp_path, HANGS_ONCE, start_seconds=0.5)
-    plan = replace(plan_of(), everywhere=(launch,))
-    crew = Crew(plan, os.environ, StateDir(tmp_path), Console(["it"]), lambda: asyncio.sleep(0))
-    crew.start()
+    plan = replace(plan_of(), launches=(launch,))
+    manager = ServiceManager(
+        plan, os.environ, StateDir(tmp_path), Console(["it"]), lambda: asyncio.sleep(0)
+    )
+    manager.start()
     async with asyncio.timeout(30):
         with pytest.raises(BatonError, match=r"it was not ready after 0.5 s .*start-seconds"):
-            await crew.restart("it")
-        failed = crew.services["it"]
+            await manager.restart("it")
+        failed = manager.services["it"]
         assert (failed.state, failed.member.pid) == ("failed", None)
         (tmp_path / "hung").touch()
         failed.launch = replace(launch, start_seconds=30)
-        await crew.restart("it")
-        await crew.services["it"].kill()
+        await manager.restart("it")
+        await manager.services["it"].kill()
 
 
 async def test_an_error_in_supervision_is_a_failure_with_its_cause(tmp_path):
@@ -88,7 +90,7 @@ async def test_a_first_start_without_room_fails_in_time_and_a_restart_waits(tmp_
             again.may_restart = True
             with pytest.raises(BatonError, match=r"not started after 0.25 s.*No space left"):
                 await asyncio.wait_for(first.until_ready(), 30)
-            assert again.lacks_room
+            assert again.lacks_resources
         assert await asyncio.wait_for(again.ended(), 30) == "it exited with status 0"
 
 
@@ -108,22 +110,24 @@ async def test_a_record_stays_true_on_a_full_disk_and_returns_when_deleted(tmp_p
 
 def test_only_a_frontend_that_stays_blind_is_restarted_and_only_once():
     frontend, console = Mock(), Mock()
-    audit = RouteAudit(frontend, console)
+    monitor = RouteMonitor(frontend, console)
     for _ in range(40):
-        audit.note("it routes to 1 of 2", is_blind=False)
+        monitor.record("it routes to 1 of 2", lists_nothing=False)
     assert (console.log.call_count, frontend.abort.call_count) == (1, 0)
-    frontend.show_listed.assert_called_with(True)
+    frontend.set_listed.assert_called_with(True)
     for _ in range(40):
-        audit.note("it lists no model", is_blind=True)
+        monitor.record("it lists no model", lists_nothing=True)
     assert frontend.abort.call_count == 1
-    frontend.show_listed.assert_called_with(False)
-    audit.note(None, is_blind=False)
-    frontend.show_listed.assert_called_with(True)
+    frontend.set_listed.assert_called_with(False)
+    monitor.record(None, lists_nothing=False)
+    frontend.set_listed.assert_called_with(True)
 
 
 async def test_a_long_call_ends_when_its_supervisor_is_silent(tmp_path, monkeypatch):
-    monkeypatch.setattr(peers, "SILENT_SECONDS", 1)
+    monkeypatch.setattr(nodes, "SILENT_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as frozen:
-        peer = peers.Peer("a", f"http://127.0.0.1:{frozen.getsockname()[1]}")
+        node = nodes.NodeStatus("a", f"http://127.0.0.1:{frozen.getsockname()[1]}")
         with pytest.raises(BatonError, match="the node a has not answered"):
-            await asyncio.wait_for(peers.ask_patiently(StateDir(tmp_path), peer, "replace", {}), 30)
+            await asyncio.wait_for(
+                nodes.call_node_while_alive(StateDir(tmp_path), node, "replace", {}), 30
+            )

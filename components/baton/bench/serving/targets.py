@@ -14,7 +14,7 @@ from baton.bench.serving.load_generator import LoadGenerator
 from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
 from baton.bench.workloads.workload import Workload
 from baton.errors import BatonError
-from baton.graph.plan.launch_plan import Plan
+from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.supervisor.running_graph import Log, running_graph
 
 
@@ -65,7 +65,7 @@ class UrlTarget:
 class GraphTarget:
     name: str
     path: Path
-    plan: Plan
+    plan: LaunchPlan
     model: str | None  # in place of the graph's
     env: dict[str, str]
 
@@ -91,7 +91,7 @@ class GraphTarget:
                 "threads": launch.env.get("OMP_NUM_THREADS"),
                 "gpus": launch.env.get("CUDA_VISIBLE_DEVICES"),
             }
-            for launch in self.plan.launches
+            for launch in self.plan.local_launches
         ]
 
 

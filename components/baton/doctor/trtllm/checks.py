@@ -15,7 +15,7 @@ from baton.doctor.devices import INSTALL_TRTLLM
 from baton.doctor.findings import Finding, failure, note, ok, warning
 from baton.doctor.memlock import check_memlock
 from baton.doctor.trtllm.answer_checks import check_handoff, check_two_ranks, check_unsplit
-from baton.doctor.trtllm.deployment import Deployment, Record, deployed
+from baton.doctor.trtllm.deployment import Deployment, GraphRecord, deployed
 from baton.doctor.trtllm.graphs import Deadlines, two_rank_flag
 from baton.doctor.trtllm.processes import MARK_VARIABLE, kill_marked
 from baton.doctor.trtllm.shutdown_checks import check_draining, check_failover
@@ -87,12 +87,12 @@ CHECKS = {
 }
 
 
-class Examination:
+class CheckRunner:
     def __init__(self, model: str, deadlines: Deadlines, show: Callable[[Finding], None]) -> None:
         self.model = model
         self.deadlines = deadlines
         self.findings: list[Finding] = []
-        self.records: dict[str, Record] = {}  # by graph
+        self.records: dict[str, GraphRecord] = {}  # by graph
         self.installation = Installation()
         self._show = show
         self._reference: list[str] = []  # the unsplit answers
@@ -173,7 +173,9 @@ class Examination:
     def _deployed(
         self, name: str, groups: Mapping[str, Mapping[str, Any]]
     ) -> contextlib.AbstractAsyncContextManager[Deployment]:
-        return deployed(self.model, groups, self.deadlines, self.records.setdefault(name, Record()))
+        return deployed(
+            self.model, groups, self.deadlines, self.records.setdefault(name, GraphRecord())
+        )
 
     async def _import(self) -> Finding:
         mark = secrets.token_hex(8)

@@ -30,7 +30,7 @@ _LOG_LINES = 300
 
 
 @dataclass
-class Record:
+class GraphRecord:
     """What the report keeps of a graph."""
 
     graph: dict[str, Any] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Deployment:
     graph: RunningGraph
     session: aiohttp.ClientSession
     deadlines: Deadlines
-    record: Record
+    record: GraphRecord
 
     @contextlib.asynccontextmanager
     async def request(
@@ -121,7 +121,7 @@ class Deployment:
 
 @contextlib.asynccontextmanager
 async def deployed(
-    model: str, groups: Mapping[str, Mapping[str, Any]], deadlines: Deadlines, record: Record
+    model: str, groups: Mapping[str, Mapping[str, Any]], deadlines: Deadlines, record: GraphRecord
 ) -> AsyncIterator[Deployment]:
     """Raises `BatonError` if the graph does not start. No process of it outlives the block."""
     mark = secrets.token_hex(8)
@@ -150,7 +150,7 @@ async def deployed(
             raise
 
 
-def _read_dumps(dumps: Mapping[str, Path], record: Record) -> None:
+def _read_dumps(dumps: Mapping[str, Path], record: GraphRecord) -> None:
     for role, path in dumps.items():
         with contextlib.suppress(FileNotFoundError, ValueError):  # it did not get that far
             record.workers[role] = json.loads(path.read_text())

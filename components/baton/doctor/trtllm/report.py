@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from baton.doctor.trtllm.checks import Examination
+from baton.doctor.trtllm.checks import CheckRunner
 from baton.doctor.versions import installed
 from baton.settings.redaction import redact
 
@@ -23,23 +23,23 @@ _GPU_FIELDS = ("index", "name", "memory.total", "memory.used", "driver_version")
 _COMMAND_SECONDS = 10
 
 
-def report(examination: Examination, environ: Mapping[str, str]) -> dict[str, Any]:
+def report(runner: CheckRunner, environ: Mapping[str, str]) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "system": platform.platform()}
     packages = {name: installed(name) for name in _PACKAGES}
-    packages["tensorrt-llm"] = examination.installation.version or packages["tensorrt-llm"]
+    packages["tensorrt-llm"] = runner.installation.version or packages["tensorrt-llm"]
     gpus = _output("nvidia-smi", f"--query-gpu={','.join(_GPU_FIELDS)}", "--format=csv,noheader")
     whole = {
         "versions": versions | packages | {"mpi": next(iter(_output("mpirun", "-V")), None)},
         "gpus": [dict(zip(_GPU_FIELDS, line.split(", "), strict=False)) for line in gpus],
-        "model": examination.model,
-        "deadlines": asdict(examination.deadlines),
+        "model": runner.model,
+        "deadlines": asdict(runner.deadlines),
         "environment": {
             name: environ[name] for name in sorted(environ) if name.startswith(_VARIABLES)
         },
-        "findings": [asdict(finding) for finding in examination.findings],
+        "findings": [asdict(finding) for finding in runner.findings],
         "graphs": {
             name: {"graph": record.graph, "workers": record.workers, "log": list(record.log)}
-            for name, record in examination.records.items()
+            for name, record in runner.records.items()
         },
     }
     return dict(redact(whole, environ))

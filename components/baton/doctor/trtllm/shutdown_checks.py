@@ -13,7 +13,7 @@ from baton.doctor.trtllm.deployment import Deployment
 from baton.doctor.trtllm.processes import kill
 from baton.doctor.trtllm.waiting import CheckFailed, until, within
 from baton.errors import BatonError
-from baton.graph.control.client import operate
+from baton.graph.control.client import call_leader
 from baton.runtime.lifecycle import in_thread
 
 _OPEN_REQUESTS = "dynamo_component_inflight_requests"
@@ -33,8 +33,8 @@ async def check_draining(deployment: Deployment) -> Finding:
     await answer
     require_transfers(deployment, await deployment.metrics("decode") - before, 1)
     pulled_at = time.monotonic()
-    patience = deployment.deadlines.transfer + _EXIT_SECONDS
-    await _until_prefill_ends(deployment, patience, "after the pull, prefill did not leave")
+    timeout = deployment.deadlines.transfer + _EXIT_SECONDS
+    await _until_prefill_ends(deployment, timeout, "after the pull, prefill did not leave")
     if deployment.member("prefill").state == "failed":
         cause = deployment.logged("prefill-0 exited", "prefill-0 was killed")
         raise CheckFailed(f"the prefill worker failed as it stopped: {cause or 'see its log'}")
@@ -51,8 +51,8 @@ async def check_failover(deployment: Deployment) -> Finding:
     async with _pull_held_back(deployment, "failover") as answer:
         kill(deployment.processes("prefill"))
     killed_at = time.monotonic()
-    patience = 2 * deployment.deadlines.transfer + deployment.deadlines.report
-    async with within(patience, "a request whose prefill worker was killed was not answered"):
+    timeout = 2 * deployment.deadlines.transfer + deployment.deadlines.report
+    async with within(timeout, "a request whose prefill worker was killed was not answered"):
         await answer
     seconds = time.monotonic() - killed_at
     return ok("failover", f"a request was answered {seconds:.1f} s after its prefill worker's kill")
@@ -75,7 +75,7 @@ async def _restore_prefill(deployment: Deployment) -> None:
     try:
         await _until_prefill_ends(deployment, _EXIT_SECONDS, "the last one did not end")
         async with within(deployment.deadlines.start, "it was not ready"):
-            await in_thread(operate, deployment.graph.state_dir, "scale", one_worker)
+            await in_thread(call_leader, deployment.graph.state_dir, "scale", one_worker)
     except BatonError as error:
         fix = "see with `nvidia-smi` whether the last one's ranks still hold the GPU; report it"
         raise CheckFailed(f"another prefill worker did not start: {error}", fix) from None

@@ -55,9 +55,9 @@ async def _until_reported(deployment: Deployment, role: str, earlier: Scrape) ->
 
 async def check_cancelling(deployment: Deployment) -> Finding:
     """Only the engine's own count of steps shows whether it went on without a reader."""
-    before = await _at_rest(deployment)
+    before = await _idle_metrics(deployment)
     await _leave_in_mid_answer(deployment)
-    growth = await _at_rest(deployment) - before
+    growth = await _idle_metrics(deployment) - before
     steps = growth.value(_STEPS)
     if steps > 0.9 * _LONG_TOKENS:
         raise CheckFailed(
@@ -88,7 +88,7 @@ async def _leave_in_mid_answer(deployment: Deployment) -> None:
     raise CheckFailed("a streamed answer ended before its second token")
 
 
-async def _at_rest(deployment: Deployment) -> Scrape:
+async def _idle_metrics(deployment: Deployment) -> Scrape:
     """Decode's metrics, once its engine has stopped stepping."""
     async with within(deployment.deadlines.answer, "the decode engine did not come to rest"):
         latest = await deployment.metrics("decode")

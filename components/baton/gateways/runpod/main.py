@@ -22,7 +22,7 @@ from baton.gateways.runpod.settings import RunpodSettings
 from baton.gateways.runpod.watch import cause_of_death
 from baton.graph.spec.loader import shipped_graphs
 from baton.graph.supervisor.running_graph import RunningGraph, running_graph
-from baton.runtime.blocking_portal import Hosted
+from baton.runtime.blocking_portal import BlockingPortal
 from baton.runtime.lifecycle import STOP_SIGNALS, exit_status, stop_on_failure
 from baton.runtime.log_relay import relay_logs
 from baton.runtime.state import StateDir
@@ -54,7 +54,7 @@ def _run() -> None:
     relay_logs()
     deployment = _Deployment(settings, model)
     try:
-        with Hosted(deployment.running(), "graph") as host:
+        with BlockingPortal(deployment.running(), "graph") as host:
             serverless.start(
                 {
                     "handler": host.resource.whole if is_whole else host.resource.stream,

@@ -12,11 +12,11 @@ import msgspec
 from baton.errors import BatonError
 from baton.graph.control.nodes import (
     SILENT_SECONDS,
-    PeerList,
-    ask_patiently,
+    KnownNodes,
+    call_node_while_alive,
+    fetch_statuses,
     is_supervised,
-    read_peers,
-    refreshed,
+    read_known_nodes,
     tell_to_stop,
 )
 from baton.graph.control.process_table import DOWN_SIGNAL
@@ -25,50 +25,50 @@ from baton.runtime.state import StateDir
 _POLL_SECONDS = 0.05
 
 
-def operate(state_dir: StateDir, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def call_leader(state_dir: StateDir, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Every caller picks the same leader, which takes one operation at a time."""
-    peers = refreshed(state_dir, _peers_of(state_dir).peers)
-    if not peers:
+    nodes = fetch_statuses(state_dir, _known_nodes(state_dir).nodes)
+    if not nodes:
         raise BatonError("the graph is still starting")
-    answering = [peer for peer in peers if peer.answers]
+    answering = [node for node in nodes if node.is_reachable]
     if not answering:
-        raise BatonError(f"no node answers from here, such as the one at {peers[0].url}")
+        raise BatonError(f"no node answers from here, such as the one at {nodes[0].url}")
     # It answers for the whole graph, so an error does not name its node.
-    leader = msgspec.structs.replace(min(answering, key=lambda peer: peer.node), node="")
-    return asyncio.run(ask_patiently(state_dir, leader, name, arguments))
+    leader = msgspec.structs.replace(min(answering, key=lambda node: node.name), name="")
+    return asyncio.run(call_node_while_alive(state_dir, leader, name, arguments))
 
 
 def bring_down(state_dir: StateDir) -> None:
     """Return once every node has stopped."""
-    listed = _peers_of(state_dir)
-    others = [] if listed.own is None else refreshed(state_dir, listed.others)
+    known = _known_nodes(state_dir)
+    others = [] if known.own is None else fetch_statuses(state_dir, known.others)
     try:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(listed.pid, DOWN_SIGNAL)
+            os.kill(known.pid, DOWN_SIGNAL)
     except PermissionError:
-        raise BatonError(f"the graph's process {listed.pid} belongs to another user") from None
-    lost = [peer.node for peer in others if not peer.answers]
-    heard = spread = time.monotonic()
+        raise BatonError(f"the graph's process {known.pid} belongs to another user") from None
+    lost = [node.name for node in others if not node.is_reachable]
+    last_answer = last_all_stopping = time.monotonic()
     while is_supervised(state_dir) or others:
         time.sleep(_POLL_SECONDS)
         # Each supervisor limits its own drain, so it need only stay awake and know of the stop.
-        if not is_supervised(state_dir) or _any_answers(state_dir, listed):
-            heard = time.monotonic()
-        elif time.monotonic() - heard > SILENT_SECONDS:
+        if not is_supervised(state_dir) or _is_responsive(state_dir, known):
+            last_answer = time.monotonic()
+        elif time.monotonic() - last_answer > SILENT_SECONDS:
             raise BatonError(
-                f"the graph's process {listed.pid} has not answered for {SILENT_SECONDS} s; "
+                f"the graph's process {known.pid} has not answered for {SILENT_SECONDS} s; "
                 "SIGKILL ends it and its workers"
             )
-        others = [peer for peer in refreshed(state_dir, others) if peer.answers]
-        if not (unaware := [peer for peer in others if not peer.is_stopping]):
-            spread = time.monotonic()
-        elif time.monotonic() - spread > SILENT_SECONDS:
+        others = [node for node in fetch_statuses(state_dir, others) if node.is_reachable]
+        if not (not_stopping := [node for node in others if not node.is_stopping]):
+            last_all_stopping = time.monotonic()
+        elif time.monotonic() - last_all_stopping > SILENT_SECONDS:
             raise BatonError(
                 f"these nodes have not begun to stop in {SILENT_SECONDS} s: "
-                f"{', '.join(peer.node for peer in unaware)}; use `baton down` there"
+                f"{', '.join(node.name for node in not_stopping)}; use `baton down` there"
             )
         else:  # this node's supervisor tells them too, unless it is frozen or gone
-            asyncio.run(tell_to_stop(state_dir, unaware))
+            asyncio.run(tell_to_stop(state_dir, not_stopping))
     if lost:
         raise BatonError(
             f"the graph has stopped, except that these nodes did not answer: {', '.join(lost)}; "
@@ -76,15 +76,15 @@ def bring_down(state_dir: StateDir) -> None:
         )
 
 
-def _any_answers(state_dir: StateDir, listed: PeerList) -> bool:
-    own = [peer for peer in listed.peers if listed.own in (None, peer.node)]
+def _is_responsive(state_dir: StateDir, known: KnownNodes) -> bool:
+    own = [node for node in known.nodes if known.own in (None, node.name)]
     try:
-        return any(peer.answers for peer in refreshed(state_dir, own))
+        return any(node.is_reachable for node in fetch_statuses(state_dir, own))
     except BatonError:  # a refusal is an answer too, and a signal needs no token
         return True
 
 
-def _peers_of(state_dir: StateDir) -> PeerList:
-    if (listed := read_peers(state_dir)) is None:
+def _known_nodes(state_dir: StateDir) -> KnownNodes:
+    if (known := read_known_nodes(state_dir)) is None:
         raise BatonError(f"the processes of {state_dir.path} were not started by `baton up`")
-    return listed
+    return known

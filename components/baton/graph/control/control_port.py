@@ -36,7 +36,7 @@ class ControlPort(ControlServer):
         return web.Response(status=status, text=text)
 
 
-def as_others_see(member: Member, node: str | None, control_url: str) -> Member:
+def _as_seen_remotely(member: Member, node: str | None, control_url: str) -> Member:
     """A frontend's metrics share the public port, which other nodes may be unable to reach."""
     url = member.metrics_url
     if url and _is_private(url) and not _is_private(control_url):

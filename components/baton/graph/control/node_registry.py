@@ -11,34 +11,40 @@ from urllib.parse import urlsplit
 import msgspec
 
 from baton.errors import BatonError
-from baton.graph.control.nodes import ANSWER_SECONDS, Peer, PeerList, refreshed, write_peers
-from baton.graph.plan.launch_plan import Plan
+from baton.graph.control.nodes import (
+    ANSWER_SECONDS,
+    KnownNodes,
+    NodeStatus,
+    fetch_statuses,
+    write_known_nodes,
+)
+from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.supervisor.console import Console
 from baton.runtime.control import TOKEN_VARIABLE, control_token, keep_token
 from baton.runtime.etcd import Etcd
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.state import StateDir
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _EVICT_SECONDS = 0.2
 _RETRY_SECONDS = 0.1
-_PATIENCE_SECONDS = 2
+_FIRST_NOTICE_SECONDS = 2
 _PROGRESS_SECONDS = 10
 
 
-class Directory:
+class NodeRegistry:
     """A record has no lease: that of a node which died stays, and shows it as unreachable."""
 
     def __init__(
-        self, plan: Plan, environ: Mapping[str, str], state_dir: StateDir, console: Console
+        self, plan: LaunchPlan, environ: Mapping[str, str], state_dir: StateDir, console: Console
     ) -> None:
-        self.peers: list[Peer] = []
+        self.nodes: list[NodeStatus] = []
         self._own = plan.node.name if plan.node else ""
-        self._nodes = list(plan.graph.nodes)
+        self._node_names = list(plan.graph.nodes)
         self._environ = environ
         etcd = plan.graph.discovery.etcd
         self._uses_etcd = etcd is not None
-        self._can_reset = etcd is not None and etcd.started
+        self._owns_etcd = etcd is not None and etcd.started
         self._prefix = f"baton/{plan.frontend.namespace}/"
         self._state_dir = state_dir
         self._console = console
@@ -49,7 +55,7 @@ class Directory:
         return Etcd(self._environ)
 
     async def until_reachable(self) -> None:
-        due = time.monotonic() + _PATIENCE_SECONDS
+        due = time.monotonic() + _FIRST_NOTICE_SECONDS
         while self._uses_etcd:
             try:
                 await in_thread(self._read)
@@ -61,50 +67,56 @@ class Directory:
             else:
                 return
 
-    async def join(self) -> list[Peer]:
+    async def join(self) -> list[NodeStatus]:
         """Take on the graph's token. Return the nodes that run already."""
         await self.until_reachable()
         token = control_token(self._state_dir)
         if not os.environ.get(TOKEN_VARIABLE, "").strip():
             token = await in_thread(self._agree_on, token)
         keep_token(self._state_dir, token)
-        peers = await in_thread(refreshed, self._state_dir, await in_thread(self._read))
-        running = [peer for peer in peers if peer.answers]
-        for peer in running:
-            if peer.node == self._own:
+        nodes = await in_thread(fetch_statuses, self._state_dir, await in_thread(self._read))
+        running = [node for node in nodes if node.is_reachable]
+        for node in running:
+            if node.name == self._own:
                 raise BatonError(
-                    f"the node {self._own} runs already, at {peer.url}; stop it, or give this "
+                    f"the node {self._own} runs already, at {node.url}; stop it, or give this "
                     "graph another etcd or DYN_NAMESPACE"
                 )
         return running
 
-    async def keep_current(self, own: Callable[[], Peer], on_reset: Callable[[], None]) -> None:
+    async def keep_current(
+        self, own: Callable[[], NodeStatus], on_reset: Callable[[], None]
+    ) -> None:
         self._has_joined = True
         while True:
             with contextlib.suppress(
                 BatonError, OSError
             ):  # the last list serves until etcd is back
-                peers = await in_thread(self._read)
-                if self._can_reset and self._is_among(self.peers) and not self._is_among(peers):
-                    self.peers = peers
+                nodes = await in_thread(self._read)
+                if self._owns_etcd and self._is_among(self.nodes) and not self._is_among(nodes):
+                    self.nodes = nodes
                     on_reset()
-                self.peers = peers if own() in peers else await in_thread(self._publish, own())
+                self.nodes = nodes if own() in nodes else await in_thread(self._publish, own())
                 cluster = f"{self._etcd.urls[0]}/{self._prefix}"
-                write_peers(self._state_dir, PeerList(os.getpid(), self._own, cluster, self.peers))
-            await asyncio.sleep(_LOOK_SECONDS)
+                write_known_nodes(
+                    self._state_dir, KnownNodes(os.getpid(), self._own, cluster, self.nodes)
+                )
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def keep_evicting(self) -> None:
+    async def evict_dead_workers(self) -> None:
         """The workers of a killed supervisor die with it, and nobody there is left to say so."""
         evicted: set[int] = set()
         while True:
             await asyncio.sleep(_EVICT_SECONDS)
-            others = [p for p in self.peers if p.node != self._own and not p.is_stopping]
+            others = [
+                node for node in self.nodes if node.name != self._own and not node.is_stopping
+            ]
             verdicts = await asyncio.gather(*map(_is_dead, others))
-            for peer in itertools.compress(others, verdicts):
-                for member in peer.members:
+            for node in itertools.compress(others, verdicts):
+                for member in node.members:
                     if member.group and member.worker_id and member.worker_id not in evicted:
                         evicted.add(member.worker_id)
-                        self._console.log(f"{member.name} is gone, with {peer.title}")
+                        self._console.log(f"{member.name} is gone, with {node.title}")
                         with contextlib.suppress(BatonError):  # its lease has ended, or soon will
                             await in_thread(self._etcd.evict, member.worker_id)
 
@@ -117,28 +129,28 @@ class Directory:
     def _agree_on(self, token: str) -> str:
         return self._etcd.put_first(f"{self._prefix}token", token.encode()).decode()
 
-    def _is_among(self, peers: list[Peer]) -> bool:
-        return any(peer.node == self._own for peer in peers)
+    def _is_among(self, nodes: list[NodeStatus]) -> bool:
+        return any(node.name == self._own for node in nodes)
 
-    def _publish(self, own: Peer) -> list[Peer]:
+    def _publish(self, own: NodeStatus) -> list[NodeStatus]:
         if self._has_joined:
             if not os.environ.get(TOKEN_VARIABLE, "").strip():  # for an etcd that began afresh
                 self._agree_on(control_token(self._state_dir))
             self._etcd.put(self._key(self._own), msgspec.json.encode(own))
         return self._read()
 
-    def _read(self) -> list[Peer]:
+    def _read(self) -> list[NodeStatus]:
         records = self._etcd.read(self._key(""))
-        keys = (key for key in map(self._key, self._nodes) if key in records)
-        return [msgspec.json.decode(records[key], type=Peer) for key in keys]
+        keys = (key for key in map(self._key, self._node_names) if key in records)
+        return [msgspec.json.decode(records[key], type=NodeStatus) for key in keys]
 
     def _key(self, node: str) -> str:
         return f"{self._prefix}nodes/{node}"
 
 
-async def _is_dead(peer: Peer) -> bool:
+async def _is_dead(node: NodeStatus) -> bool:
     """Only a refusal proves it. A silent node may still serve, and is left to its leases."""
-    url = urlsplit(peer.url)
+    url = urlsplit(node.url)
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
             _, writer = await asyncio.open_connection(url.hostname, url.port)

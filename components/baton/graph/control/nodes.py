@@ -26,107 +26,109 @@ _STOP_TRIES = 3
 _RETRY_SECONDS = 0.1
 
 
-class Peer(msgspec.Struct, frozen=True):
-    node: str  # empty in a graph that names no nodes
+class NodeStatus(msgspec.Struct, frozen=True):
+    """The names in JSON are kept, since nodes of different releases may call each other."""
+
+    name: str = msgspec.field(name="node")  # empty in a graph that names no nodes
     url: str
     members: list[Member] = []
     has_started: bool = False  # its own processes have come up, and it knows of every other node
     is_stopping: bool = False
-    answers: bool = True
+    is_reachable: bool = msgspec.field(default=True, name="answers")
     sizes: dict[str, int] = {}  # of the groups that were scaled
-    resizes: int = 0  # the highest count has the current sizes
+    scale_version: int = msgspec.field(default=0, name="resizes")  # the highest has current sizes
     stand_in: str | None = None  # the worker that a restart, led by this node, will remove again
 
     @property
     def title(self) -> str:
-        return f"the node {self.node}" if self.node else "the graph"
+        return f"the node {self.name}" if self.name else "the graph"
 
 
-class PeerList(msgspec.Struct, frozen=True):
+class KnownNodes(msgspec.Struct, frozen=True):
     """What the `baton up` of a state directory last heard."""
 
     pid: int
     own: str | None = None  # None for a launcher, which is no node itself
     cluster: str | None = None  # equal in all the state directories of one graph
-    peers: list[Peer] = []
+    nodes: list[NodeStatus] = msgspec.field(default_factory=list, name="peers")
 
     @property
-    def others(self) -> list[Peer]:
-        return [peer for peer in self.peers if peer.node != self.own]
+    def others(self) -> list[NodeStatus]:
+        return [node for node in self.nodes if node.name != self.own]
 
 
 def is_supervised(state_dir: StateDir) -> bool:
     return locks.is_held(state_dir.path / "graph" / LOCK)
 
 
-def write_peers(state_dir: StateDir, peers: PeerList) -> None:
+def write_known_nodes(state_dir: StateDir, nodes: KnownNodes) -> None:
     with contextlib.suppress(OSError, BatonError):  # serving matters more
-        write_json(state_dir.graph / _FILE, peers)
+        write_json(state_dir.graph / _FILE, nodes)
 
 
-def read_peers(state_dir: StateDir) -> PeerList | None:
+def read_known_nodes(state_dir: StateDir) -> KnownNodes | None:
     with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
         if is_supervised(state_dir):
-            return msgspec.json.decode((state_dir.graph / _FILE).read_bytes(), type=PeerList)
+            return msgspec.json.decode((state_dir.graph / _FILE).read_bytes(), type=KnownNodes)
     return None
 
 
-def ask(
+def call_node(
     state_dir: StateDir,
-    peer: Peer,
+    node: NodeStatus,
     name: str,
     arguments: Mapping[str, Any] | None = None,
     seconds: float | None = ANSWER_SECONDS,
 ) -> dict[str, Any]:
-    url = f"{peer.url}/control/{name}"
-    return call(peer.title, url, control_token(state_dir), arguments, seconds)
+    url = f"{node.url}/control/{name}"
+    return call(node.title, url, control_token(state_dir), arguments, seconds)
 
 
-async def ask_patiently(
-    state_dir: StateDir, peer: Peer, name: str, arguments: Mapping[str, Any]
+async def call_node_while_alive(
+    state_dir: StateDir, node: NodeStatus, name: str, arguments: Mapping[str, Any]
 ) -> dict[str, Any]:
     """For a call that is as long as a start. The peer limits that, so it need only stay awake."""
-    asking = asyncio.ensure_future(in_thread(ask, state_dir, peer, name, arguments, None))
-    await first_of(asking, _fail_in_silence(state_dir, peer))
+    asking = asyncio.ensure_future(in_thread(call_node, state_dir, node, name, arguments, None))
+    await first_of(asking, _fail_when_silent(state_dir, node))
     return asking.result()
 
 
-async def _fail_in_silence(state_dir: StateDir, peer: Peer) -> None:
-    silent_looks = 0  # not time, which a pause of this process would use up
-    while silent_looks * 2 * ANSWER_SECONDS < SILENT_SECONDS:
+async def _fail_when_silent(state_dir: StateDir, node: NodeStatus) -> None:
+    silent_polls = 0  # not time, which a pause of this process would use up
+    while silent_polls * 2 * ANSWER_SECONDS < SILENT_SECONDS:
         await asyncio.sleep(ANSWER_SECONDS)
-        answers = (await in_thread(_refreshed, state_dir, peer)).answers
-        silent_looks = 0 if answers else silent_looks + 1
-    raise NoAnswerError(f"{peer.title} has not answered for {SILENT_SECONDS} s")
+        answers = (await in_thread(_fetch_status, state_dir, node)).is_reachable
+        silent_polls = 0 if answers else silent_polls + 1
+    raise NoAnswerError(f"{node.title} has not answered for {SILENT_SECONDS} s")
 
 
-async def tell_to_stop(state_dir: StateDir, peers: Sequence[Peer]) -> None:
+async def tell_to_stop(state_dir: StateDir, nodes: Sequence[NodeStatus]) -> None:
     """A node that misses every try may be dead, so that is no error. `baton down` names it."""
 
-    async def tell(peer: Peer) -> None:
+    async def tell(node: NodeStatus) -> None:
         for _ in range(_STOP_TRIES):
             with contextlib.suppress(BatonError, OSError):
-                await in_thread(ask, state_dir, peer, "stop")
+                await in_thread(call_node, state_dir, node, "stop")
                 return
             await asyncio.sleep(_RETRY_SECONDS)
 
-    await asyncio.gather(*map(tell, peers))
+    await asyncio.gather(*map(tell, nodes))
 
 
-def refreshed(state_dir: StateDir, peers: Sequence[Peer]) -> list[Peer]:
+def fetch_statuses(state_dir: StateDir, nodes: Sequence[NodeStatus]) -> list[NodeStatus]:
     with ThreadPoolExecutor(_MAX_AT_ONCE) as pool:  # so that a silent node delays no other
-        return list(pool.map(functools.partial(_refreshed, state_dir), peers))
+        return list(pool.map(functools.partial(_fetch_status, state_dir), nodes))
 
 
-def current_peers(state_dir: StateDir) -> list[Peer]:
-    listed = read_peers(state_dir)
-    return refreshed(state_dir, listed.peers) if listed else []
+def current_nodes(state_dir: StateDir) -> list[NodeStatus]:
+    known = read_known_nodes(state_dir)
+    return fetch_statuses(state_dir, known.nodes) if known else []
 
 
-def _refreshed(state_dir: StateDir, peer: Peer) -> Peer:
+def _fetch_status(state_dir: StateDir, node: NodeStatus) -> NodeStatus:
     try:
-        return msgspec.convert(ask(state_dir, peer, "status"), Peer)
+        return msgspec.convert(call_node(state_dir, node, "status"), NodeStatus)
     except NoAnswerError:
         lost = {"state": "unreachable", "metrics_url": None, "control_url": None}
-        members = [msgspec.structs.replace(member, **lost) for member in peer.members]
-        return msgspec.structs.replace(peer, members=members, answers=False)
+        members = [msgspec.structs.replace(member, **lost) for member in node.members]
+        return msgspec.structs.replace(node, members=members, is_reachable=False)

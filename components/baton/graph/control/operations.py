@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from baton.errors import BatonError
-from baton.graph.control.nodes import Peer, ask_patiently, current_peers
+from baton.graph.control.nodes import NodeStatus, call_node_while_alive, current_nodes
 from baton.graph.control.scale_checks import check_removable, needs_stand_in
-from baton.graph.plan.launch_plan import Plan, rescale
+from baton.graph.plan.launch_plan import LaunchPlan, rescale
 from baton.graph.supervisor.readiness import until_routable
-from baton.graph.supervisor.service_manager import Crew
+from baton.graph.supervisor.service_manager import ServiceManager
 from baton.runtime.control import call_worker, control_token
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.members import Member
@@ -19,62 +19,64 @@ from baton.settings.schema.suggestions import suggestion
 
 
 class Operations:
-    def __init__(self, crew: Crew, state_dir: StateDir) -> None:
+    def __init__(self, manager: ServiceManager, state_dir: StateDir) -> None:
         self.stand_in: str | None = None
-        self._crew = crew
+        self._manager = manager
         self._state_dir = state_dir
-        self._under_way: str | None = None
+        self._running_operation: str | None = None
 
     async def scale(self, group: str, replicas: int) -> dict[str, Any]:
-        async with self._turn("scale", group) as peers:
-            before = _names(self._crew.plan, group)
-            after = _names(rescale(self._crew.plan, group, replicas), group)
+        async with self._exclusive("scale", group) as nodes:
+            before = _names(self._manager.plan, group)
+            after = _names(rescale(self._manager.plan, group, replicas), group)
             removed = [name for name in before if name not in after]
-            check_removable(self._crew.plan, _members(peers), removed)
+            check_removable(self._manager.plan, _members(nodes), removed)
             await self._resize(group, replicas)
             added = [name for name in after if name not in before]
-            for member in _members(peers):
+            for member in _members(nodes):
                 if member.name in after and member.state in ("failed", "stopped"):
                     await self._restart(member)
                     added.append(member.name)
             return {"added": added, "removed": removed}
 
     async def restart(self, group: str) -> dict[str, Any]:
-        async with self._turn("restart", group) as peers:
-            names = _names(self._crew.plan, group)
-            self._check_reachable(self._crew.plan, names, peers)
+        async with self._exclusive("restart", group) as nodes:
+            names = _names(self._manager.plan, group)
+            self._check_reachable(self._manager.plan, names, nodes)
             for name in names:
-                members = _members(await self._peers())  # a role may have changed meanwhile
+                members = _members(await self._nodes())  # a role may have changed meanwhile
                 worker = next((member for member in members if member.name == name), None)
                 if worker is None:
                     raise BatonError(f"the node of {name} has left")
-                if needs_stand_in(self._crew.plan, members, worker):
+                if needs_stand_in(self._manager.plan, members, worker):
                     await self._restart_behind_stand_in(worker, group, len(names))
                 else:
                     await self._restart(worker)
             return {"restarted": names}
 
     @contextlib.asynccontextmanager
-    async def _turn(self, verb: str, group: str) -> AsyncIterator[list[Peer]]:
-        groups = [each.name for each in self._crew.plan.graph.groups]
+    async def _exclusive(self, verb: str, group: str) -> AsyncIterator[list[NodeStatus]]:
+        groups = [group.name for group in self._manager.plan.graph.groups]
         if group not in groups:
             raise BatonError(
                 f"there is no group of workers {group!r}{suggestion(group, groups)}; "
                 f"there are: {', '.join(groups)}"
             )
-        if self._under_way:
-            raise BatonError(f"`{self._under_way}` is still under way")
-        self._under_way = f"baton {verb} {group}"
+        if self._running_operation:
+            raise BatonError(f"`{self._running_operation}` is still under way")
+        self._running_operation = f"baton {verb} {group}"
         try:
-            peers = [peer for peer in await self._peers() if peer.answers]
-            if not peers or any(not peer.has_started or peer.is_stopping for peer in peers):
+            nodes = [node for node in await self._nodes() if node.is_reachable]
+            if not nodes or any(not node.has_started or node.is_stopping for node in nodes):
                 raise BatonError("it is starting or stopping")
-            latest = max(peers, key=lambda peer: peer.resizes)
-            if latest.resizes > self._crew.resizes:  # this node was cut off at the time
-                await self._crew.resize(latest.sizes, latest.resizes, None)
-            yield peers
+            latest = max(nodes, key=lambda node: node.scale_version)
+            if (
+                latest.scale_version > self._manager.scale_version
+            ):  # this node was cut off at the time
+                await self._manager.resize(latest.sizes, latest.scale_version, None)
+            yield nodes
         finally:
-            self._under_way = self.stand_in = None
+            self._running_operation = self.stand_in = None
 
     async def _restart_behind_stand_in(self, worker: Member, group: str, size: int) -> None:
         self.stand_in = f"{group}-{size}"
@@ -95,18 +97,21 @@ class Operations:
             raise BatonError(f"{worker.name} has restarted, but {error}") from None
 
     async def _restart(self, worker: Member) -> None:
-        peers = [peer for peer in await self._peers() if peer.node == (worker.node or "")]
+        nodes = [node for node in await self._nodes() if node.name == (worker.node or "")]
         async with self._stopping([worker.name]):
-            await self._tell(peers, "replace", {"name": worker.name})
+            await self._call_all(nodes, "replace", {"name": worker.name})
         await self._until_routable()
 
     async def _resize(self, group: str, replicas: int, role: str | None = None) -> None:
         """A group that cannot grow goes back to the size that it had."""
-        plan, peers = self._crew.plan, [peer for peer in await self._peers() if peer.answers]
+        plan, nodes = (
+            self._manager.plan,
+            [node for node in await self._nodes() if node.is_reachable],
+        )
         before, larger = _names(plan, group), rescale(plan, group, replicas)
-        self._check_reachable(plan, before[replicas:], peers)
-        self._check_reachable(larger, _names(larger, group)[len(before) :], peers)
-        sizes, count = self._crew.sizes, self._crew.resizes
+        self._check_reachable(plan, before[replicas:], nodes)
+        self._check_reachable(larger, _names(larger, group)[len(before) :], nodes)
+        sizes, count = self._manager.sizes, self._manager.scale_version
 
         def change(size: int, step: int) -> dict[str, Any]:
             return {"sizes": sizes | {group: size}, "resizes": count + step, "role": role}
@@ -114,14 +119,14 @@ class Operations:
         added = _names(larger, group)[len(before) :]
         try:
             async with self._stopping(before[replicas:]):
-                await self._tell(peers, "resize", change(replicas, 1))
+                await self._call_all(nodes, "resize", change(replicas, 1))
             if added:
                 await self._until_routable()
         except BatonError:
             if added:
                 with contextlib.suppress(BatonError):
                     async with self._stopping(added):
-                        await self._tell(peers, "resize", change(len(before), 2))
+                        await self._call_all(nodes, "resize", change(len(before), 2))
             raise
 
     @contextlib.asynccontextmanager
@@ -132,7 +137,7 @@ class Operations:
         """
         asked = []
         try:
-            for worker in _members(await self._peers()) if names else ():
+            for worker in _members(await self._nodes()) if names else ():
                 if worker.name in names and worker.state == "ready":
                     asked.append(worker)
                     if problem := await self._prepare_stop(worker, cancel=False):
@@ -151,31 +156,35 @@ class Operations:
         return str(answer["problem"]) if answer["problem"] else None
 
     async def _until_routable(self) -> None:
-        await until_routable(self._state_dir, self._crew.plan.graph.start_seconds)
+        await until_routable(self._state_dir, self._manager.plan.graph.start_seconds)
 
-    def _check_reachable(self, plan: Plan, names: Sequence[str], peers: Sequence[Peer]) -> None:
-        answering = {peer.node for peer in peers}
-        for launch in plan.everywhere:
+    def _check_reachable(
+        self, plan: LaunchPlan, names: Sequence[str], nodes: Sequence[NodeStatus]
+    ) -> None:
+        answering = {node.name for node in nodes}
+        for launch in plan.launches:
             if launch.name in names and (launch.node or "") not in answering:
                 raise BatonError(
                     f"{launch.name} belongs on the node {launch.node}, which does not answer"
                 )
 
-    async def _tell(self, peers: Iterable[Peer], name: str, arguments: dict[str, Any]) -> None:
-        calls = (ask_patiently(self._state_dir, peer, name, arguments) for peer in peers)
+    async def _call_all(
+        self, nodes: Iterable[NodeStatus], name: str, arguments: dict[str, Any]
+    ) -> None:
+        calls = (call_node_while_alive(self._state_dir, node, name, arguments) for node in nodes)
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
             if failure := outcome.get("failure"):
                 raise BatonError(failure)
 
-    async def _peers(self) -> list[Peer]:
-        return await in_thread(current_peers, self._state_dir)
+    async def _nodes(self) -> list[NodeStatus]:
+        return await in_thread(current_nodes, self._state_dir)
 
 
-def _names(plan: Plan, group: str) -> list[str]:
-    return [launch.name for launch in plan.everywhere if launch.worker and launch.group == group]
+def _names(plan: LaunchPlan, group: str) -> list[str]:
+    return [launch.name for launch in plan.launches if launch.worker and launch.group == group]
 
 
-def _members(peers: Iterable[Peer]) -> list[Member]:
-    return [member for peer in peers for member in peer.members]
+def _members(nodes: Iterable[NodeStatus]) -> list[Member]:
+    return [member for node in nodes for member in node.members]

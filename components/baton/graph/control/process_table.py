@@ -12,11 +12,11 @@ import msgspec
 from baton.errors import BatonError
 from baton.graph.control.nodes import (
     LOCK,
-    PeerList,
+    KnownNodes,
+    fetch_statuses,
     is_supervised,
-    read_peers,
-    refreshed,
-    write_peers,
+    read_known_nodes,
+    write_known_nodes,
 )
 from baton.runtime import locks
 from baton.runtime.members import Member, live_members, write_json
@@ -24,32 +24,35 @@ from baton.runtime.state import StateDir
 
 DOWN_SIGNAL = signal.SIGUSR1  # stops every node, and unlike SIGTERM means no more when sent twice
 
-_ROSTER = "roster.json"
-_LOOK_SECONDS = 0.1
+_TABLE_FILE = "roster.json"
+_POLL_SECONDS = 0.1
 _WITHOUT_RECORD = ("etcd", "nats")
 
 
-class Claim:
+class StateDirLock:
     def __init__(self, state_dir: StateDir) -> None:
-        self._anchors = [locks.Anchor(state_dir.members), locks.Anchor(state_dir.graph / LOCK)]
+        self._pinned = [
+            locks.PinnedPath(state_dir.members),
+            locks.PinnedPath(state_dir.graph / LOCK),
+        ]
         self._path = state_dir.path
 
     @property
     def problem(self) -> str | None:
         """No process would notice a new directory: each watches or holds parts of the old one."""
-        for anchor in self._anchors:
-            if not anchor.holds():
+        for pinned in self._pinned:
+            if not pinned.is_unchanged():
                 return (
-                    f"the state directory {self._path} was deleted, or `{anchor.path.name}` in it"
+                    f"the state directory {self._path} was deleted, or `{pinned.path.name}` in it"
                 )
         return None
 
     async def until_lost(self) -> None:
         while not self.problem:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
 
-def claim(state_dir: StateDir) -> Claim:
+def lock_state_dir(state_dir: StateDir) -> StateDirLock:
     """Make the directory this supervisor's own, for as long as it lives."""
     signal.signal(DOWN_SIGNAL, lambda *_: os._exit(0))  # until there is something to drain
     try:
@@ -58,27 +61,29 @@ def claim(state_dir: StateDir) -> Claim:
                 f"another graph is running from the state directory {state_dir.path}; "
                 "stop it, or give this one its own --port and --state-dir"
             )
-        write_peers(state_dir, PeerList(os.getpid()))
-        write_roster(state_dir, [])
+        write_known_nodes(state_dir, KnownNodes(os.getpid()))
+        write_process_table(state_dir, [])
         locks.keep_from_cleaners(state_dir.path)
-        return Claim(state_dir)  # it makes `members`, by which commands know a state directory
+        return StateDirLock(
+            state_dir
+        )  # it makes `members`, by which commands know a state directory
     except OSError as error:
         raise BatonError(f"cannot write to {state_dir.path}: {error.strerror}") from None
 
 
-def write_roster(state_dir: StateDir, members: Sequence[Member]) -> None:
-    path = state_dir.graph / _ROSTER
+def write_process_table(state_dir: StateDir, members: Sequence[Member]) -> None:
+    path = state_dir.graph / _TABLE_FILE
     if not path.exists() or path.read_bytes().rstrip() != msgspec.json.encode(members):
         write_json(path, members)
 
 
-def processes(state_dir: StateDir, *, ask: bool = True) -> list[Member]:
-    """Those of every node. Without `ask`, other nodes' are as they were up to a second ago."""
-    listed = read_peers(state_dir)
-    others = listed.others if listed else []
-    if ask and others:
-        others = refreshed(state_dir, others)
-    return local_processes(state_dir) + [member for peer in others for member in peer.members]
+def processes(state_dir: StateDir, *, refresh: bool = True) -> list[Member]:
+    """Those of every node. Without `refresh`, other nodes' are as they were up to a second ago."""
+    known = read_known_nodes(state_dir)
+    others = known.others if known else []
+    if refresh and others:
+        others = fetch_statuses(state_dir, others)
+    return local_processes(state_dir) + [member for node in others for member in node.members]
 
 
 def local_processes(state_dir: StateDir) -> list[Member]:
@@ -86,7 +91,7 @@ def local_processes(state_dir: StateDir) -> list[Member]:
     if not (state_dir.path / "members").is_dir():
         return []
     live = {member.pid: member for member in live_members(state_dir)}
-    rows = [_merged(row, live.pop(row.pid, None)) for row in _roster(state_dir)]
+    rows = [_merged(row, live.pop(row.pid, None)) for row in _read_table(state_dir)]
     return rows + sorted(live.values(), key=lambda member: member.name)
 
 
@@ -96,13 +101,13 @@ def running_state_dir(
     """The directory that the user named, or else the only default one that is in use."""
     chosen = StateDir.chosen(given)
     graphs: dict[object, StateDir] = {}
-    for each in [chosen] if chosen else StateDir.defaults():
-        if is_in_use(each) if is_in_use else processes(each, ask=False):
-            listed = read_peers(each)  # a launcher and its nodes may share a machine
-            graphs.setdefault((listed and listed.cluster) or each, each)
+    for state_dir in [chosen] if chosen else StateDir.defaults():
+        if is_in_use(state_dir) if is_in_use else processes(state_dir, refresh=False):
+            known = read_known_nodes(state_dir)  # a launcher and its nodes may share a machine
+            graphs.setdefault((known and known.cluster) or state_dir, state_dir)
     in_use = list(graphs.values())
     if len(in_use) > 1:
-        choices = " or ".join(str(each.path) for each in in_use)
+        choices = " or ".join(str(state_dir.path) for state_dir in in_use)
         raise BatonError(f"several graphs are running; pass --state-dir with {choices}")
     if not in_use:
         where = f"from {chosen.path}" if chosen else "from a default state directory"
@@ -121,8 +126,10 @@ def _merged(row: Member, report: Member | None) -> Member:
     )
 
 
-def _roster(state_dir: StateDir) -> list[Member]:
+def _read_table(state_dir: StateDir) -> list[Member]:
     with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
         if is_supervised(state_dir):
-            return msgspec.json.decode((state_dir.graph / _ROSTER).read_bytes(), type=list[Member])
+            return msgspec.json.decode(
+                (state_dir.graph / _TABLE_FILE).read_bytes(), type=list[Member]
+            )
     return []

@@ -3,39 +3,51 @@
 from collections.abc import Collection, Sequence
 
 from baton.errors import BatonError
-from baton.graph.plan.launch_plan import Plan
-from baton.graph.supervisor.readiness import ANSWERING_ROLES
+from baton.graph.plan.launch_plan import LaunchPlan
+from baton.graph.supervisor.readiness import DECODING_ROLES
 from baton.runtime.members import Member
 
 
-def check_removable(plan: Plan, members: Sequence[Member], names: Collection[str]) -> None:
-    engines = {each.name: each.worker.engine for each in plan.everywhere if each.worker}
+def check_removable(plan: LaunchPlan, members: Sequence[Member], names: Collection[str]) -> None:
+    engines = {launch.name: launch.worker.engine for launch in plan.launches if launch.worker}
     for worker in (member for member in members if member.name in names):
-        left = [each for each in _fellows(plan, members, worker) if each.name not in names]
-        if worker.role in ANSWERING_ROLES and not any(e.role in ANSWERING_ROLES for e in left):
+        left = [
+            member for member in _other_workers(plan, members, worker) if member.name not in names
+        ]
+        if worker.role in DECODING_ROLES and not any(
+            member.role in DECODING_ROLES for member in left
+        ):
             raise BatonError(
                 f"without {worker.name}, no worker would be left to decode; "
                 "to stop the graph, use `baton down`"
             )
         # Only the built-in engine is sure to compute any prompt as a decode worker.
-        is_needed = any(each.role == "decode" and engines[each.name] != "builtin" for each in left)
-        if worker.role == "prefill" and is_needed and not any(e.role == "prefill" for e in left):
+        is_needed = any(
+            member.role == "decode" and engines[member.name] != "builtin" for member in left
+        )
+        if (
+            worker.role == "prefill"
+            and is_needed
+            and not any(member.role == "prefill" for member in left)
+        ):
             raise BatonError(f"without {worker.name}, no worker would be left to prefill")
 
 
-def needs_stand_in(plan: Plan, members: Sequence[Member], worker: Member) -> bool:
+def needs_stand_in(plan: LaunchPlan, members: Sequence[Member], worker: Member) -> bool:
     """Also for prefill: requests fail for a moment when a model gets its first such worker."""
-    others = _fellows(plan, members, worker)
-    return worker.state == "ready" and all(each.role != worker.role for each in others)
+    others = _other_workers(plan, members, worker)
+    return worker.state == "ready" and all(member.role != worker.role for member in others)
 
 
-def _fellows(plan: Plan, members: Sequence[Member], worker: Member) -> list[Member]:
+def _other_workers(plan: LaunchPlan, members: Sequence[Member], worker: Member) -> list[Member]:
     """The graph's other workers that serve the same model now."""
-    models = {each.name: each.worker.served_model_name for each in plan.everywhere if each.worker}
+    models = {
+        launch.name: launch.worker.served_model_name for launch in plan.launches if launch.worker
+    }
     return [
-        each
-        for each in members
-        if each.name != worker.name
-        and each.state == "ready"
-        and models.get(each.name) == models[worker.name]
+        member
+        for member in members
+        if member.name != worker.name
+        and member.state == "ready"
+        and models.get(member.name) == models[worker.name]
     ]

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from baton.errors import BatonError
-from baton.graph.control.control_port import ControlPort, as_others_see
-from baton.graph.control.nodes import Peer, PeerList, write_peers
+from baton.graph.control.control_port import ControlPort, _as_seen_remotely
+from baton.graph.control.nodes import KnownNodes, NodeStatus, write_known_nodes
 from baton.graph.control.operations import Operations
 from baton.graph.control.process_table import local_processes
 from baton.graph.supervisor.discovery_servers import own_address
 from baton.graph.supervisor.readiness import routing_problem
-from baton.graph.supervisor.service_manager import Crew
+from baton.graph.supervisor.service_manager import ServiceManager
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.state import StateDir
 
@@ -22,14 +22,14 @@ _Arguments = dict[str, Any]
 _T = TypeVar("_T")
 
 
-class Station:
-    def __init__(self, crew: Crew, state_dir: StateDir) -> None:
+class NodeControlServer:
+    def __init__(self, manager: ServiceManager, state_dir: StateDir) -> None:
         self.has_started = False
-        self.told_to_stop = asyncio.Event()
-        self._crew = crew
+        self.stop_requested = asyncio.Event()
+        self._manager = manager
         self._state_dir = state_dir
-        self._node = crew.plan.node.name if crew.plan.node else ""
-        self._operations = Operations(crew, state_dir)
+        self._node = manager.plan.node.name if manager.plan.node else ""
+        self._operations = Operations(manager, state_dir)
         self._port: ControlPort | None = None
         self._url = ""
 
@@ -44,26 +44,28 @@ class Station:
             "restart": self._restart,
         }
         self._port = ControlPort(self._state_dir, calls)
-        self._url = await self._port.start(own_address(self._crew.plan), 0)
+        self._url = await self._port.start(own_address(self._manager.plan), 0)
         self.publish()
 
     def publish(self) -> None:
-        write_peers(self._state_dir, PeerList(os.getpid(), self._node, peers=[self.status()]))
+        write_known_nodes(
+            self._state_dir, KnownNodes(os.getpid(), self._node, nodes=[self.status()])
+        )
 
     async def close(self) -> None:
         if self._port is not None:
             await self._port.close()
 
-    def status(self) -> Peer:
+    def status(self) -> NodeStatus:
         members = local_processes(self._state_dir)
-        return Peer(
+        return NodeStatus(
             self._node,
             self._url,
-            [as_others_see(member, self._node or None, self._url) for member in members],
+            [_as_seen_remotely(member, self._node or None, self._url) for member in members],
             has_started=self.has_started,
-            is_stopping=self._crew.is_stopping or self.told_to_stop.is_set(),
-            sizes=self._crew.sizes,
-            resizes=self._crew.resizes,
+            is_stopping=self._manager.is_stopping or self.stop_requested.is_set(),
+            sizes=self._manager.sizes,
+            scale_version=self._manager.scale_version,
             stand_in=self._operations.stand_in,
         )
 
@@ -72,8 +74,8 @@ class Station:
 
     async def _routing(self, arguments: _Arguments) -> Mapping[str, Any]:
         """Asked of a frontend's own node, since its port may be open to no other."""
-        plan, roles = self._crew.plan, _field(arguments, "roles", dict[str, str])
-        for name, service in list(self._crew.services.items()):
+        plan, roles = self._manager.plan, _field(arguments, "roles", dict[str, str])
+        for name, service in list(self._manager.services.items()):
             if name in plan.frontends and service.state == "ready":
                 frontend = plan.frontends[name]
                 if problem := await in_thread(routing_problem, plan, os.environ, roles, frontend):
@@ -83,13 +85,13 @@ class Station:
     async def _resize(self, arguments: _Arguments) -> Mapping[str, Any]:
         sizes = _field(arguments, "sizes", dict[str, int])
         role = _field(arguments, "role", str) if arguments.get("role") else None
-        return await _outcome(self._crew.resize(sizes, _field(arguments, "resizes", int), role))
+        return await _outcome(self._manager.resize(sizes, _field(arguments, "resizes", int), role))
 
     async def _replace(self, arguments: _Arguments) -> Mapping[str, Any]:
-        return await _outcome(self._crew.restart(_field(arguments, "name", str)))
+        return await _outcome(self._manager.restart(_field(arguments, "name", str)))
 
     async def _stop(self, _: _Arguments) -> Mapping[str, Any]:
-        self.told_to_stop.set()
+        self.stop_requested.set()
         return {}
 
     async def _scale(self, arguments: _Arguments) -> Mapping[str, Any]:

@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 
 from baton.errors import BatonError
-from baton.graph.plan.launch_plan import Launch, Plan
+from baton.graph.plan.launch_plan import Launch, LaunchPlan
 from baton.graph.spec.problems import Problems
 from baton.runtime.hub import model_folder, read_model_json
 from baton.settings.resolve import ResolvedWorker
@@ -13,17 +13,17 @@ from baton.settings.resolve import ResolvedWorker
 Traits = dict[str, object]
 
 _UNKNOWN = object()  # only the worker's own machine can tell
-_OF_THE_KV_CACHE = ("kv-block-size", "logits-processor", "max-seq-len")
+_KV_CACHE_TRAITS = ("kv-block-size", "logits-processor", "max-seq-len")
 # Dynamo sends no traffic to a worker that differs in these from the first of its endpoint.
-_OF_AN_ENDPOINT = ("role", "max-seq-len", "tokenizer", "custom-jinja-template")
+_ENDPOINT_TRAITS = ("role", "max-seq-len", "tokenizer", "custom-jinja-template")
 
 
-def check_compatible(plan: Plan) -> None:
+def check_compatible(plan: LaunchPlan) -> None:
     """For workers that run here it reads the model's config, so that `auto` has its value."""
-    kinds: dict[tuple[str, str | None], Launch] = {}
-    for launch in plan.everywhere:  # one replica stands for those of its group on its node
-        kinds.setdefault((launch.group, launch.node), launch)
-    workers = [(each, each.worker) for each in kinds.values() if each.worker]
+    samples: dict[tuple[str, str | None], Launch] = {}
+    for launch in plan.launches:  # one replica stands for those of its group on its node
+        samples.setdefault((launch.group, launch.node), launch)
+    workers = [(each, each.worker) for each in samples.values() if each.worker]
     known: dict[str, Traits] = {}
     problems, reported = Problems(), set[str]()
     for pair in itertools.combinations(workers, 2):
@@ -31,7 +31,7 @@ def check_compatible(plan: Plan) -> None:
         if worker.served_model_name != other.served_model_name or second.group in reported:
             continue
         for launch, each in (each for each in pair if each[0].name not in known):
-            known[launch.name] = _traits(launch, each, plan.site.runs_here(launch.node))
+            known[launch.name] = _traits(launch, each, plan.context.runs_here(launch.node))
         ours, theirs = known[first.name], known[second.name]
         if field := _difference(worker, other, ours, theirs):
             reported.add(second.group)
@@ -48,10 +48,10 @@ def check_compatible(plan: Plan) -> None:
 def _difference(
     worker: ResolvedWorker, other: ResolvedWorker, ours: Traits, theirs: Traits
 ) -> str | None:
-    free: tuple[str, ...] = () if worker.endpoint == other.endpoint else _OF_AN_ENDPOINT
+    may_differ: tuple[str, ...] = () if worker.endpoint == other.endpoint else _ENDPOINT_TRAITS
     if "encode" in (worker.role, other.role):
-        free += _OF_THE_KV_CACHE
-    for name in (name for name in ours if name not in free):
+        may_differ += _KV_CACHE_TRAITS
+    for name in (name for name in ours if name not in may_differ):
         if _UNKNOWN not in (ours[name], theirs[name]) and ours[name] != theirs[name]:
             return name
     return None

@@ -5,11 +5,11 @@ import ipaddress
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from baton.graph.plan.context import Site
+from baton.graph.plan.context import PlanContext
 from baton.graph.plan.launch import Launch
 from baton.graph.spec.problems import Problems
 
-_EVERYWHERE = ("0.0.0.0", "::", None)
+_ANY_HOST = ("0.0.0.0", "::", None)
 _PORT_VARIABLES = ("DYN_SYSTEM_PORT", "DYN_TCP_RPC_PORT")
 
 
@@ -22,51 +22,54 @@ class _Listener:
     keys: tuple[str, ...]  # the path of the key that sets its port
 
 
-def check_clashes(site: Site, launches: Sequence[Launch], problems: Problems) -> None:
-    graph = site.graph
-    names = {each.name for each in launches if not each.worker}
-    for launch in (each for each in launches if each.worker and each.name in names):
+def check_conflicts(context: PlanContext, launches: Sequence[Launch], problems: Problems) -> None:
+    graph = context.graph
+    names = {launch.name for launch in launches if not launch.worker}
+    for launch in (launch for launch in launches if launch.worker and launch.name in names):
         problems.append(
             f"{graph.place('workers', launch.group)}: {launch.group}: its worker would be named "
             f"{launch.name}, like another process; rename the group"
         )
     taken: dict[tuple[str | None, int], list[_Listener]] = {}
-    for new in (*_servers(site), *(each for one in launches for each in _listeners(one))):
+    for new in (
+        *_servers(context),
+        *(listener for one in launches for listener in _listeners(one)),
+    ):
         # Without a machine, as for a scheduler, the addresses are still to be given.
-        machine = graph.nodes[new.node].address if new.node and site.hardware else new.node
+        machine = graph.nodes[new.node].address if new.node and context.hardware else new.node
         earlier = taken.setdefault((machine, new.port), [])
-        if old := next((each for each in earlier if _overlap(each.host, new.host)), None):
-            problems.append(_message(site, old, new))
+        if old := next(
+            (listener for listener in earlier if _overlap(listener.host, new.host)), None
+        ):
+            problems.append(_message(context, old, new))
         earlier.append(new)
 
 
-def check_addresses(site: Site, problems: Problems) -> None:
+def check_addresses(context: PlanContext, problems: Problems) -> None:
     """A host name is left alone: only its own machine can tell what it stands for."""
-    if site.hardware is None:
+    if context.hardware is None:
         return
     addresses = {}
-    for node in site.graph.nodes.values():
+    for node in context.graph.nodes.values():
         with contextlib.suppress(ValueError):
             literal = "127.0.0.1" if node.address == "localhost" else node.address
             addresses[node.name] = ipaddress.ip_address(literal)
-    far = [
-        name for name, each in addresses.items() if not (each.is_loopback or each.is_unspecified)
-    ]
+    remote = [name for name, ip in addresses.items() if not (ip.is_loopback or ip.is_unspecified)]
     for name, address in addresses.items():
-        if address.is_unspecified or (address.is_loopback and far):
+        if address.is_unspecified or (address.is_loopback and remote):
             problems.append(
-                f"{site.graph.place('nodes', name, 'address')}: address: "
-                f"{far[0] if far else 'a peer'} could not reach {name} at {address}; "
+                f"{context.graph.place('nodes', name, 'address')}: address: "
+                f"{remote[0] if remote else 'a peer'} could not reach {name} at {address}; "
                 f"give the address that {name} has on the nodes' network"
             )
 
 
 def _overlap(host: str | None, other: str | None) -> bool:
-    return host == other or host in _EVERYWHERE or other in _EVERYWHERE
+    return host == other or host in _ANY_HOST or other in _ANY_HOST
 
 
-def _message(site: Site, old: _Listener, new: _Listener) -> str:
-    graph = site.graph
+def _message(context: PlanContext, old: _Listener, new: _Listener) -> str:
+    graph = context.graph
     is_written = graph.place(*new.keys) != graph.place(*new.keys[:-1])
     blamed = new if is_written or graph.place(*old.keys) == str(graph.path) else old
     fix = f"choose another `{'.'.join(blamed.keys)}`"
@@ -74,12 +77,12 @@ def _message(site: Site, old: _Listener, new: _Listener) -> str:
         fix = f"remove `{new.keys[-1]}`, and each worker takes a free port"
     return (
         f"{graph.place(*blamed.keys)}: {old.owner} and {new.owner} would both listen on port "
-        f"{new.port} of {site.describe(new.node)}; {fix}"
+        f"{new.port} of {context.describe(new.node)}; {fix}"
     )
 
 
-def _servers(site: Site) -> Iterator[_Listener]:
-    discovery = site.graph.discovery
+def _servers(context: PlanContext) -> Iterator[_Listener]:
+    discovery = context.graph.discovery
     etcd, nats = discovery.etcd, discovery.nats
     if etcd and etcd.started:
         yield _Listener("etcd", etcd.node, None, etcd.port, ("discovery", "etcd", "port"))

@@ -17,15 +17,17 @@ class Environment:
     values: dict[str, str] = field(repr=False)  # those of the secrets too
     secrets: dict[str, Secret]
 
-    def under(self, public: Mapping[str, str], secrets: Mapping[str, Secret]) -> "Environment":
-        kept = {name: each for name, each in self.secrets.items() if name not in public}
-        values = {name: each for name, each in self.values.items() if name not in secrets}
-        known = {name: each.value for name, each in secrets.items() if each.value is not None}
+    def overridden_by(
+        self, public: Mapping[str, str], secrets: Mapping[str, Secret]
+    ) -> "Environment":
+        kept = {name: secret for name, secret in self.secrets.items() if name not in public}
+        values = {name: value for name, value in self.values.items() if name not in secrets}
+        known = {name: secret.value for name, secret in secrets.items() if secret.value is not None}
         return Environment(values | dict(public) | known, kept | dict(secrets))
 
 
 @dataclass(frozen=True)
-class Site:
+class PlanContext:
     """`hardware` is this machine's, which is `node` or, in a graph without nodes, the only one."""
 
     graph: Graph
@@ -33,13 +35,13 @@ class Site:
     environ: Mapping[str, str] = field(repr=False)
     node: Node | None = None
     model: str | None = None  # in place of the graph's
-    dry: bool = False  # nothing will start, so no engine is probed and no secret is needed
+    dry_run: bool = False  # nothing will start, so no engine is probed and no secret is needed
 
     def is_here(self, node: str | None) -> bool:
         return self.hardware is not None and node == (self.node and self.node.name)
 
     def runs_here(self, node: str | None) -> bool:
-        return self.is_here(node) and not self.dry
+        return self.is_here(node) and not self.dry_run
 
     def shares_machine(self, node: str | None) -> bool:
         """Whether it is this node, or another at the same address, as when a graph is tried out."""
@@ -47,7 +49,7 @@ class Site:
             return self.is_here(node)
         return self.hardware is not None and self.graph.nodes[node].address == self.node.address
 
-    def gpu_sharers(self, node: str | None) -> list[str | None]:
+    def nodes_sharing_gpus(self, node: str | None) -> list[str | None]:
         """The nodes whose workers draw on the same GPUs as those of `node`."""
         if node is None or not self.is_here(node):
             return [node]
@@ -57,17 +59,17 @@ class Site:
             return self.graph.nodes[name].gpus, visible
 
         others = filter(self.shares_machine, self.graph.nodes)
-        return [each for each in others if choice(each) == choice(node)]
+        return [name for name in others if choice(name) == choice(node)]
 
     def describe(self, node: str | None) -> str:
         return f"the node {node}" if node else "this machine"
 
     def environment(self, node: str | None) -> Environment:
         planes = {"DYN_EVENT_PLANE": "nats"} if self.graph.discovery.nats else {}
-        shared = Environment(planes, {}).under(self.graph.env, self.graph.secrets)
+        shared = Environment(planes, {}).overridden_by(self.graph.env, self.graph.secrets)
         if node is None:
             return shared
-        return shared.under(self.graph.nodes[node].env, self.graph.nodes[node].secrets)
+        return shared.overridden_by(self.graph.nodes[node].env, self.graph.nodes[node].secrets)
 
     def gpus(self, node: str | None) -> tuple[str, ...] | None:
         """Those that the graph may use there. None if that is not known from here."""

@@ -9,7 +9,7 @@ from baton.balance.settings import BalanceSettings
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
-from baton.graph.plan.context import Environment, Site
+from baton.graph.plan.context import Environment, PlanContext
 from baton.graph.plan.launch import Launch
 from baton.graph.spec.problems import Problems
 from baton.runtime.addresses import http_url, reachable
@@ -23,110 +23,118 @@ Frontends = list[tuple[Launch, FrontendSettings]]
 
 
 def frontend_launches(
-    site: Site, workers: Sequence[Launch], port: int | None, problems: Problems
+    context: PlanContext, workers: Sequence[Launch], port: int | None, problems: Problems
 ) -> Frontends:
     """Those on one node take ports that follow one another."""
-    graph, frontends = site.graph, Frontends()
-    served = [each.worker.settings for each in workers if each.worker]
-    argv = _migration_argv(site, served, problems) + graph.frontend_argv
+    graph, frontends = context.graph, Frontends()
+    served = [launch.worker.settings for launch in workers if launch.worker]
+    argv = _migration_argv(context, served, problems) + graph.frontend_argv
     argv += () if port is None else (f"--port={port}",)
     defaults = {
         name: value
         for settings in served
         for name, value in media_variables(settings).items()
-        if not site.environ.get(name)
+        if not context.environ.get(name)
     }
     for n, node in enumerate(graph.frontend_nodes):
-        environment = site.environment(node).under(graph.frontend_env, graph.frontend_secrets)
+        environment = context.environment(node).overridden_by(
+            graph.frontend_env, graph.frontend_secrets
+        )
         environment = replace(environment, values=defaults | environment.values)
         with problems.noted(f"{graph.place('frontend')}: frontend: "):
-            own = argv + _sync_argv(site, argv, environment)
+            own = argv + _sync_argv(context, argv, environment)
             if earlier := graph.frontend_nodes[:n].count(node):
                 own += (
-                    f"--port={_parse(site, FrontendSettings, own, environment).port + earlier}",
+                    f"--port={_parse(context, FrontendSettings, own, environment).port + earlier}",
                 )
-            settings = _parse(site, FrontendSettings, own, environment)
+            settings = _parse(context, FrontendSettings, own, environment)
             name = _name("frontend", n, len(graph.frontend_nodes))
-            launch = _launch(site, name, "frontend", "baton.frontend", own, node, environment)
+            launch = _launch(context, name, "frontend", "baton.frontend", own, node, environment)
             frontends.append((_listening(launch, settings), settings))
     return frontends
 
 
-def gateway_launches(site: Site, frontends: Sequence[Launch], problems: Problems) -> list[Launch]:
+def gateway_launches(
+    context: PlanContext, frontends: Sequence[Launch], problems: Problems
+) -> list[Launch]:
     """One beside the frontends of each node, so that none of them has to leave loopback."""
-    graph, launches = site.graph, list[Launch]()
+    graph, launches = context.graph, list[Launch]()
     if graph.gateway_argv is None:
         return launches
-    nodes = list(dict.fromkeys(each.node for each in frontends))
+    nodes = list(dict.fromkeys(launch.node for launch in frontends))
     for n, node in enumerate(nodes):
-        behind = [(each.host or "", each.port or 0) for each in frontends if each.node == node]
+        behind = [
+            (launch.host or "", launch.port or 0) for launch in frontends if launch.node == node
+        ]
         urls = (f"--frontend-url={http_url(reachable(host), port)}" for host, port in behind)
         argv = (*graph.gateway_argv, *urls)
         key = {API_KEY_VARIABLE: graph.api_key} if graph.api_key else {}
-        environment = site.environment(node).under({}, key)
+        environment = context.environment(node).overridden_by({}, key)
         with problems.noted(f"{graph.place('gateway')}: gateway: "):
-            settings = _parse(site, GatewaySettings, argv, environment)
+            settings = _parse(context, GatewaySettings, argv, environment)
             name = _name("gateway", n, len(nodes))
-            launch = _launch(site, name, "gateway", "baton.gateways", argv, node, environment)
+            launch = _launch(context, name, "gateway", "baton.gateways", argv, node, environment)
             launches.append(_listening(launch, settings))
             secret = environment.secrets.get(API_KEY_VARIABLE)
             if settings.api_key or (secret and not secret.optional):
-                _keep_on_loopback(site, [host for host, _ in behind], problems)
+                _keep_on_loopback(context, [host for host, _ in behind], problems)
     return launches
 
 
-def balancer_launches(site: Site, problems: Problems) -> list[Launch]:
-    graph, node = site.graph, site.graph.frontend_nodes[0]
+def balancer_launches(context: PlanContext, problems: Problems) -> list[Launch]:
+    graph, node = context.graph, context.graph.frontend_nodes[0]
     if graph.balance_argv is None:
         return []
-    argv, environment = graph.balance_argv, site.environment(node)
+    argv, environment = graph.balance_argv, context.environment(node)
     with problems.noted(f"{graph.place('balance')}: balance: "):
-        settings = _parse(site, BalanceSettings, argv, environment)
+        settings = _parse(context, BalanceSettings, argv, environment)
         for role, fewest in ("prefill", settings.min_prefill), ("decode", settings.min_decode):
             count = sum(group.replicas for group in graph.groups if group.role == role)
             if count < fewest:
                 raise BatonError(
                     f"min-{role} is {fewest}, but the graph has {count} {role} workers; add some"
                 )
-        return [_launch(site, "balancer", "balancer", "baton.balance", argv, node, environment)]
+        return [_launch(context, "balancer", "balancer", "baton.balance", argv, node, environment)]
     return []
 
 
 def _migration_argv(
-    site: Site, workers: Sequence[WorkerSettings], problems: Problems
+    context: PlanContext, workers: Sequence[WorkerSettings], problems: Problems
 ) -> tuple[str, ...]:
     """Older launch scripts give the limit to workers, but the frontend is what migrates."""
-    limits = {each.migration_limit for each in workers}
+    limits = {settings.migration_limit for settings in workers}
     flags = {f"--migration-limit={limit}" for limit in limits if limit is not None}
-    own = {flag for flag in site.graph.frontend_argv if flag.startswith("--migration-limit=")}
+    own = {flag for flag in context.graph.frontend_argv if flag.startswith("--migration-limit=")}
     if len(flags | own) > 1:
         problems.append(
-            f"{site.graph.place('frontend', 'migration-limit')}: migration-limit has more than one "
+            f"{context.graph.place('frontend', 'migration-limit')}: migration-limit has more than one "
             "value; set it once, under `frontend`"
         )
     return tuple(flags)
 
 
-def _keep_on_loopback(site: Site, hosts: Sequence[str], problems: Problems) -> None:
-    for host in (each for each in hosts if not ipaddress.ip_address(each).is_loopback):
+def _keep_on_loopback(context: PlanContext, hosts: Sequence[str], problems: Problems) -> None:
+    for host in (host for host in hosts if not ipaddress.ip_address(host).is_loopback):
         problems.append(
-            f"{site.graph.place('frontend', 'host')}: the frontend would listen on {host}, where "
+            f"{context.graph.place('frontend', 'host')}: the frontend would listen on {host}, where "
             "clients could go round the gateway's API key; set `host` under `gateway` instead"
         )
 
 
-def _sync_argv(site: Site, argv: Sequence[str], environment: Environment) -> tuple[str, ...]:
-    names = fields_set(FrontendSettings, argv, _environ(site, environment))
-    several = len(site.graph.frontend_nodes) > 1
+def _sync_argv(
+    context: PlanContext, argv: Sequence[str], environment: Environment
+) -> tuple[str, ...]:
+    names = fields_set(FrontendSettings, argv, _environ(context, environment))
+    several = len(context.graph.frontend_nodes) > 1
     return ("--router-replica-sync=true",) if several and "router_replica_sync" not in names else ()
 
 
-def _environ(site: Site, environment: Environment) -> Mapping[str, str]:
-    return {**site.environ, **environment.values}
+def _environ(context: PlanContext, environment: Environment) -> Mapping[str, str]:
+    return {**context.environ, **environment.values}
 
 
-def _parse(site: Site, cls: type[S], argv: Sequence[str], environment: Environment) -> S:
-    return parse(cls, argv, _environ(site, environment))
+def _parse(context: PlanContext, cls: type[S], argv: Sequence[str], environment: Environment) -> S:
+    return parse(cls, argv, _environ(context, environment))
 
 
 def _name(role: str, n: int, count: int) -> str:
@@ -134,7 +142,7 @@ def _name(role: str, n: int, count: int) -> str:
 
 
 def _launch(
-    site: Site,
+    context: PlanContext,
     name: str,
     role: str,
     module: str,
@@ -150,8 +158,8 @@ def _launch(
         env=environment.values,
         restart="on-failure",
         drain_seconds=0,
-        heartbeat_seconds=site.graph.heartbeat_seconds,
-        start_seconds=site.graph.start_seconds,
+        heartbeat_seconds=context.graph.heartbeat_seconds,
+        start_seconds=context.graph.start_seconds,
         group=role,
         nodes=(node,) if node else (),
         gpus=0,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from baton.errors import BatonError
-from baton.graph.plan.context import Environment, Site
+from baton.graph.plan.context import Environment, PlanContext
 from baton.graph.spec.graph import Group
 from baton.settings.engine_choice import EngineChoice, choose_engine
 from baton.settings.resolve import ResolvedWorker, resolve
@@ -18,37 +18,37 @@ _TRTLLM = EngineChoice("trtllm", "the graph calls for it")
 
 
 @dataclass(frozen=True)
-class GroupPlan:
+class GroupConfig:
     argv: tuple[str, ...]
     environment: Environment
     worker: ResolvedWorker
     gpus: int | None  # of one worker, on all its nodes. None: one, if there is one
 
 
-def plan_group(site: Site, group: Group, node: str | None) -> GroupPlan:
-    environment = site.environment(node).under(group.env, group.secrets)
-    environ = {**site.environ, **environment.values}
-    argv = (*site.model_argv(), f"--disaggregation-mode={group.role}", *group.argv)
+def resolve_group(context: PlanContext, group: Group, node: str | None) -> GroupConfig:
+    environment = context.environment(node).overridden_by(group.env, group.secrets)
+    environ = {**context.environ, **environment.values}
+    argv = (*context.model_argv(), f"--disaggregation-mode={group.role}", *group.argv)
     if group.gpus == 0 and "device" not in fields_set(WorkerSettings, argv, {}):
         argv += ("--device=cpu",)
-    argv += _encoder_argv(site, group, argv, environ)
+    argv += _encoder_argv(context, group, argv, environ)
     given = parse(WorkerSettings, argv, environ)
     names = fields_set(WorkerSettings, argv, environ)
-    *earlier, last = _engines(site, group, node, given, environ)
-    unseen = () if site.is_here(node) else _unseen_files(given)
+    *earlier, last = _engines(context, group, node, given, environ)
+    remote_files = () if context.is_here(node) else _remote_files(given)
 
-    def with_engine(engine: EngineChoice) -> GroupPlan:
+    def with_engine(engine: EngineChoice) -> GroupConfig:
         full = argv + _span_argv(group, engine)
-        worker = _resolve(full, environ, engine, unseen)
-        knows_ranks = "extra_engine_args" not in unseen
-        is_open = _ranks(worker) == 1 and "tensor_parallel_size" not in names
-        if group.gpus and group.gpus > 1 and is_open and knows_ranks:
+        worker = _resolve(full, environ, engine, remote_files)
+        knows_ranks = "extra_engine_args" not in remote_files
+        is_unset = _ranks(worker) == 1 and "tensor_parallel_size" not in names
+        if group.gpus and group.gpus > 1 and is_unset and knows_ranks:
             full += _parallel_argv(group.gpus, engine)
-            worker = _resolve(full, environ, engine, unseen)
+            worker = _resolve(full, environ, engine, remote_files)
         gpus = _gpus(group, worker) if knows_ranks or not group.gpus else group.gpus
         if group.nodes_per_worker > 1:
             full += _per_node_argv(group, worker, gpus)
-        return GroupPlan(full, environment, worker, gpus)
+        return GroupConfig(full, environment, worker, gpus)
 
     for engine in earlier:
         try:
@@ -59,49 +59,60 @@ def plan_group(site: Site, group: Group, node: str | None) -> GroupPlan:
 
 
 def _engines(
-    site: Site, group: Group, node: str | None, given: WorkerSettings, environ: Mapping[str, str]
+    context: PlanContext,
+    group: Group,
+    node: str | None,
+    given: WorkerSettings,
+    environ: Mapping[str, str],
 ) -> list[EngineChoice]:
     """The engines that the workers may turn out to run."""
-    if site.runs_here(node):
+    if context.runs_here(node):
         return [choose_engine(given, environ)]
     if given.engine == "trtllm":
         return [_TRTLLM]
     # One that asks for GPUs where there are none is told that, and not what its engine lacks.
-    asks = group.gpus or given.tensor_parallel_size * given.pipeline_parallel_size > 1
-    if given.engine == "builtin" or given.device == "cpu" or (site.gpus(node) == () and not asks):
+    wants_gpus = group.gpus or given.tensor_parallel_size * given.pipeline_parallel_size > 1
+    if (
+        given.engine == "builtin"
+        or given.device == "cpu"
+        or (context.gpus(node) == () and not wants_gpus)
+    ):
         return [_BUILTIN]
     return [_BUILTIN, _TRTLLM]
 
 
-def _unseen_files(given: WorkerSettings) -> tuple[str, ...]:
+def _remote_files(given: WorkerSettings) -> tuple[str, ...]:
     """The settings whose files only the worker's own node can be asked for."""
-    files = [each.name for each in settings_of(WorkerSettings) if each.must_exist]
+    files = [setting.name for setting in settings_of(WorkerSettings) if setting.must_exist]
     if given.extra_engine_args and not given.extra_engine_args.is_file():
         files.append("extra_engine_args")
     return tuple(files)
 
 
 def _resolve(
-    argv: Sequence[str], environ: Mapping[str, str], engine: EngineChoice, unseen: Sequence[str]
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    engine: EngineChoice,
+    remote_files: Sequence[str],
 ) -> ResolvedWorker:
-    left_out = [each for each in settings_of(WorkerSettings) if each.name in unseen]
-    flags = tuple(f"{flag}=" for each in left_out for flag in each.flags)
-    unset = {variable: "" for each in left_out for variable in each.env}
+    left_out = [setting for setting in settings_of(WorkerSettings) if setting.name in remote_files]
+    flags = tuple(f"{flag}=" for setting in left_out for flag in setting.flags)
+    unset = {variable: "" for setting in left_out for variable in setting.env}
     return resolve(
         [word for word in argv if not word.startswith(flags)], {**environ, **unset}, engine
     )
 
 
 def _encoder_argv(
-    site: Site, group: Group, argv: Sequence[str], environ: Mapping[str, str]
+    context: PlanContext, group: Group, argv: Sequence[str], environ: Mapping[str, str]
 ) -> tuple[str, ...]:
     """Point the workers of an encode group's model at it, and have them cut images as it does."""
     if group.role == "encode":
         return ()
     own = parse(WorkerSettings, argv, environ)
-    for other in (each for each in site.graph.groups if each.role == "encode"):
+    for other in (group for group in context.graph.groups if group.role == "encode"):
         try:
-            encoder = _encoder(site, other)
+            encoder = _encoder(context, other)
         except BatonError:
             continue  # that group reports it
         if encoder.served_model_name != (own.served_model_name or own.model):
@@ -114,9 +125,9 @@ def _encoder_argv(
     return ()
 
 
-def _encoder(site: Site, group: Group) -> ResolvedWorker:
+def _encoder(context: PlanContext, group: Group) -> ResolvedWorker:
     node = next(iter(group.nodes), None)
-    return plan_group(replace(site, dry=True), group, node).worker
+    return resolve_group(replace(context, dry_run=True), group, node).worker
 
 
 def _span_argv(group: Group, engine: EngineChoice) -> tuple[str, ...]:

@@ -36,7 +36,7 @@ def cpu_quotas(root: Path, membership: str) -> Iterator[int]:
     for line in membership.splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
-        for folder in (root / controllers / each for each in (group, *group.parents)):
+        for folder in (root / controllers / parent for parent in (group, *group.parents)):
             for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
                 with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
                     text = " ".join((folder / file).read_text() for file in files)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.graph.plan import front_launches
-from baton.graph.plan.conflicts import check_addresses, check_clashes
-from baton.graph.plan.context import Site
+from baton.graph.plan.conflicts import check_addresses, check_conflicts
+from baton.graph.plan.context import PlanContext
 from baton.graph.plan.hardware import Hardware
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.worker_launches import worker_launches
@@ -16,18 +16,18 @@ from baton.graph.spec.problems import Problems
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.schema.suggestions import suggestion
 
-__all__ = ["Launch", "Plan", "make_plan", "rescale"]
+__all__ = ["Launch", "LaunchPlan", "make_plan", "rescale"]
 
 
 @dataclass(frozen=True)
-class Plan:
-    site: Site
-    everywhere: tuple[Launch, ...]  # on all nodes
+class LaunchPlan:
+    context: PlanContext
+    launches: tuple[Launch, ...]  # on all nodes
     frontends: dict[str, FrontendSettings]  # by the name of the launch, on all nodes
 
     @property
     def graph(self) -> Graph:
-        return self.site.graph
+        return self.context.graph
 
     @property
     def name(self) -> str:
@@ -35,24 +35,24 @@ class Plan:
 
     @property
     def node(self) -> Node | None:
-        return self.site.node
+        return self.context.node
 
     @property
-    def launches(self) -> tuple[Launch, ...]:
+    def local_launches(self) -> tuple[Launch, ...]:
         """Those of `node`. Without one, all."""
         node = self.node
-        return tuple(each for each in self.everywhere if node is None or each.node == node.name)
+        return tuple(launch for launch in self.launches if node is None or launch.node == node.name)
 
     @property
     def frontend(self) -> FrontendSettings:
         """This node's first, or else the graph's."""
-        launches = (*self.launches, *self.everywhere)
-        return next(self.frontends[each.name] for each in launches if each.role == "frontend")
+        launches = (*self.local_launches, *self.launches)
+        return next(self.frontends[launch.name] for launch in launches if launch.role == "frontend")
 
     @property
     def workers(self) -> tuple[ResolvedWorker, ...]:
         """One for each replica, on all nodes."""
-        return tuple(each.worker for each in self.everywhere if each.worker)
+        return tuple(launch.worker for launch in self.launches if launch.worker)
 
 
 def make_plan(
@@ -63,50 +63,52 @@ def make_plan(
     model: str | None = None,
     port: int | None = None,
     node: str | None = None,
-    dry: bool = False,
-) -> Plan:
+    dry_run: bool = False,
+) -> LaunchPlan:
     """Raises for whatever a process would refuse. `model` and `port` overrule the graph's.
 
     `hardware` is that of `node` or, if the graph has no nodes, of its one machine. Every other
-    machine is planned from the graph alone. A `dry` plan probes no engine and needs no secret.
+    machine is planned from the graph alone. A dry run probes no engine and needs no secret.
     """
     if node is not None and node not in graph.nodes:
         hint = suggestion(node, graph.nodes) or "; it names none"
         raise BatonError(f"{graph.place('nodes')}: the graph has no node {node!r}{hint}")
-    site = Site(graph, hardware, dict(environ), graph.nodes[node] if node else None, model, dry)
-    site.model_argv()
+    context = PlanContext(
+        graph, hardware, dict(environ), graph.nodes[node] if node else None, model, dry_run
+    )
+    context.model_argv()
     problems = Problems()
-    site.check_gpus(problems)
-    check_addresses(site, problems)
+    context.check_gpus(problems)
+    check_addresses(context, problems)
     replicas = {group.name: range(group.replicas) for group in graph.groups}
-    workers = worker_launches(site, replicas, (), problems)
-    frontends = front_launches.frontend_launches(site, workers, port, problems)
+    workers = worker_launches(context, replicas, (), problems)
+    frontends = front_launches.frontend_launches(context, workers, port, problems)
     fronts = [launch for launch, _ in frontends]
-    gateways = front_launches.gateway_launches(site, fronts, problems)
-    launches = (*fronts, *workers, *gateways, *front_launches.balancer_launches(site, problems))
-    _check(site, launches, problems)
-    return Plan(site, launches, {launch.name: settings for launch, settings in frontends})
+    gateways = front_launches.gateway_launches(context, fronts, problems)
+    launches = (*fronts, *workers, *gateways, *front_launches.balancer_launches(context, problems))
+    _check(context, launches, problems)
+    return LaunchPlan(context, launches, {launch.name: settings for launch, settings in frontends})
 
 
-def rescale(plan: Plan, group: str, replicas: int) -> Plan:
+def rescale(plan: LaunchPlan, group: str, replicas: int) -> LaunchPlan:
     """The same plan with more or fewer workers in `group`. The launches that stay do not change."""
-    names = [each.name for each in plan.graph.groups]
+    names = [group.name for group in plan.graph.groups]
     if group not in names:
         raise BatonError(f"the graph has no group {group!r}{suggestion(group, names)}")
     if not 0 <= replicas <= MAX_REPLICAS:
         raise BatonError(f"a group has 0 to {MAX_REPLICAS} workers, not {replicas}")
-    own = [each.name for each in plan.everywhere if each.worker and each.group == group]
-    kept = [each for each in plan.everywhere if each.name not in own[replicas:]]
+    own = [launch.name for launch in plan.launches if launch.worker and launch.group == group]
+    kept = [launch for launch in plan.launches if launch.name not in own[replicas:]]
     problems, added = Problems(), list[Launch]()
     if replicas > len(own):
-        running = [each for each in kept if each.worker]
-        added = worker_launches(plan.site, {group: range(len(own), replicas)}, running, problems)
-    _check(plan.site, (*kept, *added), problems)
-    return replace(plan, everywhere=(*kept, *added))
+        running = [launch for launch in kept if launch.worker]
+        added = worker_launches(plan.context, {group: range(len(own), replicas)}, running, problems)
+    _check(plan.context, (*kept, *added), problems)
+    return replace(plan, launches=(*kept, *added))
 
 
-def _check(site: Site, launches: Sequence[Launch], problems: Problems) -> None:
-    check_clashes(site, launches, problems)
-    for launch in (each for each in launches if site.runs_here(each.node)):
+def _check(context: PlanContext, launches: Sequence[Launch], problems: Problems) -> None:
+    check_conflicts(context, launches, problems)
+    for launch in (launch for launch in launches if context.runs_here(launch.node)):
         problems += [secret.problem for secret in launch.secrets.values() if secret.problem]
     problems.raise_any()

@@ -11,16 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from baton.errors import BatonError
-from baton.graph.plan import mpi_rank as rank
-from baton.graph.plan.context import Site
+from baton.graph.plan import mpi_rank
+from baton.graph.plan.context import PlanContext
 from baton.graph.plan.launch import Launch
 from baton.graph.spec.graph import Group, Node
-from baton.graph.ssh.messages import forwarded
+from baton.graph.ssh.messages import forwarded_variables
 
 # The interpreter may need these before it can apply the rest.
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 # With those that the ssh launcher forwards, they are what the engine and its libraries read.
-_FOR_RANKS = (
+_RANK_PREFIXES = (
     *_SEARCH_PATHS,
     *("LD_PRELOAD", "LIBRARY_PATH", "CPATH", "XDG_CACHE_HOME", "HF_", "TRANSFORMERS_"),
     *("PYTHON", "TORCH", "PYTORCH_", "TRITON_", "FLASHINFER_", "OMP_", "CUDA_", "CUBLAS_"),
@@ -28,37 +28,39 @@ _FOR_RANKS = (
 )
 
 
-def under_mpirun(site: Site, group: Group, launch: Launch) -> Launch:
+def under_mpirun(context: PlanContext, group: Group, launch: Launch) -> Launch:
     """TensorRT-LLM's launcher runs the worker on rank 0, and an engine on every rank."""
-    nodes = [site.graph.nodes[name] for name in launch.nodes]
+    nodes = [context.graph.nodes[name] for name in launch.nodes]
     # Given its whole path, `mpirun` looks for its daemon in the same place on the other nodes.
-    mpirun = shutil.which("mpirun", path={**site.environ, **launch.env}.get("PATH", ""))
+    mpirun = shutil.which("mpirun", path={**context.environ, **launch.env}.get("PATH", ""))
     # Containers run as root, and a Slurm job of one task a node has fewer slots than GPUs.
     options = ("--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
-    first = _part(site, launch, 0, (sys.executable,))
+    first = _node_arguments(context, launch, 0, (sys.executable,))
     others: list[str] = []
     for index, node in enumerate(nodes[1:], 1):
         # The launcher is given a command on every rank, though it runs only that of rank 0.
-        others += (":", *_part(site, launch, index, _interpreter(node)), "true")
+        others += (":", *_node_arguments(context, launch, index, _interpreter(node)), "true")
     setups = {
-        f"{rank.SETUP_PREFIX}{index}": _setup(site, group, node, nodes).encode()
+        f"{mpi_rank.SETUP_PREFIX}{index}": _setup(context, group, node, nodes).encode()
         for index, node in enumerate(nodes)
     }
     wrapper = (mpirun or "mpirun", *options, *first)
     return replace(launch, wrapper=wrapper, wrapper_end=tuple(others), wrapper_env=setups)
 
 
-def _part(site: Site, launch: Launch, index: int, python: Sequence[str]) -> tuple[str, ...]:
+def _node_arguments(
+    context: PlanContext, launch: Launch, index: int, python: Sequence[str]
+) -> tuple[str, ...]:
     """The words that start the ranks of one node."""
     assert launch.gpus
     slots = launch.gpus // len(launch.nodes)
-    address = site.graph.nodes[launch.nodes[index]].address
-    variable = f"{rank.SETUP_PREFIX}{index}"
-    names = [name for name in _SEARCH_PATHS if name in site.environ or name in launch.env]
+    address = context.graph.nodes[launch.nodes[index]].address
+    variable = f"{mpi_rank.SETUP_PREFIX}{index}"
+    names = [name for name in _SEARCH_PATHS if name in context.environ or name in launch.env]
     return (
         *("-n", str(slots), "--host", f"{address}:{slots}"),
         *(word for name in (*names, variable) for word in ("-x", name)),
-        *(*python, "-P", "-m", rank.__name__, variable, "trtllm-llmapi-launch"),
+        *(*python, "-P", "-m", mpi_rank.__name__, variable, "trtllm-llmapi-launch"),
     )
 
 
@@ -68,28 +70,30 @@ def _interpreter(node: Node) -> tuple[str, ...]:
     return (node.python or sys.executable,)
 
 
-def _setup(site: Site, group: Group, node: Node, nodes: Sequence[Node]) -> rank.Setup:
+def _setup(
+    context: PlanContext, group: Group, node: Node, nodes: Sequence[Node]
+) -> mpi_rank.RankSetup:
     first = nodes[0]
-    environment = site.environment(node.name).under(group.env, group.secrets)
+    environment = context.environment(node.name).overridden_by(group.env, group.secrets)
     if node is first:
         # Its ranks inherit all that the worker is given, but `mpirun` reorders the search paths.
-        given = {**site.environ, **environment.values}
+        given = {**context.environ, **environment.values}
         paths = {name: given[name] for name in _SEARCH_PATHS if name in given}
-        return rank.Setup(node.name, node.address, paths, {})
+        return mpi_rank.RankSetup(node.name, node.address, paths, {})
     for secret in environment.secrets.values():
-        if secret.problem and site.runs_here(first.name) and secret in node.secrets.values():
+        if secret.problem and context.runs_here(first.name) and secret in node.secrets.values():
             raise BatonError(secret.problem)
     # Under Slurm every rank inherits the first node's variables, even those that are its alone.
-    undo = {name: (value, site.environ.get(name)) for name, value in first.env.items()}
-    default_devices = {} if site.environ.get("UCX_NET_DEVICES") else {"UCX_NET_DEVICES": ""}
-    variables = default_devices | _shared(site.environ) | environment.values
-    return rank.Setup(node.name, node.address, variables, undo, node.workdir)
+    undo = {name: (value, context.environ.get(name)) for name, value in first.env.items()}
+    default_devices = {} if context.environ.get("UCX_NET_DEVICES") else {"UCX_NET_DEVICES": ""}
+    variables = default_devices | _shared(context.environ) | environment.values
+    return mpi_rank.RankSetup(node.name, node.address, variables, undo, node.workdir)
 
 
 def _shared(environ: Mapping[str, str]) -> dict[str, str]:
     """The exported variables that hold for the ranks of every node."""
-    return forwarded(environ) | {
+    return forwarded_variables(environ) | {
         name: value
         for name, value in environ.items()
-        if name.startswith(_FOR_RANKS) and name != "CUDA_VISIBLE_DEVICES"
+        if name.startswith(_RANK_PREFIXES) and name != "CUDA_VISIBLE_DEVICES"
     }

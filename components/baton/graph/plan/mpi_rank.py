@@ -15,7 +15,7 @@ SETUP_PREFIX = "BATON_RANK_SETUP_"
 
 
 @dataclass(frozen=True)
-class Setup:
+class RankSetup:
     node: str
     address: str
     variables: dict[str, str]
@@ -28,15 +28,15 @@ class Setup:
 
 def _run() -> None:
     variable, *command = sys.argv[1:]
-    setup = Setup(**json.loads(os.environ[variable]))
+    setup = RankSetup(**json.loads(os.environ[variable]))
     try:
         environ = _environment(setup)
-        _become(command, environ, setup.workdir)
+        _exec(command, environ, setup.workdir)
     except BatonError as error:
         raise BatonError(f"{setup.node}: {error}") from None
 
 
-def _environment(setup: Setup) -> dict[str, str]:
+def _environment(setup: RankSetup) -> dict[str, str]:
     restored = {
         name: replaced
         for name, (value, replaced) in setup.undo.items()
@@ -54,7 +54,7 @@ def _environment(setup: Setup) -> dict[str, str]:
     return environ
 
 
-def _become(command: list[str], environ: dict[str, str], workdir: str | None) -> None:
+def _exec(command: list[str], environ: dict[str, str], workdir: str | None) -> None:
     try:
         os.chdir(Path(workdir or ".").expanduser())
     except OSError as error:

@@ -7,7 +7,7 @@ from baton.errors import BatonError
 
 
 @dataclass(frozen=True)
-class Demand:
+class GpuDemand:
     name: str
     count: int  # 0 for a worker on the CPU
     pinned: tuple[str, ...] | None = None  # the GPUs that its settings name
@@ -21,15 +21,15 @@ class Placement:
     share: float
 
 
-class ShortageError(BatonError):
+class GpuShortageError(BatonError):
     def __init__(self, name: str, message: str) -> None:
         super().__init__(message)
         self.name = name  # of the worker that goes without
 
 
-def place(demands: Sequence[Demand], gpus: Sequence[str]) -> list[Placement]:
+def place(demands: Sequence[GpuDemand], gpus: Sequence[str]) -> list[Placement]:
     """Spread workers over the least used GPUs. Those that must share one divide its memory."""
-    users: dict[str, list[Demand]] = {}
+    users: dict[str, list[GpuDemand]] = {}
     chosen: dict[str, tuple[str, ...]] = {}
     for demand in sorted(demands, key=lambda d: (d.pinned is None, d.share != 1, -d.count)):
         chosen[demand.name] = _choose(demand, gpus, users)
@@ -45,39 +45,41 @@ def place(demands: Sequence[Demand], gpus: Sequence[str]) -> list[Placement]:
     ]
 
 
-def _choose(demand: Demand, gpus: Sequence[str], users: dict[str, list[Demand]]) -> tuple[str, ...]:
+def _choose(
+    demand: GpuDemand, gpus: Sequence[str], users: dict[str, list[GpuDemand]]
+) -> tuple[str, ...]:
     offered = gpus if demand.pinned is None else demand.pinned
     needs = f"{demand.name} needs {demand.count} GPU{'s' * (demand.count != 1)}"
     if len(offered) < demand.count and (demand.required or (gpus and demand.pinned is None)):
         fix = "lower `gpus` or the parallel sizes, or run it on a node that has enough"
-        raise ShortageError(demand.name, f"{needs}, but there are {len(offered)}; {fix}")
+        raise GpuShortageError(demand.name, f"{needs}, but there are {len(offered)}; {fix}")
     if demand.pinned is not None:
         return demand.pinned
-    free = [gpu for gpu in gpus if _left(users.get(gpu, [])) > 0]
+    free = [gpu for gpu in gpus if _unclaimed_share(users.get(gpu, [])) > 0]
     if gpus and len(free) < demand.count:
-        raise ShortageError(
+        raise GpuShortageError(
             demand.name,
             f"{needs}, but other workers hold {len(gpus) - len(free)} of the {len(gpus)}; "
             "run fewer workers there, or give each a smaller `gpu-memory-share`",
         )
-    roomy = [gpu for gpu in free if _left(users.get(gpu, [])) >= (demand.share or 0)]
-    candidates = roomy if len(roomy) >= demand.count else free
+    fitting = [gpu for gpu in free if _unclaimed_share(users.get(gpu, [])) >= (demand.share or 0)]
+    candidates = fitting if len(fitting) >= demand.count else free
     return tuple(sorted(candidates, key=lambda gpu: len(users.get(gpu, ())))[: demand.count])
 
 
-def _left(sharers: Sequence[Demand]) -> float:
+def _unclaimed_share(sharers: Sequence[GpuDemand]) -> float:
     return round(1 - sum(demand.share or 0 for demand in sharers), 6)
 
 
-def _even_share(gpu: str, sharers: list[Demand]) -> float:
+def _even_share(gpu: str, sharers: list[GpuDemand]) -> float:
     """What each sharer gets that did not ask for a part of its own."""
-    left = _left(sharers)
+    unclaimed = _unclaimed_share(sharers)
     others = sum(demand.share is None for demand in sharers)
-    if left < 0 or (left == 0 and others):
+    if unclaimed < 0 or (unclaimed == 0 and others):
         names = ", ".join(demand.name for demand in sharers)
-        raise ShortageError(
+        raise GpuShortageError(
             sharers[-1].name,
             f"{names} share GPU {gpu}, but their gpu-memory-share is over 1 in all; "
             "lower it, or run fewer workers there",
         )
-    return left / max(others, 1)
+    return unclaimed / max(others, 1)

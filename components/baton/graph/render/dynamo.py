@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from baton.errors import BatonError
 from baton.graph.render.manifests import Manifest, manifest, to_yaml
-from baton.graph.render.pod_launches import PodPlan, place_of, plan_pods, stated_in
+from baton.graph.render.pod_launches import PodLaunches, fields_set_in, place_of, pod_launches
 from baton.graph.render.pods import SHARED_MEMORY, Pod, Pods
 from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import Rendering
@@ -22,7 +22,7 @@ _SHORTEST_GRAPH_NAME = 8  # the operator shortens a graph's name to fit, but no 
 # The operator quotes a word for its shell only if it has one of the first. The second are syntax.
 _QUOTED = re.compile(r"""[ \t\n'"\\{}\[\]`!]""")
 _SHELL_SYNTAX = re.compile(r"[;&|<>()]")
-_OF_THE_OPERATOR = ("namespace", "namespace_prefix", "endpoint", "discovery_backend")
+_SET_BY_OPERATOR = ("namespace", "namespace_prefix", "endpoint", "discovery_backend")
 # Kubernetes fills in the operator's namespace. It has no suffix, so it outlasts a rolling update.
 _ENCODERS = "dyn://$(DYN_NAMESPACE).encode.generate"
 
@@ -33,10 +33,10 @@ def render(graph: Graph, rdma: Rdma | None = None) -> Rendering:
             f"{graph.place('workers')}: a DynamoGraphDeployment has at most {_MAX_COMPONENTS - 1} "
             "groups beside its frontend; merge some, or use `--to kubernetes`"
         )
-    plan = plan_pods(replace(graph, discovery=Discovery()), {})
-    _check_settings(graph, plan)
-    pods = Pods(graph, plan, rdma)
-    _connect_encoders(pods, plan)
+    launches = pod_launches(replace(graph, discovery=Discovery()), {})
+    _check_settings(graph, launches)
+    pods = Pods(graph, launches, rdma)
+    _connect_encoders(pods, launches)
     components = [_component(pods.name, pod) for pod in (pods.frontend, *pods.workers)]
     spec = {"backendFramework": "trtllm", "components": components}
     deployment = manifest(
@@ -51,22 +51,23 @@ def _notes(graph: Graph) -> Iterator[str]:
         yield "The operator supplies discovery, so the graph's `discovery` is left out."
 
 
-def _check_settings(graph: Graph, plan: PodPlan) -> None:
-    for launch in (plan.frontend, *plan.workers.values()):
-        for name in (each for each in _OF_THE_OPERATOR if each in stated_in(launch)):
+def _check_settings(graph: Graph, launches: PodLaunches) -> None:
+    for launch in (launches.frontend, *launches.workers.values()):
+        for name in (name for name in _SET_BY_OPERATOR if name in fields_set_in(launch)):
             raise BatonError(
                 f"{place_of(graph, launch)}: the operator chooses `{name.replace('_', '-')}`; "
                 "remove it, or use `--to kubernetes`"
             )
 
 
-def _connect_encoders(pods: Pods, plan: PodPlan) -> None:
-    encoders = (each.worker for each in plan.workers.values() if each.role == "encode")
-    planned = {f"--encode-endpoint=dyn://{each.endpoint}" for each in encoders if each}
+def _connect_encoders(pods: Pods, launches: PodLaunches) -> None:
+    encoders = (launch.worker for launch in launches.workers.values() if launch.role == "encode")
+    encoder_flags = {f"--encode-endpoint=dyn://{worker.endpoint}" for worker in encoders if worker}
     for pod in pods.workers:
         main = pod.spec["containers"][0]
         main["args"] = [
-            f"--encode-endpoint={_ENCODERS}" if word in planned else word for word in main["args"]
+            f"--encode-endpoint={_ENCODERS}" if word in encoder_flags else word
+            for word in main["args"]
         ]
         if pod.group and pod.group.role == "encode":
             main["args"].append(f"--endpoint={_ENCODERS}")

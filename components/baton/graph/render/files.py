@@ -14,7 +14,7 @@ from baton.settings.schema.yaml_file import read_text
 
 FOLDER = "/etc/baton"
 
-_CARRIED = ("extra_engine_args", "custom_jinja_template")  # never a key or a certificate
+_INCLUDED = ("extra_engine_args", "custom_jinja_template")  # never a key or a certificate
 _CONFIG_MAP_BYTES = 2**20
 
 
@@ -24,14 +24,14 @@ class Files:
     def __init__(self, graph: str) -> None:
         self._graph = graph
         self._texts: dict[str, str] = {}
-        self.left_behind: list[str] = []
+        self.not_included: list[str] = []
         self.volume = {"name": "files", "configMap": {"name": f"{graph}-files"}}
         self.mount = {"name": "files", "mountPath": FOLDER, "readOnly": True}
 
-    def carry(self, cls: type, argv: Sequence[str]) -> tuple[str, ...]:
+    def with_mounted_paths(self, cls: type, argv: Sequence[str]) -> tuple[str, ...]:
         """The same flags, for a container with `mount`."""
-        by_flag = {flag: each for each in settings_of(cls) for flag in each.flags}
-        return tuple(self._word(by_flag.get(word.partition("=")[0]), word) for word in argv)
+        by_flag = {flag: setting for setting in settings_of(cls) for flag in setting.flags}
+        return tuple(self._rewrite(by_flag.get(word.partition("=")[0]), word) for word in argv)
 
     def are_read_by(self, argv: Sequence[str]) -> bool:
         return any(word.endswith(f"={FOLDER}/{name}") for word in argv for name in self._texts)
@@ -45,15 +45,15 @@ class Files:
         if self._texts:
             yield manifest("v1", "ConfigMap", f"{self._graph}-files", self._graph, data=self._texts)
 
-    def _word(self, setting: Setting | None, word: str) -> str:
+    def _rewrite(self, setting: Setting | None, word: str) -> str:
         flag, _, text = word.partition("=")
         if setting and setting.kind is dict and text.startswith("@"):
             return f"{flag}={json.dumps(setting.convert(text, flag))}"
         if not (setting and setting.kind is Path and text):
             return word
         path: Path = setting.convert(text, flag)
-        if setting.name not in _CARRIED or not os.path.isfile(path):  # noqa: PTH113
-            self.left_behind.append(word)
+        if setting.name not in _INCLUDED or not os.path.isfile(path):  # noqa: PTH113
+            self.not_included.append(word)
             return word
         content = read_text(path)
         name = f"{digest(content)}-{re.sub(r'[^A-Za-z0-9_.-]', '_', path.name)[-100:]}"

@@ -6,7 +6,7 @@ from baton.errors import BatonError
 from baton.graph.render.containers import container_ports, http_get, probes
 from baton.graph.render.manifests import Manifest, labels, manifest, to_yaml
 from baton.graph.render.names import label
-from baton.graph.render.pod_launches import plan_pods
+from baton.graph.render.pod_launches import pod_launches
 from baton.graph.render.pods import SHARED_MEMORY, Pod, Pods, add_volume
 from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import Rendering
@@ -19,7 +19,7 @@ _LOOPBACK = re.compile(r"(\w+://)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/?")
 
 
 def render(graph: Graph, rdma: Rdma | None = None) -> Rendering:
-    for group in (each for each in graph.groups if each.nodes_per_worker > 1):
+    for group in (group for group in graph.groups if group.nodes_per_worker > 1):
         raise BatonError(
             f"{graph.place('workers', group.name, 'nodes-per-worker')}: {group.name}: nothing in "
             "a plain cluster starts one worker across pods; use `--to dynamo` or `--to slurm`"
@@ -36,7 +36,7 @@ def render(graph: Graph, rdma: Rdma | None = None) -> Rendering:
     if nats:
         env["NATS_SERVER"] = _given(nats) or f"nats://{name}-nats:{_NATS_PORT}"
         servers += [_nats()] if nats.started else []
-    pods = Pods(graph, plan_pods(graph, env), rdma)
+    pods = Pods(graph, pod_launches(graph, env), rdma)
     for pod in pods.workers:
         volume = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": SHARED_MEMORY}}
         mount = {"name": "shm", "mountPath": "/dev/shm"}
@@ -101,7 +101,7 @@ def _service(graph: str, pod: Pod, port: str) -> Manifest:
 
 
 def _port_numbers(pod: Pod) -> dict[str, int]:
-    ports = (port for each in pod.spec["containers"] for port in each["ports"])
+    ports = (port for container in pod.spec["containers"] for port in container["ports"])
     return {port["name"]: port["containerPort"] for port in ports}
 
 

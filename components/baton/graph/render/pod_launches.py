@@ -9,10 +9,10 @@ from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
 from baton.graph.plan import front_launches
-from baton.graph.plan.context import Site
-from baton.graph.plan.group_config import plan_group
+from baton.graph.plan.context import PlanContext
+from baton.graph.plan.group_config import resolve_group
 from baton.graph.plan.launch import Launch
-from baton.graph.render.engines import engines_to_name, with_engine
+from baton.graph.render.engines import explicit_engines, with_engine
 from baton.graph.spec.graph import DEFAULT_KUBERNETES_SECRET, Graph, Group, Secret
 from baton.graph.spec.problems import Problems
 from baton.settings.schema.flags import fields_set, parse
@@ -24,17 +24,17 @@ CONTROL_PORT = 9091
 
 _LAST_PORT = 65535
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
-_OF_A_MACHINE = (_VISIBLE_GPUS, "BATON_STATE_DIR")
+_MACHINE_VARIABLES = (_VISIBLE_GPUS, "BATON_STATE_DIR")
 
 
 @dataclass(frozen=True)
-class PodPlan:
+class PodLaunches:
     frontend: Launch
     gateway: Launch | None
     workers: dict[str, Launch]  # by group
 
 
-def plan_pods(graph: Graph, shared_env: Mapping[str, str]) -> PodPlan:
+def pod_launches(graph: Graph, shared_env: Mapping[str, str]) -> PodLaunches:
     """`shared_env` tells workers and frontends where discovery is."""
     if graph.balance_argv is not None:
         raise BatonError(
@@ -48,30 +48,30 @@ def plan_pods(graph: Graph, shared_env: Mapping[str, str]) -> PodPlan:
         groups=tuple(_unplaced(graph, group) for group in graph.groups),
         env=graph.env | dict(shared_env),
     )
-    site, problems = Site(unplaced, None, {}), Problems()
+    context, problems = PlanContext(unplaced, None, {}), Problems()
     # A pod that is not on the CPU has a GPU, and its image is TensorRT-LLM's by default.
-    engines = engines_to_name(site, lambda _: True)
+    engines = explicit_engines(context, lambda _: True)
     groups = [with_engine(group, engines.get(group.name)) for group in unplaced.groups]
-    workers = {group.name: _worker(site, group) for group in groups}
-    frontends = front_launches.frontend_launches(site, list(workers.values()), None, problems)
+    workers = {group.name: _worker(context, group) for group in groups}
+    frontends = front_launches.frontend_launches(context, list(workers.values()), None, problems)
     problems.raise_any()
     frontend, gateway = frontends[0][0], None
     if graph.gateway_argv is None:
         frontend = _listening(frontend, FrontendSettings, _wildcard(frontend))
     else:
         frontend = _listening(frontend, FrontendSettings, "127.0.0.1")
-        gateways = front_launches.gateway_launches(site, [frontend], problems)
+        gateways = front_launches.gateway_launches(context, [frontend], problems)
         problems.raise_any()
         gateway = _listening(gateways[0], GatewaySettings, _wildcard(gateways[0]))
         gateway = _with_optional_secret(gateway, API_KEY_VARIABLE)
     for launch in (frontend, *workers.values()):
         _check_discovery(graph, launch)
-    return PodPlan(frontend, gateway, workers)
+    return PodLaunches(frontend, gateway, workers)
 
 
-def differences(graph: Graph) -> Iterator[str]:
+def unsupported_notes(graph: Graph) -> Iterator[str]:
     """What the graph asks for that pods do not do."""
-    for node in (each for each in graph.nodes.values() if each.env or each.secrets):
+    for node in (node for node in graph.nodes.values() if node.env or node.secrets):
         yield f"Kubernetes chooses the nodes, so the `env` of the node {node.name} is left out."
     for group in graph.groups:
         if group.restart == "never":
@@ -88,16 +88,18 @@ def place_of(graph: Graph, launch: Launch) -> str:
     return f"{place}: {launch.group}"
 
 
-def stated_in(launch: Launch) -> frozenset[str]:
+def fields_set_in(launch: Launch) -> frozenset[str]:
     """The settings that the graph gives a worker or a frontend."""
     return fields_set(
         WorkerSettings if launch.worker else FrontendSettings, launch.argv, launch.env
     )
 
 
-def without(cls: type, argv: Sequence[str], *names: str) -> tuple[str, ...]:
+def without_flags(cls: type, argv: Sequence[str], *names: str) -> tuple[str, ...]:
     """Less the flags of these settings."""
-    flags = {flag for each in settings_of(cls) if each.name in names for flag in each.flags}
+    flags = {
+        flag for setting in settings_of(cls) if setting.name in names for flag in setting.flags
+    }
     return tuple(word for word in argv if word.partition("=")[0] not in flags)
 
 
@@ -111,15 +113,17 @@ def _names_a_gpu(word: str) -> bool:
     return bool(re.fullmatch(r"--device=cuda:\d+", word))
 
 
-def _worker(site: Site, group: Group) -> Launch:
-    planned = plan_group(site, group, None)
-    settings = planned.worker.settings
-    env = {k: v for k, v in planned.environment.values.items() if k not in _OF_A_MACHINE}
+def _worker(context: PlanContext, group: Group) -> Launch:
+    config = resolve_group(context, group, None)
+    settings = config.worker.settings
+    env = {k: v for k, v in config.environment.values.items() if k not in _MACHINE_VARIABLES}
     if not env.get("DYN_SYSTEM_PORT", "").strip().isdecimal() or not int(env["DYN_SYSTEM_PORT"]):
         env["DYN_SYSTEM_PORT"] = str(SYSTEM_PORT)
     port = settings.control_port or CONTROL_PORT
     _check_ports(group, int(env["DYN_SYSTEM_PORT"]), port)
-    argv = without(WorkerSettings, planned.argv, "control_host", "control_port", "migration_limit")
+    argv = without_flags(
+        WorkerSettings, config.argv, "control_host", "control_port", "migration_limit"
+    )
     launch = Launch(
         name=group.name,
         role=group.role,
@@ -129,10 +133,10 @@ def _worker(site: Site, group: Group) -> Launch:
         restart=group.restart,
         drain_seconds=settings.drain_seconds,
         group=group.name,
-        gpus=1 if planned.gpus is None else planned.gpus,
+        gpus=1 if config.gpus is None else config.gpus,
         port=port,
-        worker=planned.worker,
-        secrets=planned.environment.secrets,
+        worker=config.worker,
+        secrets=config.environment.secrets,
     )
     return _with_optional_secret(launch, "HF_TOKEN")
 
@@ -162,12 +166,16 @@ def _wildcard(launch: Launch) -> str:
 
 def _listening(launch: Launch, cls: type, host: str) -> Launch:
     """The port is a flag too, since Dynamo's operator sets a variable for it."""
-    argv = (*without(cls, launch.argv, "host", "port"), f"--host={host}", f"--port={launch.port}")
+    argv = (
+        *without_flags(cls, launch.argv, "host", "port"),
+        f"--host={host}",
+        f"--port={launch.port}",
+    )
     return replace(launch, argv=argv, host=host)
 
 
 def _check_discovery(graph: Graph, launch: Launch) -> None:
-    if "discovery_backend" not in stated_in(launch):
+    if "discovery_backend" not in fields_set_in(launch):
         return
     worker = launch.worker
     settings = worker.settings if worker else parse(FrontendSettings, launch.argv, launch.env)

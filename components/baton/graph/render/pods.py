@@ -14,7 +14,7 @@ from baton.graph.render.containers import GPU_RESOURCE, container, http_get, loo
 from baton.graph.render.files import Files
 from baton.graph.render.manifests import Manifest
 from baton.graph.render.names import check_distinct, label
-from baton.graph.render.pod_launches import PodPlan, differences, without
+from baton.graph.render.pod_launches import PodLaunches, unsupported_notes, without_flags
 from baton.graph.render.rdma import Rdma
 from baton.graph.spec.graph import Graph, Group
 from baton.runtime.addresses import http_url
@@ -24,7 +24,7 @@ from baton.settings.worker import WorkerSettings
 SHARED_MEMORY = "8Gi"  # NCCL, MPI and UCX need more than a container's 64 MiB
 
 _EXIT_SECONDS = 10  # beyond the drain
-_UNLISTING_SECONDS = 5  # a Service sends connections to an ending pod for a moment longer
+_ENDPOINT_REMOVAL_SECONDS = 5  # a Service sends connections to an ending pod for a moment longer
 _TLS_FOLDER = "/etc/baton-tls"
 # NVIDIA's image exports its library paths in a file that only a shell reads. launch/Dockerfile
 # needs neither of these, but an image that a graph names may have been built in another way.
@@ -41,54 +41,62 @@ class Pod:
 
 
 class Pods:
-    def __init__(self, graph: Graph, plan: PodPlan, rdma: Rdma | None = None) -> None:
+    def __init__(self, graph: Graph, launches: PodLaunches, rdma: Rdma | None = None) -> None:
         check_distinct(graph)
         self._graph = graph
-        self._plan = plan
+        self._launches = launches
         self._rdma = rdma
         self.name = label(graph.name)
         self.files = Files(self.name)
         self.frontend = self._frontend()
-        self.workers = [self._worker(group, plan.workers[group.name]) for group in graph.groups]
+        self.workers = [self._worker(group, launches.workers[group.name]) for group in graph.groups]
 
     def notes(self) -> Iterator[str]:
-        yield from differences(self._graph)
-        for word in dict.fromkeys(self.files.left_behind):
+        yield from unsupported_notes(self._graph)
+        for word in dict.fromkeys(self.files.not_included):
             yield f"The file of {word} is not carried along: put it into the image, or mount it."
         if self._graph.image is None:
             yield (
                 f"The graph names no image, so this uses {self._image()}. Build it from "
                 "launch/Dockerfile, or name yours with `--set image=NAME`."
             )
-        plan = self._plan
+        launches = self._launches
         if any(map(self._names_trtllm_image, self._graph.groups)):
             yield (
                 "Workers with a GPU stop if TensorRT-LLM does not import. For an image without "
                 "it, give them `engine: builtin`."
             )
-        if not self._rdma and any(w.gpus and w.role == "prefill" for w in plan.workers.values()):
+        if not self._rdma and any(
+            launch.gpus and launch.role == "prefill" for launch in launches.workers.values()
+        ):
             yield "The KV cache moves between pods by TCP. For RDMA, add `--rdma RESOURCE`."
-        launches = [plan.frontend, *plan.workers.values(), *filter(None, [plan.gateway])]
-        needed = [each for one in launches for each in one.secrets.values() if not each.optional]
-        for name, key in dict.fromkeys((each.name, each.key) for each in needed):
+        everything = [
+            launches.frontend,
+            *launches.workers.values(),
+            *filter(None, [launches.gateway]),
+        ]
+        needed = [
+            secret for one in everything for secret in one.secrets.values() if not secret.optional
+        ]
+        for name, key in dict.fromkeys((secret.name, secret.key) for secret in needed):
             yield f"The pods need the key {key} of the Secret {name}."
-        secret = plan.gateway.secrets.get(API_KEY_VARIABLE) if plan.gateway else None
+        secret = launches.gateway.secrets.get(API_KEY_VARIABLE) if launches.gateway else None
         if secret and secret.optional:
             yield f"The gateway is open to all unless the Secret {secret.name} has {secret.key}."
-        if plan.gateway and _has_tls(plan.gateway):
+        if launches.gateway and _has_tls(launches.gateway):
             yield f"The gateway needs its certificate in the TLS Secret {self.name}-tls."
 
     def _image(self, group: Group | None = None) -> str:
-        on_cpu = not any(each.gpus for each in self._plan.workers.values())
+        on_cpu = not any(launch.gpus for launch in self._launches.workers.values())
         own = f"baton:{_version()}{'-cpu' if on_cpu else ''}"
         return (group and group.image) or self._graph.image or own
 
     def _names_trtllm_image(self, group: Group) -> bool:
-        worker = self._plan.workers[group.name].worker
+        worker = self._launches.workers[group.name].worker
         return bool(worker and worker.engine == "trtllm" and (group.image or self._graph.image))
 
     def _worker(self, group: Group, launch: Launch) -> Pod:
-        launch = replace(launch, argv=self.files.carry(WorkerSettings, launch.argv))
+        launch = replace(launch, argv=self.files.with_mounted_paths(WorkerSettings, launch.argv))
         needs_shell, spans = self._names_trtllm_image(group), group.nodes_per_worker > 1
         if needs_shell and spans:
             # The operator starts each rank by bash, but over ssh with only the pod's own `env`.
@@ -114,8 +122,8 @@ class Pods:
 
     def _frontend(self) -> Pod:
         """A gateway shares the pod, so that the frontend behind it can stay on loopback."""
-        launch, gateway = self._plan.frontend, self._plan.gateway
-        launch = replace(launch, argv=self.files.carry(FrontendSettings, launch.argv))
+        launch, gateway = self._launches.frontend, self._launches.gateway
+        launch = replace(launch, argv=self.files.with_mounted_paths(FrontendSettings, launch.argv))
         assert launch.host and launch.port
         if gateway:
             main = container("main", self._image(), launch, {"frontend": launch.port})
@@ -125,18 +133,18 @@ class Pods:
             live, ready = http_get("http", "/live"), http_get("http", self._ready_path())
         main |= probes(started=live, ready=ready, live=live)
         drain_seconds = max(launch.drain_seconds, gateway.drain_seconds if gateway else 0)
-        spec = _spec([main], _UNLISTING_SECONDS + drain_seconds)
+        spec = _spec([main], _ENDPOINT_REMOVAL_SECONDS + drain_seconds)
         if gateway:
             self._add_gateway(spec, gateway)
-        for each in spec["containers"]:
-            each["lifecycle"] = _pre_stop("sleep", str(_UNLISTING_SECONDS))
+        for pod_container in spec["containers"]:
+            pod_container["lifecycle"] = _pre_stop("sleep", str(_ENDPOINT_REMOVAL_SECONDS))
         return Pod("frontend", len(self._graph.frontend_nodes), spec)
 
     def _ready_path(self) -> str:
         """With several models, one that cannot serve must not take the others along."""
-        workers = [each.worker for each in self._plan.workers.values() if each.worker]
-        offered = [each for each in workers if each.settings.endpoint_types != "none"]
-        models = {each.served_model_name for each in offered}
+        workers = [launch.worker for launch in self._launches.workers.values() if launch.worker]
+        offered = [worker for worker in workers if worker.settings.endpoint_types != "none"]
+        models = {worker.served_model_name for worker in offered}
         # Dynamo drops one slash from the start of the name, which may be a path.
         return (
             f"/v1/models//{quote(models.pop(), safe='')}/ready" if len(models) == 1 else "/health"
@@ -144,7 +152,7 @@ class Pods:
 
     def _add_gateway(self, spec: Manifest, launch: Launch) -> None:
         if tls := _has_tls(launch):
-            argv = without(GatewaySettings, launch.argv, "tls_cert_path", "tls_key_path")
+            argv = without_flags(GatewaySettings, launch.argv, "tls_cert_path", "tls_key_path")
             paths = (
                 f"--tls-cert-path={_TLS_FOLDER}/tls.crt",
                 f"--tls-key-path={_TLS_FOLDER}/tls.key",

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
-from baton.graph.plan.launch_plan import Plan
-from baton.graph.render.engines import engines_to_name
+from baton.graph.plan.launch_plan import LaunchPlan
+from baton.graph.render.engines import explicit_engines
 from baton.graph.render.names import label
 from baton.graph.render.rendering import Rendering
 from baton.graph.spec.graph import Graph, Group
@@ -24,14 +24,14 @@ _WARNING_SECONDS = 60  # before the time limit
 _JOB = Path(__file__).with_name("job.sh")
 
 
-def render(plan: Plan, state_dir: Path | None) -> Rendering:
+def render(plan: LaunchPlan, state_dir: Path | None) -> Rendering:
     """`state_dir` gets a folder for each node."""
     graph, nodes = plan.graph, list(plan.graph.nodes.values())
     names = [node.name for node in nodes] or [""]
     own_python = '"${BATON_PYTHON:-$python}"'
     pythons = [_path(node.python) if node.python else own_python for node in nodes]
     workdirs = [_path(node.workdir) if node.workdir else '"$PWD"' for node in nodes]
-    engines = engines_to_name(plan.site, lambda group: _finds_trtllm(plan, group))
+    engines = explicit_engines(plan.context, lambda group: _finds_trtllm(plan, group))
     sets = [f"workers.{name}.args.engine={engine}" for name, engine in engines.items()]
     text = parse_graph(
         graph.text, graph.path, graph.secret_values, sets + _absolute_paths(graph)
@@ -59,7 +59,7 @@ def render(plan: Plan, state_dir: Path | None) -> Rendering:
     return Rendering("\n".join(lines), list(_notes(plan)))
 
 
-def _options(plan: Plan) -> Iterator[str]:
+def _options(plan: LaunchPlan) -> Iterator[str]:
     yield f"--job-name={label(plan.name)}"
     yield f"--nodes={len(plan.graph.nodes) or 1}"
     yield "--exclusive"
@@ -69,23 +69,23 @@ def _options(plan: Plan) -> Iterator[str]:
     yield f"--signal=B:USR1@{_WARNING_SECONDS}"
 
 
-def _gpus_per_host(plan: Plan) -> int:
+def _gpus_per_host(plan: LaunchPlan) -> int:
     """An allocation has as many on each, so the node that needs most decides."""
 
     def needed(name: str | None) -> int:
         if name and (stated := plan.graph.nodes[name].gpus) is not None:
             return stated
-        there = [each for each in plan.everywhere if name is None or name in each.nodes]
-        count = sum((each.gpus or 0) // max(len(each.nodes), 1) for each in there)
-        return count + (count > 0 and any(each.gpus is None for each in there))
+        there = [launch for launch in plan.launches if name is None or name in launch.nodes]
+        count = sum((launch.gpus or 0) // max(len(launch.nodes), 1) for launch in there)
+        return count + (count > 0 and any(launch.gpus is None for launch in there))
 
     return max(map(needed, plan.graph.nodes or (None,)))
 
 
-def _finds_trtllm(plan: Plan, group: Group) -> bool:
+def _finds_trtllm(plan: LaunchPlan, group: Group) -> bool:
     """Only of this interpreter is it known what it has installed."""
     nodes = [plan.graph.nodes[name] for name in group.nodes]
-    has_gpu = all(plan.site.gpus(name) != () for name in group.nodes or (None,))
+    has_gpu = all(plan.context.gpus(name) != () for name in group.nodes or (None,))
     if not (has_gpu and _gpus_per_host(plan)) or any(node.python for node in nodes):
         return False
     return importlib.util.find_spec("tensorrt_llm") is not None
@@ -109,16 +109,16 @@ def _absolute_paths(graph: Graph) -> list[str]:
 
 
 def _paths(section: str, cls: type, argv: Sequence[str]) -> list[str]:
-    flags = {flag for each in settings_of(cls) if each.kind is Path for flag in each.flags}
+    flags = {flag for setting in settings_of(cls) if setting.kind is Path for flag in setting.flags}
     return [f"{section}.{word[2:]}" for word in argv if word.partition("=")[0] in flags]
 
 
-def _needed_secrets(plan: Plan) -> list[str]:
-    secrets = (each for launch in plan.everywhere for each in launch.secrets.values())
-    return list(dict.fromkeys(each.variable for each in secrets if not each.optional))
+def _needed_secrets(plan: LaunchPlan) -> list[str]:
+    secrets = (secret for launch in plan.launches for secret in launch.secrets.values())
+    return list(dict.fromkeys(secret.variable for secret in secrets if not secret.optional))
 
 
-def _state_dirs(plan: Plan, first_node: str, given: Path | None) -> Iterator[str]:
+def _state_dirs(plan: LaunchPlan, first_node: str, given: Path | None) -> Iterator[str]:
     """`baton down` is always told which, so that it cannot take another graph for this one."""
     yield f"state_dirs={shlex.quote(str(given.absolute()) if given else '')}"
     if given:
@@ -136,21 +136,23 @@ def _array(name: str, words: Iterable[str]) -> str:
     return f"{name}=({' '.join(words)})"
 
 
-def _notes(plan: Plan) -> Iterator[str]:
+def _notes(plan: LaunchPlan) -> Iterator[str]:
     if names := _needed_secrets(plan):
         yield f"The script holds no secret: export {', '.join(names)} before `sbatch`."
-    if not _gpus_per_host(plan) and any(each.gpus is None for each in plan.everywhere):
+    if not _gpus_per_host(plan) and any(launch.gpus is None for launch in plan.launches):
         yield (
             "The graph states no GPUs. To ask Slurm for some, give its groups `gpus`, or add "
             "`--gres=gpu:N` to `sbatch`."
         )
-    if any((launch.gpus or 0) > 1 for launch in plan.everywhere):
+    if any((launch.gpus or 0) > 1 for launch in plan.launches):
         yield (
             "A plain `scancel` ends a worker's MPI ranks before it has drained. Stop the job with "
             "`scancel --batch --signal=USR1`."
         )
     role = "frontend" if plan.graph.gateway_argv is None else "gateway"
-    if all(is_loopback(each.host) for each in plan.everywhere if each.role == role and each.host):
+    if all(
+        is_loopback(launch.host) for launch in plan.launches if launch.role == role and launch.host
+    ):
         yield (
             f"The {role} listens on its host's loopback. For clients on other machines, add "
             f"`--set {role}.host=0.0.0.0`."

@@ -15,7 +15,7 @@ import msgspec
 from baton.contract.background import start_thread
 from baton.errors import BatonError
 from baton.graph.spec.graph import Node
-from baton.graph.ssh.messages import Line, Order, Report
+from baton.graph.ssh.messages import Line, Report, StartRequest
 from baton.graph.supervisor.console import SUPERVISOR
 from baton.runtime.binding import interface_of, ip_of
 from baton.runtime.lifecycle import ERROR_PREFIX
@@ -48,14 +48,18 @@ def command_for(node: Node, silence_seconds: float) -> list[str]:
 
 class Connection:
     def __init__(
-        self, node: Node, order: Order, environ: Mapping[str, str], take: Callable[[Report], None]
+        self,
+        node: Node,
+        request: StartRequest,
+        environ: Mapping[str, str],
+        on_report: Callable[[Report], None],
     ) -> None:
         self.name = node.name
-        self._take = take
+        self._on_report = on_report
         self._last_error = ""
         self._failure: str | None = None
-        self._outbox: queue.Queue[bytes] = queue.Queue()
-        command = command_for(node, order.silence_seconds)
+        self._input: queue.Queue[bytes] = queue.Queue()
+        command = command_for(node, request.silence_seconds)
         try:
             self._process = subprocess.Popen(
                 command,
@@ -68,15 +72,15 @@ class Connection:
         except OSError as error:
             raise BatonError(f"{node.name}: cannot run {command[0]}: {error.strerror}") from None
         # Threads, so that neither a busy launcher nor a stalled link holds up the other.
-        self.send(order.encode())
-        start_thread("ssh-input", lambda: self._write(order.silence_seconds / _BEATS), self._fail)
+        self.send(request.encode())
+        start_thread("ssh-input", lambda: self._write(request.silence_seconds / _BEATS), self._fail)
         self._readers = [
             start_thread("ssh-reports", self._read_reports, self._fail),
             start_thread("ssh-errors", self._read_errors, self._fail),
         ]
 
     def send(self, data: bytes) -> None:
-        self._outbox.put(data)
+        self._input.put(data)
 
     def wait(self) -> str | None:
         """Block until the node has ended. Return why, unless it was stopped in order."""
@@ -106,7 +110,7 @@ class Connection:
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:  # `wait` says why
             while self._process.returncode is None:
                 try:
-                    pipe.write(self._outbox.get(timeout=beat_seconds))
+                    pipe.write(self._input.get(timeout=beat_seconds))
                 except queue.Empty:
                     pipe.write(b"\n")
                 pipe.flush()
@@ -114,15 +118,15 @@ class Connection:
     def _read_reports(self) -> None:
         for line in self._process.stdout or ():
             try:
-                self._take(msgspec.convert(json.loads(line), Report))
+                self._on_report(msgspec.convert(json.loads(line), Report))
             except (ValueError, msgspec.ValidationError):  # such as a greeting of the node's shell
-                self._take(Line(SUPERVISOR, line.decode(errors="replace").rstrip()))
+                self._on_report(Line(SUPERVISOR, line.decode(errors="replace").rstrip()))
 
     def _read_errors(self) -> None:
         for line in self._process.stderr or ():
             if text := line.decode(errors="replace").rstrip():
                 self._last_error = text.removeprefix(ERROR_PREFIX)
-                self._take(Line(SUPERVISOR, text))
+                self._on_report(Line(SUPERVISOR, text))
 
 
 def _is_this_machine(node: Node) -> bool:

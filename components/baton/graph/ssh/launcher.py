@@ -10,14 +10,22 @@ from pathlib import Path
 
 from baton.contract.background import Tasks
 from baton.errors import BatonError
-from baton.graph.control import process_table as roster
-from baton.graph.control.nodes import Peer, PeerList, write_peers
-from baton.graph.plan.launch_plan import Plan
+from baton.graph.control import process_table
+from baton.graph.control.nodes import KnownNodes, NodeStatus, write_known_nodes
+from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.ssh.connection import Connection
-from baton.graph.ssh.messages import KILL, STOP, Line, Order, Report, Status, forwarded
-from baton.graph.supervisor.announcement import announcement
+from baton.graph.ssh.messages import (
+    KILL,
+    STOP,
+    Line,
+    Report,
+    StartRequest,
+    Status,
+    forwarded_variables,
+)
+from baton.graph.supervisor.announcement import ready_message
 from baton.graph.supervisor.console import SUPERVISOR, Console
-from baton.graph.supervisor.prometheus_targets import TargetFile
+from baton.graph.supervisor.prometheus_targets import PrometheusTargets
 from baton.graph.supervisor.shutdown import STOP_ORDER, StopSignals
 from baton.runtime.control import TOKEN_VARIABLE, control_token
 from baton.runtime.lifecycle import first_of, in_thread
@@ -28,19 +36,19 @@ _STAGE_SECONDS = 10  # beyond the drain time of the processes that stop together
 
 
 def launch_graph(
-    plan: Plan, state_dir: StateDir, targets_path: Path | None, silence_seconds: float
+    plan: LaunchPlan, state_dir: StateDir, targets_path: Path | None, silence_seconds: float
 ) -> None:
     """Return once every node has stopped. Raise `BatonError` if one failed or was lost."""
     graph = plan.graph
-    claim = roster.claim(state_dir)
-    targets = TargetFile(plan.name, state_dir, targets_path)
-    names = [launch.name for launch in plan.everywhere] + [f"{SUPERVISOR}@{n}" for n in graph.nodes]
+    lock = process_table.lock_state_dir(state_dir)
+    targets = PrometheusTargets(plan.name, state_dir, targets_path)
+    names = [launch.name for launch in plan.launches] + [f"{SUPERVISOR}@{n}" for n in graph.nodes]
     console = Console(names, plan.frontend.log_json)
     console.log(f"Starting the graph {plan.name} on {', '.join(graph.nodes)}")
-    variables = forwarded(os.environ) | graph.secret_values
+    variables = forwarded_variables(os.environ) | graph.secret_values
     variables[TOKEN_VARIABLE] = control_token(state_dir)
-    orders = [
-        Order(
+    requests = [
+        StartRequest(
             node=node.name,
             graph_text=graph.text,
             graph_path=str(graph.path.absolute()),
@@ -51,32 +59,39 @@ def launch_graph(
         )
         for node in graph.nodes.values()
     ]
-    asyncio.run(_Launcher(plan, state_dir, console).run(orders, targets, claim))
+    asyncio.run(_Launcher(plan, state_dir, console).run(requests, targets, lock))
 
 
 class _Launcher:
-    def __init__(self, plan: Plan, state_dir: StateDir, console: Console) -> None:
+    def __init__(self, plan: LaunchPlan, state_dir: StateDir, console: Console) -> None:
         self._plan = plan
         self._state_dir = state_dir
         self._console = console
-        self._peers: dict[str, Peer] = {}
+        self._statuses: dict[str, NodeStatus] = {}
         self._waiting = set(plan.graph.nodes)
         self._failures: list[str] = []
 
-    async def run(self, orders: list[Order], targets: TargetFile, claim: roster.Claim) -> None:
+    async def run(
+        self,
+        requests: list[StartRequest],
+        targets: PrometheusTargets,
+        lock: process_table.StateDirLock,
+    ) -> None:
         signals, connections = StopSignals(), []
         tasks = Tasks(lambda error: self._failures.append(f"the launcher failed: {error!r}"))
         try:
-            for order in orders:
-                node = self._plan.graph.nodes[order.node]
-                connections.append(Connection(node, order, os.environ, self._taker(node.name)))
+            for request in requests:
+                node = self._plan.graph.nodes[request.node]
+                connections.append(
+                    Connection(node, request, os.environ, self._report_handler(node.name))
+                )
             ends = [tasks.spawn(self._until_ended(connection)) for connection in connections]
             one_ends = asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            stops = (signals.first.wait(), signals.down.wait(), claim.until_lost())
+            stops = (signals.first.wait(), signals.down.wait(), lock.until_lost())
             await first_of(*stops, one_ends, targets.keep_current())
-            if claim.problem:
-                self._console.log(f"The graph cannot go on: {claim.problem}")
-                self._failures.insert(0, f"the graph cannot serve any longer: {claim.problem}")
+            if lock.problem:
+                self._console.log(f"The graph cannot go on: {lock.problem}")
+                self._failures.insert(0, f"the graph cannot serve any longer: {lock.problem}")
             self._waiting.add("")  # no ready line from here on
             self._console.log("Stopping every node. Press Ctrl-C to stop at once.")
             for connection in connections:
@@ -100,35 +115,39 @@ class _Launcher:
         if failure := await in_thread(connection.wait):
             self._failures.append(failure)
 
-    def _taker(self, node: str) -> Callable[[Report], None]:
+    def _report_handler(self, node: str) -> Callable[[Report], None]:
         """For a connection's threads."""
         loop = asyncio.get_running_loop()
 
-        def take(report: Report) -> None:
+        def handle(report: Report) -> None:
             if isinstance(report, Line):
                 name = f"{SUPERVISOR}@{node}" if report.name == SUPERVISOR else report.name
                 self._console.log(report.text, name)
                 return
             with contextlib.suppress(RuntimeError):  # the loop has ended
-                loop.call_soon_threadsafe(functools.partial(self._note, node, report))
+                loop.call_soon_threadsafe(functools.partial(self._on_report, node, report))
 
-        return take
+        return handle
 
-    def _note(self, node: str, report: Report) -> None:
+    def _on_report(self, node: str, report: Report) -> None:
         if isinstance(report, Status):
-            self._peers[node] = report.peer
-            peers = [self._peers[name] for name in self._plan.graph.nodes if name in self._peers]
-            write_peers(self._state_dir, PeerList(os.getpid(), None, report.cluster, peers))
+            self._statuses[node] = report.node
+            statuses = [
+                self._statuses[name] for name in self._plan.graph.nodes if name in self._statuses
+            ]
+            write_known_nodes(
+                self._state_dir, KnownNodes(os.getpid(), None, report.cluster, statuses)
+            )
         elif node in self._waiting:
             self._waiting.remove(node)
             if not self._waiting:
-                self._console.show(announcement(self._plan))
+                self._console.show(ready_message(self._plan))
 
 
-def _stop_seconds(plan: Plan) -> int:
+def _stop_seconds(plan: LaunchPlan) -> int:
     """The longest that an orderly stop can take."""
     stages = (
-        [launch.drain_seconds for launch in plan.everywhere if launch.role in roles]
+        [launch.drain_seconds for launch in plan.launches if launch.role in roles]
         for roles in STOP_ORDER
     )
     return sum(math.ceil(max(drains, default=0)) + _STAGE_SECONDS for drains in stages)

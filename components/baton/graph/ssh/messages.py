@@ -1,7 +1,7 @@
 """What a launcher and a node tell each other, a line at a time.
 
-The node's input is an order, which so passes no shell and no command line. Empty lines follow as
-heartbeats, and then STOP or KILL. Its output is reports.
+The node's input is a start request, so that passes through no shell or command line. Empty lines
+follow as heartbeats, and then STOP or KILL. Its output is reports.
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import Self
 import msgspec
 
 from baton.errors import BatonError
-from baton.graph.control.nodes import Peer
+from baton.graph.control.nodes import NodeStatus
 from baton.runtime.binding import HOST_VARIABLES
 from baton.runtime.state import STATE_DIR_VARIABLE
 
@@ -31,7 +31,7 @@ _FORWARDED = (
     "TRTLLM_",
     "UCX_",
 )
-_OF_ONE_MACHINE = (
+_MACHINE_VARIABLES = (
     *HOST_VARIABLES,
     STATE_DIR_VARIABLE,
     "UCX_NET_DEVICES",
@@ -41,7 +41,7 @@ _OF_ONE_MACHINE = (
 
 
 @dataclass(frozen=True)
-class Order:
+class StartRequest:
     node: str
     graph_text: str
     graph_path: str  # relative paths in the graph begin beside it
@@ -72,7 +72,7 @@ class Line(msgspec.Struct, tag=True):
 
 class Status(msgspec.Struct, tag=True):
     cluster: str
-    peer: Peer
+    node: NodeStatus = msgspec.field(name="peer")
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -82,9 +82,9 @@ class Ready(msgspec.Struct, tag=True):
 Report = Line | Status | Ready
 
 
-def forwarded(environ: Mapping[str, str]) -> dict[str, str]:
+def forwarded_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environ.items()
-        if name.startswith(_FORWARDED) and name not in _OF_ONE_MACHINE
+        if name.startswith(_FORWARDED) and name not in _MACHINE_VARIABLES
     }

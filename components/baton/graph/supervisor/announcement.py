@@ -3,13 +3,13 @@
 import json
 import shlex
 
-from baton.graph.plan.launch_plan import Plan
-from baton.graph.supervisor.readiness import ANSWERING_ROLES, example_request
+from baton.graph.plan.launch_plan import LaunchPlan
+from baton.graph.supervisor.readiness import DECODING_ROLES, example_request
 from baton.runtime.addresses import http_url, reachable
 
 
-def announcement(plan: Plan) -> str:
-    ours_first = (*plan.launches, *plan.everywhere) if plan.node else plan.everywhere
+def ready_message(plan: LaunchPlan) -> str:
+    ours_first = (*plan.local_launches, *plan.launches) if plan.node else plan.launches
     frontend = next(launch for launch in ours_first if launch.role == "frontend")
     settings = plan.frontends[frontend.name]
     text = f"\nBaton is ready at {http_url(settings.host, settings.port)}\n"
@@ -21,7 +21,7 @@ def announcement(plan: Plan) -> str:
         if any(flag.startswith("--tls-cert-path=") for flag in gateway.argv):
             url = url.replace("http:", "https:", 1)
         text += f"The gateway is at {url}\n"
-    if worker := next((each for each in plan.workers if each.role in ANSWERING_ROLES), None):
+    if worker := next((worker for worker in plan.workers if worker.role in DECODING_ROLES), None):
         path, body = example_request(worker)
         text += (
             f"\n  curl {shlex.quote(http_url(reachable(settings.host), settings.port) + path)}"

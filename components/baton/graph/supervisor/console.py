@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 
 from baton.runtime.logs import as_json_line
-from baton.runtime.output import Output
+from baton.runtime.output import NonBlockingWriter
 
 SUPERVISOR = "baton"
 
@@ -31,7 +31,9 @@ class Console:
         self._width = max(map(len, names))
         self._is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         self._colours = dict(zip(names, itertools.cycle(_COLOURS)))
-        self._output = Output(sys.stdout.fileno(), lambda text: _encode(self._format(text)))
+        self._output = NonBlockingWriter(
+            sys.stdout.fileno(), lambda text: _encode(self._format(text))
+        )
         logging.lastResort = _LogHandler(self)  # asyncio's own errors would wait for stderr
 
     def log(self, text: str, name: str = SUPERVISOR) -> None:
@@ -39,9 +41,9 @@ class Console:
 
     def show(self, text: str) -> None:
         """For what a script may be waiting for, which is never dropped to make room."""
-        self._keep(as_json_line(text.strip(), SUPERVISOR) if self._as_json else text)
+        self._write_undroppable(as_json_line(text.strip(), SUPERVISOR) if self._as_json else text)
 
-    def _keep(self, line: str) -> None:
+    def _write_undroppable(self, line: str) -> None:
         self._output.write(_encode(line), droppable=False)
 
     def _format(self, text: str, name: str = SUPERVISOR) -> str:
@@ -87,8 +89,8 @@ class LineSplitter:
     def _is_due(self, line: str) -> bool:
         if not _PROGRESS_BAR.search(line):
             return True
-        is_news = "100%|" in line and "100%|" not in self._progress
-        if not is_news and time.monotonic() - self._progress_at < _PROGRESS_SECONDS:
+        is_first_complete = "100%|" in line and "100%|" not in self._progress
+        if not is_first_complete and time.monotonic() - self._progress_at < _PROGRESS_SECONDS:
             return False
         self._progress, self._progress_at = line, time.monotonic()
         return True

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from baton.errors import BatonError
-from baton.graph.plan.launch_plan import Launch, Plan
+from baton.graph.plan.launch_plan import Launch, LaunchPlan
 from baton.graph.spec.graph import Server
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.service import Service
@@ -21,7 +21,7 @@ from baton.runtime.state import StateDir
 
 _PROGRAMS = {"etcd": ("etcd", "etcd-server"), "nats": ("nats-server", "nats-server")}
 _NATS_PORT = 4222
-_PROGRESS_LOOKS, _LOOK_SECONDS = 100, 0.1
+_PROGRESS_POLLS, _POLL_SECONDS = 100, 0.1
 
 
 class Program(NamedTuple):
@@ -50,15 +50,15 @@ class ServerService(Service):
         return await accepts(self.launch.host, self.launch.port)
 
 
-def own_address(plan: Plan) -> str:
+def own_address(plan: LaunchPlan) -> str:
     return ip_of(plan.node.address) if plan.node else "127.0.0.1"
 
 
-def runs_here(plan: Plan, server: Server | None) -> bool:
+def runs_here(plan: LaunchPlan, server: Server | None) -> bool:
     return bool(server and server.started and server.node == (plan.node and plan.node.name))
 
 
-def cluster_variables(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
+def cluster_variables(plan: LaunchPlan, environ: Mapping[str, str]) -> dict[str, str]:
     """The environment for this node's processes. The user's own addresses to bind win."""
     discovery, defaults, fixed = plan.graph.discovery, {}, {}
     if discovery.etcd:
@@ -78,7 +78,7 @@ def cluster_variables(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
     return defaults | given | fixed
 
 
-def start_events(plan: Plan, environ: Mapping[str, str]) -> None:
+def start_events(plan: LaunchPlan, environ: Mapping[str, str]) -> None:
     """Without a broker, each of Dynamo's publishers would listen on every interface."""
     discovery = plan.graph.discovery
     if not (plan.node or runs_here(plan, discovery.etcd)):
@@ -93,7 +93,7 @@ def start_events(plan: Plan, environ: Mapping[str, str]) -> None:
         start_cluster_broker(addresses)
 
 
-def programs(plan: Plan, state_dir: StateDir) -> Iterator[Program]:
+def programs(plan: LaunchPlan, state_dir: StateDir) -> Iterator[Program]:
     etcd, nats = plan.graph.discovery.etcd, plan.graph.discovery.nats
     host = own_address(plan)
     if etcd and runs_here(plan, etcd):
@@ -117,14 +117,14 @@ def programs(plan: Plan, state_dir: StateDir) -> Iterator[Program]:
         yield _program(plan, "nats", nats, {"addr": host, "port": nats.port})
 
 
-async def until_nats_listens(plan: Plan, console: Console) -> None:
+async def until_nats_listens(plan: LaunchPlan, console: Console) -> None:
     urls = plan.graph.discovery.nats.urls if plan.graph.discovery.nats else ()
     servers = [(url.hostname or "", url.port or _NATS_PORT) for url in map(urlsplit, urls)]
-    looks = 0
+    polls = 0
     while servers and not any([await accepts(*server) for server in servers]):
-        if (looks := looks + 1) % _PROGRESS_LOOKS == 0:
+        if (polls := polls + 1) % _PROGRESS_POLLS == 0:
             console.log(f"Waiting for NATS at {host_and_port(*servers[0])}")
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def find_program(role: str) -> str:
@@ -139,7 +139,7 @@ def find_program(role: str) -> str:
     return path
 
 
-def _program(plan: Plan, role: str, server: Server, flags: Mapping[str, object]) -> Program:
+def _program(plan: LaunchPlan, role: str, server: Server, flags: Mapping[str, object]) -> Program:
     host = own_address(plan)
     check_free(host, server.port, f"discovery.{role}.port")
     argv = tuple(f"--{flag}={value}" for flag, value in flags.items())
@@ -150,7 +150,7 @@ def _program(plan: Plan, role: str, server: Server, flags: Mapping[str, object])
     return Program(replace(launch, start_seconds=plan.graph.start_seconds), find_program(role))
 
 
-def _broker_addresses(plan: Plan) -> tuple[str, str]:
+def _broker_addresses(plan: LaunchPlan) -> tuple[str, str]:
     discovery = plan.graph.discovery
     node = discovery.events_node
     host = ip_of(plan.graph.nodes[node].address) if node else "127.0.0.1"
@@ -158,7 +158,7 @@ def _broker_addresses(plan: Plan) -> tuple[str, str]:
     return f"tcp://{host_and_port(host, port)}", f"tcp://{host_and_port(host, port + 1)}"
 
 
-def _check_not_hidden(plan: Plan) -> None:
+def _check_not_hidden(plan: LaunchPlan) -> None:
     """Debian, for one, resolves a machine's own name to 127.0.1.1."""
     if plan.node and is_loopback(ip := own_address(plan)):
         for other in plan.graph.nodes.values():

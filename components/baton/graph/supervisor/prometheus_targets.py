@@ -12,10 +12,10 @@ from baton.graph.control.process_table import processes
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
-class TargetFile:
+class PrometheusTargets:
     def __init__(self, graph: str, state_dir: StateDir, path: Path | None) -> None:
         self._graph = graph
         self._state_dir = state_dir
@@ -34,14 +34,14 @@ class TargetFile:
         try:
             while True:
                 self.refresh()
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
         finally:
             with contextlib.suppress(OSError):
                 self.update([])
 
     def refresh(self) -> None:
         with contextlib.suppress(OSError, BatonError):  # serving matters more, and it is retried
-            self.update(processes(self._state_dir, ask=False))
+            self.update(processes(self._state_dir, refresh=False))
 
     def update(self, members: Iterable[Member]) -> None:
         """A process that has failed keeps its last address, so that Prometheus sees it down."""
@@ -49,7 +49,9 @@ class TargetFile:
         known = self._addresses | {
             member.name: urlsplit(member.metrics_url) for member in expected if member.metrics_url
         }
-        self._addresses = {each.name: known[each.name] for each in expected if each.name in known}
+        self._addresses = {
+            member.name: known[member.name] for member in expected if member.name in known
+        }
         groups = [
             {"targets": [self._addresses[member.name].netloc], "labels": self._labels(member)}
             for member in expected

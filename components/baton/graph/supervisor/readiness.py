@@ -12,8 +12,8 @@ from urllib.parse import quote
 
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
-from baton.graph.control.nodes import Peer, ask, current_peers
-from baton.graph.plan.launch_plan import Plan
+from baton.graph.control.nodes import NodeStatus, call_node, current_nodes
+from baton.graph.plan.launch_plan import LaunchPlan
 from baton.runtime.addresses import reachable
 from baton.runtime.control import NoAnswerError
 from baton.runtime.lifecycle import in_thread
@@ -21,8 +21,8 @@ from baton.runtime.route_check import ROUTE_CHECK
 from baton.runtime.state import StateDir
 from baton.settings.resolve import ResolvedWorker
 
-ANSWERING_ROLES = ("decode", "aggregated")
-COMING = ("starting", "restarting")
+DECODING_ROLES = ("decode", "aggregated")
+STARTING_STATES = ("starting", "restarting")
 
 _POLL_SECONDS = 0.05
 _REQUEST_SECONDS = 5
@@ -37,15 +37,19 @@ async def until_routable(state_dir: StateDir, start_seconds: float = 0) -> None:
     deadline = time.monotonic() + _ROUTING_SECONDS
     latest = deadline + (start_seconds or math.inf)
     while True:
-        peers: list[Peer] = []
+        nodes: list[NodeStatus] = []
         try:
-            peers = await in_thread(current_peers, state_dir)
-            problem = await in_thread(_problem_of, peers, state_dir)
+            nodes = await in_thread(current_nodes, state_dir)
+            problem = await in_thread(_problem_of, nodes, state_dir)
         except OSError as error:
             problem = str(error)
         if not problem:
             return
-        if any(each.group and each.state in COMING for peer in peers for each in peer.members):
+        if any(
+            member.group and member.state in STARTING_STATES
+            for node in nodes
+            for member in node.members
+        ):
             deadline = min(time.monotonic() + _ROUTING_SECONDS, latest)
         if time.monotonic() > deadline:
             started = "every worker has started" if deadline < latest else "the time to start is up"
@@ -53,17 +57,17 @@ async def until_routable(state_dir: StateDir, start_seconds: float = 0) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _problem_of(peers: Sequence[Peer], state_dir: StateDir) -> str | None:
-    ready = [member for peer in peers for member in peer.members if member.state == "ready"]
+def _problem_of(nodes: Sequence[NodeStatus], state_dir: StateDir) -> str | None:
+    ready = [member for node in nodes for member in node.members if member.state == "ready"]
     roles = {member.name: member.role for member in ready if member.is_worker}
-    nodes = {member.node or "" for member in ready if member.role == "frontend"}
-    if not nodes:
+    frontend_nodes = {member.node or "" for member in ready if member.role == "frontend"}
+    if not frontend_nodes:
         return "no frontend is ready"
-    if not any(role in ANSWERING_ROLES for role in roles.values()):
+    if not any(role in DECODING_ROLES for role in roles.values()):
         return "none is ready to decode"
-    for peer in (peer for peer in peers if peer.node in nodes):
+    for node in (node for node in nodes if node.name in frontend_nodes):
         try:
-            answer = ask(state_dir, peer, "routing", {"roles": roles}, _ROUTING_SECONDS)
+            answer = call_node(state_dir, node, "routing", {"roles": roles}, _ROUTING_SECONDS)
         except NoAnswerError as error:
             return str(error)
         if answer["problem"]:
@@ -72,7 +76,7 @@ def _problem_of(peers: Sequence[Peer], state_dir: StateDir) -> str | None:
 
 
 def routing_problem(
-    plan: Plan,
+    plan: LaunchPlan,
     environ: Mapping[str, str],
     roles: Mapping[str, str] | None = None,
     frontend: FrontendSettings | None = None,
@@ -82,21 +86,28 @@ def routing_problem(
     `roles` names the workers to expect, each with the role that it has now.
     """
     frontend = frontend or plan.frontend
-    roles = {each.name: each.role for each in plan.everywhere} if roles is None else roles
+    roles = {launch.name: launch.role for launch in plan.launches} if roles is None else roles
     # The router turns to a prefill worker a moment after it has listed one.
     can_ask = environ.get("DYN_DISABLE_FRONTEND_NVEXT", "0").lower() in ("", "0", "false")
     try:
         if problem := listing_problem(plan, roles, frontend):
             return problem
         for worker, counts in _models(plan, roles):
-            if counts["prefill"] and counts["decode"] and can_ask and not _splits(frontend, worker):
+            if (
+                counts["prefill"]
+                and counts["decode"]
+                and can_ask
+                and not _routes_through_prefill(frontend, worker)
+            ):
                 return "the frontend does not send requests through a prefill worker"
     except (OSError, ValueError, http.client.HTTPException) as error:
         return f"the frontend does not answer: {error}"
     return None
 
 
-def listing_problem(plan: Plan, roles: Mapping[str, str], frontend: FrontendSettings) -> str | None:
+def listing_problem(
+    plan: LaunchPlan, roles: Mapping[str, str], frontend: FrontendSettings
+) -> str | None:
     """Like `routing_problem`, but it sends no trial request, and raises if there is no answer."""
     for worker, counts in _models(plan, roles):
         if problem := _missing_workers(frontend, worker.served_model_name, counts):
@@ -117,18 +128,22 @@ def example_request(worker: ResolvedWorker) -> tuple[str, dict[str, Any]]:
     return "/v1/completions", body | {"prompt": question}
 
 
-def _models(plan: Plan, roles: Mapping[str, str]) -> list[tuple[ResolvedWorker, Counter[str]]]:
+def _models(
+    plan: LaunchPlan, roles: Mapping[str, str]
+) -> list[tuple[ResolvedWorker, Counter[str]]]:
     """For each model, a worker that answers, and how many workers have each role."""
     served = [
         (launch.worker, roles[launch.name])
-        for launch in plan.everywhere
+        for launch in plan.launches
         if launch.worker and launch.worker.settings.endpoint_types != "none"
         if roles.get(launch.name) not in (None, "encode")  # an encoder is called by other workers
     ]
-    answering = {w.served_model_name: w for w, role in served if role in ANSWERING_ROLES}
+    decoders = {
+        worker.served_model_name: worker for worker, role in served if role in DECODING_ROLES
+    }
     return [
         (worker, Counter(role for other, role in served if other.served_model_name == model))
-        for model, worker in answering.items()
+        for model, worker in decoders.items()
     ]
 
 
@@ -142,7 +157,7 @@ def _missing_workers(
     report = _ask(frontend, f"/v1/models//{quote(model, safe='')}/ready")
     listed: Counter[str] = Counter()
     for namespace in report.get("namespaces", {}).values():
-        listed.update({role: each["workers"] for role, each in namespace["worker_types"].items()})
+        listed.update({role: entry["workers"] for role, entry in namespace["worker_types"].items()})
     for role, count in roles.items():
         if listed[role] < count:
             return (
@@ -152,7 +167,7 @@ def _missing_workers(
     return None if report.get("ready") else f"the frontend cannot serve {model}: {report}"
 
 
-def _splits(frontend: FrontendSettings, worker: ResolvedWorker) -> bool:
+def _routes_through_prefill(frontend: FrontendSettings, worker: ResolvedWorker) -> bool:
     path, body = "/v1/completions", {"model": worker.served_model_name, "prompt": [0]}
     if "completions" not in worker.settings.endpoint_types:
         path, body = example_request(worker)

@@ -13,7 +13,7 @@ _RESERVE_BYTES = 2**21
 _RESERVE_DESCRIPTORS = 32
 
 
-def shortage(state_dir: StateDir) -> str | None:
+def resource_shortage(state_dir: StateDir) -> str | None:
     """What would keep a process from starting now. A real trial also sees quotas."""
     try:
         _occupy(state_dir, _START_BYTES, _START_DESCRIPTORS).close()
@@ -24,7 +24,7 @@ def shortage(state_dir: StateDir) -> str | None:
     return None
 
 
-class Reserve:
+class ResourceReserve:
     """Room that is set aside in good times, so that a process can start when there is no other."""
 
     def __init__(self, state_dir: StateDir) -> None:
@@ -35,7 +35,7 @@ class Reserve:
         if self._held is None:
             with contextlib.suppress(OSError, BatonError):
                 self._held = _occupy(self._state_dir, _RESERVE_BYTES, _RESERVE_DESCRIPTORS)
-            if self._held is not None and shortage(self._state_dir):
+            if self._held is not None and resource_shortage(self._state_dir):
                 self.release()
 
     def release(self) -> None:

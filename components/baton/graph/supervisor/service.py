@@ -16,7 +16,7 @@ from baton.errors import BatonError
 from baton.graph.plan.launch_plan import Launch
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.heartbeat import until_overdue, until_silent
-from baton.graph.supervisor.resources import shortage
+from baton.graph.supervisor.resources import resource_shortage
 from baton.graph.supervisor.restarts import MAX_RESTARTS, Backoff
 from baton.runtime.lifecycle import first_of, in_thread
 from baton.runtime.members import (
@@ -34,7 +34,7 @@ from baton.runtime.state import StateDir
 _POLL_SECONDS = 0.05
 _ROLE_FLAG = "--disaggregation-mode="
 _EXIT_SECONDS = 5  # beyond a process's own drain time
-_ROOM_SECONDS = 0.25
+_SHORTAGE_POLL_SECONDS = 0.25
 _KILL_SECONDS = 30  # a process that is stuck in a driver outlives SIGKILL
 
 
@@ -53,7 +53,7 @@ class Service:
         self.launch = launch
         self.state: State = "starting"
         self.may_restart = False  # until then, a death is a failed start
-        self.lacks_room = False
+        self.lacks_resources = False
         self._environ = environ
         self._state_dir = state_dir
         self._console = console
@@ -61,7 +61,7 @@ class Service:
         self._before_start = before_start
         self._process: Process | None = None
         self._record: Path | None = None
-        self._report: Member | None = None
+        self._record_content: Member | None = None
         self._is_overdue = False
         self._role = launch.role
         self._ready_at = math.inf
@@ -70,13 +70,13 @@ class Service:
 
     @property
     def role(self) -> str:
-        """A worker can change it as it runs, and keeps the new one through a restart."""
-        self._own_report()
+        """A worker can change it runs, and keeps the new one through a restart."""
+        self._read_record()
         return self._role
 
     @property
     def member(self) -> Member:
-        launch, report = self.launch, self._own_report()
+        launch, report = self.launch, self._read_record()
         # They differ under an MPI launcher.
         pid = report.pid if report else self._process.pid if self._process else None
         return Member(
@@ -112,7 +112,7 @@ class Service:
         """Kill the process, which then counts as failed."""
         self._signal(signal.SIGKILL)
 
-    def show_listed(self, is_listed: bool) -> None:
+    def set_listed(self, is_listed: bool) -> None:
         state: State = "ready" if is_listed else "unlisted"
         if self.state in ("ready", "unlisted") and self.state != state:
             self._set(state)
@@ -133,7 +133,7 @@ class Service:
     async def _run(self) -> str:
         """Whoever waits for this place learns of an error in its supervision as of any failure."""
         try:
-            return await self._keep_filled()
+            return await self._supervise()
         except Exception as error:
             self.abort()
             self._process = None
@@ -141,12 +141,12 @@ class Service:
                 self._console.log(line)
             return self._end("failed", f"the supervision of {self.launch.name} failed: {error!r}")
 
-    async def _keep_filled(self) -> str:
+    async def _supervise(self) -> str:
         backoff = Backoff()
         while True:
             self._ready_at = math.inf
             try:
-                await first_of(self._stopping.wait(), self._prepare(), self._limit_preparing())
+                await first_of(self._stopping.wait(), self._prepare(), self._prepare_timeout())
                 if self._stopping.is_set():
                     return self._end("stopped", f"{self.launch.name} was stopped")
                 status, cause = await self._run_once()
@@ -159,7 +159,11 @@ class Service:
                 self._console.log(cause)
                 return self._end("failed" if status else "stopped", cause)
             # A start that found no room says nothing about the program.
-            served = math.inf if shortage(self._state_dir) else time.monotonic() - self._ready_at
+            served = (
+                math.inf
+                if resource_shortage(self._state_dir)
+                else time.monotonic() - self._ready_at
+            )
             delay = backoff.after_failure(served)
             if delay is None:
                 self._console.log(f"Giving up after {MAX_RESTARTS} restarts: {cause}")
@@ -172,20 +176,20 @@ class Service:
 
     async def _prepare(self) -> None:
         try:
-            while problem := shortage(self._state_dir):
-                if not self.lacks_room:
+            while problem := resource_shortage(self._state_dir):
+                if not self.lacks_resources:
                     self._console.log(f"{self.launch.name} needs room to start: {problem}")
-                self.lacks_room = True
-                await asyncio.sleep(_ROOM_SECONDS)
+                self.lacks_resources = True
+                await asyncio.sleep(_SHORTAGE_POLL_SECONDS)
         finally:
-            self.lacks_room = False
+            self.lacks_resources = False
         if self._before_start:
             await self._before_start()
 
-    async def _limit_preparing(self) -> None:
+    async def _prepare_timeout(self) -> None:
         """Someone waits for a first start. A restart waits for as long as it takes."""
         await until_overdue(0 if self.may_restart else self.launch.start_seconds)
-        reason = shortage(self._state_dir) or "etcd or NATS does not answer"
+        reason = resource_shortage(self._state_dir) or "etcd or NATS does not answer"
         raise BatonError(f"not started after {self._start_limit}: {reason}")
 
     @property
@@ -206,8 +210,8 @@ class Service:
         self._set("starting")
         await first_of(process.wait(), self._watch(record))
         status = await process.wait()
-        self._own_report()
-        self._process = self._record = self._report = None
+        self._read_record()
+        self._process = self._record = self._record_content = None
         with contextlib.suppress(OSError, BatonError):  # the next process to start does it too
             await in_thread(forget_dead, self._state_dir, self._environ)
         if self._is_overdue:
@@ -216,18 +220,18 @@ class Service:
 
     def _current_launch(self) -> Launch:
         flag = _ROLE_FLAG + self._role
-        argv = tuple(flag if each.startswith(_ROLE_FLAG) else each for each in self.launch.argv)
+        argv = tuple(flag if word.startswith(_ROLE_FLAG) else word for word in self.launch.argv)
         return replace(self.launch, argv=argv)
 
-    def _own_report(self) -> Member | None:
+    def _read_record(self) -> Member | None:
         """The last one that could be read."""
         with contextlib.suppress(OSError):
             if report := read_record(self._record) if self._record else None:
-                self._report, self._role = report, report.role
-        return self._report
+                self._record_content, self._role = report, report.role
+        return self._record_content
 
     async def _is_ready(self) -> bool:
-        report = self._own_report()
+        report = self._read_record()
         return report is not None and report.state == "ready"
 
     async def _until_up(self) -> None:

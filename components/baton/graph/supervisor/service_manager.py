@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 
 from baton.errors import BatonError
-from baton.graph.control import process_table as roster
-from baton.graph.plan.launch_plan import Launch, Plan, rescale
+from baton.graph.control import process_table
+from baton.graph.plan.launch_plan import Launch, LaunchPlan, rescale
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.discovery_servers import Program, ServerService
 from baton.graph.supervisor.service import Service
@@ -14,10 +14,10 @@ from baton.runtime.members import Member
 from baton.runtime.state import StateDir
 
 
-class Crew:
+class ServiceManager:
     def __init__(
         self,
-        plan: Plan,
+        plan: LaunchPlan,
         environ: Mapping[str, str],
         state_dir: StateDir,
         console: Console,
@@ -26,36 +26,38 @@ class Crew:
         self.plan = plan
         self.services: dict[str, Service] = {}
         self.sizes: dict[str, int] = {}
-        self.resizes = 0
+        self.scale_version = 0
         self.is_stopping = False
-        self._shared = (environ, state_dir, console, self.write_roster)
+        self._shared = (environ, state_dir, console, self.write_process_table)
         self._state_dir = state_dir
         self._console = console
         self._before_start = before_start
-        self._roster_problem: str | None = None
+        self._table_problem: str | None = None
 
     def start_servers(self, programs: Iterable[Program]) -> None:
         for program in programs:
             self.services[program.launch.name] = ServerService(program, *self._shared)
-        self.write_roster()
+        self.write_process_table()
 
     def start(self, role: str | None = None) -> list[Service]:
         """Start what the plan has gained, in `role` if one is given."""
-        missing = [each for each in self.plan.launches if each.name not in self.services]
+        missing = [
+            launch for launch in self.plan.local_launches if launch.name not in self.services
+        ]
         return [self._start(replace(launch, role=role or launch.role)) for launch in missing]
 
-    def set_sizes(self, sizes: Mapping[str, int], resizes: int) -> None:
+    def set_sizes(self, sizes: Mapping[str, int], scale_version: int) -> None:
         plan = self.plan
         for group, replicas in sizes.items():
             plan = rescale(plan, group, replicas)
-        self.plan, self.sizes, self.resizes = plan, dict(sizes), resizes
-        self.write_roster()
+        self.plan, self.sizes, self.scale_version = plan, dict(sizes), scale_version
+        self.write_process_table()
 
-    async def resize(self, sizes: Mapping[str, int], resizes: int, role: str | None) -> None:
+    async def resize(self, sizes: Mapping[str, int], scale_version: int, role: str | None) -> None:
         self._refuse_if_stopping()
-        before = [launch.name for launch in self.plan.launches]
-        self.set_sizes(sizes, resizes)
-        kept = {launch.name for launch in self.plan.launches}
+        before = [launch.name for launch in self.plan.local_launches]
+        self.set_sizes(sizes, scale_version)
+        kept = {launch.name for launch in self.plan.local_launches}
         await asyncio.gather(
             *(self._remove(name) for name in before if name not in kept),
             *map(_until_serving, self.start(role)),
@@ -79,36 +81,36 @@ class Crew:
 
     def _start(self, launch: Launch) -> Service:
         service = self.services[launch.name] = Service(launch, *self._shared, self._before_start)
-        self.write_roster()
+        self.write_process_table()
         return service
 
     async def _remove(self, name: str) -> None:
         self._console.log(f"Removing {name}")
         await self.services[name].stop()
         del self.services[name]
-        self.write_roster()
+        self.write_process_table()
 
     def _refuse_if_stopping(self) -> None:
         if self.is_stopping:
             raise BatonError("it is stopping")
 
-    def write_roster(self) -> None:
+    def write_process_table(self) -> None:
         """Supervision matters more than the file, so a failure is only logged."""
         rows = {
-            each.name: Member(
-                each.name, each.role, None, "starting", group=each.group, node=each.node
+            launch.name: Member(
+                launch.name, launch.role, None, "starting", group=launch.group, node=launch.node
             )
-            for each in self.plan.launches
+            for launch in self.plan.local_launches
         }
         rows |= {name: service.member for name, service in self.services.items()}
         problem = None
         try:
-            roster.write_roster(self._state_dir, list(rows.values()))
+            process_table.write_process_table(self._state_dir, list(rows.values()))
         except (OSError, BatonError) as error:
             problem = str(error)
-        if problem and not self._roster_problem:
+        if problem and not self._table_problem:
             self._console.log(f"`baton ps` may be out of date until this is mended: {problem}")
-        self._roster_problem = problem
+        self._table_problem = problem
 
 
 async def _until_serving(service: Service) -> None:

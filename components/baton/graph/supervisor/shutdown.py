@@ -6,9 +6,9 @@ import signal
 from collections.abc import Collection, Sequence
 
 from baton.errors import BatonError
-from baton.graph.control.nodes import Peer, refreshed, tell_to_stop
+from baton.graph.control.nodes import NodeStatus, fetch_statuses, tell_to_stop
 from baton.graph.control.process_table import DOWN_SIGNAL
-from baton.graph.supervisor.service_manager import Crew
+from baton.graph.supervisor.service_manager import ServiceManager
 from baton.runtime.lifecycle import STOP_SIGNALS, in_thread
 from baton.runtime.state import StateDir
 
@@ -42,30 +42,38 @@ class StopSignals:
         (self.second if self.first.is_set() else self.first).set()
 
 
-async def drain(crew: Crew, state_dir: StateDir, others: Sequence[Peer], everywhere: bool) -> None:
-    for service in crew.services.values():
+async def drain(
+    manager: ServiceManager, state_dir: StateDir, others: Sequence[NodeStatus], all_nodes: bool
+) -> None:
+    for service in manager.services.values():
         service.may_restart = False
-    if everywhere:
+    if all_nodes:
         await tell_to_stop(state_dir, others)
     elif others:
         await asyncio.sleep(_SPREAD_SECONDS)
     earlier: set[str] = set()
     for roles in STOP_ORDER:
-        if any(service.role in roles for service in crew.services.values()):
+        if any(service.role in roles for service in manager.services.values()):
             others = await _until_stopped(earlier, state_dir, others)
         earlier.update(roles)  # so that a worker which has just changed its role is not missed
-        await asyncio.gather(*(s.stop() for s in crew.services.values() if s.role in earlier))
+        await asyncio.gather(
+            *(service.stop() for service in manager.services.values() if service.role in earlier)
+        )
 
 
 async def _until_stopped(
-    roles: Collection[str], state_dir: StateDir, peers: Sequence[Peer]
-) -> Sequence[Peer]:
+    roles: Collection[str], state_dir: StateDir, nodes: Sequence[NodeStatus]
+) -> Sequence[NodeStatus]:
     """Return the nodes that still answer."""
     with contextlib.suppress(BatonError, OSError):  # such as a node with another token
         while True:
-            peers = [peer for peer in await in_thread(refreshed, state_dir, peers) if peer.answers]
-            members = (member for peer in peers if peer.is_stopping for member in peer.members)
-            if not any(each.role in roles and each.group and each.pid for each in members):
-                return peers
+            nodes = [
+                node
+                for node in await in_thread(fetch_statuses, state_dir, nodes)
+                if node.is_reachable
+            ]
+            members = (member for node in nodes if node.is_stopping for member in node.members)
+            if not any(member.role in roles and member.group and member.pid for member in members):
+                return nodes
             await asyncio.sleep(_POLL_SECONDS)
     return []

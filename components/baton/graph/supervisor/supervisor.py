@@ -9,20 +9,20 @@ from pathlib import Path
 
 from baton.contract.background import Tasks
 from baton.errors import BatonError
-from baton.graph.control import process_table as roster
-from baton.graph.control.node_registry import Directory
-from baton.graph.control.nodes import Peer, current_peers
-from baton.graph.control.server import Station
+from baton.graph.control import process_table
+from baton.graph.control.node_registry import NodeRegistry
+from baton.graph.control.nodes import NodeStatus, current_nodes
+from baton.graph.control.server import NodeControlServer
 from baton.graph.plan.compatibility import check_compatible
-from baton.graph.plan.launch_plan import Plan
-from baton.graph.supervisor import discovery_servers as servers
-from baton.graph.supervisor.announcement import announcement
+from baton.graph.plan.launch_plan import LaunchPlan
+from baton.graph.supervisor import discovery_servers
+from baton.graph.supervisor.announcement import ready_message
 from baton.graph.supervisor.console import Console
-from baton.graph.supervisor.prometheus_targets import TargetFile
-from baton.graph.supervisor.readiness import COMING, until_routable
-from baton.graph.supervisor.reconciler import keep_files, keep_routes
+from baton.graph.supervisor.prometheus_targets import PrometheusTargets
+from baton.graph.supervisor.readiness import STARTING_STATES, until_routable
+from baton.graph.supervisor.reconciler import monitor_routes, reconcile_files
 from baton.graph.supervisor.service import Service
-from baton.graph.supervisor.service_manager import Crew
+from baton.graph.supervisor.service_manager import ServiceManager
 from baton.graph.supervisor.shutdown import StopSignals, drain
 from baton.runtime.addresses import check_free
 from baton.runtime.hub import model_folder
@@ -30,174 +30,195 @@ from baton.runtime.lifecycle import first_of, in_thread
 from baton.runtime.state import STATE_DIR_VARIABLE, StateDir
 
 _POLL_SECONDS = 0.05
-_PEER_POLL_SECONDS = 0.2
+_NODE_POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 10
-_VITAL_ROLES = ("frontend", "gateway", "etcd", "nats")
+_ESSENTIAL_ROLES = ("frontend", "gateway", "etcd", "nats")
 
 
 def run_graph(
-    plan: Plan,
+    plan: LaunchPlan,
     state_dir: StateDir,
     targets_path: Path | None = None,
     console: Console | None = None,
 ) -> None:
     """Return once a signal has stopped the graph. Raise `BatonError` if it cannot serve."""
     # The supervisor itself downloads models and calls etcd.
-    shared = plan.site.environment(plan.node.name if plan.node else None).values
+    shared = plan.context.environment(plan.node.name if plan.node else None).values
     os.environ.update({k: v for k, v in shared.items() if k.startswith(("HF_", "ETCD_AUTH_"))})
     ours = {STATE_DIR_VARIABLE: str(state_dir.path), "PYTHONUNBUFFERED": "1"}
-    environ = servers.cluster_variables(plan, os.environ) | ours
-    for launch in plan.launches:
+    environ = discovery_servers.cluster_variables(plan, os.environ) | ours
+    for launch in plan.local_launches:
         if launch.host and launch.port:
             check_free(
                 launch.host, launch.port, "--port" if launch.role == "frontend" else "gateway.port"
             )
-    claim = roster.claim(state_dir)
-    programs = list(servers.programs(plan, state_dir))
-    servers.start_events(plan, environ)
-    targets = TargetFile(plan.name, state_dir, targets_path)
-    console = console or Console([launch.name for launch in plan.launches], plan.frontend.log_json)
+    lock = process_table.lock_state_dir(state_dir)
+    programs = list(discovery_servers.programs(plan, state_dir))
+    discovery_servers.start_events(plan, environ)
+    targets = PrometheusTargets(plan.name, state_dir, targets_path)
+    console = console or Console(
+        [launch.name for launch in plan.local_launches], plan.frontend.log_json
+    )
     part = f"the node {plan.node.name} of " if plan.node else ""
     console.log(f"Starting {part}the graph {plan.name}, with its state in {state_dir.path}")
     check_compatible(plan)
     # Once, here, so that the workers do not race for the same files behind one another's bars.
-    for settings in (launch.worker.settings for launch in plan.launches if launch.worker):
+    for settings in (launch.worker.settings for launch in plan.local_launches if launch.worker):
         model_folder(settings.model, settings.revision, weights=settings.load_format != "dummy")
-    asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(programs, claim))
+    asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(programs, lock))
 
 
 class _Supervisor:
     def __init__(
         self,
-        plan: Plan,
+        plan: LaunchPlan,
         environ: Mapping[str, str],
         state_dir: StateDir,
         console: Console,
-        targets: TargetFile,
+        targets: PrometheusTargets,
     ) -> None:
         self._state_dir = state_dir
         self._console = console
         self._targets = targets
-        self._crew = Crew(plan, environ, state_dir, console, self._until_discovery_is_up)
-        self._station = Station(self._crew, state_dir)
-        self._directory = Directory(plan, environ, state_dir, console)
-        self._chores = Tasks()
+        self._manager = ServiceManager(
+            plan, environ, state_dir, console, self._until_discovery_is_up
+        )
+        self._control_server = NodeControlServer(self._manager, state_dir)
+        self._registry = NodeRegistry(plan, environ, state_dir, console)
+        self._tasks = Tasks()
 
-    async def run(self, programs: list[servers.Program], claim: roster.Claim) -> None:
-        signals, crew = StopSignals(), self._crew
-        told = self._station.told_to_stop
+    async def run(
+        self, programs: list[discovery_servers.Program], lock: process_table.StateDirLock
+    ) -> None:
+        signals, manager = StopSignals(), self._manager
+        stop_requested = self._control_server.stop_requested
         try:
-            crew.start_servers(programs)
-            stops = (signals.first.wait(), signals.down.wait(), told.wait(), claim.until_lost())
-            work = (self._serve(), self._targets.keep_current(), self._chores.failed())
+            manager.start_servers(programs)
+            stops = (
+                signals.first.wait(),
+                signals.down.wait(),
+                stop_requested.wait(),
+                lock.until_lost(),
+            )
+            work = (self._serve(), self._targets.keep_current(), self._tasks.failed())
             await first_of(*stops, *work)
-            crew.is_stopping = True
-            if claim.problem:
-                self._console.log(f"The graph cannot go on: {claim.problem}")
+            manager.is_stopping = True
+            if lock.problem:
+                self._console.log(f"The graph cannot go on: {lock.problem}")
             self._console.log("Stopping once open requests finish. Press Ctrl-C to stop at once.")
             # The other nodes could not serve without this one's etcd or NATS.
-            everywhere = not told.is_set() and (signals.down.is_set() or bool(programs))
-            own = crew.plan.node and crew.plan.node.name
-            others = [peer for peer in self._directory.peers if peer.node != own]
-            await first_of(signals.second.wait(), drain(crew, self._state_dir, others, everywhere))
+            all_nodes = not stop_requested.is_set() and (signals.down.is_set() or bool(programs))
+            own = manager.plan.node and manager.plan.node.name
+            others = [node for node in self._registry.nodes if node.name != own]
+            await first_of(
+                signals.second.wait(), drain(manager, self._state_dir, others, all_nodes)
+            )
         finally:
-            crew.is_stopping = True
-            await asyncio.gather(*(service.kill() for service in crew.services.values()))
-            self._chores.cancel()
-            await self._directory.leave()
-            await self._station.close()
-        if claim.problem:
-            raise BatonError(f"the graph cannot serve any longer: {claim.problem}")
+            manager.is_stopping = True
+            await asyncio.gather(*(service.kill() for service in manager.services.values()))
+            self._tasks.cancel()
+            await self._registry.leave()
+            await self._control_server.close()
+        if lock.problem:
+            raise BatonError(f"the graph cannot serve any longer: {lock.problem}")
 
     async def _serve(self) -> None:
-        crew = self._crew
-        await first_of(self._join(), *map(_fail_at_start, crew.services.values()))
-        self._chores.spawn(keep_files(crew, self._state_dir, self._station.publish))
-        for service in crew.start():
+        manager = self._manager
+        await first_of(self._join(), *map(_fail_at_start, manager.services.values()))
+        self._tasks.spawn(reconcile_files(manager, self._state_dir, self._control_server.publish))
+        for service in manager.start():
             service.may_restart = service.role == "balancer"
-        needed = [service for service in crew.services.values() if not service.may_restart]
-        await first_of(self._wait_for(self._late_here), *map(_fail_at_start, needed))
+        needed = [service for service in manager.services.values() if not service.may_restart]
+        await first_of(self._wait_for(self._pending_here), *map(_fail_at_start, needed))
         for service in needed:
             service.may_restart = True
-        vital = [[each for each in needed if each.role == role] for role in _VITAL_ROLES]
-        await first_of(self._announce(), *map(self._fail_without, filter(None, vital)))
+        essential = [
+            [service for service in needed if service.role == role] for role in _ESSENTIAL_ROLES
+        ]
+        await first_of(self._announce(), *map(self._fail_when_all_end, filter(None, essential)))
 
     async def _join(self) -> None:
-        if self._crew.plan.node is None:
-            await self._station.open()
+        if self._manager.plan.node is None:
+            await self._control_server.open()
             return
-        if running := await self._directory.join():
-            latest = max(running, key=lambda peer: peer.resizes)
-            self._crew.set_sizes(latest.sizes, latest.resizes)
-        await self._station.open()
-        status, on_reset = self._station.status, self._crew.abort_registered
-        self._chores.spawn(self._directory.keep_current(status, on_reset))
-        if self._crew.plan.graph.discovery.events_node == self._crew.plan.node.name:
-            self._chores.spawn(self._directory.keep_evicting())
+        if running := await self._registry.join():
+            latest = max(running, key=lambda node: node.scale_version)
+            self._manager.set_sizes(latest.sizes, latest.scale_version)
+        await self._control_server.open()
+        status, on_reset = self._control_server.status, self._manager.abort_registered
+        self._tasks.spawn(self._registry.keep_current(status, on_reset))
+        if self._manager.plan.graph.discovery.events_node == self._manager.plan.node.name:
+            self._tasks.spawn(self._registry.evict_dead_workers())
 
     async def _until_discovery_is_up(self) -> None:
-        await self._directory.until_reachable()
-        await servers.until_nats_listens(self._crew.plan, self._console)
+        await self._registry.until_reachable()
+        await discovery_servers.until_nats_listens(self._manager.plan, self._console)
 
     async def _announce(self) -> None:
         """Never returns."""
         await self._wait_for(self._unknown_nodes)
-        self._station.has_started = True
-        if self._crew.plan.node:
-            await self._wait_for(self._late_elsewhere, _PEER_POLL_SECONDS)
-        await until_routable(self._state_dir, self._crew.plan.graph.start_seconds)
+        self._control_server.has_started = True
+        if self._manager.plan.node:
+            await self._wait_for(self._pending_elsewhere, _NODE_POLL_SECONDS)
+        await until_routable(self._state_dir, self._manager.plan.graph.start_seconds)
         self._targets.refresh()
-        self._console.show(announcement(self._crew.plan))
-        await keep_routes(self._crew, self._state_dir, self._console)
+        self._console.show(ready_message(self._manager.plan))
+        await monitor_routes(self._manager, self._state_dir, self._console)
 
-    async def _wait_for(self, late: Callable[[], list[str]], poll: float = _POLL_SECONDS) -> None:
+    async def _wait_for(
+        self, pending: Callable[[], list[str]], poll: float = _POLL_SECONDS
+    ) -> None:
         started = reported = time.monotonic()
-        while names := await in_thread(late):
+        while names := await in_thread(pending):
             if time.monotonic() - reported >= _PROGRESS_SECONDS:
                 reported = time.monotonic()
                 self._console.log(f"Waiting for {', '.join(names)} ({reported - started:.0f} s)")
             await asyncio.sleep(poll)
 
-    def _late_here(self) -> list[str]:
+    def _pending_here(self) -> list[str]:
         return [
             name
-            for name, each in list(self._crew.services.items())
+            for name, service in list(self._manager.services.items())
             if (
-                each.state == "starting"
-                if each.launch.role == "balancer"
-                else each.state != "ready"
+                service.state == "starting"
+                if service.launch.role == "balancer"
+                else service.state != "ready"
             )
         ]
 
     def _unknown_nodes(self) -> list[str]:
-        plan = self._crew.plan
-        needed = {each.node for each in plan.everywhere} | {plan.graph.discovery.events_node}
-        missing = needed - {peer.node for peer in self._directory.peers}
+        plan = self._manager.plan
+        needed = {launch.node for launch in plan.launches} | {plan.graph.discovery.events_node}
+        missing = needed - {node.name for node in self._registry.nodes}
         return [f"the node {name}" for name in plan.graph.nodes if name in missing]
 
-    def _late_elsewhere(self) -> list[str]:
-        needed = {launch.node for launch in self._crew.plan.everywhere}
-        peers = current_peers(self._state_dir)
-        late = [peer.title for peer in peers if peer.node in needed and not _has_started(peer)]
-        return self._unknown_nodes() + late
+    def _pending_elsewhere(self) -> list[str]:
+        needed = {launch.node for launch in self._manager.plan.launches}
+        nodes = current_nodes(self._state_dir)
+        pending = [node.title for node in nodes if node.name in needed and not _has_started(node)]
+        return self._unknown_nodes() + pending
 
-    async def _fail_without(self, services: list[Service]) -> None:
+    async def _fail_when_all_end(self, services: list[Service]) -> None:
         """Another node's process of the same role keeps the graph going."""
         causes = [await service.ended() for service in services]
         members = []
         with contextlib.suppress(OSError):
-            members = await in_thread(roster.processes, self._state_dir)
-        running = ("ready", "unlisted", *COMING)
-        if any(m.role == services[0].role and m.group and m.state in running for m in members):
+            members = await in_thread(process_table.processes, self._state_dir)
+        running = ("ready", "unlisted", *STARTING_STATES)
+        if any(
+            member.role == services[0].role and member.group and member.state in running
+            for member in members
+        ):
             await asyncio.Event().wait()
         raise BatonError(f"the graph cannot serve any longer: {causes[-1]}")
 
 
-def _has_started(peer: Peer) -> bool:
+def _has_started(node: NodeStatus) -> bool:
     is_loading = any(
-        each.is_worker and each.group and each.state in COMING for each in peer.members
+        member.is_worker and member.group and member.state in STARTING_STATES
+        for member in node.members
     )
-    return peer.answers and peer.has_started and not peer.is_stopping and not is_loading
+    return node.is_reachable and node.has_started and not node.is_stopping and not is_loading
 
 
 async def _fail_at_start(service: Service) -> None:
