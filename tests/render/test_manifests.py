@@ -14,8 +14,7 @@ from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
 from baton.graph.render.containers import literal
-from baton.graph.render.manifests import to_yaml
-from baton.graph.render.names import label
+from baton.graph.render.manifests import label, to_yaml
 from baton.graph.spec.loader import shipped_graphs
 from baton.settings.engine_choice import EngineChoice
 from baton.settings.resolve import resolve

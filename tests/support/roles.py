@@ -6,7 +6,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from baton.graph.control.roles import change_role
+from baton.graph.control.client import change_role
 from baton.runtime.state import StateDir
 from tests.support.graphs import LETTERS, group, running_graph
 from tests.support.replies import ask

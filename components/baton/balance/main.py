@@ -9,8 +9,8 @@ import sys
 from baton.balance.balancer import Balancer
 from baton.balance.settings import BalanceSettings
 from baton.errors import BatonError
+from baton.graph.control.client import change_role
 from baton.graph.control.process_table import processes
-from baton.graph.control.roles import change_role
 from baton.runtime.lifecycle import exit_status
 from baton.runtime.logs import configure_logging
 from baton.runtime.members import Membership

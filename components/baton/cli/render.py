@@ -8,7 +8,7 @@ from baton.cli.graph_flags import add_graph_arguments, graph_from
 from baton.errors import BatonError
 from baton.graph.plan.validation import validate_graph
 from baton.graph.render import dynamo, kubernetes, slurm
-from baton.graph.render.rdma import Rdma
+from baton.graph.render.containers import Rdma
 from baton.graph.render.rendering import refuse_secrets
 
 

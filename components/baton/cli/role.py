@@ -2,8 +2,8 @@
 
 import argparse
 
+from baton.graph.control.client import change_role
 from baton.graph.control.process_table import running_state_dir
-from baton.graph.control.roles import change_role
 from baton.settings.worker import CHANGEABLE_ROLES
 
 

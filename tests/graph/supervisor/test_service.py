@@ -7,8 +7,7 @@ import pytest
 from baton.errors import BatonError
 from baton.graph.plan.launch_plan import Launch
 from baton.graph.supervisor.console import Console
-from baton.graph.supervisor.restarts import STABLE_SECONDS, Backoff
-from baton.graph.supervisor.service import Service
+from baton.graph.supervisor.service import STABLE_SECONDS, Backoff, Service
 from baton.runtime.output import flush_outputs
 from baton.runtime.state import StateDir
 
@@ -28,7 +27,7 @@ def test_back_off_doubles_and_a_stable_run_resets_it():
 
 
 async def test_a_crash_loop_ends_with_the_last_error(tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr("baton.graph.supervisor.restarts.MAX_RESTARTS", 1)
+    monkeypatch.setattr("baton.graph.supervisor.service.MAX_RESTARTS", 1)
     service = service_running("print('error: no luck\\nbye'); exit(3)", tmp_path)
     assert await asyncio.wait_for(service.ended(), 30) == "it exited with status 3: no luck"
     assert (service.state, service.member.pid) == ("failed", None)

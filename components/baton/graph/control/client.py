@@ -1,11 +1,11 @@
-"""The caller's side of `baton scale`, `baton restart` and `baton down`."""
+"""The caller's side of `baton scale`, `baton restart`, `baton role` and `baton down`."""
 
 import asyncio
 import contextlib
 import os
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,12 +14,14 @@ from baton.graph.control.nodes import (
     SILENT_SECONDS,
     KnownNodes,
     call_node_while_alive,
+    current_nodes,
     fetch_statuses,
     is_supervised,
     read_known_nodes,
     tell_to_stop,
 )
-from baton.graph.control.process_table import DOWN_SIGNAL
+from baton.graph.control.process_table import DOWN_SIGNAL, processes
+from baton.runtime.control import call_worker, control_token
 from baton.runtime.state import StateDir
 
 _POLL_SECONDS = 0.05
@@ -88,3 +90,24 @@ def _known_nodes(state_dir: StateDir) -> KnownNodes:
     if (known := read_known_nodes(state_dir)) is None:
         raise BatonError(f"the processes of {state_dir.path} were not started by `baton up`")
     return known
+
+
+class RoleChange(NamedTuple):
+    previous: str  # the same as `role` if there was nothing to do
+    role: str
+    seconds: float
+
+
+def change_role(state_dir: StateDir, name: str, role: str) -> RoleChange:
+    """Return once the worker has left its old role. It may refuse: see docs/roles.md."""
+    began = time.monotonic()
+    workers = {member.name: member for member in processes(state_dir) if member.is_worker}
+    if name not in workers:
+        known = ", ".join(workers) or "none"
+        raise BatonError(f"there is no worker {name!r}; there are: {known}")
+    if role != workers[name].role and any(
+        node.stand_in == name for node in current_nodes(state_dir)
+    ):
+        raise BatonError(f"{name} only stands in for a worker that `baton restart` is replacing")
+    answer = call_worker(workers[name], control_token(state_dir), "role", {"role": role})
+    return RoleChange(answer["previous"], answer["role"], time.monotonic() - began)

@@ -1,25 +1,32 @@
-"""A supervisor as the graph's other nodes and the `baton` command see it."""
+"""A supervisor's control server, which the graph's other nodes and the `baton` command call."""
 
 import asyncio
+import http.client
 import os
 from collections.abc import Awaitable, Mapping
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
+from aiohttp import web
 
 from baton.errors import BatonError
-from baton.graph.control.control_port import ControlPort, _as_seen_remotely
-from baton.graph.control.nodes import KnownNodes, NodeStatus, write_known_nodes
+from baton.graph.control.nodes import ANSWER_SECONDS, KnownNodes, NodeStatus, write_known_nodes
 from baton.graph.control.operations import Operations
 from baton.graph.control.process_table import local_processes
 from baton.graph.supervisor.discovery_servers import own_address
 from baton.graph.supervisor.readiness import routing_problem
 from baton.graph.supervisor.service_manager import ServiceManager
+from baton.runtime.control import control_token
+from baton.runtime.fetch import fetch
 from baton.runtime.lifecycle import in_thread
+from baton.runtime.members import Member
 from baton.runtime.state import StateDir
+from baton.worker.control import Call, ControlServer, Health
 
 _Arguments = dict[str, Any]
 _T = TypeVar("_T")
+_LOOPBACK = ("127.0.0.1", "::1")
 
 
 class NodeControlServer:
@@ -30,7 +37,7 @@ class NodeControlServer:
         self._state_dir = state_dir
         self._node = manager.plan.node.name if manager.plan.node else ""
         self._operations = Operations(manager, state_dir)
-        self._port: ControlPort | None = None
+        self._server: _MetricsRelayServer | None = None
         self._url = ""
 
     async def open(self) -> None:
@@ -43,8 +50,8 @@ class NodeControlServer:
             "scale": self._scale,
             "restart": self._restart,
         }
-        self._port = ControlPort(self._state_dir, calls)
-        self._url = await self._port.start(own_address(self._manager.plan), 0)
+        self._server = _MetricsRelayServer(self._state_dir, calls)
+        self._url = await self._server.start(own_address(self._manager.plan), 0)
         self.publish()
 
     def publish(self) -> None:
@@ -53,8 +60,8 @@ class NodeControlServer:
         )
 
     async def close(self) -> None:
-        if self._port is not None:
-            await self._port.close()
+        if self._server is not None:
+            await self._server.close()
 
     def status(self) -> NodeStatus:
         members = local_processes(self._state_dir)
@@ -116,3 +123,34 @@ async def _outcome(step: Awaitable[None]) -> Mapping[str, Any]:
     except BatonError as error:
         return {"failure": str(error)}
     return {}
+
+
+class _MetricsRelayServer(ControlServer):
+    """A control server that also relays the metrics of processes that listen on loopback."""
+
+    def __init__(self, state_dir: StateDir, calls: Mapping[str, Call]) -> None:
+        super().__init__(control_token(state_dir), lambda: Health("ready", 0), calls)
+        self._state_dir = state_dir
+        self._runner.app.router.add_get("/metrics/{name}", self._relay)
+
+    async def _relay(self, request: web.Request) -> web.Response:
+        urls = {member.name: member.metrics_url for member in local_processes(self._state_dir)}
+        if not (url := urls.get(request.match_info["name"])):
+            raise web.HTTPNotFound
+        try:
+            status, text = await in_thread(fetch, url, ANSWER_SECONDS)
+        except (OSError, http.client.HTTPException):
+            raise web.HTTPBadGateway from None
+        return web.Response(status=status, text=text)
+
+
+def _as_seen_remotely(member: Member, node: str | None, control_url: str) -> Member:
+    """A frontend's metrics share the public port, which other nodes may be unable to reach."""
+    url = member.metrics_url
+    if url and _is_private(url) and not _is_private(control_url):
+        url = f"{control_url}/metrics/{member.name}"
+    return msgspec.structs.replace(member, node=node, metrics_url=url)
+
+
+def _is_private(url: str) -> bool:
+    return urlsplit(url).hostname in _LOOPBACK

@@ -1,7 +1,10 @@
 """A Kubernetes container that runs one of a graph's processes."""
 
+import re
 from collections.abc import Mapping
+from typing import NamedTuple, Self
 
+from baton.errors import BatonError
 from baton.graph.plan.launch import Launch
 from baton.graph.render.manifests import Manifest
 from baton.graph.spec.graph import Secret
@@ -11,6 +14,11 @@ GPU_RESOURCE = "nvidia.com/gpu"
 
 _PROBE_SECONDS = 5
 _START_SECONDS = 7200  # a large model downloads, loads and compiles
+_RDMA_REQUEST = re.compile(
+    r"([a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?/[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?)"
+    r"(?:=([1-9]\d{0,3}))?",
+    re.ASCII,
+)
 
 
 def container(name: str, image: str, launch: Launch, ports: Mapping[str, int]) -> Manifest:
@@ -67,3 +75,26 @@ def _variables(launch: Launch) -> list[Manifest]:
 def _reference(secret: Secret) -> Manifest:
     key = {"name": secret.name, "key": secret.key, "optional": secret.optional}
     return {"valueFrom": {"secretKeyRef": key}}
+
+
+class Rdma(NamedTuple):
+    """The RDMA devices of a worker, and its right to lock the memory that they read."""
+
+    resource: str  # as the cluster's device plugin names it
+    devices: int  # for each pod
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _RDMA_REQUEST.fullmatch(text)
+        if not match or match[1] == GPU_RESOURCE:
+            raise BatonError(
+                "--rdma: expected the cluster's name for its RDMA devices, as in rdma/ib, or "
+                f"rdma/ib=4 for four in each pod; got {text!r}"
+            )
+        return cls(match[1], int(match[2] or 1))
+
+    def add_to(self, container: Manifest) -> None:
+        limits = container.setdefault("resources", {}).setdefault("limits", {})
+        limits[self.resource] = str(self.devices)
+        # A pod cannot raise its locked-memory limit, and only root keeps an added capability.
+        container["securityContext"] = {"runAsUser": 0, "capabilities": {"add": ["IPC_LOCK"]}}

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.errors import BatonError
+from baton.graph.render.containers import Rdma
 from baton.graph.render.manifests import Manifest, manifest, to_yaml
 from baton.graph.render.pod_launches import PodLaunches, fields_set_in, place_of, pod_launches
 from baton.graph.render.pods import SHARED_MEMORY, Pod, Pods
-from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import Rendering
 from baton.graph.spec.graph import Discovery, Graph
 

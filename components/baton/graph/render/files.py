@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from baton.errors import BatonError
-from baton.graph.render.manifests import Manifest, manifest
-from baton.graph.render.names import digest
+from baton.graph.render.manifests import Manifest, digest, manifest
 from baton.settings.schema.setting import Setting, settings_of
 from baton.settings.schema.yaml_file import read_text
 

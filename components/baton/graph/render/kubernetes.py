@@ -3,12 +3,10 @@
 import re
 
 from baton.errors import BatonError
-from baton.graph.render.containers import container_ports, http_get, probes
-from baton.graph.render.manifests import Manifest, labels, manifest, to_yaml
-from baton.graph.render.names import label
+from baton.graph.render.containers import Rdma, container_ports, http_get, probes
+from baton.graph.render.manifests import Manifest, label, labels, manifest, to_yaml
 from baton.graph.render.pod_launches import pod_launches
 from baton.graph.render.pods import SHARED_MEMORY, Pod, Pods, add_volume
-from baton.graph.render.rdma import Rdma
 from baton.graph.render.rendering import Rendering
 from baton.graph.spec.graph import Graph, Server
 

@@ -1,5 +1,6 @@
-"""Kubernetes objects as YAML."""
+"""Kubernetes objects: their names, their labels and their YAML."""
 
+import hashlib
 import re
 import sys
 from collections.abc import Iterable
@@ -7,10 +8,16 @@ from typing import Any
 
 import yaml
 
+from baton.errors import BatonError
+from baton.graph.spec.graph import Graph
+
 Manifest = dict[str, Any]
 
 # PyYAML would also leave `n` and `1e3` bare, which kubectl reads as a boolean and a number.
 _BARE = re.compile(r"(?![yYnN]\Z)(--|[A-Za-z/])[A-Za-z0-9_./=:-]*")
+OWN_NAMES = ("frontend", "etcd", "nats")
+
+_LONGEST = 20  # Dynamo's operator allows 45 for the graph's name and a component's together
 
 
 class _Dumper(yaml.SafeDumper):
@@ -39,3 +46,29 @@ def labels(graph: str, component: str | None = None) -> dict[str, str]:
 def to_yaml(manifests: Iterable[Manifest]) -> str:
     text = yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, width=sys.maxsize)
     return f"# Written by `baton render`. Apply it with `kubectl apply -f`.\n{text}"
+
+
+def label(text: str) -> str:
+    """A name that is valid for a Service, a label and a Dynamo component alike."""
+    name = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+    if not name[:1].isalpha():
+        name = f"baton-{name}" if name else f"baton-{digest(text)}"
+    if len(name) > _LONGEST:
+        suffix = f"-{digest(text)}"
+        name = name[: _LONGEST - len(suffix)].rstrip("-") + suffix
+    return name
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:6]
+
+
+def check_distinct(graph: Graph) -> None:
+    owners = {name: f"Baton's {name}" for name in OWN_NAMES}
+    for group in graph.groups:
+        if (name := label(group.name)) in owners:
+            raise BatonError(
+                f"{group.place}: {group.name}: in Kubernetes it would be named {name}, "
+                f"like {owners[name]}; rename the group"
+            )
+        owners[name] = f"the group {group.name}"

@@ -10,12 +10,17 @@ from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
 from baton.graph.plan.launch import Launch
 from baton.graph.render import pre_stop
-from baton.graph.render.containers import GPU_RESOURCE, container, http_get, loopback_get, probes
+from baton.graph.render.containers import (
+    GPU_RESOURCE,
+    Rdma,
+    container,
+    http_get,
+    loopback_get,
+    probes,
+)
 from baton.graph.render.files import Files
-from baton.graph.render.manifests import Manifest
-from baton.graph.render.names import check_distinct, label
+from baton.graph.render.manifests import Manifest, check_distinct, label
 from baton.graph.render.pod_launches import PodLaunches, unsupported_notes, without_flags
-from baton.graph.render.rdma import Rdma
 from baton.graph.spec.graph import Graph, Group
 from baton.runtime.addresses import http_url
 from baton.settings.schema.flags import parse

@@ -11,7 +11,7 @@ from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.render.engines import explicit_engines
-from baton.graph.render.names import label
+from baton.graph.render.manifests import label
 from baton.graph.render.rendering import Rendering
 from baton.graph.spec.graph import Graph, Group
 from baton.graph.spec.loader import parse_graph

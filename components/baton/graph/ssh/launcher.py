@@ -23,9 +23,9 @@ from baton.graph.ssh.messages import (
     Status,
     forwarded_variables,
 )
-from baton.graph.supervisor.announcement import ready_message
 from baton.graph.supervisor.console import SUPERVISOR, Console
 from baton.graph.supervisor.prometheus_targets import PrometheusTargets
+from baton.graph.supervisor.readiness import ready_message
 from baton.graph.supervisor.shutdown import STOP_ORDER, StopSignals
 from baton.runtime.control import TOKEN_VARIABLE, control_token
 from baton.runtime.lifecycle import first_of, in_thread

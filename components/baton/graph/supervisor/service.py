@@ -1,4 +1,4 @@
-"""A named place in a running graph, which one process after another may fill."""
+"""One named process of a running graph: starts it, watches it, and restarts it if it fails."""
 
 import asyncio
 import contextlib
@@ -15,9 +15,7 @@ from pathlib import Path
 from baton.errors import BatonError
 from baton.graph.plan.launch_plan import Launch
 from baton.graph.supervisor.console import Console
-from baton.graph.supervisor.heartbeat import until_overdue, until_silent
 from baton.graph.supervisor.resources import resource_shortage
-from baton.graph.supervisor.restarts import MAX_RESTARTS, Backoff
 from baton.runtime.lifecycle import first_of, in_thread
 from baton.runtime.members import (
     RECORD_VARIABLE,
@@ -36,6 +34,10 @@ _ROLE_FLAG = "--disaggregation-mode="
 _EXIT_SECONDS = 5  # beyond a process's own drain time
 _SHORTAGE_POLL_SECONDS = 0.25
 _KILL_SECONDS = 30  # a process that is stuck in a driver outlives SIGKILL
+MAX_RESTARTS = 5
+STABLE_SECONDS = 10
+# Limits count ticks and not time, so a pause of the whole machine kills no process.
+_TICK_SECONDS = 0.25
 
 
 class Service:
@@ -188,7 +190,7 @@ class Service:
 
     async def _prepare_timeout(self) -> None:
         """Someone waits for a first start. A restart waits for as long as it takes."""
-        await until_overdue(0 if self.may_restart else self.launch.start_seconds)
+        await _until_overdue(0 if self.may_restart else self.launch.start_seconds)
         reason = resource_shortage(self._state_dir) or "etcd or NATS does not answer"
         raise BatonError(f"not started after {self._start_limit}: {reason}")
 
@@ -242,11 +244,11 @@ class Service:
 
     async def _watch(self, record: Path) -> None:
         """Kill a process that is late or frozen. It ends only by raising."""
-        await first_of(self._until_up(), until_overdue(self.launch.start_seconds))
+        await first_of(self._until_up(), _until_overdue(self.launch.start_seconds))
         if self.state == "starting":
             self._is_overdue = True
         elif seconds := self.launch.heartbeat_seconds:
-            await until_silent(record, seconds)
+            await _until_silent(record, seconds)
             # Only its death closes its connections, which is what moves its requests on.
             self._console.log(
                 f"{self.launch.name} has been frozen for {seconds:g} s, so it is killed"
@@ -254,7 +256,7 @@ class Service:
         else:
             await asyncio.Event().wait()
         self.abort()
-        await until_overdue(_KILL_SECONDS)
+        await _until_overdue(_KILL_SECONDS)
         raise BatonError("it hangs and outlives SIGKILL, so it is left behind")
 
     def _end(self, state: State, cause: str) -> str:
@@ -264,3 +266,35 @@ class Service:
     def _set(self, state: State) -> None:
         self.state = state
         self._on_change()
+
+
+class Backoff:
+    """When to start a failed process again, and when to give up."""
+
+    def __init__(self) -> None:
+        self._failures = 0
+
+    def after_failure(self, served_seconds: float) -> float | None:
+        """Seconds to wait before the next start, or None in a crash loop."""
+        if served_seconds >= STABLE_SECONDS:
+            self._failures = 0
+        self._failures += 1
+        return None if self._failures > MAX_RESTARTS else 2.0 ** (self._failures - 2)
+
+
+async def _until_overdue(seconds: float) -> None:
+    """Return after that long. With 0, never."""
+    if not seconds:
+        await asyncio.Event().wait()
+    for _ in range(math.ceil(seconds / _TICK_SECONDS)):
+        await asyncio.sleep(_TICK_SECONDS)
+
+
+async def _until_silent(record: Path, seconds: float) -> None:
+    """Return when the record has not been touched for that long."""
+    last_beat, quiet_ticks = 0, 0
+    while quiet_ticks * _TICK_SECONDS < seconds:
+        await asyncio.sleep(_TICK_SECONDS)
+        with contextlib.suppress(OSError):  # no sign either way
+            beat = record.stat().st_mtime_ns
+            last_beat, quiet_ticks = beat, quiet_ticks + 1 if beat == last_beat else 0

@@ -16,10 +16,9 @@ from baton.graph.control.server import NodeControlServer
 from baton.graph.plan.compatibility import check_compatible
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.supervisor import discovery_servers
-from baton.graph.supervisor.announcement import ready_message
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.prometheus_targets import PrometheusTargets
-from baton.graph.supervisor.readiness import STARTING_STATES, until_routable
+from baton.graph.supervisor.readiness import STARTING_STATES, ready_message, until_routable
 from baton.graph.supervisor.reconciler import monitor_routes, reconcile_files
 from baton.graph.supervisor.service import Service
 from baton.graph.supervisor.service_manager import ServiceManager
