@@ -82,9 +82,10 @@ def test_a_gpu_transfer_is_judged_by_its_path_and_its_speed(speed, transport, en
     assert (fix or "") in (finding.fix or "")
 
 
-def test_a_child_that_gives_no_answer_says_why():
-    with started("absent", [], environment()) as child, pytest.raises(ChildError) as error:
-        child.receive(Lease)
+async def test_a_child_that_gives_no_answer_says_why():
+    async with started("absent", [], environment()) as child:
+        with pytest.raises(ChildError) as error:
+            await child.receive(Lease)
     assert "status 1" in str(error.value)
     assert "No module named baton.doctor.absent" in str(error.value)
 

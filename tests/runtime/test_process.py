@@ -1,26 +1,23 @@
 import os
 import signal
 
-from baton.graph.plan.launch_plan import Launch
-from baton.runtime.process import Process
+from baton.runtime.process import LineSplitter, Process
 from tests.support.processes import Running, wait_until_gone
 
 SUPERVISOR = """
 import asyncio, os
-from baton.graph.plan.launch_plan import Launch
 from baton.runtime.process import Process
 async def run():
-    launch = Launch("it", "decode", "", (), {}, "never", 0)
     program = ("sh", "-c", "echo started; exec sleep 60")
-    await Process.start(launch, os.environ, lambda line: print(line, flush=True), program)
+    await Process.start(program, os.environ, lambda line: print(line, flush=True))
     await asyncio.Event().wait()
 asyncio.run(run())
 """
 
 
 async def run(*program):
-    lines, launch = [], Launch("it", "decode", "", (), {}, "never", 0)
-    process = await Process.start(launch, os.environ, lines.append, program)
+    lines = []
+    process = await Process.start(program, os.environ, lines.append)
     return await process.cause(), lines
 
 
@@ -42,3 +39,19 @@ async def test_a_program_that_cannot_be_run_is_named(tmp_path):
     (path := tmp_path / "text").touch()
     cause, _ = await run(str(path))
     assert cause == f"exited with status 1: cannot run {path}: Permission denied"
+
+
+def test_output_may_be_cut_anywhere():
+    splitter, data = LineSplitter(), "één\r\n\ntwo\nno end".encode()
+    lines = [line for byte in data for line in splitter.feed(bytes([byte]))]
+    assert lines + splitter.feed(b"") == ["één", "two", "no end"]
+
+
+def test_a_progress_bar_does_not_flood_the_log():
+    bar = "".join(f"\rLoading: {percent}%|##|" for percent in [*range(101), 100])
+    lines = LineSplitter().feed(f"{bar}\nloaded\n".encode())
+    assert lines == ["Loading: 0%|##|", "Loading: 100%|##|", "loaded"]
+
+
+def test_output_with_no_line_end_is_not_kept_for_ever():
+    assert LineSplitter().feed(b"x" * 100_000) == ["x" * 100_000]

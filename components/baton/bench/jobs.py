@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,8 +14,8 @@ import msgspec
 from baton.bench.report.outcome import Outcome
 from baton.bench.workloads.workload import Workload
 from baton.errors import BatonError
-from baton.graph.supervisor.running_graph import Log, running_module
 from baton.runtime.lifecycle import exit_status, first_of
+from baton.runtime.process import Log, running_module
 
 _POLL_SECONDS = 0.25
 _JOB, _RESULTS = "job.json", "results.jsonl"
@@ -92,7 +93,7 @@ async def run_job(
                     await asyncio.sleep(_POLL_SECONDS)
                     collect()
 
-            env = {"OMP_NUM_THREADS": str(threads)}
+            env = os.environ | {"OMP_NUM_THREADS": str(threads)}
             async with running_module(job.module, [folder], env, log) as process:
                 try:
                     await first_of(process.wait(), keep_collecting())

@@ -1,5 +1,6 @@
 """All the checks, in order."""
 
+import asyncio
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,7 +26,7 @@ def check_machine(
     part: LocalPart | None, state_dir: Path | None, environ: Mapping[str, str]
 ) -> Iterator[Finding]:
     yield from check_versions(requirements())
-    libraries = _load_libraries(environ)
+    libraries = asyncio.run(_load_libraries(environ))
     yield from check_imports(libraries)
     hardware = find_hardware(environ)
     yield check_gpus(hardware.gpus, libraries, part.gpu_user() if part else None)
@@ -41,7 +42,7 @@ def check_machine(
         yield note("transfer", "not tried, since it needs torch and nixl")
     else:
         gpus = _transfer_gpus(part, hardware, len(libraries.gpus))
-        yield check_transfer(gpus, part.worker_environ(environ) if part else environ)
+        yield asyncio.run(check_transfer(gpus, part.worker_environ(environ) if part else environ))
 
 
 def check_graph(
@@ -71,11 +72,11 @@ def _is_missing_folder(model: str) -> bool:
     return model.startswith(("/", ".", "~")) and not os.path.isdir(to_path(model))  # noqa: PTH112
 
 
-def _load_libraries(environ: Mapping[str, str]) -> Libraries:
+async def _load_libraries(environ: Mapping[str, str]) -> Libraries:
     try:
-        with started("libraries", [], environ) as child:
-            return child.receive(Libraries)
-    except ChildError as error:  # a crash, which leaves open whose it was
+        async with started("libraries", [], environ) as child:
+            return await child.receive(Libraries)
+    except ChildError as error:  # after a crash, either library may be at fault
         return Libraries(dict.fromkeys(("torch", "nixl"), f"loading them together: {error}"))
 
 

@@ -3,21 +3,21 @@
 Those libraries print lines of their own, so a child's answer is a marked line of JSON.
 """
 
+import asyncio
 import contextlib
 import os
-import subprocess
-import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
+
+from baton.runtime.lifecycle import first_of
+from baton.runtime.process import Process, running_module
 
 T = TypeVar("T")
 
 _ANSWER, _PROBLEM = "baton-doctor answer: ", "baton-doctor problem: "
 _CHILD_SECONDS = 180  # a first import from a network file system is slow
-_EXIT_SECONDS = 5
 
 
 class ChildError(Exception):
@@ -25,60 +25,43 @@ class ChildError(Exception):
 
 
 class Child:
-    def __init__(self, process: subprocess.Popen[str], expired: threading.Event) -> None:
-        self._process = process
-        self._expired = expired
-        self.lines: list[str] = []  # all else that it has printed
+    process: Process
 
-    def send(self, message: object) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # `receive` says why it ended
-            print(msgspec.json.encode(message).decode(), file=self._process.stdin, flush=True)
+    def __init__(self) -> None:
+        self.lines: list[str] = []  # what it has printed before its reply
+        self._reply: asyncio.Future[str] = asyncio.Future()
 
-    def receive(self, kind: type[T]) -> T:
-        assert self._process.stdout is not None
-        for line in self._process.stdout:
-            if line.startswith(_ANSWER):
-                return msgspec.json.decode(line.removeprefix(_ANSWER), type=kind)
-            if line.startswith(_PROBLEM):
-                raise ChildError(line.removeprefix(_PROBLEM).strip())
-            if line.strip():
-                self.lines.append(line.rstrip())
-        if self._expired.is_set():
-            raise ChildError(f"no answer within {_CHILD_SECONDS} s")
-        last_words = f": {self.lines[-1]}" if self.lines else ""
-        raise ChildError(f"the process ended with status {self._process.wait()}{last_words}")
+    def read(self, line: str) -> None:
+        if self._reply.done():
+            return
+        if line.startswith((_ANSWER, _PROBLEM)):
+            self._reply.set_result(line)
+        else:
+            self.lines.append(line)
 
-
-@contextlib.contextmanager
-def started(module: str, argv: Sequence[str], environ: Mapping[str, str]) -> Iterator[Child]:
-    """The child must end when its input closes, which also covers this process being killed."""
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", f"baton.doctor.{module}", *argv],
-        env=environ,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    expired = threading.Event()
-
-    def expire() -> None:
-        expired.set()
-        process.kill()
-
-    timer = threading.Timer(_CHILD_SECONDS, expire)
-    timer.start()
-    try:
-        yield Child(process, expired)
-    finally:
-        timer.cancel()
+    async def receive(self, kind: type[T]) -> T:
         try:
-            process.communicate(timeout=_EXIT_SECONDS)
-        except (subprocess.TimeoutExpired, BrokenPipeError):
-            process.kill()
-            process.wait()
+            async with asyncio.timeout(_CHILD_SECONDS):
+                await first_of(asyncio.shield(self._reply), self.process.cause())
+        except TimeoutError:
+            raise ChildError(f"no answer within {_CHILD_SECONDS} s") from None
+        if not self._reply.done():
+            detail = f": {self.lines[-1]}" if self.lines else ""
+            raise ChildError(f"the process ended with status {await self.process.wait()}{detail}")
+        reply = self._reply.result()
+        if reply.startswith(_PROBLEM):
+            raise ChildError(reply.removeprefix(_PROBLEM))
+        return msgspec.json.decode(reply.removeprefix(_ANSWER), type=kind)
+
+
+@contextlib.asynccontextmanager
+async def started(
+    name: str, argv: Sequence[str], environ: Mapping[str, str]
+) -> AsyncIterator[Child]:
+    child, module = Child(), f"baton.doctor.{name}"
+    async with running_module(module, argv, environ, child.read, has_input=True) as process:
+        child.process = process
+        yield child
 
 
 def answer(message: object) -> None:

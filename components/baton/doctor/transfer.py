@@ -23,22 +23,24 @@ class Timing(msgspec.Struct, frozen=True):
     seconds: list[float]
 
 
-def check_transfer(gpus: Sequence[str], environ: Mapping[str, str]) -> Finding:
+async def check_transfer(gpus: Sequence[str], environ: Mapping[str, str]) -> Finding:
     """Between the first two of `gpus`, within the only one, or in host memory without any."""
     device = "cuda" if gpus else "cpu"
     # Each side sees its own GPU alone, as the workers of a graph do.
-    first, second = (*gpus, *gpus, "", "")[:2]
+    first = gpus[0] if gpus else ""
+    second = gpus[1] if len(gpus) > 1 else first
     ours = {**environ, "CUDA_VISIBLE_DEVICES": first}
     theirs = {**environ, "CUDA_VISIBLE_DEVICES": second, "UCX_PROTO_INFO": "y"}
     theirs.pop("UCX_LOG_FILE", None)  # the tables would go there
     memory = f"GPU {first} to GPU {second}" if gpus else "host memory"
     try:
-        with (
+        async with (
             started("transfer_child", ["source", device], ours) as source,
             started("transfer_child", ["target", device], theirs) as target,
         ):
-            target.send(source.receive(Lease))
-            timing = target.receive(Timing)
+            lease = await source.receive(Lease)
+            target.process.write(msgspec.json.encode(lease) + b"\n")
+            timing = await target.receive(Timing)
     except ChildError as error:
         text = f"NIXL moved nothing between two processes ({memory}): {error}"
         return failure(_TOPIC, text, _failure_fix(str(error), environ))

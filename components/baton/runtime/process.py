@@ -1,29 +1,39 @@
-"""One run of one of a graph's processes. It cannot outlive the supervisor."""
+"""Starts child processes and passes on their output. None can outlive its parent."""
 
 import asyncio
+import codecs
 import contextlib
 import errno
+import math
 import os
+import re
 import shutil
 import signal
+import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Self
 
 from baton.errors import BatonError
-from baton.graph.plan.launch_plan import Launch
-from baton.graph.supervisor.console import LineSplitter
 from baton.runtime import die_with_parent
 from baton.runtime.lifecycle import ERROR_PREFIX
 from baton.runtime.logs import is_routine
 
+Log = Callable[[str], None]
+
 _LAST_OUTPUT_SECONDS = 1
+_STOP_SECONDS = 15
+_PROGRESS_SECONDS = 2
+_MAX_LINE = 2**16
+_PROGRESS_BAR = re.compile(r"\d+%\|")
+_CURSOR_UP = "\x1b[A"
 
 
 class Process:
     _process: asyncio.subprocess.Process
 
-    def __init__(self, log: Callable[[str], None], verbose: bool) -> None:
+    def __init__(self, log: Log, verbose: bool) -> None:
         self._log = log
         self._verbose = verbose
         self._lines = LineSplitter()
@@ -32,28 +42,18 @@ class Process:
 
     @classmethod
     async def start(
-        cls,
-        launch: Launch,
-        environ: Mapping[str, str],
-        log: Callable[[str], None],
-        program: Sequence[str] = (),
+        cls, command: Sequence[str], environ: Mapping[str, str], log: Log, has_input: bool = False
     ) -> Self:
-        """`program` is a server, such as etcd, to run in place of the launch's module."""
-        # -P keeps a `worker.py` in the current directory from being run in our place.
-        command = program or (*launch.wrapper, sys.executable, "-P", "-m", launch.module)
-        environ = {**environ, **launch.env, **launch.wrapper_env}
-        if program:  # it downloads nothing, and etcd would ask a proxy for its own address
-            environ |= {"no_proxy": "*", "NO_PROXY": "*"}
         if not shutil.which(command[0], os.F_OK, environ.get("PATH", os.defpath)):
             raise BatonError(f"cannot run {command[0]}: {os.strerror(errno.ENOENT)}")
         self = cls(log, verbose=bool(environ.get("DYN_LOG")))
-        # Not asyncio's own pipe, with which `wait` would also wait for the process's children.
+        # With asyncio's own pipe, `wait` would also wait for the process's children.
         ours, theirs = os.pipe()
         try:
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-S", die_with_parent.__file__, str(os.getpid())),
-                *(*command, *launch.argv, *launch.wrapper_end),
-                stdin=asyncio.subprocess.DEVNULL,
+                *command,
+                stdin=subprocess.PIPE if has_input else subprocess.DEVNULL,
                 stdout=theirs,
                 stderr=theirs,
                 env=environ,
@@ -71,11 +71,15 @@ class Process:
     def pid(self) -> int:
         return self._process.pid
 
+    def write(self, data: bytes) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.write(data)
+
     def terminate(self) -> None:
-        self._signal(signal.SIGTERM)
+        self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        self._signal(signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
 
     async def wait(self) -> int:
         """Wait for the process to end, then end whatever it started."""
@@ -94,7 +98,7 @@ class Process:
         detail = (self._error or self._last_line) if status else ""
         return f"exited with status {status}" + (f": {detail}" if detail else "")
 
-    def _signal(self, number: signal.Signals) -> None:
+    def send_signal(self, number: signal.Signals) -> None:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
@@ -112,3 +116,66 @@ class Process:
             asyncio.get_running_loop().remove_reader(descriptor)
             os.close(descriptor)
             self._output_ended.set()
+
+
+class LineSplitter:
+    """Cuts a process's output into lines. A progress bar becomes a line now and then."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._rest = self._progress = ""
+        self._progress_at = -math.inf
+
+    def feed(self, data: bytes) -> list[str]:
+        """Empty `data` is the end of the output."""
+        text = self._rest + self._decoder.decode(data, final=not data)
+        *lines, self._rest = re.split(r"[\r\n]", text.replace(_CURSOR_UP, ""))
+        if not data or len(self._rest) > _MAX_LINE:
+            lines.append(self._rest)
+            self._rest = ""
+        return [line.rstrip() for line in lines if line.strip() and self._is_due(line)]
+
+    def _is_due(self, line: str) -> bool:
+        if not _PROGRESS_BAR.search(line):
+            return True
+        is_first_complete = "100%|" in line and "100%|" not in self._progress
+        if not is_first_complete and time.monotonic() - self._progress_at < _PROGRESS_SECONDS:
+            return False
+        self._progress, self._progress_at = line, time.monotonic()
+        return True
+
+
+def python_command(module: str) -> tuple[str, ...]:
+    # -P keeps a `worker.py` in the current directory from being run in our place.
+    return sys.executable, "-P", "-m", module
+
+
+@contextlib.asynccontextmanager
+async def running_module(
+    module: str, argv: Sequence[str], environ: Mapping[str, str], log: Log, has_input: bool = False
+) -> AsyncIterator[Process]:
+    """Runs `python -m module` for the length of a block."""
+    process = await Process.start((*python_command(module), *argv), environ, log, has_input)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+        finally:
+            process.kill()
+            await process.wait()
+
+
+def output_lines(
+    command: Sequence[str], seconds: float, environ: Mapping[str, str] | None = None
+) -> list[str]:
+    """What a short command prints. Nothing if it is missing, fails or takes longer."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        null = subprocess.DEVNULL
+        output = subprocess.check_output(
+            command, stdin=null, stderr=null, env=environ, timeout=seconds
+        )
+        return output.decode(errors="replace").splitlines()
+    return []

@@ -42,9 +42,9 @@ def test_etcd_reaches_itself(network, tmp_path):
             return fetch(f"{url}/v3/kv/range", 5, '{"key": "YQ=="}')[0]
 
     async def ask(variables):
-        launch = Launch("etcd", "etcd", "", flags, {}, "never", 0)
-        command = (program("etcd", "etcd-server"),)
-        process = await Process.start(launch, os.environ | variables, print, command)
+        etcd = program("etcd", "etcd-server")
+        launch = Launch("etcd", "etcd", "", flags, {}, "never", 0, program=etcd)
+        process = await Process.start(launch.command, launch.environ(os.environ | variables), print)
         try:
             return wait_until(status, "etcd's answer")
         finally:

@@ -79,7 +79,7 @@ def run_ranks(cluster, tmp_path):
 
     async def run(launch, environ):
         lines = []
-        process = await Process.start(launch, environ, lines.append)
+        process = await Process.start(launch.command, launch.environ(environ), lines.append)
         try:
             await asyncio.wait_for(process.cause(), 60)
         finally:

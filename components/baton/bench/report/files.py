@@ -6,7 +6,6 @@ import importlib.util
 import os
 import platform
 import re
-import subprocess
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,6 +16,7 @@ import psutil
 
 from baton.errors import BatonError
 from baton.graph.plan.hardware import find_hardware
+from baton.runtime.process import output_lines
 
 VERSION = 1  # rises when a field goes or changes its meaning
 
@@ -93,10 +93,7 @@ def _hardware() -> dict[str, Any]:
 
 def _gpus() -> list[str]:
     query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
-    try:
-        return subprocess.check_output(query, text=True, timeout=30).splitlines()
-    except (OSError, subprocess.SubprocessError):
-        return []
+    return output_lines(query, seconds=30)
 
 
 def _software() -> dict[str, str]:

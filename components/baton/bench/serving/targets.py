@@ -15,7 +15,8 @@ from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
 from baton.bench.workloads.workload import Workload
 from baton.errors import BatonError
 from baton.graph.plan.launch_plan import LaunchPlan
-from baton.graph.supervisor.running_graph import Log, running_graph
+from baton.graph.supervisor.running_graph import running_graph
+from baton.runtime.process import Log
 
 
 @dataclass(frozen=True)

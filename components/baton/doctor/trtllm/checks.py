@@ -23,10 +23,12 @@ from baton.doctor.trtllm.telemetry_checks import check_cancelling, check_kv_even
 from baton.doctor.trtllm.waiting import CheckFailed, within
 from baton.errors import BatonError
 from baton.graph.plan.hardware import find_hardware
-from baton.graph.supervisor.running_graph import running_module
 from baton.runtime.hub import model_folder
 from baton.runtime.lifecycle import ERROR_PREFIX, in_thread
+from baton.runtime.process import running_module
 from baton.settings.engine_choice import Installation, probe
+
+_DOWNLOADER = "baton.doctor.trtllm.download"
 
 
 class Check(NamedTuple):
@@ -190,7 +192,7 @@ class CheckRunner:
     async def _fetch_model(self) -> Finding:
         lines: list[str] = []
         async with (
-            running_module("baton.doctor.trtllm.download", [self.model], {}, lines.append) as child,
+            running_module(_DOWNLOADER, [self.model], os.environ, lines.append) as child,
             within(self.deadlines.start, f"{self.model} was not downloaded"),
         ):
             if await child.wait():

@@ -1,11 +1,9 @@
 """Runs the checks of TensorRT-LLM, and gathers the report that `--json` prints."""
 
 import asyncio
-import contextlib
 import os
 import platform
 import signal
-import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -15,6 +13,7 @@ from baton.doctor.trtllm.checks import CheckRunner
 from baton.doctor.trtllm.graphs import TRANSFER_VARIABLE, Deadlines
 from baton.doctor.versions import installed
 from baton.runtime.lifecycle import first_of, stop_event
+from baton.runtime.process import output_lines
 from baton.settings.redaction import redact
 from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings
@@ -61,9 +60,11 @@ def _report(runner: CheckRunner, environ: Mapping[str, str]) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "system": platform.platform()}
     packages = {name: installed(name) for name in _PACKAGES}
     packages["tensorrt-llm"] = runner.installation.version or packages["tensorrt-llm"]
-    gpus = _output("nvidia-smi", f"--query-gpu={','.join(_GPU_FIELDS)}", "--format=csv,noheader")
+    query = ["nvidia-smi", f"--query-gpu={','.join(_GPU_FIELDS)}", "--format=csv,noheader"]
+    gpus = output_lines(query, _COMMAND_SECONDS)
+    mpi = output_lines(["mpirun", "-V"], _COMMAND_SECONDS)
     whole = {
-        "versions": versions | packages | {"mpi": next(iter(_output("mpirun", "-V")), None)},
+        "versions": versions | packages | {"mpi": mpi[0] if mpi else None},
         "gpus": [dict(zip(_GPU_FIELDS, line.split(", "), strict=False)) for line in gpus],
         "model": runner.model,
         "deadlines": asdict(runner.deadlines),
@@ -77,18 +78,3 @@ def _report(runner: CheckRunner, environ: Mapping[str, str]) -> dict[str, Any]:
         },
     }
     return dict(redact(whole, environ))
-
-
-def _output(*command: str) -> list[str]:
-    """Its lines; none if the program is missing or fails."""
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            check=True,
-            timeout=_COMMAND_SECONDS,
-        ).stdout.splitlines()
-    return []

@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import math
 import os
-import subprocess
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from baton.runtime.process import output_lines
 
 _NVIDIA_SMI_SECONDS = 30
 
@@ -56,16 +57,6 @@ def listed_gpus(visible_devices: str) -> tuple[str, ...]:
 def _gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
     if "CUDA_VISIBLE_DEVICES" in environ:
         return listed_gpus(environ["CUDA_VISIBLE_DEVICES"])
-    try:
-        listing = subprocess.run(
-            ["nvidia-smi", "--list-gpus"],
-            env=environ,
-            capture_output=True,
-            text=True,
-            check=True,
-            timeout=_NVIDIA_SMI_SECONDS,
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ()
-    count = sum(line.startswith("GPU ") for line in listing.splitlines())
+    lines = output_lines(["nvidia-smi", "--list-gpus"], _NVIDIA_SMI_SECONDS, environ)
+    count = sum(line.startswith("GPU ") for line in lines)
     return tuple(map(str, range(count)))

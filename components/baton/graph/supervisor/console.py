@@ -1,13 +1,9 @@
 """The supervisor's output: every process's lines, each behind that process's name."""
 
-import codecs
 import itertools
 import logging
-import math
 import os
-import re
 import sys
-import time
 from collections.abc import Sequence
 
 from baton.runtime.logs import as_json_line
@@ -16,10 +12,6 @@ from baton.runtime.output import NonBlockingWriter
 SUPERVISOR = "baton"
 
 _COLOURS = (36, 33, 32, 35, 34, 96, 93, 92, 95, 94)
-_PROGRESS_SECONDS = 2
-_MAX_LINE = 2**16
-_PROGRESS_BAR = re.compile(r"\d+%\|")
-_CURSOR_UP = "\x1b[A"
 
 
 class Console:
@@ -67,30 +59,3 @@ class _LogHandler(logging.Handler):
 
 def _encode(line: str) -> bytes:
     return f"{line}\n".encode(errors="replace")
-
-
-class LineSplitter:
-    """Cuts a process's output into lines. A progress bar becomes a line now and then."""
-
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._rest = self._progress = ""
-        self._progress_at = -math.inf
-
-    def feed(self, data: bytes) -> list[str]:
-        """Empty `data` is the end of the output."""
-        text = self._rest + self._decoder.decode(data, final=not data)
-        *lines, self._rest = re.split(r"[\r\n]", text.replace(_CURSOR_UP, ""))
-        if not data or len(self._rest) > _MAX_LINE:
-            lines.append(self._rest)
-            self._rest = ""
-        return [line.rstrip() for line in lines if line.strip() and self._is_due(line)]
-
-    def _is_due(self, line: str) -> bool:
-        if not _PROGRESS_BAR.search(line):
-            return True
-        is_first_complete = "100%|" in line and "100%|" not in self._progress
-        if not is_first_complete and time.monotonic() - self._progress_at < _PROGRESS_SECONDS:
-            return False
-        self._progress, self._progress_at = line, time.monotonic()
-        return True

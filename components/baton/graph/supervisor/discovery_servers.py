@@ -3,17 +3,15 @@
 import asyncio
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from baton.errors import BatonError
 from baton.graph.plan.launch_plan import Launch, LaunchPlan
 from baton.graph.spec.graph import Server
 from baton.graph.supervisor.console import Console
-from baton.graph.supervisor.service import Service
 from baton.runtime.addresses import accepts, check_free, host_and_port, http_url
 from baton.runtime.binding import ip_of, is_loopback, node_variables
 from baton.runtime.etcd import ENDPOINTS_VARIABLE
@@ -22,32 +20,6 @@ from baton.runtime.state import StateDir
 _PROGRAMS = {"etcd": ("etcd", "etcd-server"), "nats": ("nats-server", "nats-server")}
 _NATS_PORT = 4222
 _PROGRESS_POLLS, _POLL_SECONDS = 100, 0.1
-
-
-class Program(NamedTuple):
-    launch: Launch
-    path: str
-
-
-class ServerService(Service):
-    """A program that keeps no record of itself. It is ready once it listens."""
-
-    def __init__(
-        self,
-        program: Program,
-        environ: Mapping[str, str],
-        state_dir: StateDir,
-        console: Console,
-        on_change: Callable[[], None],
-    ) -> None:
-        self._program = (program.path,)
-        # etcd reads such variables as its own flags.
-        environ = {name: v for name, v in environ.items() if not name.startswith("ETCD_")}
-        super().__init__(program.launch, environ, state_dir, console, on_change)
-
-    async def _is_ready(self) -> bool:
-        assert self.launch.host and self.launch.port
-        return await accepts(self.launch.host, self.launch.port)
 
 
 def own_address(plan: LaunchPlan) -> str:
@@ -93,7 +65,7 @@ def start_events(plan: LaunchPlan, environ: Mapping[str, str]) -> None:
         start_cluster_broker(addresses)
 
 
-def programs(plan: LaunchPlan, state_dir: StateDir) -> Iterator[Program]:
+def server_launches(plan: LaunchPlan, state_dir: StateDir) -> Iterator[Launch]:
     etcd, nats = plan.graph.discovery.etcd, plan.graph.discovery.nats
     host = own_address(plan)
     if etcd and runs_here(plan, etcd):
@@ -112,9 +84,9 @@ def programs(plan: LaunchPlan, state_dir: StateDir) -> Iterator[Program]:
             "logger": "zap",
             "log-level": "error",
         }
-        yield _program(plan, "etcd", etcd, flags)
+        yield _launch(plan, "etcd", etcd, flags)
     if nats and runs_here(plan, nats):
-        yield _program(plan, "nats", nats, {"addr": host, "port": nats.port})
+        yield _launch(plan, "nats", nats, {"addr": host, "port": nats.port})
 
 
 async def until_nats_listens(plan: LaunchPlan, console: Console) -> None:
@@ -139,7 +111,7 @@ def find_program(role: str) -> str:
     return path
 
 
-def _program(plan: LaunchPlan, role: str, server: Server, flags: Mapping[str, object]) -> Program:
+def _launch(plan: LaunchPlan, role: str, server: Server, flags: Mapping[str, object]) -> Launch:
     host = own_address(plan)
     check_free(host, server.port, f"discovery.{role}.port")
     argv = tuple(f"--{flag}={value}" for flag, value in flags.items())
@@ -147,7 +119,7 @@ def _program(plan: LaunchPlan, role: str, server: Server, flags: Mapping[str, ob
     launch = Launch(
         role, role, "", argv, {}, "always", 0, host=host, port=server.port, group=role, nodes=nodes
     )
-    return Program(replace(launch, start_seconds=plan.graph.start_seconds), find_program(role))
+    return replace(launch, start_seconds=plan.graph.start_seconds, program=find_program(role))
 
 
 def _broker_addresses(plan: LaunchPlan) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Runs `baton up`, or another module, as a child for the length of a block."""
+"""Runs `baton up` as a child for the length of a block."""
 
 import asyncio
 import contextlib
@@ -6,21 +6,17 @@ import os
 import re
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from baton.errors import BatonError
-from baton.graph.plan.launch_plan import Launch
 from baton.runtime.addresses import http_url, reachable
 from baton.runtime.lifecycle import first_of
-from baton.runtime.process import Process
+from baton.runtime.process import Log, Process, running_module
 from baton.runtime.state import StateDir
 
-_STOP_SECONDS = 15
 _READY = re.compile(r'Baton is ready at http://\[?([^\s"\]]+)\]?:(\d+)')  # plain, or inside JSON
-
-Log = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -28,24 +24,6 @@ class RunningGraph:
     url: str  # the frontend's, without a path
     state_dir: StateDir
     process: Process
-
-
-@contextlib.asynccontextmanager
-async def running_module(
-    module: str, argv: Sequence[str], env: Mapping[str, str], log: Log
-) -> AsyncIterator[Process]:
-    launch = Launch(module, "child", module, tuple(argv), dict(env), "never", 0)
-    process = await Process.start(launch, os.environ, log)
-    try:
-        yield process
-    finally:
-        process.terminate()
-        try:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _STOP_SECONDS)
-        finally:
-            process.kill()
-            await process.wait()
 
 
 @contextlib.asynccontextmanager
@@ -70,7 +48,8 @@ async def running_graph(
         state = StateDir((state_dir or Path(scratch)).expanduser().resolve())
         argv = ["up", f"--port={port or _free_port()}", f"--state-dir={state.path}"]
         argv += [f"--model={model}"] if model else []
-        async with running_module("baton", [*argv, "--", graph], env or {}, read) as process:
+        environ = {**os.environ, **(env or {})}
+        async with running_module("baton", [*argv, "--", graph], environ, read) as process:
             await first_of(asyncio.shield(ready), process.wait())
             if not ready.done():
                 raise BatonError(f"baton up {await process.cause()}")

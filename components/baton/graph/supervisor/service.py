@@ -16,6 +16,7 @@ from baton.errors import BatonError
 from baton.graph.plan.launch_plan import Launch
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.resources import resource_shortage
+from baton.runtime.addresses import accepts
 from baton.runtime.lifecycle import first_of, in_thread
 from baton.runtime.members import (
     RECORD_VARIABLE,
@@ -41,8 +42,6 @@ _TICK_SECONDS = 0.25
 
 
 class Service:
-    _program: tuple[str, ...] = ()
-
     def __init__(
         self,
         launch: Launch,
@@ -127,10 +126,7 @@ class Service:
                 os.kill(pid, number)
             if number == signal.SIGTERM:  # an MPI launcher would leave the worker no time to drain
                 return
-        if number == signal.SIGTERM:
-            self._process.terminate()
-        else:
-            self._process.kill()
+        self._process.send_signal(number)
 
     async def _run(self) -> str:
         """Whoever waits for this place learns of an error in its supervision as of any failure."""
@@ -203,10 +199,9 @@ class Service:
         self._is_overdue = False
         name = new_record()
         self._record = record = record_path(self._state_dir, name)
-        environ = {**self._environ, RECORD_VARIABLE: name}
-        self._process = process = await Process.start(
-            self._current_launch(), environ, log, self._program
-        )
+        launch = self._current_launch()
+        environ = launch.environ({**self._environ, RECORD_VARIABLE: name})
+        self._process = process = await Process.start(launch.command, environ, log)
         if self._stopping.is_set():  # asked to stop while there was no process to tell
             process.kill()
         self._set("starting")
@@ -233,6 +228,9 @@ class Service:
         return self._record_content
 
     async def _is_ready(self) -> bool:
+        if self.launch.program:  # a server keeps no record, and is ready once it listens
+            assert self.launch.host and self.launch.port
+            return await accepts(self.launch.host, self.launch.port)
         report = self._read_record()
         return report is not None and report.state == "ready"
 

@@ -8,7 +8,6 @@ from baton.errors import BatonError
 from baton.graph.control import process_table
 from baton.graph.plan.launch_plan import Launch, LaunchPlan, rescale
 from baton.graph.supervisor.console import Console
-from baton.graph.supervisor.discovery_servers import Program, ServerService
 from baton.graph.supervisor.service import Service
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
@@ -34,9 +33,9 @@ class ServiceManager:
         self._before_start = before_start
         self._table_problem: str | None = None
 
-    def start_servers(self, programs: Iterable[Program]) -> None:
-        for program in programs:
-            self.services[program.launch.name] = ServerService(program, *self._shared)
+    def start_servers(self, launches: Iterable[Launch]) -> None:
+        for launch in launches:
+            self.services[launch.name] = Service(launch, *self._shared)
         self.write_process_table()
 
     def start(self, role: str | None = None) -> list[Service]:

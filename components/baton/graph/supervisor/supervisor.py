@@ -14,6 +14,7 @@ from baton.graph.control.node_registry import NodeRegistry
 from baton.graph.control.nodes import NodeStatus, current_nodes
 from baton.graph.control.server import NodeControlServer
 from baton.graph.plan.compatibility import check_compatible
+from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.supervisor import discovery_servers
 from baton.graph.supervisor.console import Console
@@ -52,7 +53,7 @@ def run_graph(
                 launch.host, launch.port, "--port" if launch.role == "frontend" else "gateway.port"
             )
     lock = process_table.lock_state_dir(state_dir)
-    programs = list(discovery_servers.programs(plan, state_dir))
+    servers = list(discovery_servers.server_launches(plan, state_dir))
     discovery_servers.start_events(plan, environ)
     targets = PrometheusTargets(plan.name, state_dir, targets_path)
     console = console or Console(
@@ -64,7 +65,7 @@ def run_graph(
     # Once, here, so that the workers do not race for the same files behind one another's bars.
     for settings in (launch.worker.settings for launch in plan.local_launches if launch.worker):
         model_folder(settings.model, settings.revision, weights=settings.load_format != "dummy")
-    asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(programs, lock))
+    asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(servers, lock))
 
 
 class _Supervisor:
@@ -86,13 +87,11 @@ class _Supervisor:
         self._registry = NodeRegistry(plan, environ, state_dir, console)
         self._tasks = Tasks()
 
-    async def run(
-        self, programs: list[discovery_servers.Program], lock: process_table.StateDirLock
-    ) -> None:
+    async def run(self, servers: list[Launch], lock: process_table.StateDirLock) -> None:
         signals, manager = StopSignals(), self._manager
         stop_requested = self._control_server.stop_requested
         try:
-            manager.start_servers(programs)
+            manager.start_servers(servers)
             stops = (
                 signals.first.wait(),
                 signals.down.wait(),
@@ -106,7 +105,7 @@ class _Supervisor:
                 self._console.log(f"The graph cannot go on: {lock.problem}")
             self._console.log("Stopping once open requests finish. Press Ctrl-C to stop at once.")
             # The other nodes could not serve without this one's etcd or NATS.
-            all_nodes = not stop_requested.is_set() and (signals.down.is_set() or bool(programs))
+            all_nodes = not stop_requested.is_set() and (signals.down.is_set() or bool(servers))
             own = manager.plan.node and manager.plan.node.name
             others = [node for node in self._registry.nodes if node.name != own]
             await first_of(
