@@ -54,7 +54,7 @@ def _summary(plan: LaunchPlan) -> str:
         if launch.port:
             facts.append(f"port {launch.port}")
         if launch.gpus:
-            facts.append(f"{launch.gpus} GPU{'s' * (launch.gpus > 1)}")
+            facts.append("1 GPU" if launch.gpus == 1 else f"{launch.gpus} GPUs")
         lines.append(f"  {launch.name:{width}}  {', '.join(facts)}")
     needed = (secret for launch in plan.launches for secret in launch.secrets.values())
     lines += dict.fromkeys(

@@ -40,9 +40,8 @@ def _chosen(workers: list[Member], names: list[str]) -> list[Member]:
         return {worker.name, worker.name.rpartition("-")[0], worker.role}
 
     if not names:
-        if serving := [
-            worker for worker in workers if worker.state in _SERVING and worker.role != "encode"
-        ]:
+        with_cache = [worker for worker in workers if worker.role != "encode"]
+        if serving := [worker for worker in with_cache if worker.state in _SERVING]:
             return serving
         raise BatonError("no worker is serving; see `baton ps`")
     for name in names:

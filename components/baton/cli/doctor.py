@@ -97,7 +97,7 @@ def _check_engine(arguments: argparse.Namespace) -> None:
 
 def _raise_failures(findings: Sequence[Finding], advice: str = "") -> None:
     if failed := sum(finding.status == "failed" for finding in findings):
-        raise BatonError(f"{failed} check{'s' * (failed > 1)} failed{advice}")
+        raise BatonError(f"{failed} {'check' if failed == 1 else 'checks'} failed{advice}")
 
 
 def _lines(finding: Finding) -> str:

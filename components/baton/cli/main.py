@@ -21,7 +21,8 @@ def main() -> int:
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # Only `--help` and a misspelt command need to load them all.
-    for name in [word for word in sys.argv[1:2] if word in _COMMANDS] or _COMMANDS:
+    asked = [word for word in sys.argv[1:2] if word in _COMMANDS]
+    for name in asked or _COMMANDS:
         command = importlib.import_module(f"baton.cli.{name.replace('-', '_')}")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

@@ -32,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     graph = graph_from(arguments)
-    plan = validate_graph(
-        graph, None, {}
-    )  # this machine's GPUs and settings say nothing of a cluster's
+    plan = validate_graph(graph, None, {})  # this machine says nothing about a cluster
     rdma = None if arguments.rdma is None else Rdma.parse(arguments.rdma)
     if arguments.to == "slurm":
         if rdma:

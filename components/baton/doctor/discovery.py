@@ -66,7 +66,8 @@ def _check_server(
         elif server.started:
             yield note(_TOPIC, f"{role} does not answer at {url} until the node {server.node} runs")
         else:
-            yield (failure if all(problems.values()) else warning)(_TOPIC, problem, fix)
+            finding = failure if all(problems.values()) else warning
+            yield finding(_TOPIC, problem, fix)
 
 
 def _ask_etcd(url: str, environ: Mapping[str, str]) -> str | None:

@@ -20,7 +20,7 @@ def check_memlock(root: Path = Path("/")) -> Finding:
     count = len(list((root / "dev/infiniband").glob("uverbs*")))
     if not count:
         return ok(_TOPIC, "no RDMA device, so the locked-memory limit does not matter")
-    devices = f"{count} RDMA device{'s' * (count > 1)}"
+    devices = "1 RDMA device" if count == 1 else f"{count} RDMA devices"
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY:
         return ok(_TOPIC, f"{devices}, and no limit on locked memory")

@@ -27,7 +27,8 @@ def read_transport(lines: Iterable[str], memory: str, size: int) -> Transport | 
     found, wanted = None, False
     for line in lines:
         if _HEADING.search(line):
-            wanted = (read := _READ.search(line)) is not None and set(read.groups()) == {memory}
+            read = _READ.search(line)
+            wanted = read is not None and set(read.groups()) == {memory}
         elif wanted and (row := _ROW.search(line)) and size <= _bytes(row[1]):
             found, wanted = Transport(row[3].strip(), row[2].strip()), False
     return found

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import socket
+from urllib.parse import quote
 
 from baton.errors import BatonError
 
@@ -21,6 +22,11 @@ def http_url(host: str, port: int) -> str:
 def reachable(host: str) -> str:
     """An address to connect to, for a server that listens on `host`."""
     return _WILDCARDS.get(host, host)
+
+
+def model_ready_path(model: str) -> str:
+    # Dynamo drops one slash from the start of the name, which may be a path.
+    return f"/v1/models//{quote(model, safe='')}/ready"
 
 
 async def accepts(host: str, port: int) -> bool:

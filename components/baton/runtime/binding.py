@@ -1,5 +1,6 @@
 """The variables that keep a process's listeners on its node's address."""
 
+import contextlib
 import ipaddress
 import socket
 from pathlib import Path
@@ -20,7 +21,8 @@ def ip_of(address: str) -> str:
         found = socket.getaddrinfo(address, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise BatonError(f"cannot look up the address {address!r}: {error}") from None
-    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+    ips = [str(socket_address[0]) for *_, socket_address in found]
+    return next((ip for ip in ips if ":" not in ip), ips[0])
 
 
 def is_loopback(ip: str) -> bool:
@@ -35,6 +37,12 @@ def interface_of(ip: str) -> str | None:
         if ip in (address.address.partition("%")[0] for address in addresses):
             return name.partition(":")[0]  # `eth0:1` is a second address of `eth0`
     return None
+
+
+def is_this_machine(address: str) -> bool:
+    with contextlib.suppress(BatonError):  # such as a name that only ssh's configuration knows
+        return interface_of(ip_of(address)) is not None
+    return False
 
 
 def node_variables(address: str) -> dict[str, str]:

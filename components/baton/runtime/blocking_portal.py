@@ -1,4 +1,4 @@
-"""Lends an asynchronous resource to blocking code, which may itself be inside an event loop."""
+"""Holds an asynchronous resource for blocking code, which may itself be inside an event loop."""
 
 import asyncio
 import contextlib

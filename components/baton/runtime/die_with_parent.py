@@ -1,4 +1,4 @@
-"""`python -S die_with_parent.py PARENT COMMAND...`: become a command that cannot outlive its parent.
+"""`python -S die_with_parent.py PARENT COMMAND...`: exec a command that dies with its parent.
 
 The parent has threads, so it cannot safely run Python between its fork and its exec. This file
 imports nothing of Baton's, to start quickly.

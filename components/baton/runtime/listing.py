@@ -20,9 +20,8 @@ from baton.runtime.locks import PinnedPath
 logger = logging.getLogger(__name__)
 
 _DRAFT_PREFIX = ".tmp_"  # Dynamo overlooks such files
-_WITHDRAW_READ_SECONDS = (
-    0.4  # a worker that drains has 2 s to leave, and a silent etcd would take them all
-)
+# A worker that drains has 2 s to leave, and a silent etcd would take them all.
+_WITHDRAW_READ_SECONDS = 0.4
 
 
 class DiscoveryLostError(BatonError):
@@ -129,11 +128,10 @@ class Listing:
 
     async def keep(self) -> None:
         """Never returns. Raises `DiscoveryLostError`."""
-        if self._store is None:
-            await asyncio.Event().wait()
         while self._store is not None:
             await self.repair()
             await asyncio.sleep(self._store.poll_seconds)
+        await asyncio.Event().wait()  # there is no store to watch
 
     async def repair(self) -> None:
         async with self._lock:
@@ -145,9 +143,7 @@ class Listing:
         # The entries of a publisher name only the component.
         mark = f'"component":"{endpoint.split(".")[1]}"'.encode()
         async with self._lock:
-            await self._repair(
-                _WITHDRAW_READ_SECONDS
-            )  # Dynamo fails to withdraw an entry that is missing
+            await self._repair(_WITHDRAW_READ_SECONDS)  # Dynamo cannot withdraw a missing entry
             self._withdrawn.update(key for key, value in self._wanted.items() if mark in value)
             try:
                 yield
@@ -161,7 +157,7 @@ class Listing:
             present = await asyncio.wait_for(in_thread(self._store.read), read_seconds)
         except DiscoveryLostError:
             raise
-        except (OSError, BatonError) as error:  # no sign either way, and frontends keep their lists
+        except (OSError, BatonError) as error:  # proves no loss; frontends keep their lists
             logger.debug("Cannot read discovery: %s", error)
             return
         known = self._wanted | present

@@ -11,7 +11,7 @@ _PROBE_SECONDS = 0.2  # `is_held` takes a lock for a moment, which must not turn
 
 
 def hold(path: Path, *, wait: bool = False) -> bool:
-    """Take a lock for the rest of this process's life. Return whether it was to be had."""
+    """Take a lock for the rest of this process's life. Return whether that succeeded."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + _PROBE_SECONDS
     while True:
@@ -52,7 +52,7 @@ class PinnedPath:
             return os.path.samestat(self._status, self.path.stat())
         except (FileNotFoundError, NotADirectoryError):
             return False
-        except OSError:  # no sign either way
+        except OSError:  # this does not prove that it is gone
             return True
 
 

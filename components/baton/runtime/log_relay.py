@@ -73,9 +73,9 @@ def _redirect(descriptors: Sequence[int], target: int) -> None:
 
 def _relay(as_json: bool) -> None:
     """Runs until every process that writes to it has ended."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # a stop's own lines are still to come
+    for number in (signal.SIGINT, signal.SIGTERM):  # the server still logs as it stops
         signal.signal(number, signal.SIG_IGN)
-    if os.fork():  # a worker takes its children for its engine, and may kill them
+    if os.fork():  # a worker assumes that its children are its engine's, and may kill them
         os._exit(0)
 
     def format_notice(text: str) -> bytes:
@@ -92,7 +92,9 @@ def _pieces() -> Iterator[bytes]:
     while data := os.read(sys.stdin.fileno(), _READ_BYTES):
         rest += data
         end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
-        if end := end or (len(rest) if len(rest) > _READ_BYTES else 0):
+        if not end and len(rest) > _READ_BYTES:
+            end = len(rest)
+        if end:
             yield rest[:end]
             rest = rest[end:]
     yield rest

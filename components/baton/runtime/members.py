@@ -79,7 +79,7 @@ class Membership:
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def beat(self) -> None:
-        """From now on, show the supervisor that this process's event loop still turns."""
+        """From now on, touch the record, to show that this process's event loop still runs."""
         asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self.beat)
         with contextlib.suppress(OSError):  # the next beat tries again
             if not (self._is_written and self._path.exists()):
@@ -114,7 +114,7 @@ def write_json(path: Path, value: object) -> None:
         draft.unlink(missing_ok=True)
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not path.exists():
             raise
-        with path.open("r+b") as file:  # the blocks that it has already cost no space
+        with path.open("r+b") as file:  # overwriting in place needs no new blocks
             file.write(data.ljust(path.stat().st_size))
 
 
@@ -151,7 +151,7 @@ def forget_dead(state_dir: StateDir, environ: Mapping[str, str] = os.environ) ->
 
 
 def _as_seen(record: Path, member: Member) -> Member:
-    """A process that stands still cannot correct its record."""
+    """A frozen process cannot update its record, so the age of the record decides."""
     with contextlib.suppress(FileNotFoundError):
         if member.state == "ready" and time.time() - record.stat().st_mtime > FROZEN_SECONDS:
             return msgspec.structs.replace(member, state="frozen")

@@ -71,10 +71,12 @@ class NonBlockingWriter:
 
     def _deliver(self, item: bytes | int) -> None:
         if isinstance(item, int):
-            self._lost_lines, item = self._lost_lines + item, b""
+            self._lost_lines += item
+            item = b""
         if self._lost_lines:
             text = f"Dropped {self._lost_lines} lines of output that could not be written"
-            if not self._send(b"\n" * self._is_mid_line + self._format_notice(text)):
+            line_end = b"\n" if self._is_mid_line else b""
+            if not self._send(line_end + self._format_notice(text)):
                 self._lost_lines = 0
         unsent = item if self._lost_lines else self._send(item)
         self._lost_lines += unsent.count(b"\n")
@@ -89,7 +91,8 @@ class NonBlockingWriter:
                 continue
             except OSError:
                 break
-            self._is_mid_line, data = not data[:sent].endswith(b"\n"), data[sent:]
+            self._is_mid_line = not data[:sent].endswith(b"\n")
+            data = data[sent:]
         return data
 
 

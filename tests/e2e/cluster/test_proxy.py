@@ -5,7 +5,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from baton.graph.plan.launch_plan import Launch
+from baton.graph.plan.launch import Launch
 from baton.runtime.binding import HOST_VARIABLES
 from baton.runtime.fetch import fetch
 from baton.runtime.process import Process

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +13,7 @@ from baton.graph.schema import parse_graph
 
 from baton.errors import BatonError
 from baton.graph.control import client
-from baton.graph.control.nodes import LOCK, KnownNodes, NodeStatus, write_known_nodes
+from baton.graph.control.nodes import LOCK, NodeStatus, write_known_nodes
 from baton.graph.control.process_table import DOWN_SIGNAL
 from baton.graph.plan.launch_plan import make_plan
 from baton.graph.supervisor import reconciler
@@ -69,7 +68,7 @@ def state_dir(tmp_path):
 
 
 def record(state_dir, *nodes):
-    write_known_nodes(state_dir, KnownNodes(os.getpid(), "here", nodes=list(nodes)))
+    write_known_nodes(state_dir, "here", None, list(nodes))
 
 
 async def down(state_dir):

@@ -11,7 +11,8 @@ import pytest
 
 from baton.errors import BatonError
 from baton.graph.control import nodes
-from baton.graph.plan.launch_plan import Launch, make_plan
+from baton.graph.plan.launch import Launch
+from baton.graph.plan.launch_plan import make_plan
 from baton.graph.spec.loader import parse_graph
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.reconciler import RouteMonitor

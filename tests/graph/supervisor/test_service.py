@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from baton.errors import BatonError
-from baton.graph.plan.launch_plan import Launch
+from baton.graph.plan.launch import Launch
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.service import STABLE_SECONDS, Backoff, Service
 from baton.runtime.output import flush_outputs

@@ -169,7 +169,7 @@ class CheckRunner:
                 return ok(topic, f"{what} started in {time.monotonic() - began:.0f} s")
 
             await self.attempt(topic, start)
-            for name, check in checks.items():  # without a deployment, none of them is called
+            for name, check in checks.items():  # `attempt` calls none if the start has failed
                 await self.attempt(name, partial(check, *started))
 
     def _deployed(

@@ -53,7 +53,7 @@ def bring_down(state_dir: StateDir) -> None:
     last_answer = last_all_stopping = time.monotonic()
     while is_supervised(state_dir) or others:
         time.sleep(_POLL_SECONDS)
-        # Each supervisor limits its own drain, so it need only stay awake and know of the stop.
+        # Each supervisor limits its own drain, so only check that it answers and is stopping.
         if not is_supervised(state_dir) or _is_responsive(state_dir, known):
             last_answer = time.monotonic()
         elif time.monotonic() - last_answer > SILENT_SECONDS:

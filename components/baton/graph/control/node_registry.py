@@ -13,7 +13,6 @@ import msgspec
 from baton.errors import BatonError
 from baton.graph.control.nodes import (
     ANSWER_SECONDS,
-    KnownNodes,
     NodeStatus,
     fetch_statuses,
     write_known_nodes,
@@ -39,7 +38,7 @@ class NodeRegistry:
         self, plan: LaunchPlan, environ: Mapping[str, str], state_dir: StateDir, console: Console
     ) -> None:
         self.nodes: list[NodeStatus] = []
-        self._own = plan.node.name if plan.node else ""
+        self._own = plan.node_name or ""
         self._node_names = list(plan.graph.nodes)
         self._environ = environ
         etcd = plan.graph.discovery.etcd
@@ -53,6 +52,10 @@ class NodeRegistry:
     @property
     def _etcd(self) -> Etcd:
         return Etcd(self._environ)
+
+    @property
+    def others(self) -> list[NodeStatus]:
+        return [node for node in self.nodes if node.name != self._own]
 
     async def until_reachable(self) -> None:
         due = time.monotonic() + _FIRST_NOTICE_SECONDS
@@ -68,7 +71,7 @@ class NodeRegistry:
                 return
 
     async def join(self) -> list[NodeStatus]:
-        """Take on the graph's token. Return the nodes that run already."""
+        """Adopt the graph's control token. Return the nodes that run already."""
         await self.until_reachable()
         token = control_token(self._state_dir)
         if not os.environ.get(TOKEN_VARIABLE, "").strip():
@@ -89,28 +92,22 @@ class NodeRegistry:
     ) -> None:
         self._has_joined = True
         while True:
-            with contextlib.suppress(
-                BatonError, OSError
-            ):  # the last list serves until etcd is back
+            with contextlib.suppress(BatonError, OSError):  # keep the last list until etcd is back
                 nodes = await in_thread(self._read)
                 if self._owns_etcd and self._is_among(self.nodes) and not self._is_among(nodes):
                     self.nodes = nodes
                     on_reset()
                 self.nodes = nodes if own() in nodes else await in_thread(self._publish, own())
                 cluster = f"{self._etcd.urls[0]}/{self._prefix}"
-                write_known_nodes(
-                    self._state_dir, KnownNodes(os.getpid(), self._own, cluster, self.nodes)
-                )
+                write_known_nodes(self._state_dir, self._own, cluster, self.nodes)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def evict_dead_workers(self) -> None:
-        """The workers of a killed supervisor die with it, and nobody there is left to say so."""
+        """The workers of a killed supervisor die with it, so another node must unlist them."""
         evicted: set[int] = set()
         while True:
             await asyncio.sleep(_EVICT_SECONDS)
-            others = [
-                node for node in self.nodes if node.name != self._own and not node.is_stopping
-            ]
+            others = [node for node in self.others if not node.is_stopping]
             verdicts = await asyncio.gather(*map(_is_dead, others))
             for node in itertools.compress(others, verdicts):
                 for member in node.members:
@@ -134,7 +131,7 @@ class NodeRegistry:
 
     def _publish(self, own: NodeStatus) -> list[NodeStatus]:
         if self._has_joined:
-            if not os.environ.get(TOKEN_VARIABLE, "").strip():  # for an etcd that began afresh
+            if not os.environ.get(TOKEN_VARIABLE, "").strip():  # a new etcd lacks the token
                 self._agree_on(control_token(self._state_dir))
             self._etcd.put(self._key(self._own), msgspec.json.encode(own))
         return self._read()
@@ -149,7 +146,7 @@ class NodeRegistry:
 
 
 async def _is_dead(node: NodeStatus) -> bool:
-    """Only a refusal proves it. A silent node may still serve, and is left to its leases."""
+    """Only a refused connection proves it. A silent node may serve until its leases end."""
     url = urlsplit(node.url)
     try:
         async with asyncio.timeout(ANSWER_SECONDS):

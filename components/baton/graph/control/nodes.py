@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,7 +19,7 @@ from baton.runtime.state import StateDir
 
 LOCK = "supervisor.lock"
 ANSWER_SECONDS = 1.5
-SILENT_SECONDS = 30  # after which a command gives a supervisor up
+SILENT_SECONDS = 30  # a command gives up on a supervisor that is silent for this long
 
 _FILE = "peers.json"
 _MAX_AT_ONCE = 64
@@ -45,7 +46,7 @@ class NodeStatus(msgspec.Struct, frozen=True):
 
 
 class KnownNodes(msgspec.Struct, frozen=True):
-    """What the `baton up` of a state directory last heard."""
+    """The latest status of each node that the `baton up` of a state directory knows."""
 
     pid: int
     own: str | None = None  # None for a launcher, which is no node itself
@@ -61,9 +62,11 @@ def is_supervised(state_dir: StateDir) -> bool:
     return locks.is_held(state_dir.path / "graph" / LOCK)
 
 
-def write_known_nodes(state_dir: StateDir, nodes: KnownNodes) -> None:
+def write_known_nodes(
+    state_dir: StateDir, own: str | None, cluster: str | None, nodes: list[NodeStatus]
+) -> None:
     with contextlib.suppress(OSError, BatonError):  # serving matters more
-        write_json(state_dir.graph / _FILE, nodes)
+        write_json(state_dir.graph / _FILE, KnownNodes(os.getpid(), own, cluster, nodes))
 
 
 def read_known_nodes(state_dir: StateDir) -> KnownNodes | None:
@@ -87,14 +90,14 @@ def call_node(
 async def call_node_while_alive(
     state_dir: StateDir, node: NodeStatus, name: str, arguments: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """For a call that is as long as a start. The peer limits that, so it need only stay awake."""
+    """For a long call, which the node limits itself. Fails only if the node stops answering."""
     asking = asyncio.ensure_future(in_thread(call_node, state_dir, node, name, arguments, None))
     await first_of(asking, _fail_when_silent(state_dir, node))
     return asking.result()
 
 
 async def _fail_when_silent(state_dir: StateDir, node: NodeStatus) -> None:
-    silent_polls = 0  # not time, which a pause of this process would use up
+    silent_polls = 0  # counted, since a pause of this process would use up a time limit
     while silent_polls * 2 * ANSWER_SECONDS < SILENT_SECONDS:
         await asyncio.sleep(ANSWER_SECONDS)
         answers = (await in_thread(_fetch_status, state_dir, node)).is_reachable

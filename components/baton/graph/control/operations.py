@@ -27,8 +27,8 @@ class Operations:
 
     async def scale(self, group: str, replicas: int) -> dict[str, Any]:
         async with self._exclusive("scale", group) as nodes:
-            before = _names(self._manager.plan, group)
-            after = _names(rescale(self._manager.plan, group, replicas), group)
+            before = self._manager.plan.worker_names(group)
+            after = rescale(self._manager.plan, group, replicas).worker_names(group)
             removed = [name for name in before if name not in after]
             check_removable(self._manager.plan, _members(nodes), removed)
             await self._resize(group, replicas)
@@ -41,8 +41,8 @@ class Operations:
 
     async def restart(self, group: str) -> dict[str, Any]:
         async with self._exclusive("restart", group) as nodes:
-            names = _names(self._manager.plan, group)
-            self._check_reachable(self._manager.plan, names, nodes)
+            names = self._manager.plan.worker_names(group)
+            _check_reachable(self._manager.plan, names, nodes)
             for name in names:
                 members = _members(await self._nodes())  # a role may have changed meanwhile
                 worker = next((member for member in members if member.name == name), None)
@@ -56,7 +56,7 @@ class Operations:
 
     @contextlib.asynccontextmanager
     async def _exclusive(self, verb: str, group: str) -> AsyncIterator[list[NodeStatus]]:
-        groups = [group.name for group in self._manager.plan.graph.groups]
+        groups = [known.name for known in self._manager.plan.graph.groups]
         if group not in groups:
             raise BatonError(
                 f"there is no group of workers {group!r}{suggestion(group, groups)}; "
@@ -70,9 +70,7 @@ class Operations:
             if not nodes or any(not node.has_started or node.is_stopping for node in nodes):
                 raise BatonError("it is starting or stopping")
             latest = max(nodes, key=lambda node: node.scale_version)
-            if (
-                latest.scale_version > self._manager.scale_version
-            ):  # this node was cut off at the time
+            if latest.scale_version > self._manager.scale_version:  # this node missed a change
                 await self._manager.resize(latest.sizes, latest.scale_version, None)
             yield nodes
         finally:
@@ -104,29 +102,28 @@ class Operations:
 
     async def _resize(self, group: str, replicas: int, role: str | None = None) -> None:
         """A group that cannot grow goes back to the size that it had."""
-        plan, nodes = (
-            self._manager.plan,
-            [node for node in await self._nodes() if node.is_reachable],
-        )
-        before, larger = _names(plan, group), rescale(plan, group, replicas)
-        self._check_reachable(plan, before[replicas:], nodes)
-        self._check_reachable(larger, _names(larger, group)[len(before) :], nodes)
-        sizes, count = self._manager.sizes, self._manager.scale_version
+        plan = self._manager.plan
+        nodes = [node for node in await self._nodes() if node.is_reachable]
+        resized, before = rescale(plan, group, replicas), plan.worker_names(group)
+        removed, added = before[replicas:], resized.worker_names(group)[len(before) :]
+        _check_reachable(plan, removed, nodes)
+        _check_reachable(resized, added, nodes)
+        sizes, version = self._manager.sizes, self._manager.scale_version
 
-        def change(size: int, step: int) -> dict[str, Any]:
-            return {"sizes": sizes | {group: size}, "resizes": count + step, "role": role}
+        async def resize_all(size: int, version: int) -> None:
+            arguments = {"sizes": sizes | {group: size}, "resizes": version, "role": role}
+            await self._call_all(nodes, "resize", arguments)
 
-        added = _names(larger, group)[len(before) :]
         try:
-            async with self._stopping(before[replicas:]):
-                await self._call_all(nodes, "resize", change(replicas, 1))
+            async with self._stopping(removed):
+                await resize_all(replicas, version + 1)
             if added:
                 await self._until_routable()
         except BatonError:
             if added:
                 with contextlib.suppress(BatonError):
                     async with self._stopping(added):
-                        await self._call_all(nodes, "resize", change(len(before), 2))
+                        await resize_all(len(before), version + 2)
             raise
 
     @contextlib.asynccontextmanager
@@ -137,7 +134,8 @@ class Operations:
         """
         asked = []
         try:
-            for worker in _members(await self._nodes()) if names else ():
+            members = _members(await self._nodes()) if names else []
+            for worker in members:
                 if worker.name in names and worker.state == "ready":
                     asked.append(worker)
                     if problem := await self._prepare_stop(worker, cancel=False):
@@ -158,16 +156,6 @@ class Operations:
     async def _until_routable(self) -> None:
         await until_routable(self._state_dir, self._manager.plan.graph.start_seconds)
 
-    def _check_reachable(
-        self, plan: LaunchPlan, names: Sequence[str], nodes: Sequence[NodeStatus]
-    ) -> None:
-        answering = {node.name for node in nodes}
-        for launch in plan.launches:
-            if launch.name in names and (launch.node or "") not in answering:
-                raise BatonError(
-                    f"{launch.name} belongs on the node {launch.node}, which does not answer"
-                )
-
     async def _call_all(
         self, nodes: Iterable[NodeStatus], name: str, arguments: dict[str, Any]
     ) -> None:
@@ -182,8 +170,13 @@ class Operations:
         return await in_thread(current_nodes, self._state_dir)
 
 
-def _names(plan: LaunchPlan, group: str) -> list[str]:
-    return [launch.name for launch in plan.launches if launch.worker and launch.group == group]
+def _check_reachable(plan: LaunchPlan, names: Sequence[str], nodes: Sequence[NodeStatus]) -> None:
+    reachable = {node.name for node in nodes}
+    for launch in plan.launches:
+        if launch.name in names and (launch.node or "") not in reachable:
+            raise BatonError(
+                f"{launch.name} belongs on the node {launch.node}, which does not answer"
+            )
 
 
 def _members(nodes: Iterable[NodeStatus]) -> list[Member]:

@@ -12,7 +12,6 @@ import msgspec
 from baton.errors import BatonError
 from baton.graph.control.nodes import (
     LOCK,
-    KnownNodes,
     fetch_statuses,
     is_supervised,
     read_known_nodes,
@@ -22,19 +21,17 @@ from baton.runtime import locks
 from baton.runtime.members import Member, live_members, write_json
 from baton.runtime.state import StateDir
 
-DOWN_SIGNAL = signal.SIGUSR1  # stops every node, and unlike SIGTERM means no more when sent twice
+DOWN_SIGNAL = signal.SIGUSR1  # stops every node. Unlike SIGTERM, a second one does not kill
 
-_TABLE_FILE = "roster.json"
+_FILE = "roster.json"
 _POLL_SECONDS = 0.1
 _WITHOUT_RECORD = ("etcd", "nats")
 
 
 class StateDirLock:
     def __init__(self, state_dir: StateDir) -> None:
-        self._pinned = [
-            locks.PinnedPath(state_dir.members),
-            locks.PinnedPath(state_dir.graph / LOCK),
-        ]
+        paths = (state_dir.members, state_dir.graph / LOCK)
+        self._pinned = [locks.PinnedPath(path) for path in paths]
         self._path = state_dir.path
 
     @property
@@ -42,9 +39,8 @@ class StateDirLock:
         """No process would notice a new directory: each watches or holds parts of the old one."""
         for pinned in self._pinned:
             if not pinned.is_unchanged():
-                return (
-                    f"the state directory {self._path} was deleted, or `{pinned.path.name}` in it"
-                )
+                name = pinned.path.name
+                return f"the state directory {self._path} was deleted, or `{name}` in it"
         return None
 
     async def until_lost(self) -> None:
@@ -61,18 +57,16 @@ def lock_state_dir(state_dir: StateDir) -> StateDirLock:
                 f"another graph is running from the state directory {state_dir.path}; "
                 "stop it, or give this one its own --port and --state-dir"
             )
-        write_known_nodes(state_dir, KnownNodes(os.getpid()))
+        write_known_nodes(state_dir, None, None, [])
         write_process_table(state_dir, [])
         locks.keep_from_cleaners(state_dir.path)
-        return StateDirLock(
-            state_dir
-        )  # it makes `members`, by which commands know a state directory
+        return StateDirLock(state_dir)  # it makes `members`, which marks a state directory
     except OSError as error:
         raise BatonError(f"cannot write to {state_dir.path}: {error.strerror}") from None
 
 
 def write_process_table(state_dir: StateDir, members: Sequence[Member]) -> None:
-    path = state_dir.graph / _TABLE_FILE
+    path = state_dir.graph / _FILE
     if not path.exists() or path.read_bytes().rstrip() != msgspec.json.encode(members):
         write_json(path, members)
 
@@ -95,16 +89,21 @@ def local_processes(state_dir: StateDir) -> list[Member]:
     return rows + sorted(live.values(), key=lambda member: member.name)
 
 
+def _has_processes(state_dir: StateDir) -> bool:
+    return bool(processes(state_dir, refresh=False))
+
+
 def running_state_dir(
-    given: Path | None, is_in_use: Callable[[StateDir], object] | None = None
+    given: Path | None, is_in_use: Callable[[StateDir], bool] = _has_processes
 ) -> StateDir:
     """The directory that the user named, or else the only default one that is in use."""
     chosen = StateDir.chosen(given)
     graphs: dict[object, StateDir] = {}
     for state_dir in [chosen] if chosen else StateDir.defaults():
-        if is_in_use(state_dir) if is_in_use else processes(state_dir, refresh=False):
+        if is_in_use(state_dir):
             known = read_known_nodes(state_dir)  # a launcher and its nodes may share a machine
-            graphs.setdefault((known and known.cluster) or state_dir, state_dir)
+            cluster = known.cluster if known else None
+            graphs.setdefault(cluster or state_dir, state_dir)
     in_use = list(graphs.values())
     if len(in_use) > 1:
         choices = " or ".join(str(state_dir.path) for state_dir in in_use)
@@ -129,7 +128,5 @@ def _merged(row: Member, report: Member | None) -> Member:
 def _read_table(state_dir: StateDir) -> list[Member]:
     with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
         if is_supervised(state_dir):
-            return msgspec.json.decode(
-                (state_dir.graph / _TABLE_FILE).read_bytes(), type=list[Member]
-            )
+            return msgspec.json.decode((state_dir.graph / _FILE).read_bytes(), type=list[Member])
     return []

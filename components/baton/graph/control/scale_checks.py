@@ -11,25 +11,16 @@ from baton.runtime.members import Member
 def check_removable(plan: LaunchPlan, members: Sequence[Member], names: Collection[str]) -> None:
     engines = {launch.name: launch.worker.engine for launch in plan.launches if launch.worker}
     for worker in (member for member in members if member.name in names):
-        left = [
-            member for member in _other_workers(plan, members, worker) if member.name not in names
-        ]
-        if worker.role in DECODING_ROLES and not any(
-            member.role in DECODING_ROLES for member in left
-        ):
+        left = [other for other in _other_workers(plan, members, worker) if other.name not in names]
+        roles = {other.role for other in left}
+        if worker.role in DECODING_ROLES and roles.isdisjoint(DECODING_ROLES):
             raise BatonError(
                 f"without {worker.name}, no worker would be left to decode; "
                 "to stop the graph, use `baton down`"
             )
         # Only the built-in engine is sure to compute any prompt as a decode worker.
-        is_needed = any(
-            member.role == "decode" and engines[member.name] != "builtin" for member in left
-        )
-        if (
-            worker.role == "prefill"
-            and is_needed
-            and not any(member.role == "prefill" for member in left)
-        ):
+        decode_engines = {engines[other.name] for other in left if other.role == "decode"}
+        if worker.role == "prefill" and "prefill" not in roles and decode_engines - {"builtin"}:
             raise BatonError(f"without {worker.name}, no worker would be left to prefill")
 
 

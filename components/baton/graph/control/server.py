@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from baton.errors import BatonError
-from baton.graph.control.nodes import ANSWER_SECONDS, KnownNodes, NodeStatus, write_known_nodes
+from baton.graph.control.nodes import ANSWER_SECONDS, NodeStatus, write_known_nodes
 from baton.graph.control.operations import Operations
 from baton.graph.control.process_table import local_processes
 from baton.graph.supervisor.discovery_servers import own_address
@@ -35,7 +35,7 @@ class NodeControlServer:
         self.stop_requested = asyncio.Event()
         self._manager = manager
         self._state_dir = state_dir
-        self._node = manager.plan.node.name if manager.plan.node else ""
+        self._node = manager.plan.node_name or ""
         self._operations = Operations(manager, state_dir)
         self._server: _MetricsRelayServer | None = None
         self._url = ""
@@ -55,9 +55,7 @@ class NodeControlServer:
         self.publish()
 
     def publish(self) -> None:
-        write_known_nodes(
-            self._state_dir, KnownNodes(os.getpid(), self._node, nodes=[self.status()])
-        )
+        write_known_nodes(self._state_dir, self._node, None, [self.status()])
 
     async def close(self) -> None:
         if self._server is not None:
@@ -117,7 +115,7 @@ def _field(arguments: _Arguments, name: str, kind: type[_T]) -> _T:
 
 
 async def _outcome(step: Awaitable[None]) -> Mapping[str, Any]:
-    """A step that fails is no refusal of the call, and the leader words it for the user."""
+    """A failed step is returned and not raised, so that the leader can word the error."""
     try:
         await step
     except BatonError as error:

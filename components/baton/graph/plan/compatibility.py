@@ -5,7 +5,8 @@ import itertools
 from pathlib import Path
 
 from baton.errors import BatonError
-from baton.graph.plan.launch_plan import Launch, LaunchPlan
+from baton.graph.plan.launch import Launch
+from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.spec.problems import Problems
 from baton.runtime.hub import model_folder, read_model_json
 from baton.settings.resolve import ResolvedWorker
@@ -23,16 +24,19 @@ def check_compatible(plan: LaunchPlan) -> None:
     samples: dict[tuple[str, str | None], Launch] = {}
     for launch in plan.launches:  # one replica stands for those of its group on its node
         samples.setdefault((launch.group, launch.node), launch)
-    workers = [(each, each.worker) for each in samples.values() if each.worker]
+    workers = [(launch, launch.worker) for launch in samples.values() if launch.worker]
     known: dict[str, Traits] = {}
+
+    def traits(launch: Launch, worker: ResolvedWorker) -> Traits:
+        if launch.name not in known:
+            known[launch.name] = _traits(launch, worker, plan.context.runs_here(launch.node))
+        return known[launch.name]
+
     problems, reported = Problems(), set[str]()
-    for pair in itertools.combinations(workers, 2):
-        (first, worker), (second, other) = pair
+    for (first, worker), (second, other) in itertools.combinations(workers, 2):
         if worker.served_model_name != other.served_model_name or second.group in reported:
             continue
-        for launch, each in (each for each in pair if each[0].name not in known):
-            known[launch.name] = _traits(launch, each, plan.context.runs_here(launch.node))
-        ours, theirs = known[first.name], known[second.name]
+        ours, theirs = traits(first, worker), traits(second, other)
         if field := _difference(worker, other, ours, theirs):
             reported.add(second.group)
             keys = ("role",) if field == "role" else ("args", field)
@@ -51,8 +55,9 @@ def _difference(
     may_differ: tuple[str, ...] = () if worker.endpoint == other.endpoint else _ENDPOINT_TRAITS
     if "encode" in (worker.role, other.role):
         may_differ += _KV_CACHE_TRAITS
-    for name in (name for name in ours if name not in may_differ):
-        if _UNKNOWN not in (ours[name], theirs[name]) and ours[name] != theirs[name]:
+    for name in ours:
+        is_known = _UNKNOWN not in (ours[name], theirs[name])
+        if is_known and name not in may_differ and ours[name] != theirs[name]:
             return name
     return None
 
@@ -61,12 +66,13 @@ def _traits(launch: Launch, worker: ResolvedWorker, runs_here: bool) -> Traits:
     settings = worker.settings
     knows_engine = runs_here or worker.engine == "trtllm" or settings.engine == "builtin"
     on_cpu = worker.engine == "builtin" and settings.device == "cpu"
+    auto_dtype = "float32" if on_cpu else _UNKNOWN
     traits: Traits = {
         "engine": worker.engine if knows_engine or on_cpu else _UNKNOWN,
         "model": settings.model,
         "revision": _UNKNOWN,
         "load-format": settings.load_format,
-        "dtype": {"auto": "float32" if on_cpu else _UNKNOWN}.get(settings.dtype, settings.dtype),
+        "dtype": auto_dtype if settings.dtype == "auto" else settings.dtype,
         "kv-block-size": settings.kv_block_size,
         "logits-processor": list(settings.logits_processor),
         "modality": settings.modality,

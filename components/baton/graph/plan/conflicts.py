@@ -25,23 +25,21 @@ class _Listener:
 def check_conflicts(context: PlanContext, launches: Sequence[Launch], problems: Problems) -> None:
     graph = context.graph
     names = {launch.name for launch in launches if not launch.worker}
-    for launch in (launch for launch in launches if launch.worker and launch.name in names):
-        problems.append(
-            f"{graph.place('workers', launch.group)}: {launch.group}: its worker would be named "
-            f"{launch.name}, like another process; rename the group"
-        )
+    listeners = list(_servers(context))
+    for launch in launches:
+        listeners += _listeners(launch)
+        if launch.worker and launch.name in names:
+            problems.append(
+                f"{graph.place('workers', launch.group)}: {launch.group}: its worker would be "
+                f"named {launch.name}, like another process; rename the group"
+            )
     taken: dict[tuple[str | None, int], list[_Listener]] = {}
-    for new in (
-        *_servers(context),
-        *(listener for one in launches for listener in _listeners(one)),
-    ):
-        # Without a machine, as for a scheduler, the addresses are still to be given.
+    for new in listeners:
+        # A plan for a scheduler has no hardware, and its nodes get their addresses later.
         machine = graph.nodes[new.node].address if new.node and context.hardware else new.node
         earlier = taken.setdefault((machine, new.port), [])
-        if old := next(
-            (listener for listener in earlier if _overlap(listener.host, new.host)), None
-        ):
-            problems.append(_message(context, old, new))
+        if overlapping := [old for old in earlier if _overlap(old.host, new.host)]:
+            problems.append(_message(context, overlapping[0], new))
         earlier.append(new)
 
 

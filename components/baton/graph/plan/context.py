@@ -14,7 +14,7 @@ from baton.graph.spec.problems import Problems
 class Environment:
     """What a graph adds to the variables of one process."""
 
-    values: dict[str, str] = field(repr=False)  # those of the secrets too
+    values: dict[str, str] = field(repr=False)  # with the secrets' values
     secrets: dict[str, Secret]
 
     def overridden_by(
@@ -37,8 +37,12 @@ class PlanContext:
     model: str | None = None  # in place of the graph's
     dry_run: bool = False  # nothing will start, so no engine is probed and no secret is needed
 
+    @property
+    def node_name(self) -> str | None:
+        return self.node.name if self.node else None
+
     def is_here(self, node: str | None) -> bool:
-        return self.hardware is not None and node == (self.node and self.node.name)
+        return self.hardware is not None and node == self.node_name
 
     def runs_here(self, node: str | None) -> bool:
         return self.is_here(node) and not self.dry_run
@@ -71,8 +75,12 @@ class PlanContext:
             return shared
         return shared.overridden_by(self.graph.nodes[node].env, self.graph.nodes[node].secrets)
 
+    def environ_with(self, environment: Environment) -> dict[str, str]:
+        """All the variables that a process will have."""
+        return {**self.environ, **environment.values}
+
     def gpus(self, node: str | None) -> tuple[str, ...] | None:
-        """Those that the graph may use there. None if that is not known from here."""
+        """The GPUs that the graph may use on a node. None if this machine cannot tell."""
         stated = self.graph.nodes[node].gpus if node else None
         visible = self.environment(node).values.get("CUDA_VISIBLE_DEVICES")
         if visible is not None:
@@ -82,9 +90,10 @@ class PlanContext:
         return None if stated is None else tuple(map(str, range(stated)))
 
     def check_gpus(self, problems: Problems) -> None:
-        """A node has no fewer GPUs than it says."""
+        """Each node must have at least the GPUs that the graph gives it."""
         for node in self.graph.nodes.values():
-            if node.gpus and len(found := self.gpus(node.name) or ()) < node.gpus:
+            found = self.gpus(node.name) or ()
+            if node.gpus and len(found) < node.gpus:
                 problems.append(
                     f"{self.graph.place('nodes', node.name, 'gpus')}: gpus: {node.name} is to have "
                     f"{node.gpus}, but {len(found)} are visible; lower `gpus`, or check the "

@@ -1,9 +1,7 @@
 """The launches that stand in front of the workers: frontends, gateways and the balancer."""
 
-import ipaddress
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from baton.balance.settings import BalanceSettings
 from baton.errors import BatonError
@@ -11,24 +9,26 @@ from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
 from baton.graph.plan.context import Environment, PlanContext
 from baton.graph.plan.launch import Launch
+from baton.graph.spec.graph import Graph
 from baton.graph.spec.problems import Problems
 from baton.runtime.addresses import http_url, reachable
+from baton.runtime.binding import is_loopback
 from baton.settings.media import media_variables
 from baton.settings.schema.flags import fields_set, parse
 from baton.settings.worker import WorkerSettings
 
-S = TypeVar("S")
-
 Frontends = list[tuple[Launch, FrontendSettings]]
+
+_MODULES = {"frontend": "baton.frontend", "gateway": "baton.gateways", "balancer": "baton.balance"}
 
 
 def frontend_launches(
     context: PlanContext, workers: Sequence[Launch], port: int | None, problems: Problems
 ) -> Frontends:
-    """Those on one node take ports that follow one another."""
+    """The frontends of one node take consecutive ports."""
     graph, frontends = context.graph, Frontends()
     served = [launch.worker.settings for launch in workers if launch.worker]
-    argv = _migration_argv(context, served, problems) + graph.frontend_argv
+    argv = _migration_argv(graph, served, problems) + graph.frontend_argv
     argv += () if port is None else (f"--port={port}",)
     defaults = {
         name: value
@@ -41,15 +41,16 @@ def frontend_launches(
             graph.frontend_env, graph.frontend_secrets
         )
         environment = replace(environment, values=defaults | environment.values)
+        environ = context.environ_with(environment)
         with problems.noted(f"{graph.place('frontend')}: frontend: "):
-            own = argv + _sync_argv(context, argv, environment)
+            own, given = argv, fields_set(FrontendSettings, argv, environ)
+            if len(graph.frontend_nodes) > 1 and "router_replica_sync" not in given:
+                own += ("--router-replica-sync=true",)
             if earlier := graph.frontend_nodes[:n].count(node):
-                own += (
-                    f"--port={_parse(context, FrontendSettings, own, environment).port + earlier}",
-                )
-            settings = _parse(context, FrontendSettings, own, environment)
+                own += (f"--port={parse(FrontendSettings, own, environ).port + earlier}",)
+            settings = parse(FrontendSettings, own, environ)
             name = _name("frontend", n, len(graph.frontend_nodes))
-            launch = _launch(context, name, "frontend", "baton.frontend", own, node, environment)
+            launch = _launch(context, name, "frontend", own, node, environment)
             frontends.append((_listening(launch, settings), settings))
     return frontends
 
@@ -71,9 +72,9 @@ def gateway_launches(
         key = {API_KEY_VARIABLE: graph.api_key} if graph.api_key else {}
         environment = context.environment(node).overridden_by({}, key)
         with problems.noted(f"{graph.place('gateway')}: gateway: "):
-            settings = _parse(context, GatewaySettings, argv, environment)
+            settings = parse(GatewaySettings, argv, context.environ_with(environment))
             name = _name("gateway", n, len(nodes))
-            launch = _launch(context, name, "gateway", "baton.gateways", argv, node, environment)
+            launch = _launch(context, name, "gateway", argv, node, environment)
             launches.append(_listening(launch, settings))
             secret = environment.secrets.get(API_KEY_VARIABLE)
             if settings.api_key or (secret and not secret.optional):
@@ -87,54 +88,40 @@ def balancer_launches(context: PlanContext, problems: Problems) -> list[Launch]:
         return []
     argv, environment = graph.balance_argv, context.environment(node)
     with problems.noted(f"{graph.place('balance')}: balance: "):
-        settings = _parse(context, BalanceSettings, argv, environment)
+        settings = parse(BalanceSettings, argv, context.environ_with(environment))
         for role, fewest in ("prefill", settings.min_prefill), ("decode", settings.min_decode):
             count = sum(group.replicas for group in graph.groups if group.role == role)
             if count < fewest:
                 raise BatonError(
                     f"min-{role} is {fewest}, but the graph has {count} {role} workers; add some"
                 )
-        return [_launch(context, "balancer", "balancer", "baton.balance", argv, node, environment)]
+        return [_launch(context, "balancer", "balancer", argv, node, environment)]
     return []
 
 
 def _migration_argv(
-    context: PlanContext, workers: Sequence[WorkerSettings], problems: Problems
+    graph: Graph, workers: Sequence[WorkerSettings], problems: Problems
 ) -> tuple[str, ...]:
     """Older launch scripts give the limit to workers, but the frontend is what migrates."""
     limits = {settings.migration_limit for settings in workers}
     flags = {f"--migration-limit={limit}" for limit in limits if limit is not None}
-    own = {flag for flag in context.graph.frontend_argv if flag.startswith("--migration-limit=")}
+    own = {flag for flag in graph.frontend_argv if flag.startswith("--migration-limit=")}
     if len(flags | own) > 1:
         problems.append(
-            f"{context.graph.place('frontend', 'migration-limit')}: migration-limit has more than one "
+            f"{graph.place('frontend', 'migration-limit')}: migration-limit has more than one "
             "value; set it once, under `frontend`"
         )
     return tuple(flags)
 
 
 def _keep_on_loopback(context: PlanContext, hosts: Sequence[str], problems: Problems) -> None:
-    for host in (host for host in hosts if not ipaddress.ip_address(host).is_loopback):
-        problems.append(
-            f"{context.graph.place('frontend', 'host')}: the frontend would listen on {host}, where "
-            "clients could go round the gateway's API key; set `host` under `gateway` instead"
-        )
-
-
-def _sync_argv(
-    context: PlanContext, argv: Sequence[str], environment: Environment
-) -> tuple[str, ...]:
-    names = fields_set(FrontendSettings, argv, _environ(context, environment))
-    several = len(context.graph.frontend_nodes) > 1
-    return ("--router-replica-sync=true",) if several and "router_replica_sync" not in names else ()
-
-
-def _environ(context: PlanContext, environment: Environment) -> Mapping[str, str]:
-    return {**context.environ, **environment.values}
-
-
-def _parse(context: PlanContext, cls: type[S], argv: Sequence[str], environment: Environment) -> S:
-    return parse(cls, argv, _environ(context, environment))
+    place = context.graph.place("frontend", "host")
+    problems.extend(
+        f"{place}: the frontend would listen on {host}, where clients could go round the "
+        "gateway's API key; set `host` under `gateway` instead"
+        for host in hosts
+        if not is_loopback(host)
+    )
 
 
 def _name(role: str, n: int, count: int) -> str:
@@ -145,7 +132,6 @@ def _launch(
     context: PlanContext,
     name: str,
     role: str,
-    module: str,
     argv: tuple[str, ...],
     node: str | None,
     environment: Environment,
@@ -153,7 +139,7 @@ def _launch(
     return Launch(
         name=name,
         role=role,
-        module=module,
+        module=_MODULES[role],
         argv=argv,
         env=environment.values,
         restart="on-failure",

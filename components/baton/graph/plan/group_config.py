@@ -22,12 +22,12 @@ class GroupConfig:
     argv: tuple[str, ...]
     environment: Environment
     worker: ResolvedWorker
-    gpus: int | None  # of one worker, on all its nodes. None: one, if there is one
+    gpus: int | None  # of one worker, on all its nodes. None: one if the node has any
 
 
 def resolve_group(context: PlanContext, group: Group, node: str | None) -> GroupConfig:
     environment = context.environment(node).overridden_by(group.env, group.secrets)
-    environ = {**context.environ, **environment.values}
+    environ = context.environ_with(environment)
     argv = (*context.model_argv(), f"--disaggregation-mode={group.role}", *group.argv)
     if group.gpus == 0 and "device" not in fields_set(WorkerSettings, argv, {}):
         argv += ("--device=cpu",)
@@ -70,19 +70,16 @@ def _engines(
         return [choose_engine(given, environ)]
     if given.engine == "trtllm":
         return [_TRTLLM]
-    # One that asks for GPUs where there are none is told that, and not what its engine lacks.
+    # A group that wants GPUs on a node with none should get that error, and not its engine's.
     wants_gpus = group.gpus or given.tensor_parallel_size * given.pipeline_parallel_size > 1
-    if (
-        given.engine == "builtin"
-        or given.device == "cpu"
-        or (context.gpus(node) == () and not wants_gpus)
-    ):
+    runs_on_cpu = given.device == "cpu" or (context.gpus(node) == () and not wants_gpus)
+    if given.engine == "builtin" or runs_on_cpu:
         return [_BUILTIN]
     return [_BUILTIN, _TRTLLM]
 
 
 def _remote_files(given: WorkerSettings) -> tuple[str, ...]:
-    """The settings whose files only the worker's own node can be asked for."""
+    """The settings that name files which only the worker's own node can check."""
     files = [setting.name for setting in settings_of(WorkerSettings) if setting.must_exist]
     if given.extra_engine_args and not given.extra_engine_args.is_file():
         files.append("extra_engine_args")
@@ -110,9 +107,11 @@ def _encoder_argv(
     if group.role == "encode":
         return ()
     own = parse(WorkerSettings, argv, environ)
-    for other in (group for group in context.graph.groups if group.role == "encode"):
+    for other in context.graph.groups:
+        if other.role != "encode":
+            continue
         try:
-            encoder = _encoder(context, other)
+            encoder = resolve_group(replace(context, dry_run=True), other, first_node(other)).worker
         except BatonError:
             continue  # that group reports it
         if encoder.served_model_name != (own.served_model_name or own.model):
@@ -121,13 +120,13 @@ def _encoder_argv(
         if encoder.settings.mm_processor_kwargs is not None:
             flags["mm_processor_kwargs"] = json.dumps(encoder.settings.mm_processor_kwargs)
         names = fields_set(WorkerSettings, argv, environ)
-        return tuple(f"--{k.replace('_', '-')}={v}" for k, v in flags.items() if k not in names)
+        unset = [name for name in flags if name not in names]
+        return tuple(f"--{name.replace('_', '-')}={flags[name]}" for name in unset)
     return ()
 
 
-def _encoder(context: PlanContext, group: Group) -> ResolvedWorker:
-    node = next(iter(group.nodes), None)
-    return resolve_group(replace(context, dry_run=True), group, node).worker
+def first_node(group: Group) -> str | None:
+    return group.nodes[0] if group.nodes else None
 
 
 def _span_argv(group: Group, engine: EngineChoice) -> tuple[str, ...]:
@@ -169,8 +168,8 @@ def _per_node_argv(group: Group, worker: ResolvedWorker, gpus: int | None) -> tu
 
 def _ranks(worker: ResolvedWorker) -> int:
     settings = worker.settings
-    context = worker.engine_args.get("context_parallel_size") if worker.engine == "trtllm" else 1
-    return settings.tensor_parallel_size * settings.pipeline_parallel_size * int(context or 1)
+    cp_size = worker.engine_args.get("context_parallel_size") if worker.engine == "trtllm" else 1
+    return settings.tensor_parallel_size * settings.pipeline_parallel_size * int(cp_size or 1)
 
 
 def _gpus(group: Group, worker: ResolvedWorker) -> int | None:

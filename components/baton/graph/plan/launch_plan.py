@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
-from baton.graph.plan import front_launches
 from baton.graph.plan.conflicts import check_addresses, check_conflicts
 from baton.graph.plan.context import PlanContext
+from baton.graph.plan.front_launches import balancer_launches, frontend_launches, gateway_launches
 from baton.graph.plan.hardware import Hardware
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.worker_launches import worker_launches
@@ -15,8 +15,6 @@ from baton.graph.spec.graph import MAX_REPLICAS, Graph, Node
 from baton.graph.spec.problems import Problems
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.schema.suggestions import suggestion
-
-__all__ = ["Launch", "LaunchPlan", "make_plan", "rescale"]
 
 
 @dataclass(frozen=True)
@@ -38,21 +36,30 @@ class LaunchPlan:
         return self.context.node
 
     @property
+    def node_name(self) -> str | None:
+        return self.context.node_name
+
+    @property
     def local_launches(self) -> tuple[Launch, ...]:
-        """Those of `node`. Without one, all."""
-        node = self.node
-        return tuple(launch for launch in self.launches if node is None or launch.node == node.name)
+        """The launches of `node`, or all of them if there is no `node`."""
+        return tuple(launch for launch in self.launches if self.node_name in (None, launch.node))
 
     @property
     def frontend(self) -> FrontendSettings:
-        """This node's first, or else the graph's."""
-        launches = (*self.local_launches, *self.launches)
-        return next(self.frontends[launch.name] for launch in launches if launch.role == "frontend")
+        return self.frontends[self.nearest("frontend")[0].name]
 
     @property
     def workers(self) -> tuple[ResolvedWorker, ...]:
         """One for each replica, on all nodes."""
         return tuple(launch.worker for launch in self.launches if launch.worker)
+
+    def nearest(self, role: str) -> list[Launch]:
+        """This node's launches of a role, or those of the other nodes if it has none."""
+        local = [launch for launch in self.local_launches if launch.role == role]
+        return local or [launch for launch in self.launches if launch.role == role]
+
+    def worker_names(self, group: str) -> list[str]:
+        return [launch.name for launch in self.launches if launch.worker and launch.group == group]
 
 
 def make_plan(
@@ -70,45 +77,49 @@ def make_plan(
     `hardware` is that of `node` or, if the graph has no nodes, of its one machine. Every other
     machine is planned from the graph alone. A dry run probes no engine and needs no secret.
     """
-    if node is not None and node not in graph.nodes:
-        hint = suggestion(node, graph.nodes) or "; it names none"
-        raise BatonError(f"{graph.place('nodes')}: the graph has no node {node!r}{hint}")
-    context = PlanContext(
-        graph, hardware, dict(environ), graph.nodes[node] if node else None, model, dry_run
-    )
-    context.model_argv()
+    context = PlanContext(graph, hardware, dict(environ), find_node(graph, node), model, dry_run)
+    context.model_argv()  # raises if the graph names no model
     problems = Problems()
     context.check_gpus(problems)
     check_addresses(context, problems)
     replicas = {group.name: range(group.replicas) for group in graph.groups}
     workers = worker_launches(context, replicas, (), problems)
-    frontends = front_launches.frontend_launches(context, workers, port, problems)
+    frontends = frontend_launches(context, workers, port, problems)
     fronts = [launch for launch, _ in frontends]
-    gateways = front_launches.gateway_launches(context, fronts, problems)
-    launches = (*fronts, *workers, *gateways, *front_launches.balancer_launches(context, problems))
+    gateways = gateway_launches(context, fronts, problems)
+    launches = (*fronts, *workers, *gateways, *balancer_launches(context, problems))
     _check(context, launches, problems)
     return LaunchPlan(context, launches, {launch.name: settings for launch, settings in frontends})
 
 
+def find_node(graph: Graph, name: str | None) -> Node | None:
+    if name is not None and name not in graph.nodes:
+        hint = suggestion(name, graph.nodes) or "; it names none"
+        raise BatonError(f"{graph.place('nodes')}: the graph has no node {name!r}{hint}")
+    return graph.nodes[name] if name else None
+
+
 def rescale(plan: LaunchPlan, group: str, replicas: int) -> LaunchPlan:
     """The same plan with more or fewer workers in `group`. The launches that stay do not change."""
-    names = [group.name for group in plan.graph.groups]
+    names = [known.name for known in plan.graph.groups]
     if group not in names:
         raise BatonError(f"the graph has no group {group!r}{suggestion(group, names)}")
     if not 0 <= replicas <= MAX_REPLICAS:
         raise BatonError(f"a group has 0 to {MAX_REPLICAS} workers, not {replicas}")
-    own = [launch.name for launch in plan.launches if launch.worker and launch.group == group]
+    own = plan.worker_names(group)
     kept = [launch for launch in plan.launches if launch.name not in own[replicas:]]
     problems, added = Problems(), list[Launch]()
     if replicas > len(own):
         running = [launch for launch in kept if launch.worker]
-        added = worker_launches(plan.context, {group: range(len(own), replicas)}, running, problems)
+        new = {group: range(len(own), replicas)}
+        added = worker_launches(plan.context, new, running, problems)
     _check(plan.context, (*kept, *added), problems)
     return replace(plan, launches=(*kept, *added))
 
 
 def _check(context: PlanContext, launches: Sequence[Launch], problems: Problems) -> None:
     check_conflicts(context, launches, problems)
-    for launch in (launch for launch in launches if context.runs_here(launch.node)):
-        problems += [secret.problem for secret in launch.secrets.values() if secret.problem]
+    for launch in launches:
+        if context.runs_here(launch.node):
+            problems += [secret.problem for secret in launch.secrets.values() if secret.problem]
     problems.raise_any()

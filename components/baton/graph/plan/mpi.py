@@ -1,8 +1,8 @@
 """The `mpirun` command of a worker that spans nodes, with one rank for each GPU.
 
 Open MPI starts a rank on another node with little more than a login's variables. So every rank
-begins in `baton.graph.plan.mpi_rank`, which applies its node's setup. That setup travels in a variable,
-which keeps secrets off command lines.
+begins in `mpi_rank`, which applies its node's setup. That setup travels in a variable, which keeps
+secrets off command lines.
 """
 
 import shutil
@@ -77,13 +77,13 @@ def _setup(
     environment = context.environment(node.name).overridden_by(group.env, group.secrets)
     if node is first:
         # Its ranks inherit all that the worker is given, but `mpirun` reorders the search paths.
-        given = {**context.environ, **environment.values}
+        given = context.environ_with(environment)
         paths = {name: given[name] for name in _SEARCH_PATHS if name in given}
         return mpi_rank.RankSetup(node.name, node.address, paths, {})
     for secret in environment.secrets.values():
         if secret.problem and context.runs_here(first.name) and secret in node.secrets.values():
             raise BatonError(secret.problem)
-    # Under Slurm every rank inherits the first node's variables, even those that are its alone.
+    # Under Slurm every rank inherits the first node's variables, so the other nodes undo them.
     undo = {name: (value, context.environ.get(name)) for name, value in first.env.items()}
     default_devices = {} if context.environ.get("UCX_NET_DEVICES") else {"UCX_NET_DEVICES": ""}
     variables = default_devices | _shared(context.environ) | environment.values

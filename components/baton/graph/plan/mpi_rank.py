@@ -1,4 +1,4 @@
-"""`python -m baton.graph.plan.mpi_rank VARIABLE COMMAND...`: run one MPI rank as its node calls for."""
+"""Run with `VARIABLE COMMAND...`: applies the setup in VARIABLE, then runs one MPI rank."""
 
 import json
 import os

@@ -24,14 +24,14 @@ class Placement:
 class GpuShortageError(BatonError):
     def __init__(self, name: str, message: str) -> None:
         super().__init__(message)
-        self.name = name  # of the worker that goes without
+        self.name = name  # of the worker that gets no GPU
 
 
 def place(demands: Sequence[GpuDemand], gpus: Sequence[str]) -> list[Placement]:
     """Spread workers over the least used GPUs. Those that must share one divide its memory."""
     users: dict[str, list[GpuDemand]] = {}
     chosen: dict[str, tuple[str, ...]] = {}
-    for demand in sorted(demands, key=lambda d: (d.pinned is None, d.share != 1, -d.count)):
+    for demand in sorted(demands, key=_priority):
         chosen[demand.name] = _choose(demand, gpus, users)
         for gpu in chosen[demand.name]:
             users.setdefault(gpu, []).append(demand)
@@ -45,11 +45,16 @@ def place(demands: Sequence[GpuDemand], gpus: Sequence[str]) -> list[Placement]:
     ]
 
 
+def _priority(demand: GpuDemand) -> tuple[bool, bool, int]:
+    """Pinned workers choose first, then those that want whole GPUs, and the largest of each."""
+    return demand.pinned is None, demand.share != 1, -demand.count
+
+
 def _choose(
     demand: GpuDemand, gpus: Sequence[str], users: dict[str, list[GpuDemand]]
 ) -> tuple[str, ...]:
     offered = gpus if demand.pinned is None else demand.pinned
-    needs = f"{demand.name} needs {demand.count} GPU{'s' * (demand.count != 1)}"
+    needs = f"{demand.name} needs {demand.count} {'GPU' if demand.count == 1 else 'GPUs'}"
     if len(offered) < demand.count and (demand.required or (gpus and demand.pinned is None)):
         fix = "lower `gpus` or the parallel sizes, or run it on a node that has enough"
         raise GpuShortageError(demand.name, f"{needs}, but there are {len(offered)}; {fix}")

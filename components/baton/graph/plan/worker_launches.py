@@ -22,11 +22,13 @@ def worker_launches(
 ) -> list[Launch]:
     """The given replicas of each group, beside the `running` workers, which keep what they have."""
     launches: list[Launch] = []
-    for group in (group for group in context.graph.groups if group.name in replicas):
-        with problems.noted(f"{group.place}: {group.name}: "):
-            launches += _unplaced(context, group, replicas[group.name])
+    for group in context.graph.groups:
+        if group.name in replicas:
+            with problems.noted(f"{group.place}: {group.name}: "):
+                launches += _unplaced(context, group, replicas[group.name])
     placements: dict[str, Placement] = {}
-    for node in sorted(context.graph.nodes or (None,), key=context.is_here):  # this one knows best
+    # This node goes last so that its placements win, since only its GPUs are really known.
+    for node in sorted(context.graph.nodes or (None,), key=context.is_here):
         with problems.noted():
             placements |= _place(context, node, running, launches)
     workers_here = sum(context.shares_machine(launch.node) for launch in (*running, *launches))
@@ -40,16 +42,14 @@ def _unplaced(context: PlanContext, group: Group, replicas: range) -> list[Launc
     if span > 1 and replicas.stop * span > len(group.nodes):
         raise BatonError(f"{replicas.stop} workers of {span} nodes need more under its `nodes`")
     # A group with no replicas is checked too, since `baton scale` may give it some.
-    nodes = dict.fromkeys(next(iter(group.nodes_of(n)), None) for n in replicas or (0,))
-    configs = {node: resolve_group(context, group, node) for node in nodes}
-    return [_launch(context, group, n, configs) for n in replicas]
+    nodes = {n: group.nodes_of(n)[0] if group.nodes else None for n in replicas or (0,)}
+    configs = {node: resolve_group(context, group, node) for node in dict.fromkeys(nodes.values())}
+    return [worker_launch(context, group, n, configs[nodes[n]]) for n in replicas]
 
 
-def _launch(
-    context: PlanContext, group: Group, n: int, configs: Mapping[str | None, GroupConfig]
-) -> Launch:
+def worker_launch(context: PlanContext, group: Group, n: int, config: GroupConfig) -> Launch:
+    """Replica `n` of a group, before it is given GPUs."""
     nodes = group.nodes_of(n)
-    config = configs[nodes[0] if nodes else None]
     launch = Launch(
         name=f"{group.name}-{n}",
         role=group.role,

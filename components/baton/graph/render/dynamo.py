@@ -19,7 +19,7 @@ _TYPES = {"prefill": "prefill", "decode": "decode", "aggregated": "worker", "enc
 _MAX_COMPONENTS = 25
 _SPANNING_NAME_LENGTH = 41  # of the graph's, and twice the group's
 _SHORTEST_GRAPH_NAME = 8  # the operator shortens a graph's name to fit, but no further
-# The operator quotes a word for its shell only if it has one of the first. The second are syntax.
+# The operator quotes a word for its shell only if it has one of these, which omit some syntax.
 _QUOTED = re.compile(r"""[ \t\n'"\\{}\[\]`!]""")
 _SHELL_SYNTAX = re.compile(r"[;&|<>()]")
 _SET_BY_OPERATOR = ("namespace", "namespace_prefix", "endpoint", "discovery_backend")
@@ -53,9 +53,9 @@ def _notes(graph: Graph) -> Iterator[str]:
 
 def _check_settings(graph: Graph, launches: PodLaunches) -> None:
     for launch in (launches.frontend, *launches.workers.values()):
-        for name in (name for name in _SET_BY_OPERATOR if name in fields_set_in(launch)):
+        if names := [name for name in _SET_BY_OPERATOR if name in fields_set_in(launch)]:
             raise BatonError(
-                f"{place_of(graph, launch)}: the operator chooses `{name.replace('_', '-')}`; "
+                f"{place_of(graph, launch)}: the operator chooses `{names[0].replace('_', '-')}`; "
                 "remove it, or use `--to kubernetes`"
             )
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from baton.errors import BatonError
 from baton.graph.plan.context import PlanContext
-from baton.graph.plan.group_config import GroupConfig, resolve_group
+from baton.graph.plan.group_config import GroupConfig, first_node, resolve_group
 from baton.graph.spec.graph import Group
 from baton.settings.engine_choice import EngineName
 from baton.settings.schema.flags import fields_set
@@ -44,13 +44,11 @@ def with_engine(group: Group, engine: EngineName | None) -> Group:
 
 def _required_engine(configs: Sequence[GroupConfig]) -> EngineName | None:
     """The workers of one model must run the same engine, so one group decides for all."""
-    workers = [config.worker for config in configs]
-    if any(worker.engine == "trtllm" for worker in workers):
+    if any(config.worker.engine == "trtllm" for config in configs):
         return "trtllm"
-    if any(
-        worker.settings.engine == "builtin" or worker.settings.device == "cpu" for worker in workers
-    ):
-        return "builtin"
+    for settings in (config.worker.settings for config in configs):
+        if settings.engine == "builtin" or settings.device == "cpu":
+            return "builtin"
     return None
 
 
@@ -68,4 +66,4 @@ def _leaves_engine_unset(config: GroupConfig) -> bool:
 
 
 def _resolve(context: PlanContext, group: Group) -> GroupConfig:
-    return resolve_group(context, group, next(iter(group.nodes), None))
+    return resolve_group(context, group, first_node(group))

@@ -17,15 +17,16 @@ _LOOPBACK = re.compile(r"(\w+://)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/?")
 
 
 def render(graph: Graph, rdma: Rdma | None = None) -> Rendering:
-    for group in (group for group in graph.groups if group.nodes_per_worker > 1):
+    if spanning := [group for group in graph.groups if group.nodes_per_worker > 1]:
+        group = spanning[0]
         raise BatonError(
             f"{graph.place('workers', group.name, 'nodes-per-worker')}: {group.name}: nothing in "
             "a plain cluster starts one worker across pods; use `--to dynamo` or `--to slurm`"
         )
-    name, (etcd, nats) = label(graph.name), (graph.discovery.etcd, graph.discovery.nats)
+    name, etcd, nats = label(graph.name), graph.discovery.etcd, graph.discovery.nats
     etcd_urls = _given(etcd) or graph.env.get("ETCD_ENDPOINTS")
     env = {"ETCD_ENDPOINTS": etcd_urls or f"http://{name}-etcd:{_ETCD_PORT}"}
-    for url in filter(_LOOPBACK.fullmatch, env["ETCD_ENDPOINTS"].split(",")):
+    if url := next(filter(_LOOPBACK.fullmatch, env["ETCD_ENDPOINTS"].split(",")), None):
         raise BatonError(
             f"{graph.place('discovery', 'etcd')}: no pod could reach the etcd at {url}; give its "
             "address in the cluster, or leave out `discovery.etcd` and ETCD_ENDPOINTS"
@@ -52,7 +53,7 @@ def _given(server: Server | None) -> str | None:
 
 
 def _etcd(url: str) -> Pod:
-    """It holds only who is alive, so it needs no disk that outlasts it."""
+    """It only lists live processes, so it needs no persistent volume."""
     args = [
         "--data-dir=/data/etcd",
         f"--listen-client-urls=http://0.0.0.0:{_ETCD_PORT}",

@@ -12,6 +12,7 @@ from baton.graph.plan import front_launches
 from baton.graph.plan.context import PlanContext
 from baton.graph.plan.group_config import resolve_group
 from baton.graph.plan.launch import Launch
+from baton.graph.plan.worker_launches import worker_launch
 from baton.graph.render.engines import explicit_engines, with_engine
 from baton.graph.spec.graph import DEFAULT_KUBERNETES_SECRET, Graph, Group, Secret
 from baton.graph.spec.problems import Problems
@@ -71,8 +72,9 @@ def pod_launches(graph: Graph, shared_env: Mapping[str, str]) -> PodLaunches:
 
 def unsupported_notes(graph: Graph) -> Iterator[str]:
     """What the graph asks for that pods do not do."""
-    for node in (node for node in graph.nodes.values() if node.env or node.secrets):
-        yield f"Kubernetes chooses the nodes, so the `env` of the node {node.name} is left out."
+    for node in graph.nodes.values():
+        if node.env or node.secrets:
+            yield f"Kubernetes chooses the nodes, so the `env` of the node {node.name} is left out."
     for group in graph.groups:
         if group.restart == "never":
             yield f"Kubernetes starts the workers of {group.name} again, despite `restart: never`."
@@ -96,7 +98,7 @@ def fields_set_in(launch: Launch) -> frozenset[str]:
 
 
 def without_flags(cls: type, argv: Sequence[str], *names: str) -> tuple[str, ...]:
-    """Less the flags of these settings."""
+    """`argv` without the flags of the named settings."""
     flags = {
         flag for setting in settings_of(cls) if setting.name in names for flag in setting.flags
     }
@@ -116,7 +118,9 @@ def _names_a_gpu(word: str) -> bool:
 def _worker(context: PlanContext, group: Group) -> Launch:
     config = resolve_group(context, group, None)
     settings = config.worker.settings
-    env = {k: v for k, v in config.environment.values.items() if k not in _MACHINE_VARIABLES}
+    env = dict(config.environment.values)
+    for name in _MACHINE_VARIABLES:
+        env.pop(name, None)
     if not env.get("DYN_SYSTEM_PORT", "").strip().isdecimal() or not int(env["DYN_SYSTEM_PORT"]):
         env["DYN_SYSTEM_PORT"] = str(SYSTEM_PORT)
     port = settings.control_port or CONTROL_PORT
@@ -124,19 +128,13 @@ def _worker(context: PlanContext, group: Group) -> Launch:
     argv = without_flags(
         WorkerSettings, config.argv, "control_host", "control_port", "migration_limit"
     )
-    launch = Launch(
+    launch = replace(
+        worker_launch(context, group, 0, config),
         name=group.name,
-        role=group.role,
-        module="worker",
         argv=(*argv, f"--control-port={port}"),
         env=env,
-        restart=group.restart,
-        drain_seconds=settings.drain_seconds,
-        group=group.name,
         gpus=1 if config.gpus is None else config.gpus,
         port=port,
-        worker=config.worker,
-        secrets=config.environment.secrets,
     )
     return _with_optional_secret(launch, "HF_TOKEN")
 
@@ -166,12 +164,8 @@ def _wildcard(launch: Launch) -> str:
 
 def _listening(launch: Launch, cls: type, host: str) -> Launch:
     """The port is a flag too, since Dynamo's operator sets a variable for it."""
-    argv = (
-        *without_flags(cls, launch.argv, "host", "port"),
-        f"--host={host}",
-        f"--port={launch.port}",
-    )
-    return replace(launch, argv=argv, host=host)
+    argv = without_flags(cls, launch.argv, "host", "port")
+    return replace(launch, argv=(*argv, f"--host={host}", f"--port={launch.port}"), host=host)
 
 
 def _check_discovery(graph: Graph, launch: Launch) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib import metadata
-from urllib.parse import quote
 
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
@@ -22,7 +21,7 @@ from baton.graph.render.files import Files
 from baton.graph.render.manifests import Manifest, check_distinct, label
 from baton.graph.render.pod_launches import PodLaunches, unsupported_notes, without_flags
 from baton.graph.spec.graph import Graph, Group
-from baton.runtime.addresses import http_url
+from baton.runtime.addresses import http_url, model_ready_path
 from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings
 
@@ -71,18 +70,12 @@ class Pods:
                 "Workers with a GPU stop if TensorRT-LLM does not import. For an image without "
                 "it, give them `engine: builtin`."
             )
-        if not self._rdma and any(
-            launch.gpus and launch.role == "prefill" for launch in launches.workers.values()
-        ):
+        prefill = [launch for launch in launches.workers.values() if launch.role == "prefill"]
+        if not self._rdma and any(launch.gpus for launch in prefill):
             yield "The KV cache moves between pods by TCP. For RDMA, add `--rdma RESOURCE`."
-        everything = [
-            launches.frontend,
-            *launches.workers.values(),
-            *filter(None, [launches.gateway]),
-        ]
-        needed = [
-            secret for one in everything for secret in one.secrets.values() if not secret.optional
-        ]
+        everything = filter(None, [launches.frontend, *launches.workers.values(), launches.gateway])
+        secrets = [secret for launch in everything for secret in launch.secrets.values()]
+        needed = [secret for secret in secrets if not secret.optional]
         for name, key in dict.fromkeys((secret.name, secret.key) for secret in needed):
             yield f"The pods need the key {key} of the Secret {name}."
         secret = launches.gateway.secrets.get(API_KEY_VARIABLE) if launches.gateway else None
@@ -150,10 +143,7 @@ class Pods:
         workers = [launch.worker for launch in self._launches.workers.values() if launch.worker]
         offered = [worker for worker in workers if worker.settings.endpoint_types != "none"]
         models = {worker.served_model_name for worker in offered}
-        # Dynamo drops one slash from the start of the name, which may be a path.
-        return (
-            f"/v1/models//{quote(models.pop(), safe='')}/ready" if len(models) == 1 else "/health"
-        )
+        return model_ready_path(models.pop()) if len(models) == 1 else "/health"
 
     def _add_gateway(self, spec: Manifest, launch: Launch) -> None:
         if tls := _has_tls(launch):

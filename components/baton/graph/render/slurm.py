@@ -77,13 +77,15 @@ def _gpus_per_host(plan: LaunchPlan) -> int:
             return stated
         there = [launch for launch in plan.launches if name is None or name in launch.nodes]
         count = sum((launch.gpus or 0) // max(len(launch.nodes), 1) for launch in there)
-        return count + (count > 0 and any(launch.gpus is None for launch in there))
+        if count and any(launch.gpus is None for launch in there):
+            count += 1  # for the workers that name no number to share
+        return count
 
     return max(map(needed, plan.graph.nodes or (None,)))
 
 
 def _finds_trtllm(plan: LaunchPlan, group: Group) -> bool:
-    """Only of this interpreter is it known what it has installed."""
+    """False if a node has its own interpreter, whose packages cannot be seen from here."""
     nodes = [plan.graph.nodes[name] for name in group.nodes]
     has_gpu = all(plan.context.gpus(name) != () for name in group.nodes or (None,))
     if not (has_gpu and _gpus_per_host(plan)) or any(node.python for node in nodes):

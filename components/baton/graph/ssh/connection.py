@@ -17,7 +17,7 @@ from baton.errors import BatonError
 from baton.graph.spec.graph import Node
 from baton.graph.ssh.messages import Line, Report, StartRequest
 from baton.graph.supervisor.console import SUPERVISOR
-from baton.runtime.binding import interface_of, ip_of
+from baton.runtime.binding import is_this_machine
 from baton.runtime.lifecycle import ERROR_PREFIX
 from baton.runtime.state import STATE_DIR_VARIABLE
 
@@ -28,7 +28,7 @@ _LAST_OUTPUT_SECONDS = 1
 
 def command_for(node: Node, silence_seconds: float) -> list[str]:
     python, arguments = node.python or sys.executable, ["-P", "-m", "baton.graph.ssh"]
-    if node.ssh is None and not node.ssh_options and _is_this_machine(node):
+    if node.ssh is None and not node.ssh_options and is_this_machine(node.address):
         return [str(Path(python).expanduser()), *arguments]
     home = "~/" if python.startswith("~/") else ""  # for the node's shell to expand
     interval = math.ceil(silence_seconds / _BEATS)
@@ -66,7 +66,7 @@ class Connection:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={name: v for name, v in environ.items() if name != STATE_DIR_VARIABLE},
+                env={name: environ[name] for name in environ if name != STATE_DIR_VARIABLE},
                 start_new_session=True,  # Ctrl-C is for the launcher, which stops them in order
             )
         except OSError as error:
@@ -127,9 +127,3 @@ class Connection:
             if text := line.decode(errors="replace").rstrip():
                 self._last_error = text.removeprefix(ERROR_PREFIX)
                 self._on_report(Line(SUPERVISOR, text))
-
-
-def _is_this_machine(node: Node) -> bool:
-    with contextlib.suppress(BatonError):  # a name that only ssh's configuration knows
-        return interface_of(ip_of(node.address)) is not None
-    return False

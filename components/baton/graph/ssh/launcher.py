@@ -11,7 +11,7 @@ from pathlib import Path
 from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.graph.control import process_table
-from baton.graph.control.nodes import KnownNodes, NodeStatus, write_known_nodes
+from baton.graph.control.nodes import NodeStatus, write_known_nodes
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.ssh.connection import Connection
 from baton.graph.ssh.messages import (
@@ -82,9 +82,7 @@ class _Launcher:
         try:
             for request in requests:
                 node = self._plan.graph.nodes[request.node]
-                connections.append(
-                    Connection(node, request, os.environ, self._report_handler(node.name))
-                )
+                connections.append(Connection(node, request, os.environ, self._receiver(node.name)))
             ends = [tasks.spawn(self._until_ended(connection)) for connection in connections]
             one_ends = asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             stops = (signals.first.wait(), signals.down.wait(), lock.until_lost())
@@ -92,7 +90,7 @@ class _Launcher:
             if lock.problem:
                 self._console.log(f"The graph cannot go on: {lock.problem}")
                 self._failures.insert(0, f"the graph cannot serve any longer: {lock.problem}")
-            self._waiting.add("")  # no ready line from here on
+            self._waiting.clear()  # so that no ready line is shown from here on
             self._console.log("Stopping every node. Press Ctrl-C to stop at once.")
             for connection in connections:
                 connection.send(STOP)
@@ -115,7 +113,7 @@ class _Launcher:
         if failure := await in_thread(connection.wait):
             self._failures.append(failure)
 
-    def _report_handler(self, node: str) -> Callable[[Report], None]:
+    def _receiver(self, node: str) -> Callable[[Report], None]:
         """For a connection's threads."""
         loop = asyncio.get_running_loop()
 
@@ -135,9 +133,7 @@ class _Launcher:
             statuses = [
                 self._statuses[name] for name in self._plan.graph.nodes if name in self._statuses
             ]
-            write_known_nodes(
-                self._state_dir, KnownNodes(os.getpid(), None, report.cluster, statuses)
-            )
+            write_known_nodes(self._state_dir, None, report.cluster, statuses)
         elif node in self._waiting:
             self._waiting.remove(node)
             if not self._waiting:

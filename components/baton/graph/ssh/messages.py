@@ -31,7 +31,7 @@ _FORWARDED = (
     "TRTLLM_",
     "UCX_",
 )
-_MACHINE_VARIABLES = (
+_NOT_FORWARDED = (
     *HOST_VARIABLES,
     STATE_DIR_VARIABLE,
     "UCX_NET_DEVICES",
@@ -86,5 +86,5 @@ def forwarded_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environ.items()
-        if name.startswith(_FORWARDED) and name not in _MACHINE_VARIABLES
+        if name.startswith(_FORWARDED) and name not in _NOT_FORWARDED
     }

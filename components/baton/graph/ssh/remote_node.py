@@ -31,7 +31,7 @@ _REQUEST_SECONDS = 60
 def run_node() -> None:
     request = StartRequest.decode(_read_line(_REQUEST_SECONDS))
     on_failure = stop_on_failure("the link to the launcher")
-    start_thread("orders", lambda: _follow_commands(request.silence_seconds), on_failure)
+    start_thread("commands", lambda: _follow_commands(request.silence_seconds), on_failure)
     os.environ.update(request.variables)
     try:
         os.chdir(Path(request.workdir or request.launcher_dir).expanduser())
@@ -68,7 +68,7 @@ class _ReportingConsole(Console):
         return _to_json(Line(name, text))
 
     def _send_status(self) -> None:
-        with self._lock, contextlib.suppress(OSError):  # the next look tries again
+        with self._lock, contextlib.suppress(OSError):  # the next poll tries again
             known = read_known_nodes(self._state_dir)
             if known and known.cluster and known.pid == os.getpid():
                 own = next((node for node in known.nodes if node.name == known.own), None)

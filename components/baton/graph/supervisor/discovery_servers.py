@@ -9,7 +9,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from baton.errors import BatonError
-from baton.graph.plan.launch_plan import Launch, LaunchPlan
+from baton.graph.plan.launch import Launch
+from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.spec.graph import Server
 from baton.graph.supervisor.console import Console
 from baton.runtime.addresses import accepts, check_free, host_and_port, http_url
@@ -27,7 +28,7 @@ def own_address(plan: LaunchPlan) -> str:
 
 
 def runs_here(plan: LaunchPlan, server: Server | None) -> bool:
-    return bool(server and server.started and server.node == (plan.node and plan.node.name))
+    return bool(server and server.started and server.node == plan.node_name)
 
 
 def cluster_variables(plan: LaunchPlan, environ: Mapping[str, str]) -> dict[str, str]:
@@ -39,7 +40,7 @@ def cluster_variables(plan: LaunchPlan, environ: Mapping[str, str]) -> dict[str,
         fixed["NATS_SERVER"] = ",".join(discovery.nats.urls)
     if plan.node or runs_here(plan, discovery.etcd):
         try:
-            _check_not_hidden(plan)
+            _check_not_loopback(plan)
             defaults = node_variables(plan.node.address if plan.node else own_address(plan))
         except BatonError as error:
             assert plan.node is not None
@@ -57,7 +58,7 @@ def start_events(plan: LaunchPlan, environ: Mapping[str, str]) -> None:
         return
     addresses = _broker_addresses(plan)
     is_ours = addresses[0] in environ.get("DYN_ZMQ_BROKER_URL", "")
-    if is_ours and discovery.events_node == (plan.node and plan.node.name):
+    if is_ours and discovery.events_node == plan.node_name:
         from baton.frontend.broker import start_cluster_broker  # only this node needs ZeroMQ
 
         for port in (discovery.events_port, discovery.events_port + 1):
@@ -94,7 +95,8 @@ async def until_nats_listens(plan: LaunchPlan, console: Console) -> None:
     servers = [(url.hostname or "", url.port or _NATS_PORT) for url in map(urlsplit, urls)]
     polls = 0
     while servers and not any([await accepts(*server) for server in servers]):
-        if (polls := polls + 1) % _PROGRESS_POLLS == 0:
+        polls += 1
+        if polls % _PROGRESS_POLLS == 0:
             console.log(f"Waiting for NATS at {host_and_port(*servers[0])}")
         await asyncio.sleep(_POLL_SECONDS)
 
@@ -130,7 +132,7 @@ def _broker_addresses(plan: LaunchPlan) -> tuple[str, str]:
     return f"tcp://{host_and_port(host, port)}", f"tcp://{host_and_port(host, port + 1)}"
 
 
-def _check_not_hidden(plan: LaunchPlan) -> None:
+def _check_not_loopback(plan: LaunchPlan) -> None:
     """Debian, for one, resolves a machine's own name to 127.0.1.1."""
     if plan.node and is_loopback(ip := own_address(plan)):
         for other in plan.graph.nodes.values():

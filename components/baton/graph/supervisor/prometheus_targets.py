@@ -46,17 +46,12 @@ class PrometheusTargets:
     def update(self, members: Iterable[Member]) -> None:
         """A process that has failed keeps its last address, so that Prometheus sees it down."""
         expected = [member for member in members if member.state != "stopped"]
-        known = self._addresses | {
-            member.name: urlsplit(member.metrics_url) for member in expected if member.metrics_url
-        }
-        self._addresses = {
-            member.name: known[member.name] for member in expected if member.name in known
-        }
-        groups = [
-            {"targets": [self._addresses[member.name].netloc], "labels": self._labels(member)}
-            for member in expected
-            if member.name in self._addresses
-        ]
+        previous, self._addresses, groups = self._addresses, {}, []
+        for member in expected:
+            url = urlsplit(member.metrics_url) if member.metrics_url else previous.get(member.name)
+            if url:
+                self._addresses[member.name] = url
+                groups.append({"targets": [url.netloc], "labels": self._labels(member)})
         if (text := json.dumps(groups, indent=2)) != self._written:
             draft = self._path.with_name(f".{self._path.name}.draft")
             draft.write_text(text)

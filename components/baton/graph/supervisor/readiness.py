@@ -9,14 +9,14 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import quote
 
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.graph.control.nodes import NodeStatus, call_node, current_nodes
 from baton.graph.plan.launch_plan import LaunchPlan
-from baton.runtime.addresses import http_url, reachable
+from baton.runtime.addresses import http_url, model_ready_path, reachable
 from baton.runtime.control import NoAnswerError
+from baton.runtime.fetch import fetch
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.runtime.state import StateDir
@@ -46,11 +46,8 @@ async def until_routable(state_dir: StateDir, start_seconds: float = 0) -> None:
             problem = str(error)
         if not problem:
             return
-        if any(
-            member.group and member.state in STARTING_STATES
-            for node in nodes
-            for member in node.members
-        ):
+        members = [member for node in nodes for member in node.members]
+        if any(member.group and member.state in STARTING_STATES for member in members):
             deadline = min(time.monotonic() + _ROUTING_SECONDS, latest)
         if time.monotonic() > deadline:
             started = "every worker has started" if deadline < latest else "the time to start is up"
@@ -94,12 +91,8 @@ def routing_problem(
         if problem := listing_problem(plan, roles, frontend):
             return problem
         for worker, counts in _models(plan, roles):
-            if (
-                counts["prefill"]
-                and counts["decode"]
-                and can_ask
-                and not _routes_through_prefill(frontend, worker)
-            ):
+            is_split = counts["prefill"] and counts["decode"]
+            if is_split and can_ask and not _routes_through_prefill(frontend, worker):
                 return "the frontend does not send requests through a prefill worker"
     except (OSError, ValueError, http.client.HTTPException) as error:
         return f"the frontend does not answer: {error}"
@@ -154,8 +147,7 @@ def _missing_workers(
     # Asked first, since the frontend logs an error for each question about an unknown model.
     if model not in listed_models(frontend):
         return f"the frontend does not list the model {model}; its lines above may say why"
-    # Dynamo drops one slash from the start of the name, which may be a path.
-    report = _ask(frontend, f"/v1/models//{quote(model, safe='')}/ready")
+    report = _ask(frontend, model_ready_path(model))
     listed: Counter[str] = Counter()
     for namespace in report.get("namespaces", {}).values():
         listed.update({role: entry["workers"] for role, entry in namespace["worker_types"].items()})
@@ -179,28 +171,20 @@ def _routes_through_prefill(frontend: FrontendSettings, worker: ResolvedWorker) 
 
 
 def _ask(frontend: FrontendSettings, path: str, body: object = None) -> dict[str, Any]:
-    # Not urllib, which would send this through the user's HTTP proxy.
-    connection = http.client.HTTPConnection(
-        reachable(frontend.host), frontend.port, _REQUEST_SECONDS
-    )
-    try:
-        if body is None:
-            connection.request("GET", path)
-        else:
-            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
-        return dict(json.loads(connection.getresponse().read()))
-    finally:
-        connection.close()
+    url = http_url(reachable(frontend.host), frontend.port) + path
+    data = None if body is None else json.dumps(body)
+    _, text = fetch(url, _REQUEST_SECONDS, data, {"Content-Type": "application/json"})
+    return dict(json.loads(text))
 
 
 def ready_message(plan: LaunchPlan) -> str:
-    ours_first = (*plan.local_launches, *plan.launches) if plan.node else plan.launches
-    frontend = next(launch for launch in ours_first if launch.role == "frontend")
-    settings = plan.frontends[frontend.name]
+    """The ready line, and a request to try."""
+    frontend, settings = plan.nearest("frontend")[0], plan.frontend
     text = f"\nBaton is ready at {http_url(settings.host, settings.port)}\n"
-    if frontend.node not in (None, plan.node and plan.node.name):
+    if frontend.node not in (None, plan.node_name):
         text += f"That address is on the node {frontend.node}.\n"
-    if gateway := next((launch for launch in ours_first if launch.role == "gateway"), None):
+    if gateways := plan.nearest("gateway"):
+        gateway = gateways[0]
         assert gateway.host and gateway.port
         url = http_url(gateway.host, gateway.port)
         if any(flag.startswith("--tls-cert-path=") for flag in gateway.argv):

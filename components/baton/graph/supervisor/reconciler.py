@@ -42,7 +42,7 @@ async def reconcile_files(
             elif not any(service.state in STARTING_STATES for service in services):
                 reserve.fill()
             manager.write_process_table()
-            with contextlib.suppress(OSError, BatonError):  # the roster's failure names the cause
+            with contextlib.suppress(OSError, BatonError):  # the call above has logged the cause
                 if read_known_nodes(state_dir) is None:
                     publish()
             await asyncio.sleep(_FILES_SECONDS)
@@ -58,7 +58,7 @@ async def monitor_routes(manager: ServiceManager, state_dir: StateDir, console: 
         await asyncio.sleep(_ROUTES_SECONDS)
         for frontend, monitor in zip(frontends, monitors, strict=True):
             if frontend.state in ("ready", "unlisted"):
-                # A frontend that is too busy to answer gives no sign either way.
+                # A frontend that is too busy to answer is not counted as right or wrong.
                 with contextlib.suppress(
                     OSError, ValueError, BatonError, http.client.HTTPException
                 ):
@@ -74,7 +74,7 @@ class RouteMonitor:
         self._failed_polls = self._empty_polls = 0
 
     def record(self, problem: str | None, lists_nothing: bool) -> None:
-        """A blind frontend lists no model, although some worker is ready to answer."""
+        """`lists_nothing`: the frontend lists no model, although a worker is ready to decode."""
         name = self._frontend.launch.name
         if problem is None and self._failed_polls >= _POLLS_TO_REPORT:
             self._console.log(f"{name} routes to every ready worker again")
@@ -92,7 +92,7 @@ class RouteMonitor:
 
 
 def _poll(manager: ServiceManager, name: str, state_dir: StateDir) -> tuple[str | None, bool]:
-    """The record of a node that has died still says `ready`, so a bad look asks the nodes."""
+    """The record of a node that has died still says `ready`, so check a problem with the nodes."""
     if _compare(manager, name, process_table.processes(state_dir, refresh=False))[0] is None:
         return None, False
     return _compare(manager, name, process_table.processes(state_dir))

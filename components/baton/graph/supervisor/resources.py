@@ -14,7 +14,7 @@ _RESERVE_DESCRIPTORS = 32
 
 
 def resource_shortage(state_dir: StateDir) -> str | None:
-    """What would keep a process from starting now. A real trial also sees quotas."""
+    """What would keep a process from starting now. It tries for real, so quotas count."""
     try:
         _occupy(state_dir, _START_BYTES, _START_DESCRIPTORS).close()
     except OSError as error:
@@ -25,7 +25,7 @@ def resource_shortage(state_dir: StateDir) -> str | None:
 
 
 class ResourceReserve:
-    """Room that is set aside in good times, so that a process can start when there is no other."""
+    """Disk space and descriptors that are held back, and released when a start needs them."""
 
     def __init__(self, state_dir: StateDir) -> None:
         self._state_dir = state_dir

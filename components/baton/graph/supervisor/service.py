@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.errors import BatonError
-from baton.graph.plan.launch_plan import Launch
+from baton.graph.plan.launch import Launch
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.resources import resource_shortage
 from baton.runtime.addresses import accepts
@@ -53,7 +53,7 @@ class Service:
     ) -> None:
         self.launch = launch
         self.state: State = "starting"
-        self.may_restart = False  # until then, a death is a failed start
+        self.may_restart = False  # while false, an exit is a failed start
         self.lacks_resources = False
         self._environ = environ
         self._state_dir = state_dir
@@ -78,8 +78,9 @@ class Service:
     @property
     def member(self) -> Member:
         launch, report = self.launch, self._read_record()
-        # They differ under an MPI launcher.
-        pid = report.pid if report else self._process.pid if self._process else None
+        pid = self._process.pid if self._process else None
+        if report:  # under an MPI launcher, the worker is not the process that was started
+            pid = report.pid
         return Member(
             launch.name, self._role, pid, self.state, group=launch.group, node=launch.node
         )
@@ -91,7 +92,7 @@ class Service:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def ended(self) -> str:
-        """Wait until no process will fill this place again, and return why."""
+        """Wait until the process has ended and will not be restarted, and return why."""
         return await asyncio.shield(self._running)
 
     async def stop(self) -> None:
@@ -129,7 +130,7 @@ class Service:
         self._process.send_signal(number)
 
     async def _run(self) -> str:
-        """Whoever waits for this place learns of an error in its supervision as of any failure."""
+        """An error in the supervision itself is reported like a failure of the process."""
         try:
             return await self._supervise()
         except Exception as error:
@@ -156,13 +157,10 @@ class Service:
             if self.launch.restart == "never" or (status == 0 and self.launch.restart != "always"):
                 self._console.log(cause)
                 return self._end("failed" if status else "stopped", cause)
-            # A start that found no room says nothing about the program.
-            served = (
-                math.inf
-                if resource_shortage(self._state_dir)
-                else time.monotonic() - self._ready_at
-            )
-            delay = backoff.after_failure(served)
+            # A failure for lack of disk space or descriptors does not count as a crash loop.
+            is_shortage = resource_shortage(self._state_dir) is not None
+            served_seconds = math.inf if is_shortage else time.monotonic() - self._ready_at
+            delay = backoff.after_failure(served_seconds)
             if delay is None:
                 self._console.log(f"Giving up after {MAX_RESTARTS} restarts: {cause}")
                 return self._end("failed", cause)
@@ -221,9 +219,9 @@ class Service:
         return replace(self.launch, argv=argv)
 
     def _read_record(self) -> Member | None:
-        """The last one that could be read."""
+        """The process's record of itself, as it was when it could last be read."""
         with contextlib.suppress(OSError):
-            if report := read_record(self._record) if self._record else None:
+            if self._record and (report := read_record(self._record)):
                 self._record_content, self._role = report, report.role
         return self._record_content
 
@@ -247,7 +245,7 @@ class Service:
             self._is_overdue = True
         elif seconds := self.launch.heartbeat_seconds:
             await _until_silent(record, seconds)
-            # Only its death closes its connections, which is what moves its requests on.
+            # Its requests migrate only once its connections close, so it must die.
             self._console.log(
                 f"{self.launch.name} has been frozen for {seconds:g} s, so it is killed"
             )
@@ -293,6 +291,7 @@ async def _until_silent(record: Path, seconds: float) -> None:
     last_beat, quiet_ticks = 0, 0
     while quiet_ticks * _TICK_SECONDS < seconds:
         await asyncio.sleep(_TICK_SECONDS)
-        with contextlib.suppress(OSError):  # no sign either way
+        with contextlib.suppress(OSError):  # this proves neither life nor death
             beat = record.stat().st_mtime_ns
-            last_beat, quiet_ticks = beat, quiet_ticks + 1 if beat == last_beat else 0
+            quiet_ticks = quiet_ticks + 1 if beat == last_beat else 0
+            last_beat = beat

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from baton.errors import BatonError
 from baton.graph.control import process_table
-from baton.graph.plan.launch_plan import Launch, LaunchPlan, rescale
+from baton.graph.plan.launch import Launch
+from baton.graph.plan.launch_plan import LaunchPlan, rescale
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.service import Service
 from baton.runtime.members import Member
@@ -39,7 +40,7 @@ class ServiceManager:
         self.write_process_table()
 
     def start(self, role: str | None = None) -> list[Service]:
-        """Start what the plan has gained, in `role` if one is given."""
+        """Start the plan's launches that have no service yet, in `role` if one is given."""
         missing = [
             launch for launch in self.plan.local_launches if launch.name not in self.services
         ]
@@ -72,7 +73,7 @@ class ServiceManager:
         await _until_serving(self._start(replace(old.launch, role=old.role)))
 
     def abort_registered(self) -> None:
-        """Dynamo would take half a minute to notice that a new etcd does not know them."""
+        """After etcd lost its data. Dynamo would take half a minute to notice that by itself."""
         self._console.log("etcd has begun afresh, so the workers and frontends must too")
         for service in self.services.values():
             if service.launch.worker or service.role == "frontend":

@@ -12,7 +12,7 @@ from baton.graph.supervisor.service_manager import ServiceManager
 from baton.runtime.lifecycle import STOP_SIGNALS, in_thread
 from baton.runtime.state import StateDir
 
-# A request that has begun needs those that come later in this list, and none before.
+# Each role stops before the roles that its open requests still need.
 STOP_ORDER = (
     ("balancer", "gateway"),
     ("encode",),
@@ -39,13 +39,16 @@ class StopSignals:
             loop.add_signal_handler(signal.SIGHUP, self._count)
 
     def _count(self) -> None:
-        (self.second if self.first.is_set() else self.first).set()
+        if self.first.is_set():
+            self.second.set()
+        self.first.set()
 
 
 async def drain(
     manager: ServiceManager, state_dir: StateDir, others: Sequence[NodeStatus], all_nodes: bool
 ) -> None:
-    for service in manager.services.values():
+    services = manager.services.values()
+    for service in services:
         service.may_restart = False
     if all_nodes:
         await tell_to_stop(state_dir, others)
@@ -53,12 +56,10 @@ async def drain(
         await asyncio.sleep(_SPREAD_SECONDS)
     earlier: set[str] = set()
     for roles in STOP_ORDER:
-        if any(service.role in roles for service in manager.services.values()):
+        if any(service.role in roles for service in services):
             others = await _until_stopped(earlier, state_dir, others)
         earlier.update(roles)  # so that a worker which has just changed its role is not missed
-        await asyncio.gather(
-            *(service.stop() for service in manager.services.values() if service.role in earlier)
-        )
+        await asyncio.gather(*(service.stop() for service in services if service.role in earlier))
 
 
 async def _until_stopped(
@@ -67,11 +68,8 @@ async def _until_stopped(
     """Return the nodes that still answer."""
     with contextlib.suppress(BatonError, OSError):  # such as a node with another token
         while True:
-            nodes = [
-                node
-                for node in await in_thread(fetch_statuses, state_dir, nodes)
-                if node.is_reachable
-            ]
+            statuses = await in_thread(fetch_statuses, state_dir, nodes)
+            nodes = [node for node in statuses if node.is_reachable]
             members = (member for node in nodes if node.is_stopping for member in node.members)
             if not any(member.role in roles and member.group and member.pid for member in members):
                 return nodes

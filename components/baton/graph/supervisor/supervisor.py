@@ -32,6 +32,7 @@ from baton.runtime.state import STATE_DIR_VARIABLE, StateDir
 _POLL_SECONDS = 0.05
 _NODE_POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 10
+_OWN_PREFIXES = ("HF_", "ETCD_AUTH_")  # the supervisor itself downloads models and calls etcd
 _ESSENTIAL_ROLES = ("frontend", "gateway", "etcd", "nats")
 
 
@@ -42,27 +43,25 @@ def run_graph(
     console: Console | None = None,
 ) -> None:
     """Return once a signal has stopped the graph. Raise `BatonError` if it cannot serve."""
-    # The supervisor itself downloads models and calls etcd.
-    shared = plan.context.environment(plan.node.name if plan.node else None).values
-    os.environ.update({k: v for k, v in shared.items() if k.startswith(("HF_", "ETCD_AUTH_"))})
+
+    shared = plan.context.environment(plan.node_name).values
+    os.environ.update({name: shared[name] for name in shared if name.startswith(_OWN_PREFIXES)})
     ours = {STATE_DIR_VARIABLE: str(state_dir.path), "PYTHONUNBUFFERED": "1"}
     environ = discovery_servers.cluster_variables(plan, os.environ) | ours
     for launch in plan.local_launches:
         if launch.host and launch.port:
-            check_free(
-                launch.host, launch.port, "--port" if launch.role == "frontend" else "gateway.port"
-            )
+            setting = "--port" if launch.role == "frontend" else "gateway.port"
+            check_free(launch.host, launch.port, setting)
     lock = process_table.lock_state_dir(state_dir)
     servers = list(discovery_servers.server_launches(plan, state_dir))
     discovery_servers.start_events(plan, environ)
     targets = PrometheusTargets(plan.name, state_dir, targets_path)
-    console = console or Console(
-        [launch.name for launch in plan.local_launches], plan.frontend.log_json
-    )
+    names = [launch.name for launch in plan.local_launches]
+    console = console or Console(names, plan.frontend.log_json)
     part = f"the node {plan.node.name} of " if plan.node else ""
     console.log(f"Starting {part}the graph {plan.name}, with its state in {state_dir.path}")
     check_compatible(plan)
-    # Once, here, so that the workers do not race for the same files behind one another's bars.
+    # Downloaded here, so that the workers do not race for the files and mix their progress bars.
     for settings in (launch.worker.settings for launch in plan.local_launches if launch.worker):
         model_folder(settings.model, settings.revision, weights=settings.load_format != "dummy")
     asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(servers, lock))
@@ -80,9 +79,7 @@ class _Supervisor:
         self._state_dir = state_dir
         self._console = console
         self._targets = targets
-        self._manager = ServiceManager(
-            plan, environ, state_dir, console, self._until_discovery_is_up
-        )
+        self._manager = ServiceManager(plan, environ, state_dir, console, self._wait_for_discovery)
         self._control_server = NodeControlServer(self._manager, state_dir)
         self._registry = NodeRegistry(plan, environ, state_dir, console)
         self._tasks = Tasks()
@@ -92,25 +89,17 @@ class _Supervisor:
         stop_requested = self._control_server.stop_requested
         try:
             manager.start_servers(servers)
-            stops = (
-                signals.first.wait(),
-                signals.down.wait(),
-                stop_requested.wait(),
-                lock.until_lost(),
-            )
+            stops = (signals.first.wait(), signals.down.wait(), stop_requested.wait())
             work = (self._serve(), self._targets.keep_current(), self._tasks.failed())
-            await first_of(*stops, *work)
+            await first_of(*stops, lock.until_lost(), *work)
             manager.is_stopping = True
             if lock.problem:
                 self._console.log(f"The graph cannot go on: {lock.problem}")
             self._console.log("Stopping once open requests finish. Press Ctrl-C to stop at once.")
             # The other nodes could not serve without this one's etcd or NATS.
             all_nodes = not stop_requested.is_set() and (signals.down.is_set() or bool(servers))
-            own = manager.plan.node and manager.plan.node.name
-            others = [node for node in self._registry.nodes if node.name != own]
-            await first_of(
-                signals.second.wait(), drain(manager, self._state_dir, others, all_nodes)
-            )
+            draining = drain(manager, self._state_dir, self._registry.others, all_nodes)
+            await first_of(signals.second.wait(), draining)
         finally:
             manager.is_stopping = True
             await asyncio.gather(*(service.kill() for service in manager.services.values()))
@@ -148,7 +137,7 @@ class _Supervisor:
         if self._manager.plan.graph.discovery.events_node == self._manager.plan.node.name:
             self._tasks.spawn(self._registry.evict_dead_workers())
 
-    async def _until_discovery_is_up(self) -> None:
+    async def _wait_for_discovery(self) -> None:
         await self._registry.until_reachable()
         await discovery_servers.until_nats_listens(self._manager.plan, self._console)
 
@@ -174,15 +163,8 @@ class _Supervisor:
             await asyncio.sleep(poll)
 
     def _pending_here(self) -> list[str]:
-        return [
-            name
-            for name, service in list(self._manager.services.items())
-            if (
-                service.state == "starting"
-                if service.launch.role == "balancer"
-                else service.state != "ready"
-            )
-        ]
+        services = list(self._manager.services.values())
+        return [service.launch.name for service in services if _is_pending(service)]
 
     def _unknown_nodes(self) -> list[str]:
         plan = self._manager.plan
@@ -202,21 +184,23 @@ class _Supervisor:
         members = []
         with contextlib.suppress(OSError):
             members = await in_thread(process_table.processes, self._state_dir)
-        running = ("ready", "unlisted", *STARTING_STATES)
-        if any(
-            member.role == services[0].role and member.group and member.state in running
-            for member in members
-        ):
+        role = services[0].role
+        states = {member.state for member in members if member.role == role and member.group}
+        if states & {"ready", "unlisted", *STARTING_STATES}:
             await asyncio.Event().wait()
         raise BatonError(f"the graph cannot serve any longer: {causes[-1]}")
 
 
+def _is_pending(service: Service) -> bool:
+    if service.launch.role == "balancer":  # the graph serves without it, even if it fails
+        return service.state == "starting"
+    return service.state != "ready"
+
+
 def _has_started(node: NodeStatus) -> bool:
-    is_loading = any(
-        member.is_worker and member.group and member.state in STARTING_STATES
-        for member in node.members
-    )
-    return node.is_reachable and node.has_started and not node.is_stopping and not is_loading
+    states = {member.state for member in node.members if member.is_worker and member.group}
+    is_running = node.is_reachable and node.has_started and not node.is_stopping
+    return is_running and states.isdisjoint(STARTING_STATES)
 
 
 async def _fail_at_start(service: Service) -> None:
