@@ -48,7 +48,7 @@ def test_a_model_folder_is_found_beside_the_graph_and_keeps_its_name(plan, tmp_p
 
 def test_cores_are_shared_out_unless_the_user_has(plan):
     def threads(made):
-        return {each.name: each.env["OMP_NUM_THREADS"] for each in made.launches[1:]}
+        return {each.name: each.env["OMP_NUM_THREADS"] for each in made.local_launches[1:]}
 
     groups = {"a": {"replicas": 2}, "b": {"env": {"OMP_NUM_THREADS": 5}}}
     assert threads(plan(**groups)) == {"a-0": "2", "a-1": "2", "b-0": "5"}
@@ -90,7 +90,7 @@ def test_a_workers_migration_limit_moves_to_the_frontend(plan):
     old_style = {"args": {"migration-limit": 7}}
     made = plan(a=old_style)
     assert made.frontend.migration_limit == 7
-    assert not any("migration" in flag for flag in made.launches[1].argv)
+    assert not any("migration" in flag for flag in made.local_launches[1].argv)
     with pytest.raises(BatonError, match="more than one value"):
         plan(a=old_style, top={"frontend": {"migration-limit": 1}})
 

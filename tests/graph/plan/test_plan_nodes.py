@@ -66,7 +66,7 @@ def test_nodes_at_one_address_share_its_gpus_and_cores():
     """
     first, second = (plan_of(text, gpus="01", node=node) for node in "ab")
     assert devices(first) | devices(second) == {"d-0": "0", "d-1": "1"}
-    assert second.launches[0].env["OMP_NUM_THREADS"] == "4"
+    assert second.local_launches[0].env["OMP_NUM_THREADS"] == "4"
 
 
 def test_another_nodes_engine_and_files_are_not_looked_for(monkeypatch):
