@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from baton.errors import BatonError
-from baton.gateways.frontends import Frontends
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.settings import GatewaySettings
 from baton.runtime.members import live_members
 from baton.runtime.state import StateDir
@@ -118,7 +118,7 @@ def test_requests_spread_over_the_frontends_that_serve(tmp_path):
 
 
 async def test_a_frozen_frontend_does_not_hold_up_the_list_of_models(frontend, monkeypatch):
-    monkeypatch.setattr("baton.gateways.frontends._LIST_SECONDS", 1)
+    monkeypatch.setattr("baton.gateways.frontend_client._LIST_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as frozen:
         urls = [f"http://127.0.0.1:{frozen.getsockname()[1]}", frontend.url]
         async with asyncio.timeout(20), Frontends(urls) as frontends:

@@ -7,10 +7,10 @@ from pathlib import Path
 from dynamo.runtime import Context
 
 from baton.contract import FirstToken, Sampling, Ticket
-from baton.worker.desk import Desk
-from baton.worker.handlers import HANDLERS
-from baton.worker.metrics import WorkerMetrics
-from baton.worker.origins import Origins
+from baton.worker.metrics.prometheus import WorkerMetrics
+from baton.worker.serving.handlers import HANDLERS
+from baton.worker.serving.migration_table import Origins
+from baton.worker.serving.request_manager import Desk
 from tests.support.media import RULES
 from tests.support.scripted_client import INFO, LAYOUT, ScriptedClient
 

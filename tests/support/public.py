@@ -10,7 +10,7 @@ from baton.graph.plan.launch_plan import make_plan
 from baton.graph.spec.loader import read_graph
 from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings
-from baton.worker.metrics import WorkerMetrics
+from baton.worker.metrics.prometheus import WorkerMetrics
 from tests.support.scripted_client import ScriptedClient
 
 PUBLIC = Path(__file__).parents[1] / "public"

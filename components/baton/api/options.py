@@ -10,7 +10,7 @@ from baton.api.json_values import to_json_value
 from baton.contract import Request, Sampling
 from baton.errors import BatonError
 from baton.settings.schema.suggestions import suggestion
-from baton.worker.requests import RefusedError, to_request
+from baton.worker.serving.dynamo_request import RefusedError, to_request
 
 
 class Options(TypedDict, total=False):

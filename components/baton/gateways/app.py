@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from baton.gateways.bodies import json_reply
-from baton.gateways.frontends import Frontends
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.proxy import Proxy
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings

@@ -10,7 +10,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from baton.gateways.app import make_app
-from baton.gateways.frontends import Frontends
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.listener import listen
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings

@@ -16,7 +16,7 @@ from baton.runtime import locks
 from baton.runtime.hub import has_tokenizer, model_folder
 from baton.runtime.state import private_folder, user_folder
 from baton.settings.worker import WorkerSettings
-from baton.worker.requests import model_defaults
+from baton.worker.serving.dynamo_request import model_defaults
 
 _MODEL_FILES = ("config.json", "generation_config.json")
 _ANY_TOKEN_ID = 2**32

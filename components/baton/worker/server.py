@@ -19,25 +19,25 @@ from baton.errors import BatonError
 from baton.runtime.addresses import http_url, reachable
 from baton.runtime.connection import connect
 from baton.runtime.control import control_token
+from baton.runtime.control_server import Call, ControlServer, Health
 from baton.runtime.lifecycle import first_of, stop_event
 from baton.runtime.listing import DiscoveryLostError, Listing, store_of
 from baton.runtime.members import Membership
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role
-from baton.worker.control import Call, ControlServer, Health
-from baton.worker.desk import Desk
-from baton.worker.encoders import Encoders
-from baton.worker.handlers import HANDLERS
-from baton.worker.health import HealthCheck, canary
-from baton.worker.images import media_rules
-from baton.worker.metrics import WorkerMetrics
+from baton.worker.health_check import HealthCheck, canary
+from baton.worker.metrics.prometheus import WorkerMetrics
 from baton.worker.model_files import frontend_files, sampling_defaults
-from baton.worker.origins import Origins
-from baton.worker.peers import Peers
-from baton.worker.posts import Posts
-from baton.worker.profile import profile_of
-from baton.worker.registration import check_parsers
-from baton.worker.roles import Roles
+from baton.worker.roles.coordinator import Peers
+from baton.worker.roles.endpoints import Posts
+from baton.worker.roles.manager import Roles
+from baton.worker.roles.profile import profile_of
+from baton.worker.roles.registration import check_parsers
+from baton.worker.serving.encoder_client import Encoders
+from baton.worker.serving.handlers import HANDLERS
+from baton.worker.serving.images import media_rules
+from baton.worker.serving.migration_table import Origins
+from baton.worker.serving.request_manager import Desk
 from baton.worker.watchdog import Watchdog, watch_engine
 
 logger = logging.getLogger(__name__)

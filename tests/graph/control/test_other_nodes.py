@@ -20,10 +20,10 @@ from baton.graph.supervisor import reconciler
 from baton.graph.supervisor.shutdown import drain
 from baton.runtime import locks
 from baton.runtime.control import control_token
+from baton.runtime.control_server import ControlServer, Health
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
-from baton.worker.control import ControlServer, Health
 from tests.support.processes import free_port
 from tests.support.scripted_frontend import ScriptedFrontend
 

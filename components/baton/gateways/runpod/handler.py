@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from baton.contract.background import Tasks
-from baton.gateways.frontends import Frontends
-from baton.gateways.pinning import unpinned
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.refusal import RefusalError
+from baton.gateways.request_filter import unpinned
 from baton.gateways.runpod.jobs import Call, read_job
 from baton.gateways.runpod.replies import as_tokens, event_text, failure
 from baton.gateways.runpod.settings import RunpodSettings

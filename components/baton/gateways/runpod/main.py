@@ -14,7 +14,7 @@ from typing import Any
 
 from baton.contract.background import Tasks
 from baton.errors import BatonError
-from baton.gateways.frontends import Frontends
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.refusal import RefusalError
 from baton.gateways.runpod.fitness import check_fitness
 from baton.gateways.runpod.handler import Handler

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from baton.gateways.frontends import Frontends
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.refusal import RefusalError
 from baton.graph.control.process_table import processes
 from baton.graph.supervisor.running_graph import RunningGraph

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from baton.gateways.frontends import Frontends
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.refusal import RefusalError
 from baton.gateways.v2.concurrently import concurrently
 from baton.runtime.route_check import ROUTE_CHECK

@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 
 from baton.gateways.bodies import Stream, json_reply
-from baton.gateways.frontends import Frontends
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.refusal import RefusalError
 from baton.gateways.v2.bad_words import BadWords
 from baton.gateways.v2.generate_inputs import Inputs, completion_request, parse_inputs

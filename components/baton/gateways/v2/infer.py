@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 
 from baton.gateways.bodies import json_reply
-from baton.gateways.frontends import Frontends
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.refusal import RefusalError
 from baton.gateways.v2.concurrently import concurrently
 from baton.gateways.v2.metadata import INPUTS, MAX_PROMPTS, OUTPUT

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from baton.gateways.frontends import Frontends
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.refusal import RefusalError
 
 VERSION = "1"

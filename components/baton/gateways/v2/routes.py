@@ -5,7 +5,7 @@ import re
 from aiohttp import web
 
 from baton.gateways.bodies import content_coding, json_reply, read_body
-from baton.gateways.frontends import Frontends
+from baton.gateways.frontend_client import Frontends
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings
 from baton.gateways.v2 import metadata

@@ -18,11 +18,11 @@ from baton.graph.supervisor.discovery_servers import own_address
 from baton.graph.supervisor.readiness import routing_problem
 from baton.graph.supervisor.service_manager import ServiceManager
 from baton.runtime.control import control_token
+from baton.runtime.control_server import Call, ControlServer, Health
 from baton.runtime.fetch import fetch
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
-from baton.worker.control import Call, ControlServer, Health
 
 _Arguments = dict[str, Any]
 _T = TypeVar("_T")

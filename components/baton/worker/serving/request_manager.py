@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from baton.contract import EngineClient, Image, Request, Sampling, Stream
 from baton.media.loader import check_images, read_images
 from baton.media.rules import MediaError, MediaRules
-from baton.worker.encoders import Encoders
-from baton.worker.images import fingerprint
-from baton.worker.origins import Origin, Origins
-from baton.worker.requests import Body, RefusedError, image_urls, to_request
+from baton.worker.serving.dynamo_request import Body, RefusedError, image_urls, to_request
+from baton.worker.serving.encoder_client import Encoders
+from baton.worker.serving.images import fingerprint
+from baton.worker.serving.migration_table import Origin, Origins
 
 # Dynamo sends a migrated request again under its old id, and the engine needs a new one.
 _serial_numbers = itertools.count()

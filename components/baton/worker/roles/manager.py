@@ -14,10 +14,10 @@ from baton.errors import BatonError
 from baton.runtime.listing import Listing
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import CHANGEABLE_ROLES, Role
-from baton.worker.peers import ASIDE_SECONDS, Peers
-from baton.worker.posts import Posts
-from baton.worker.profile import Profile
-from baton.worker.role_rules import change_problem, endpoint_for, stop_problem, strands_prefills
+from baton.worker.roles.coordinator import ASIDE_SECONDS, Peers
+from baton.worker.roles.endpoints import Posts
+from baton.worker.roles.profile import Profile
+from baton.worker.roles.rules import change_problem, endpoint_for, stop_problem, strands_prefills
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from dynamo.llm import FpmDirectPublisher, KvEventPublisher, WorkerMetricsPublis
 from dynamo.runtime import Endpoint
 
 from baton.contract import BlocksRemoved, EngineClient, KvEvent, OutputBatch
-from baton.worker.cache_mirror import CacheMirror
+from baton.worker.metrics.cache_mirror import CacheMirror
 
 if TYPE_CHECKING:
     from dynamo._core import KvRemovedEventInput, KvStoredEventInput

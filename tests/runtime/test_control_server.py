@@ -8,9 +8,9 @@ import pytest
 
 from baton.errors import BatonError
 from baton.runtime.control import TOKEN_VARIABLE, control_token
+from baton.runtime.control_server import ControlServer, Health
 from baton.runtime.fetch import fetch
 from baton.runtime.state import StateDir
-from baton.worker.control import ControlServer, Health
 
 TOKEN = "0123456789abcdef"
 BEARER = f"Bearer {TOKEN}"

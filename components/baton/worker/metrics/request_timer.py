@@ -4,7 +4,7 @@ import logging
 import time
 
 from baton.contract import End, Frame, Request
-from baton.worker.histogram import Histogram
+from baton.worker.metrics.histogram import Histogram
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import pytest
 from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.runtime.listing import Listing
-from baton.worker.peers import Peers
-from baton.worker.roles import Roles
+from baton.worker.roles.coordinator import Peers
+from baton.worker.roles.manager import Roles
 
 
 @dataclass

@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from baton.worker.profile import Profile
-from baton.worker.role_rules import change_problem, endpoint_for, first_endpoint, strands_prefills
+from baton.worker.roles.profile import Profile
+from baton.worker.roles.rules import change_problem, endpoint_for, first_endpoint, strands_prefills
 
 
 def at(component):

@@ -1,5 +1,5 @@
 from baton.contract import BlocksRemoved, BlocksStored
-from baton.worker.cache_mirror import CacheMirror
+from baton.worker.metrics.cache_mirror import CacheMirror
 
 
 def stored(hashes, parent=None, **more):

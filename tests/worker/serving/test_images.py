@@ -9,8 +9,8 @@ from dynamo.runtime import Context
 from msgspec.structs import replace
 
 from baton.contract import End, Failure, Release, Tokens, ticket_to_text
-from baton.worker.encoders import Encoders
-from baton.worker.origins import Origins
+from baton.worker.serving.encoder_client import Encoders
+from baton.worker.serving.migration_table import Origins
 from tests.support.handler_bench import BODY, TICKET, Bench, after_prefill
 from tests.support.media import RULES, data_url, file_server, plain
 from tests.support.scripted_client import INFO
@@ -60,7 +60,7 @@ async def test_decode_gets_the_file_that_prefill_fetched_and_counts_the_grown_pr
 async def test_a_file_too_large_to_carry_is_compared_and_a_change_voids_the_ticket(
     server, monkeypatch
 ):
-    monkeypatch.setattr("baton.worker.images._CARRIED_BYTES", 9)
+    monkeypatch.setattr("baton.worker.serving.images._CARRIED_BYTES", 9)
     body, decode = await handoff_for(f"{server.url}/a"), Bench("decode", **SEEING)
     same, first = await decode.begin(body)
     server.pages["/a"] = BLUE
@@ -136,8 +136,8 @@ async def test_an_image_always_goes_to_the_same_one_of_several_encoders():
 
 
 async def test_a_slow_encoder_is_waited_for(monkeypatch):
-    monkeypatch.setattr("baton.worker.encoders._SILENCE_SECONDS", 0.5)
-    monkeypatch.setattr("baton.worker.handlers.SIGN_OF_LIFE_SECONDS", 0.01)
+    monkeypatch.setattr("baton.worker.serving.encoder_client._SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr("baton.worker.serving.handlers.SIGN_OF_LIFE_SECONDS", 0.01)
     encoders = Encoders(wire := Wire(1), [].append)
     assert await through(wire, encoders, RED, "stop", ticket=TICKET, delay=0.7)
 

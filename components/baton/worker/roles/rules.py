@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from baton.worker.profile import Profile, differences
+from baton.worker.roles.profile import Profile, differences
 
 
 def first_endpoint(own: Profile, peers: Sequence[Profile]) -> str:

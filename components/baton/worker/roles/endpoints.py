@@ -15,9 +15,9 @@ from baton.errors import BatonError
 from baton.runtime.listing import Listing
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role, WorkerSettings
-from baton.worker.handlers import Handler
-from baton.worker.publishers import CachePublisher, ForwardPassPublisher, LoadPublisher
-from baton.worker.registration import deregister, register
+from baton.worker.metrics.publishers import CachePublisher, ForwardPassPublisher, LoadPublisher
+from baton.worker.roles.registration import deregister, register
+from baton.worker.serving.handlers import Handler
 
 logger = logging.getLogger(__name__)
 

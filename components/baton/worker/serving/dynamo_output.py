@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from baton.contract import Choice, Logprobs, Request, Tokens
-from baton.worker.origins import Origin
+from baton.worker.serving.migration_table import Origin
 
 Chunk = dict[str, Any]
 

@@ -2,8 +2,8 @@ import pytest
 
 from baton.contract import Guide, Request, Sampling, Stopping
 from baton.errors import BatonError
-from baton.worker.health import canary
-from baton.worker.requests import RefusedError, model_defaults, to_request
+from baton.worker.health_check import canary
+from baton.worker.serving.dynamo_request import RefusedError, model_defaults, to_request
 from tests.support.scripted_client import INFO
 
 

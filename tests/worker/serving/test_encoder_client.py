@@ -3,8 +3,8 @@
 import asyncio
 
 from baton.contract import Image, Request
-from baton.worker import encoders
-from baton.worker.encoders import Encoders
+from baton.worker.serving import encoder_client as encoders
+from baton.worker.serving.encoder_client import Encoders
 
 REQUEST = Request("id", (1,), images=(Image(b"file", bytes(32)),))
 

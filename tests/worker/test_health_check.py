@@ -4,7 +4,7 @@ import pytest
 
 from baton.contract import LoadSnapshot
 from baton.errors import BatonError
-from baton.worker.health import HealthCheck
+from baton.worker.health_check import HealthCheck
 from tests.support.scripted_client import ScriptedClient
 
 

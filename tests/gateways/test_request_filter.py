@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.gateways.pinning import unpinned
 from baton.gateways.refusal import RefusalError
+from baton.gateways.request_filter import unpinned
 
 
 def spellings(word):

@@ -1,4 +1,4 @@
-from baton.worker.origins import Origin, Origins
+from baton.worker.serving.migration_table import Origin, Origins
 from tests.support.disks import filled, skip_unless_can_mount, small_disk
 
 PROMPT = list(range(100))

@@ -31,13 +31,13 @@ from baton.contract import (
 from baton.media.loader import image_of
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.worker import Role
-from baton.worker.chunks import Chunk, ChunkWriter
-from baton.worker.desk import Desk, engine_request_id, first_origin
-from baton.worker.encoders import SIGN_OF_LIFE_SECONDS
-from baton.worker.images import carried_urls, fingerprint
-from baton.worker.metrics import WorkerMetrics
-from baton.worker.origins import Origin
-from baton.worker.requests import HEALTH_CHECK, Body, image_urls
+from baton.worker.metrics.prometheus import WorkerMetrics
+from baton.worker.serving.dynamo_output import Chunk, ChunkWriter
+from baton.worker.serving.dynamo_request import HEALTH_CHECK, Body, image_urls
+from baton.worker.serving.encoder_client import SIGN_OF_LIFE_SECONDS
+from baton.worker.serving.images import carried_urls, fingerprint
+from baton.worker.serving.migration_table import Origin
+from baton.worker.serving.request_manager import Desk, engine_request_id, first_origin
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from dynamo.runtime import Context
 from baton.contract import EngineClient, EngineInfo, LoadSnapshot, Sampling
 from baton.contract.limits import refusal
 from baton.errors import BatonError
-from baton.worker.requests import HEALTH_CHECK, Body, RefusedError, to_request
+from baton.worker.serving.dynamo_request import HEALTH_CHECK, Body, RefusedError, to_request
 
 Generate = Callable[[Body, Context], AsyncIterator[object]]
 

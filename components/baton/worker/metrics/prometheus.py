@@ -9,8 +9,8 @@ from prometheus_client.registry import Collector
 
 from baton.contract import EngineClient, OutputBatch, Request, TransferOutcome, TransferReport
 from baton.settings.worker import Role
-from baton.worker.histogram import Histogram
-from baton.worker.request_timer import RequestTimer
+from baton.worker.metrics.histogram import Histogram
+from baton.worker.metrics.request_timer import RequestTimer
 
 # 1 ms to 70 s. Fine enough that a percentile can be held against a limit.
 _SECONDS = tuple(round(n * 10.0**power, 4) for power in range(-3, 2) for n in (1, 1.5, 2, 3, 5, 7))

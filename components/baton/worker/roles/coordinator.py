@@ -14,8 +14,8 @@ from dynamo.runtime import Client, Context, DistributedRuntime
 from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.runtime.members import Membership
-from baton.worker.profile import Profile, differences
-from baton.worker.role_rules import first_endpoint
+from baton.worker.roles.profile import Profile, differences
+from baton.worker.roles.rules import first_endpoint
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.contract import End, LoadSnapshot, Request, Sampling, StepReport, Tokens, TransferReport
-from baton.worker.metrics import WorkerMetrics
+from baton.worker.metrics.prometheus import WorkerMetrics
 from tests.support.scripted_client import ScriptedClient
 
 MODEL = 'a "name"\nwith \\ in it'

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from baton.errors import BatonError
 from baton.settings.resolve import resolve
 from baton.worker.model_files import frontend_files, sampling_defaults
-from baton.worker.registration import check_parsers, peers_needed, runtime_config
+from baton.worker.roles.registration import check_parsers, peers_needed, runtime_config
 from tests.support.scripted_client import INFO
 
 

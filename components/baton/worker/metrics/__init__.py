@@ -1,0 +1,1 @@
+"""What a worker reports: Prometheus series, and the events that Dynamo's router reads."""
