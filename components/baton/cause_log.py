@@ -17,3 +17,7 @@ class CauseLog:
                 self._logged.clear()
             self._logged.add(cause)
             self._logger.warning(self._template, cause)
+
+    def reset(self) -> None:
+        """Log each cause anew, as after a recovery."""
+        self._logged.clear()

@@ -1,10 +1,11 @@
 """Runs several awaitables on behalf of one caller."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
@@ -16,3 +17,16 @@ async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def map_concurrently(
+    call: Callable[[T], Awaitable[R]], items: Iterable[T], limit: int
+) -> list[R]:
+    """As `gather_or_cancel`, with at most `limit` calls at a time."""
+    slots = asyncio.Semaphore(limit)
+
+    async def call_in_slot(item: T) -> R:
+        async with slots:
+            return await call(item)
+
+    return await gather_or_cancel(map(call_in_slot, items))

@@ -4,13 +4,12 @@ import asyncio
 import logging
 
 from dynamo._core import EngineType, make_engine, run_input
-from dynamo.llm import EntrypointArgs
+from dynamo.llm import EntrypointArgs, KvRouterConfig, RouterConfig, RouterMode
 from dynamo.runtime import DistributedRuntime
 
 from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.frontend.no_delay import send_without_delay
-from baton.frontend.router import router_config
 from baton.frontend.settings import FrontendSettings
 from baton.frontend.shedding import shed_connections
 from baton.runtime.addresses import accepts, http_url, reachable
@@ -21,6 +20,7 @@ from baton.runtime.members import Membership
 logger = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 10  # beyond the drain time
+_MODES = {"kv": RouterMode.KV, "round-robin": RouterMode.RoundRobin, "random": RouterMode.Random}
 
 
 async def serve(settings: FrontendSettings, membership: Membership, file_limit: int) -> None:
@@ -62,7 +62,7 @@ async def _run_http(runtime: DistributedRuntime, settings: FrontendSettings) -> 
         http_port=settings.port,
         enable_anthropic_api=settings.enable_anthropic_api,
         migration_limit=settings.migration_limit,
-        router_config=router_config(settings),
+        router_config=_router_config(settings),
     )
     try:
         await run_input(runtime, "http", await make_engine(runtime, arguments))
@@ -78,3 +78,24 @@ async def _announce(settings: FrontendSettings, membership: Membership) -> None:
     membership.update(state="ready", metrics_url=f"{http_url(host, settings.port)}/metrics")
     membership.beat()
     logger.info("Listening at %s", http_url(settings.host, settings.port))
+
+
+def _router_config(settings: FrontendSettings) -> RouterConfig:
+    kv = KvRouterConfig(
+        overlap_score_credit=settings.router_kv_overlap_score_credit,
+        prefill_load_scale=settings.router_prefill_load_scale,
+        decode_active_request_weight=settings.router_decode_active_request_weight,
+        router_temperature=settings.router_temperature,
+        use_kv_events=settings.router_kv_events,
+        router_event_threads=settings.router_event_threads,
+        router_replica_sync=settings.router_replica_sync,
+        conditional_disagg_enabled=settings.conditional_disagg,
+        conditional_disagg_eff_isl_threshold=settings.conditional_disagg_tokens,
+        conditional_disagg_eff_isl_ratio_threshold=settings.conditional_disagg_share,
+    )
+    return RouterConfig(
+        _MODES[settings.router_mode],
+        kv,
+        active_decode_blocks_threshold=settings.active_decode_blocks_threshold,
+        active_prefill_tokens_threshold=settings.active_prefill_tokens_threshold,
+    )

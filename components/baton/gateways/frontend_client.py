@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import io
 import logging
-import socket
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,9 @@ import msgspec
 from yarl import URL
 
 from baton.contract.background import Tasks
-from baton.gateways.events import json_chunks, whole_events
 from baton.gateways.refusal import RefusalError
 from baton.runtime.descriptors import out_of_room, request_capacity
+from baton.runtime.openai_wire import model_names, parse_event, split_events
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +28,7 @@ _LARGE_BODY = 2**20  # aiohttp wants a larger one as a file, to send it in piece
 _PROBE_SECONDS = 0.5
 _NOT_SERVING = (404, 503)  # what a frontend says while it starts or drains, among other times
 _MODELS = "/v1/models"
+_KEEP_ALIVE = b":"  # the comment that a frontend sends while a stream has no token
 _JSON = (("Content-Type", "application/json"),)
 
 
@@ -95,7 +95,6 @@ class Frontends:
                     if has_other and is_suspect and not await self._serves(frontend):
                         self._shun(frontend, "it lists no model")
                         continue
-                    asyncio.get_running_loop().call_soon(_acknowledge, reply)
                     yield reply
                     return
             except (aiohttp.ClientPayloadError, aiohttp.ClientOSError) as error:
@@ -113,7 +112,7 @@ class Frontends:
     async def events(self, path: str, body: object) -> AsyncIterator[AsyncIterator[list[Any]]]:
         """A stream's JSON chunks, as many at a time as have arrived. `body` must ask for one."""
         async with self.raw_events(path, body) as batches:
-            yield json_chunks(batches)
+            yield _json_chunks(batches)
 
     @contextlib.asynccontextmanager
     async def raw_events(
@@ -121,12 +120,12 @@ class Frontends:
     ) -> AsyncIterator[AsyncIterator[list[bytes]]]:
         """The same as whole SSE events, each without the empty line that ends it."""
         async with self._accepted(path, body) as reply:
-            yield whole_events(reply.content)
+            yield _whole_events(reply.content)
 
     async def models(self) -> list[str]:
         """The names of the models that can serve now."""
         async with self._accepted(_MODELS, None) as reply:
-            return _model_names(await reply.read())
+            return model_names(await reply.read())
 
     @contextlib.asynccontextmanager
     async def _accepted(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -170,27 +169,29 @@ class Frontends:
                 asyncio.timeout(_CONNECT_SECONDS),
                 self._session.get(frontend.url + _MODELS, allow_redirects=False) as reply,
             ):
-                return reply.status == 200 and bool(_model_names(await reply.read()))
+                return reply.status == 200 and bool(model_names(await reply.read()))
         return False
 
 
-def _acknowledge(reply: aiohttp.ClientResponse) -> None:
-    """Dynamo holds a second small write until its first is acknowledged, which can take 40 ms."""
-    if (
-        reply.connection
-        and (transport := reply.connection.transport)
-        and not transport.is_closing()
-    ):
-        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+async def _whole_events(content: aiohttp.StreamReader) -> AsyncIterator[list[bytes]]:
+    rest = b""
+    async for data in content.iter_any():
+        events, rest = split_events(rest + data)
+        if events := [event for event in events if event != _KEEP_ALIVE]:
+            yield events
 
 
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
-
-
-def _model_names(body: bytes) -> list[str]:
-    return [model.id for model in msgspec.json.decode(body, type=_Models).data]
+async def _json_chunks(batches: AsyncIterator[list[bytes]]) -> AsyncIterator[list[Any]]:
+    async for events in batches:
+        chunks: list[Any] = []
+        for event in events:
+            name, data, _ = parse_event(event)
+            chunk = msgspec.json.decode(data) if data.startswith(b"{") else {}
+            if "error" in chunk or name == b"error":
+                if chunks:
+                    yield chunks
+                raise RefusalError.from_reply(500, data or event)
+            if chunk:
+                chunks.append(chunk)
+        if chunks:
+            yield chunks

@@ -5,9 +5,8 @@ from multidict import CIMultiDictProxy
 
 from baton.gateways.bodies import Stream, read_body
 from baton.gateways.frontend_client import Frontends, Headers
-from baton.gateways.paths import is_under_v1
 from baton.gateways.refusal import RefusalError
-from baton.gateways.request_filter import PINNING_HEADERS, unpinned
+from baton.gateways.request_filter import PINNING_HEADERS, is_under_v1, unpinned
 from baton.gateways.settings import GatewaySettings
 
 _OF_ONE_HOP = frozenset(

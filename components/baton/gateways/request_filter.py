@@ -1,7 +1,8 @@
-"""The ways in which a client could choose its workers, and their removal. Pure."""
+"""Keeps clients from a frontend's internal routes, and from choosing their workers. Pure."""
 
 import re
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -32,6 +33,13 @@ _PINNING_FIELDS = (
 # These only ask for facts. Other annotations instruct the router or a worker.
 _HARMLESS_ANNOTATIONS = ("formatted_prompt", "token_ids", "request_id")
 _OBJECT = re.compile(rb"\s*\{")
+_UNDER_V1 = re.compile(r"/v1/[!-\"$-~]*")  # visible ASCII, except '#'
+
+
+def is_under_v1(target: str) -> bool:
+    """Whether a path, with any query, stays under /v1 however a server on the way tidies it."""
+    path = unquote(unquote(target.partition("?")[0]))
+    return bool(_UNDER_V1.fullmatch(target)) and ".." not in re.split(r"[/\\;]", path)
 
 
 def unpinned(body: bytes) -> bytes:

@@ -13,7 +13,7 @@ import msgspec
 from baton.contract import Sampling
 from baton.errors import BatonError
 from baton.runtime import locks
-from baton.runtime.hub import has_tokenizer, model_folder
+from baton.runtime.hub import has_tokenizer, model_folder, read_model_json
 from baton.runtime.state import private_folder, user_folder
 from baton.settings.worker import WorkerSettings
 from baton.worker.serving.dynamo_request import model_defaults
@@ -40,7 +40,7 @@ def sampling_defaults(folder: Path) -> Sampling:
     if not path.exists():
         return Sampling()
     try:
-        return model_defaults(_json_object(path, "generation config"))
+        return model_defaults(read_model_json(path))
     except msgspec.ValidationError as error:
         raise BatonError(f"{path} is not a valid generation config: {error}") from None
 
@@ -68,11 +68,4 @@ def _readable(model: Path) -> str:
 
 def _frontend_config(path: Path) -> dict[str, Any]:
     """The frontend refuses a token id past `vocab_size` without naming it. The worker names it."""
-    return _json_object(path, "model config") | {"vocab_size": _ANY_TOKEN_ID}
-
-
-def _json_object(path: Path, what: str) -> dict[str, Any]:
-    try:
-        return msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
-    except (ValueError, msgspec.ValidationError) as error:
-        raise BatonError(f"{path} is not a valid {what}: {error}") from None
+    return read_model_json(path) | {"vocab_size": _ANY_TOKEN_ID}

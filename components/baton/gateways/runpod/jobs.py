@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from baton.gateways.paths import is_under_v1
 from baton.gateways.refusal import RefusalError
+from baton.gateways.request_filter import is_under_v1
 from baton.settings.schema.suggestions import suggestion
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -19,7 +19,7 @@ from baton.gateways.refusal import RefusalError
 from baton.gateways.runpod.fitness import check_fitness
 from baton.gateways.runpod.handler import Handler
 from baton.gateways.runpod.settings import RunpodSettings
-from baton.gateways.runpod.watch import cause_of_death
+from baton.graph.control.process_table import processes
 from baton.graph.spec.loader import shipped_graphs
 from baton.graph.supervisor.running_graph import RunningGraph, running_graph
 from baton.runtime.blocking_portal import BlockingPortal
@@ -30,6 +30,7 @@ from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings
 
 _PROGRAM = "python -m baton.gateways.runpod"
+_POLL_SECONDS = 0.5
 _LAST_REPORTS_SECONDS = 3  # for open jobs to tell the platform that they failed
 
 
@@ -125,11 +126,31 @@ class _Deployment:
 
     async def _end_with(self, graph: RunningGraph) -> None:
         """The platform replaces a worker that ends. One that stayed would fail every job."""
-        self.death = await cause_of_death(graph)
+        self.death = await _wait_for_failure(graph)
         main_thread = threading.main_thread().ident or 0
         signal.pthread_kill(main_thread, signal.SIGTERM)  # the SDK then takes no more jobs
         await asyncio.sleep(_LAST_REPORTS_SECONDS)
         signal.pthread_kill(main_thread, signal.SIGUSR1)  # it may sit in a poll for 90 s
+
+
+async def _wait_for_failure(graph: RunningGraph) -> str:
+    """Return why the graph will never serve again. `baton up` may outlive its workers."""
+    exited = asyncio.ensure_future(graph.process.cause())
+    try:
+        async with Frontends([graph.url]) as frontends:
+            while not (await asyncio.wait([exited], timeout=_POLL_SECONDS))[0]:
+                members = await asyncio.to_thread(processes, graph.state_dir)
+                workers = [member for member in members if member.is_worker]
+                lost = [worker.name for worker in workers if worker.state in ("failed", "stopped")]
+                if lost and not any(
+                    worker.state in ("starting", "restarting") for worker in workers
+                ):
+                    with contextlib.suppress(RefusalError):
+                        if not await frontends.models():
+                            return f"the graph cannot serve without {', '.join(lost)}"
+        return f"the graph has ended: baton up {exited.result()}"
+    finally:
+        exited.cancel()
 
 
 async def _served_model(graph: RunningGraph) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import msgspec
 
+from baton.concurrency import map_concurrently
 from baton.gateways.frontend_client import Frontends
 from baton.gateways.refusal import RefusalError
-from baton.gateways.v2.concurrently import concurrently
 from baton.runtime.route_check import ROUTE_CHECK
 
 _MAX_CHARACTERS = 1024
@@ -32,7 +32,9 @@ class BadWords:
             self._known, self._cleared_at = {}, time.monotonic()
         texts = dict.fromkeys([*words, *(f" {word}" for word in words if not word[0].isspace())])
         tokenize = functools.partial(self._tokenize, model)
-        first, second, *sequences = await concurrently(tokenize, [*_UNRELATED, *texts], _AT_ONCE)
+        first, second, *sequences = await map_concurrently(
+            tokenize, [*_UNRELATED, *texts], _AT_ONCE
+        )
         start = next((n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
         return [sequence[start:] for sequence in sequences if sequence[start:]]
 

@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from baton.concurrency import map_concurrently
 from baton.gateways.bodies import json_reply
 from baton.gateways.frontend_client import Frontends
 from baton.gateways.refusal import RefusalError
-from baton.gateways.v2.concurrently import concurrently
 from baton.gateways.v2.metadata import INPUTS, MAX_PROMPTS, OUTPUT
 from baton.gateways.v2.models import VERSION
 from baton.gateways.v2.sampling import sampling_fields
@@ -35,7 +35,7 @@ async def infer(
             raise RefusalError(refusal.status, f"prompt {row}: {refusal.message}") from None
         return str(answer["choices"][0]["text"])
 
-    sentences = await concurrently(complete, range(len(prompts)), options["max_batch_size"])
+    sentences = await map_concurrently(complete, range(len(prompts)), options["max_batch_size"])
     output: dict[str, Any] = {
         "name": OUTPUT,
         "datatype": "BYTES",

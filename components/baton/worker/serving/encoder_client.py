@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 from dynamo.runtime import Client, Context
 
+from baton.cause_log import CauseLog
 from baton.contract import Image, Request, Ticket, ticket_from_text
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,9 @@ SIGN_OF_LIFE_SECONDS = 0.5  # an encoder at work sends an empty chunk this often
 _SILENCE_SECONDS = 3
 _ANSWER_SECONDS = 60  # with its queue; after that this worker is likely to be quicker by itself
 _SHUN_SECONDS = 10
+_FALLBACK = (
+    "Encoding images here, because %s. Repeats are only counted, in baton_image_fallbacks_total."
+)
 
 
 class Encoders:
@@ -27,7 +31,7 @@ class Encoders:
         self._client = client
         self._count_fallbacks = count_fallbacks
         self._shunned_until: dict[int, float] = {}
-        self._last_cause = ""
+        self._causes = CauseLog(logger, _FALLBACK)
 
     async def ticket_for(self, request: Request, request_id: str) -> Ticket | None:
         """None if this worker has to encode the images itself."""
@@ -45,7 +49,7 @@ class Encoders:
         try:
             answer = await self._ask(encoder, request, context)
             if "ticket" in answer:
-                self._last_cause = ""
+                self._causes.reset()
                 return ticket_from_text(answer["ticket"])
             cause = f"the encode worker refused: {answer['failure']}"
         except Exception as error:  # Dynamo raises no narrower type
@@ -72,10 +76,4 @@ class Encoders:
 
     def _fall_back(self, images: Sequence[Image], cause: str) -> None:
         self._count_fallbacks(len(images))
-        if cause != self._last_cause:
-            self._last_cause = cause
-            logger.warning(
-                "Encoding images here, because %s. Repeats are only counted, in "
-                "baton_image_fallbacks_total.",
-                cause,
-            )
+        self._causes.note(cause)

@@ -17,6 +17,7 @@ from dynamo.llm.exceptions import (
 from dynamo.runtime import Context
 from msgspec.structs import replace
 
+from baton.cause_log import CauseLog
 from baton.contract import (
     CodecError,
     Failure,
@@ -143,7 +144,9 @@ class PrefillHandler(Handler):
 class DecodeHandler(Handler):
     """Continues from prefill's ticket, and computes the prompt itself when there is none."""
 
-    _last_ticket_problem = ""
+    def __init__(self, desk: Desk, metrics: WorkerMetrics) -> None:
+        super().__init__(desk, metrics)
+        self._causes = CauseLog(logger, "Computing prompts here, as %s")
 
     async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
         handoff = (body.get("prefill_result") or {}).get("disaggregated_params")
@@ -174,9 +177,7 @@ class DecodeHandler(Handler):
             return None
 
     def _count_recompute(self, cause: str) -> None:
-        if cause != self._last_ticket_problem:
-            self._last_ticket_problem = cause
-            logger.warning("Computing prompts here, as %s", cause)
+        self._causes.note(cause)
         self._metrics.count_transfer(TransferReport("recomputed"))
 
 
