@@ -1,4 +1,4 @@
-"""Runs several awaitables on behalf of one caller."""
+"""Ways to wait for tasks that asyncio lacks."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -30,3 +30,9 @@ async def map_concurrently(
             return await call(item)
 
     return await gather_or_cancel(map(call_in_slot, items))
+
+
+async def is_done_within(future: asyncio.Future[T], seconds: float | None) -> bool:
+    """Wait that long at most. Unlike `asyncio.wait_for`, a timeout leaves the future running."""
+    done, _ = await asyncio.wait([future], timeout=seconds)
+    return bool(done)

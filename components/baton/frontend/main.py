@@ -27,7 +27,7 @@ _DYNAMO_DEFAULTS = {
     # Headers wait this long for the first token, so that a refusal has a real HTTP status even if
     # it comes from decode, after the prefill.
     "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "30000",
-    KEEP_ALIVE_VARIABLE: "5000",  # by which an idle connection differs from a slow stream
+    KEEP_ALIVE_VARIABLE: "5000",  # keep-alives tell a slow stream from an idle connection
 }
 
 

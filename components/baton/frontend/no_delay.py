@@ -10,7 +10,11 @@ import psutil
 
 def send_without_delay(port: int) -> None:
     """For this process's listener on that port. Each connection inherits the option from it."""
-    for each in psutil.Process().net_connections("tcp"):
-        if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port:
-            with socket.fromfd(each.fd, each.family, each.type) as listener:
+    for connection in psutil.Process().net_connections("tcp"):
+        if (
+            connection.status == psutil.CONN_LISTEN
+            and connection.laddr
+            and connection.laddr.port == port
+        ):
+            with socket.fromfd(connection.fd, connection.family, connection.type) as listener:
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

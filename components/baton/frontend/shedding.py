@@ -1,7 +1,7 @@
 """Closes idle connections, and then refuses the newest, when the frontend runs out of descriptors.
 
-Dynamo's server accepts clients until none is left. The workers answer over connections of their
-own, which it then cannot accept, so no request would ever end. It has no setting for a limit.
+Dynamo's server accepts clients until it has no descriptor left. The workers answer over connections
+of their own, which it then cannot accept, so no request would end. It has no setting for a limit.
 
 Only the kernel's record of a connection tells what it is doing. Dynamo writes a comment to a stream
 that has no token to send, so a connection that stays silent for longer after a reply is idle.
@@ -38,7 +38,7 @@ class _Client(NamedTuple):
     received_ms_ago: int
 
     def rank(self, idle_ms: float) -> tuple[int, float] | None:
-        """The lowest goes first. None if a reply may be under way."""
+        """The lowest is closed first. None if a reply may be under way."""
         if self.received_ms_ago < self.sent_ms_ago:
             return 2, self.received_ms_ago
         if self.sent_ms_ago <= idle_ms:
@@ -63,7 +63,8 @@ async def shed_connections(port: int, limit: int) -> NoReturn:
             if closed and now - logged_at >= _LOG_SECONDS:
                 logger.warning(
                     "Closed %d connections, since only %d files may be open; raise `ulimit -Hn`",
-                    *(closed, limit),
+                    closed,
+                    limit,
                 )
                 logged_at, closed = now, 0
 
@@ -85,10 +86,14 @@ def _is_short(probe: socket.socket, limit: int) -> bool:
 
 
 def _shed(probe: socket.socket, port: int, limit: int, idle_ms: float) -> int:
-    """Dynamo sees each one's client leave, so it cancels the request and closes the socket."""
-    clients = {n: client for n in range(limit) if (client := _client_at(n, probe, port))}
-    ranks = {n: rank for n, client in clients.items() if (rank := client.rank(idle_ms))}
-    excess, closed = len(clients) - request_capacity(limit), 0
+    """Shut down the excess connections. Dynamo then cancels their requests and closes them."""
+    num_clients, ranks = 0, {}
+    for descriptor in range(limit):
+        if client := _client_at(descriptor, probe, port):
+            num_clients += 1
+            if rank := client.rank(idle_ms):
+                ranks[descriptor] = rank
+    excess, closed = num_clients - request_capacity(limit), 0
     for descriptor in sorted(ranks, key=ranks.__getitem__):
         if closed >= excess:
             break

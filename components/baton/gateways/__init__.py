@@ -1,1 +1,1 @@
-"""Other doors to the same frontend: an API key and TLS, Triton and KServe, and RunPod."""
+"""What stands in front of a frontend: an API key and TLS, Triton and KServe, and RunPod."""

@@ -25,7 +25,7 @@ def make_app(settings: GatewaySettings, frontends: Frontends) -> web.Application
         "/live": _live,
         "/health": _readiness(models, 503),
         "/v2/health/live": _live,
-        "/v2/health/ready": _readiness(models, 400),  # Triton's way to say no
+        "/v2/health/ready": _readiness(models, 400),  # Triton's status for not ready
     }
     app = web.Application(middlewares=[_errors])
     if settings.api_key:
@@ -99,5 +99,5 @@ def _error_reply(request: web.Request, status: int, message: str) -> web.Respons
     """In Triton's shape under /v2, and otherwise in OpenAI's."""
     if request.path == "/v2" or request.path.startswith("/v2/"):
         return json_reply({"error": message}, status)
-    kind = next((each.phrase for each in HTTPStatus if each == status), "Error")
+    kind = next((known.phrase for known in HTTPStatus if known == status), "Error")
     return json_reply({"error": {"message": message, "type": kind, "code": status}}, status)

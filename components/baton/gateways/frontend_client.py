@@ -1,4 +1,4 @@
-"""A client of one or more frontends, which every door shares."""
+"""A client of one or more frontends, which all of the gateway's protocols share."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ class _Frontend:
     url: str
     open_requests: int = 0
     last_used: float = 0
-    watcher: asyncio.Future[None] | None = None  # while it is down, and so is tried last
+    watcher: asyncio.Future[None] | None = None  # set while it is down, so it is tried last
 
     def cost(self) -> tuple[bool, int, float]:
         return self.watcher is not None, self.open_requests, self.last_used
@@ -53,7 +53,7 @@ class Frontends:
         self._frontends = [_Frontend(url) for url in urls]
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
-            # An answer takes as long as it takes; the frontend watches for a silent worker.
+            # An answer has no time limit here, since the frontend detects a silent worker.
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept-Encoding", "Content-Type", "User-Agent"),
@@ -67,7 +67,7 @@ class Frontends:
         await self.close()
 
     async def close(self) -> None:
-        watchers = [each.watcher for each in self._frontends if each.watcher]
+        watchers = [frontend.watcher for frontend in self._frontends if frontend.watcher]
         for watcher in watchers:
             watcher.cancel()
         await asyncio.gather(*watchers, return_exceptions=True)
@@ -87,7 +87,8 @@ class Frontends:
             frontend.open_requests += 1
             frontend.last_used = time.monotonic()
             try:
-                if not (reply := await self._send(frontend, method, target, body, headers)):
+                reply = await self._send(frontend, method, target, body, headers)
+                if reply is None:
                     continue
                 async with reply:  # closes the connection unless the body was read to its end
                     has_other = frontend is not candidates[-1]

@@ -1,4 +1,4 @@
-"""The error that a door gives its client, in whichever shape that door has."""
+"""An error for a client. Each protocol renders it in its own shape."""
 
 import contextlib
 from typing import Self

@@ -43,7 +43,7 @@ def is_under_v1(target: str) -> bool:
 
 
 def unpinned(body: bytes) -> bytes:
-    """The body without pins. One that might hide some from us is refused.
+    """The body without the fields that choose a worker. A body that could hide one is refused.
 
     Dynamo forgives some malformed JSON, and takes an array for an object, field by field.
     """
@@ -61,5 +61,5 @@ def unpinned(body: bytes) -> bytes:
 def _without_pins(nvext: dict[str, Any]) -> dict[str, Any]:
     kept = {name: value for name, value in nvext.items() if name not in _PINNING_FIELDS}
     if isinstance(annotations := kept.get("annotations"), list):
-        kept["annotations"] = [each for each in annotations if each in _HARMLESS_ANNOTATIONS]
+        kept["annotations"] = [name for name in annotations if name in _HARMLESS_ANNOTATIONS]
     return kept

@@ -95,7 +95,8 @@ class GatewaySettings:
         """Where it listens, or where a client that knows it as `host` finds it."""
         host = host or self.host
         scheme = "https" if self.tls_cert_path else "http"
-        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
+        address = f"[{host}]" if ":" in host else host
+        return f"{scheme}://{address}:{self.port}"
 
     def exposure_warning(self) -> str | None:
         if self.api_key or ipaddress.ip_address(self.host).is_loopback:

@@ -1,4 +1,4 @@
-"""The request with which a worker checks its own health, and what it has found."""
+"""The request with which a worker checks its own health."""
 
 import asyncio
 import uuid
@@ -7,6 +7,7 @@ from typing import Any
 
 from dynamo.runtime import Context
 
+from baton.concurrency import is_done_within
 from baton.contract import EngineClient, EngineInfo, LoadSnapshot, Sampling
 from baton.contract.limits import refusal
 from baton.errors import BatonError
@@ -18,9 +19,9 @@ _ONE_TOKEN = {"token_ids": [0], "stop_conditions": {"max_tokens": 1}, "sampling_
 
 
 def canary(payload: Body | None, info: EngineInfo) -> dict[str, Any]:
-    """Checked now, because a payload that no engine takes would look like a sick worker."""
+    """The payload is checked now, because a bad one would later look like a failed worker."""
     body = {**_ONE_TOKEN, **(payload or {}), HEALTH_CHECK: True}
-    if "aggregated" in info.role_refusals:  # an encoder, which reads nothing of it
+    if "aggregated" in info.role_refusals:  # an encode worker ignores the payload
         return {HEALTH_CHECK: True}
     try:
         problem = refusal(to_request(body, "canary", Sampling()), info)
@@ -32,7 +33,7 @@ def canary(payload: Body | None, info: EngineInfo) -> dict[str, Any]:
 
 
 class HealthCheck:
-    """Not Dynamo's, whose one timeout takes a long queue for a fault, and which only reports."""
+    """Replaces Dynamo's own check, which mistakes a long queue for a fault and only reports."""
 
     def __init__(self, client: EngineClient, generate: Generate, body: Body, limit: float) -> None:
         self.passed = 0
@@ -51,8 +52,8 @@ class HealthCheck:
     async def run(self) -> None:
         answering = asyncio.create_task(self._ask())
         try:
-            while not (await asyncio.wait([answering], timeout=self._limit))[0]:
-                if _is_empty(self._client.load):  # else it may be waiting its turn
+            while not await is_done_within(answering, self._limit):
+                if _is_empty(self._client.load):  # otherwise it may only be queued
                     raise TimeoutError(f"no answer in {self._limit:g} s (--engine-step-seconds)")
             answering.result()
         except Exception as error:  # a handler raises Dynamo's types, which share no base

@@ -1,4 +1,4 @@
-"""A worker's life: start the engine, join Dynamo, serve, drain."""
+"""A worker's lifecycle: start the engine, join Dynamo, serve, drain."""
 
 import asyncio
 import contextlib
@@ -261,7 +261,7 @@ class Worker:
                 if self._roles is not None:
                     await self._posts.wait_closed()
         except TimeoutError:
-            for child in psutil.Process().children(recursive=True):  # a hung engine
+            for child in psutil.Process().children(recursive=True):  # the engine hangs
                 with contextlib.suppress(psutil.NoSuchProcess):
                     child.kill()
 

@@ -14,13 +14,13 @@ LOOK_SECONDS = 0.25
 
 class Signs(NamedTuple):
     heartbeats: int
-    cpu_seconds: float  # a call that keeps the interpreter to itself stops heartbeats, but not this
+    cpu_seconds: float  # still grows while a call that holds the GIL stops the heartbeats
     progress: int | None
     threads: Mapping[str, int] = {}  # the progress of the engine's other threads
 
 
 class Watchdog:
-    """It counts looks instead of time, so a pause of the whole worker is held against nobody."""
+    """It counts polls instead of time, so that a pause of the whole worker is not a fault."""
 
     def __init__(self, freeze_seconds: float, step_seconds: float) -> None:
         self._freeze_seconds = freeze_seconds
@@ -66,7 +66,7 @@ async def watch_engine(client: EngineClient, watchdog: Watchdog) -> None:
 def _signs(client: EngineClient) -> Signs:
     cpu_seconds = 0.0
     if isinstance(client, ChildProcessClient):
-        with contextlib.suppress(psutil.Error):  # its client reports a death
+        with contextlib.suppress(psutil.Error):  # the client reports an engine that has died
             times = psutil.Process(client.pid).cpu_times()
             cpu_seconds = times.user + times.system
     return Signs(client.heartbeats, cpu_seconds, client.progress, client.thread_progress)

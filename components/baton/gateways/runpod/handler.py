@@ -52,7 +52,7 @@ class Handler:
     async def whole(self, job: Mapping[str, Any]) -> object:
         """For the SDK's modes that would never run a generator."""
         outputs = [output async for output in self.stream(job)]
-        failures = (each for each in outputs if isinstance(each, dict) and each.get("error"))
+        failures = (item for item in outputs if isinstance(item, dict) and item.get("error"))
         return next(failures, outputs)
 
     async def _patiently(self, frontends: Frontends, call: Call) -> AsyncGenerator[Any, None]:
@@ -62,7 +62,7 @@ class Handler:
             try:
                 async with contextlib.aclosing(_outputs(frontends, call)) as outputs:
                     async for output in outputs:
-                        deadline = 0  # what has begun cannot begin again
+                        deadline = 0  # a job that has sent output cannot be retried
                         yield output
                 return
             except RefusalError as error:
@@ -73,8 +73,9 @@ class Handler:
                 if not may_pass and await self._is_serving(frontends):
                     raise
                 if not await self._serves_again(frontends, deadline):
-                    cause = self._death()
-                    raise RefusalError(503, cause) if cause else error from None
+                    if cause := self._death():
+                        raise RefusalError(503, cause) from None
+                    raise
 
     async def _serves_again(self, frontends: Frontends, deadline: float) -> bool:
         while time.monotonic() < deadline and not self._death():

@@ -12,7 +12,7 @@ from baton.settings.schema.suggestions import suggestion
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 _Body = dict[str, Any]
-# With these, older workers were told how to group a stream. Here it groups itself.
+# Older workers batched a stream's tokens by these options. They are accepted and ignored.
 _GROUPING = ("max_batch_size", "min_batch_size", "batch_size_growth_factor")
 _FORMS = ("openai_route", "openai_input", "route", "messages", "prompt")
 _OLDER_MAX_TOKENS = 100
@@ -59,12 +59,13 @@ def read_job(raw: object, model: str, *, plain_as_tokens: bool = False) -> Call:
         method = (job.method or ("POST" if job.body else "GET")).upper()
         if method not in ("GET", "POST"):
             raise RefusalError(405, f"`method` must be GET or POST, not {job.method!r}")
-        return _routed(job.route, job.body or {} if method == "POST" else None, model)
+        return _routed(job.route, (job.body or {}) if method == "POST" else None, model)
     if job.messages is None and job.prompt is None:
         near = "".join(suggestion(key, _FORMS, cutoff=0.8) for key in raw if key not in _FORMS)
         raise RefusalError(400, f"the job's input needs one of {', '.join(_FORMS)}{near}")
-    beside = {k: v for k, v in raw.items() if k not in (*_Input.__struct_fields__, *_GROUPING)}
-    body = beside | (job.sampling_params or {})
+    known = (*_Input.__struct_fields__, *_GROUPING)
+    body = {name: value for name, value in raw.items() if name not in known}
+    body |= job.sampling_params or {}
     return _plain(job, body | {"model": body.get("model") or model}, plain_as_tokens)
 
 

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from baton.concurrency import is_done_within
 from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.gateways.frontend_client import Frontends
@@ -138,7 +139,7 @@ async def _wait_for_failure(graph: RunningGraph) -> str:
     exited = asyncio.ensure_future(graph.process.cause())
     try:
         async with Frontends([graph.url]) as frontends:
-            while not (await asyncio.wait([exited], timeout=_POLL_SECONDS))[0]:
+            while not await is_done_within(exited, _POLL_SECONDS):
                 members = await asyncio.to_thread(processes, graph.state_dir)
                 workers = [member for member in members if member.is_worker]
                 lost = [worker.name for worker in workers if worker.state in ("failed", "stopped")]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from baton.gateways.refusal import RefusalError
+from baton.runtime.openai_wire import parse_event
 
 _ERROR_EVENTS = (b"event: error", b'data: {"error"')
 
@@ -25,20 +26,21 @@ def event_text(events: Sequence[bytes]) -> str:
     """Whole server-sent events. One that reports an error fails the job."""
     for event in events:
         if event.startswith(_ERROR_EVENTS):
-            raise RefusalError.from_reply(500, event.partition(b"data:")[2] or event)
+            raise RefusalError.from_reply(500, parse_event(event).data or event)
     return b"".join(event + b"\n\n" for event in events).decode()
 
 
 def as_tokens(chunks: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """A whole reply, or the latest chunks of a stream, in the shape of older workers."""
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
-    pieces: list[list[str]] = [[] for _ in range(1 + max((c["index"] for c in choices), default=0))]
+    last_index = max((choice["index"] for choice in choices), default=0)
+    pieces: list[list[str]] = [[] for _ in range(last_index + 1)]
     for choice in choices:
-        if text := choice.get("text") or choice.get("delta", choice.get("message", {})).get(
-            "content"
-        ):
+        message = choice.get("delta", choice.get("message", {}))
+        if text := choice.get("text") or message.get("content"):
             pieces[choice["index"]].append(text)
-    usage: dict[str, int] = next((c["usage"] for c in reversed(chunks) if c.get("usage")), {})
+    usages = [chunk["usage"] for chunk in chunks if chunk.get("usage")]
+    usage = usages[-1] if usages else {}
     return {
         "choices": [{"tokens": tokens} for tokens in pieces],
         "usage": {

@@ -15,7 +15,7 @@ _MAX_CHARACTERS = 1024
 _KEPT_TEXTS = 4096
 _KEPT_SECONDS = 60  # another model may come to be served under the same name
 _AT_ONCE = 16
-_UNRELATED = ("a", "the")  # all that their tokens share is what the tokenizer puts in front
+_UNRELATED = ("a", "the")  # the tokens that these share are the tokenizer's prefix, such as BOS
 
 
 class BadWords:
@@ -35,7 +35,8 @@ class BadWords:
         first, second, *sequences = await map_concurrently(
             tokenize, [*_UNRELATED, *texts], _AT_ONCE
         )
-        start = next((n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
+        pairs = enumerate(zip(first, second, strict=False))
+        start = next((index for index, (one, other) in pairs if one != other), 0)
         return [sequence[start:] for sequence in sequences if sequence[start:]]
 
     async def _tokenize(self, model: str, text: str) -> list[int]:

@@ -17,7 +17,7 @@ _STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Co
 
 
 class Generator:
-    """`name` is what the client called the model, and `model` is what the frontend does."""
+    """`name` is what the client called the model, and `model` is the frontend's name for it."""
 
     def __init__(self, frontends: Frontends) -> None:
         self._frontends = frontends
@@ -42,7 +42,7 @@ class Generator:
         try:
             async with self._frontends.events(_COMPLETIONS, fields) as batches:
                 async for chunks in batches:
-                    events = [_event(replies.reply(each)) for each in chunks if each["choices"]]
+                    events = [_event(replies.reply(chunk)) for chunk in chunks if chunk["choices"]]
                     await response.prepare(request)  # late, so that a refusal has its status
                     await response.write(b"".join(events))
         except RefusalError as refusal:

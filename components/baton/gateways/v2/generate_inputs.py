@@ -68,7 +68,8 @@ class Inputs(msgspec.Struct, kw_only=True):
             raise ValueError("a beam_width or best_of above 1 is not supported")
         if not -(2**63) <= (self.random_seed or 0) < 2**64:
             raise ValueError("random_seed must fit in 64 bits")
-        self.ignore_eos |= self.end_id == -1
+        if self.end_id == -1:
+            self.ignore_eos = True
         if self.ignore_eos and self.stop_words:
             raise ValueError("stop_words are not supported with ignore_eos or an end_id of -1")
 
@@ -85,7 +86,9 @@ def parse_inputs(body: bytes) -> Inputs:
         name = _usual_name(key)
         if name not in Inputs.__struct_fields__:
             _check_harmless(key, value)
-        elif given.setdefault(name, plain := _plain(name, value)) != plain:
+            continue
+        value = _plain(name, value)
+        if given.setdefault(name, value) != value:
             raise RefusalError(400, f"{name!r} is given twice, with different values")
     try:
         return msgspec.convert(given, Inputs)
@@ -138,10 +141,10 @@ def _plain(name: str, value: Any) -> Any:
 
 
 def _check_harmless(key: str, value: Any) -> None:
-    is_asked_for = value is not False and value not in ("", [], [""], [False])
-    is_asked_for &= not (key in _OFF_AT_ZERO and value == 0)
+    is_empty = value is False or value in ("", [], [""], [False])
+    is_off = is_empty or (key in _OFF_AT_ZERO and value == 0)
     # The LLM API model's bare `stop` cancels another request.
-    if (key.startswith(_UNSUPPORTED) and is_asked_for) or (key == "stop" and value is True):
+    if (key.startswith(_UNSUPPORTED) and not is_off) or (key == "stop" and value is True):
         raise RefusalError(400, f"{key[:100]!r} is not supported")
     if not key.startswith(_UNSUPPORTED) and not isinstance(value, str | int | float):
         raise RefusalError(400, f"unknown input {key[:100]!r}")

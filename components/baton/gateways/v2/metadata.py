@@ -38,7 +38,7 @@ def model(name: str) -> dict[str, Any]:
         "name": name,
         "versions": [VERSION],
         "platform": _PLATFORM,
-        "inputs": [tensor(*each) for each in INPUTS.items()],
+        "inputs": [tensor(key, datatype) for key, datatype in INPUTS.items()],
         "outputs": [tensor(OUTPUT, "BYTES")],
     }
 
@@ -54,6 +54,9 @@ def config(name: str) -> dict[str, Any]:
         "name": name,
         "platform": _PLATFORM,
         "max_batch_size": MAX_PROMPTS,
-        "input": [tensor(*each) | {"optional": each[0] != "prompts"} for each in INPUTS.items()],
+        "input": [
+            tensor(key, datatype) | {"optional": key != "prompts"}
+            for key, datatype in INPUTS.items()
+        ],
         "output": [tensor(OUTPUT, "BYTES")],
     }

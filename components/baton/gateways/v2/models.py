@@ -42,6 +42,6 @@ class Models:
 
 
 def _by_name(served: list[str]) -> dict[str, str]:
-    """With several models, Triton's usual names could mean any, and so mean none."""
+    """With several models, Triton's usual names would be ambiguous, so they are not offered."""
     aliases = dict.fromkeys(_TRITON_NAMES, served[0]) if len(served) == 1 else {}
     return {name: name for name in served} | aliases

@@ -85,19 +85,19 @@ def parse_request(
     offset = _header_size(header_length, len(body))
     header = parse_json(body[:offset], Header, "the inference header")
     tensors: dict[str, Tensor] = {}
-    for each in header.inputs:
-        size = each.parameters.binary_data_size
+    for tensor in header.inputs:
+        size = tensor.parameters.binary_data_size
         try:
-            if each.name in tensors:
+            if tensor.name in tensors:
                 raise ValueError("is given twice")
             if size is not None and size > len(body) - offset:
                 raise ValueError(f"has a binary_data_size of {size}, past the end of the body")
             blob = None if size is None else body[offset : offset + size]
-            tensors[each.name] = Tensor(
-                each.datatype, each.shape, _values(each, blob, max_elements)
+            tensors[tensor.name] = Tensor(
+                tensor.datatype, tensor.shape, _values(tensor, blob, max_elements)
             )
         except ValueError as error:
-            raise RefusalError(400, f"input {each.name[:100]!r} {error}") from None
+            raise RefusalError(400, f"input {tensor.name[:100]!r} {error}") from None
         offset += size or 0
     if offset < len(body):
         raise RefusalError(400, f"{len(body) - offset} bytes follow the last binary tensor")

@@ -1,4 +1,4 @@
-"""What the engine has cached, as its events tell it: a new role's router must learn all of it."""
+"""A copy of the engine's cache index, kept to replay it to the router of a new role."""
 
 from array import array
 from collections import defaultdict
@@ -33,7 +33,7 @@ class CacheMirror:
                 parent = block_hash
 
     def replay(self) -> Iterator[BlocksStored]:
-        """One event for each run of blocks, parents first. No prompt can reach an orphan."""
+        """One event for each run of blocks, parents first. Evicted parents' blocks are omitted."""
         for rank, blocks in self._ranks.items():
             children = defaultdict(list)
             for block_hash, block in blocks.items():
@@ -41,9 +41,9 @@ class CacheMirror:
             starts = children.pop(None, [])
             while starts:
                 run = [starts.pop()]
-                while len(next_blocks := children.pop(run[-1], [])) == 1:
-                    run += next_blocks
-                starts += next_blocks
-                token_ids = array("I", b"".join(blocks[each].token_ids for each in run))
+                while len(children[run[-1]]) == 1:
+                    run += children.pop(run[-1])
+                starts += children.pop(run[-1])
+                token_ids = array("I", b"".join(blocks[block_hash].token_ids for block_hash in run))
                 parent, _, salt = blocks[run[0]]
                 yield BlocksStored(tuple(run), tuple(token_ids), parent, salt, rank)

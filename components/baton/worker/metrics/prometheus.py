@@ -102,7 +102,7 @@ class _LoadCollector(Collector):
         self._client = client
         self._model = model
         self.roles: dict[Role, int] = {}
-        self.own_totals = dict.fromkeys(_TOTALS, 0)  # what the engine never hears of
+        self.own_totals = dict.fromkeys(_TOTALS, 0)  # counted by the worker, not the engine
 
     def collect(self) -> Iterator[Metric]:
         load, dropped = self._client.load, self._client.dropped_frames

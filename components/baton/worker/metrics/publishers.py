@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class CachePublisher:
-    """Each role has a router of its own, which hears only what is said at that role's endpoint."""
+    """Each role has a router of its own, which gets only the events of that role's endpoint."""
 
     def __init__(self, client: EngineClient) -> None:
         self._block_size = client.info.layout.block_size
@@ -72,7 +72,9 @@ class LoadPublisher:
         self._listening.discard(endpoint)
 
     def _observe(self, batch: OutputBatch) -> None:
-        for rank, used in enumerate(batch.load.used_blocks_by_rank if batch.load else ()):
+        if batch.load is None:
+            return
+        for rank, used in enumerate(batch.load.used_blocks_by_rank):
             if self._published.get(rank) != used:
                 self._published[rank] = used
                 for endpoint in self._listening:

@@ -26,12 +26,13 @@ class RequestTimer:
     def __call__(self, frame: Frame) -> None:
         now = time.monotonic()
         if isinstance(frame, End):
-            if frame.ticket is not None:  # which holds prefill's one token
+            if frame.ticket is not None:  # the ticket holds prefill's first token
                 self._prompt_tokens = frame.ticket.prompt_tokens
                 self._note_first(now, frame.ticket.cached_tokens)
             if self._log:
                 self._log_end(frame, now)
-        elif count := len(frame.token_ids):
+        elif frame.token_ids:
+            count = len(frame.token_ids)
             if (latest := self._latest.get(frame.choice)) is not None:
                 self._between.observe((now - latest) / count, count)
             elif self._first_seconds is None:
@@ -47,10 +48,10 @@ class RequestTimer:
     def _log_end(self, end: End, now: float) -> None:
         """Only counts and times: even a failure's message may quote the client."""
         first = self._first_seconds
-        outcome = "handoff" if end.ticket else end.failure.kind if end.failure else end.reason
+        outcome = end.failure.kind if end.failure else end.reason
         fields = {
             "phase": self._request.phase,
-            "outcome": outcome,
+            "outcome": "handoff" if end.ticket else outcome,
             "prompt_tokens": self._prompt_tokens,
             "cached_tokens": self._cached_tokens,
             "output_tokens": self._output_tokens,
@@ -59,7 +60,7 @@ class RequestTimer:
         }
         logger.info(
             "Request %s ended: %s",
-            end.request_id.partition(".")[0],  # less the number of the attempt
+            end.request_id.partition(".")[0],  # without the number of the attempt
             " ".join(f"{name}={value}" for name, value in fields.items() if value is not None),
             extra={"fields": fields},
         )

@@ -1,4 +1,4 @@
-"""The workers that serve one model describe themselves to each other, on any number of hosts."""
+"""How the workers of one model compare settings and agree on role changes, on any hosts."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ _ANSWER_SECONDS = 2
 _TURN_SECONDS = 30
 ASIDE_SECONDS = 30
 
-# A prefill worker is unlisted and idle within this block.
+# Within this block a prefill worker is deregistered and has no open request.
 StepAside = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
 
@@ -36,7 +36,7 @@ class Peers:
         self, runtime: DistributedRuntime, own: Profile, membership: Membership, tasks: Tasks
     ) -> None:
         self.own = own
-        self.stopping_until = 0.0  # on the monotonic clock; until then no peer counts on this one
+        self.stopping_until = 0.0  # on the monotonic clock; until then no worker relies on this one
         self._tasks = tasks
         self._membership = membership
         self._endpoint = runtime.endpoint(f"{own.endpoint.partition('.')[0]}.baton.profile")
@@ -75,9 +75,9 @@ class Peers:
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[list[Profile]]:
-        """The peers, none of which changes its role until the block ends.
+        """Yield the other workers, none of which changes its role until the block ends.
 
-        A worker raises its flag before it looks at the others', so two never both see none.
+        A worker sets `changing` before it reads the others' flags, so no two hold the lock at once.
         """
         try:
             yield await self._wait_for_turn()
@@ -90,10 +90,10 @@ class Peers:
                 while True:
                     self._changing = True
                     peers = await self._ask_all()
-                    rivals = [each for each, peer in peers.items() if peer.changing]
+                    rivals = [peer_id for peer_id, peer in peers.items() if peer.changing]
                     if not rivals:
                         return list(peers.values())
-                    self._changing = self._own_id < min(rivals)  # all others step back
+                    self._changing = self._own_id < min(rivals)  # the lowest id goes first
                     await asyncio.sleep(random.uniform(0.01, 0.05))
         raise BatonError(f"other workers have been changing their roles for {_TURN_SECONDS} s")
 
@@ -101,10 +101,10 @@ class Peers:
     async def prefill_aside(self) -> AsyncIterator[None]:
         """Within this block no request is at a prefill worker, this one included."""
         peers = await self._ask_all()
-        asked = {each: Context() for each, peer in peers.items() if peer.role == "prefill"}
+        asked = {peer_id: Context() for peer_id, peer in peers.items() if peer.role == "prefill"}
 
         async def ask(peer_id: int) -> None:
-            with contextlib.suppress(Exception):  # a peer that has died has no request either
+            with contextlib.suppress(Exception):  # a dead worker has no open request either
                 async with asyncio.timeout(ASIDE_SECONDS + _ANSWER_SECONDS):
                     body, context = {"step_aside": True}, asked[peer_id]
                     answers = await self._client.direct(body, peer_id, False, context)
@@ -113,7 +113,7 @@ class Peers:
                         failures.append(f"the worker {peer_id}: {failure}")
 
         failures: list[str] = []
-        streams: list[object] = []  # a peer stays aside while its stream is open
+        streams: list[object] = []  # a worker stays paused while its stream is open
         try:
             async with contextlib.AsyncExitStack() as stack:
                 await asyncio.gather(stack.enter_async_context(self.step_aside()), *map(ask, asked))
@@ -143,12 +143,12 @@ class Peers:
             yield await answers.get()
             await asyncio.shield(staying)
             return
-        now = {"state": self.state, "changing": self._changing}
-        yield msgspec.to_builtins(msgspec.structs.replace(self.own, **now))
+        profile = msgspec.structs.replace(self.own, state=self.state, changing=self._changing)
+        yield msgspec.to_builtins(profile)
 
     async def _ask_all(self) -> dict[int, Profile]:
-        """Those of this model that answer and are not leaving."""
-        peer_ids = [each for each in self._client.instance_ids() if each != self._own_id]
+        """The other workers of this model that answer and are not draining."""
+        peer_ids = [peer_id for peer_id in self._client.instance_ids() if peer_id != self._own_id]
         peers = await asyncio.gather(*map(self._ask, peer_ids))
         return {
             peer_id: peer
@@ -161,7 +161,7 @@ class Peers:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 answers = await self._client.direct({}, peer_id, annotated=False)
                 return msgspec.convert(await anext(answers), Profile)
-        except Exception as error:  # Dynamo raises no narrower type; the peer may just have died
+        except Exception as error:  # Dynamo raises no narrower type; the worker may have died
             logger.debug("Worker %d did not describe itself: %r", peer_id, error)
             return None
 

@@ -1,4 +1,4 @@
-"""Where a worker is listed: each role that it has held has an endpoint of its own."""
+"""A worker's Dynamo endpoints: one for each role that it has had."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ _DISCOVERY_SECONDS = 60
 
 
 class Posts:
-    """An endpoint that was left goes on answering, for the requests that were already under way."""
+    """A deregistered endpoint goes on answering, for the requests that were already sent to it."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Posts:
         self._tasks = tasks
         self._endpoints: dict[str, Endpoint] = {}
         self._listed: set[str] = set()
-        self._held: set[str] = set()  # those of them whose `take` has succeeded
+        self._held: set[str] = set()  # those for which `take` has succeeded
         self._servers: dict[str, asyncio.Future[Exception | None]] = {}
         has_cache = settings.disaggregation_mode != "encode"
         self._cache = CachePublisher(client) if has_cache and settings.publish_kv_events else None
@@ -60,14 +60,14 @@ class Posts:
         self._steps = ForwardPassPublisher(client) if has_steps else None
 
     async def take(self, worker: ResolvedWorker) -> None:
-        """If it fails, it withdraws what it had listed."""
+        """Make the worker routable in its role. A failure undoes what was registered so far."""
         name = worker.endpoint
         if name in self._listed:
             return
         try:
             async with _in_time():
                 await self._take(worker)
-            await self._listing.repair()  # which learns of the new entries
+            await self._listing.repair()  # so that it watches the new entries too
             if self._servers[name].done() and (failure := self._servers[name].result()):
                 raise failure
         except Exception as error:  # Dynamo raises no narrower type
@@ -96,11 +96,11 @@ class Posts:
             self.roles[name] = worker.role
             self._servers[name] = self._tasks.spawn(self._serve(name))
             self.serving.append(self._servers[name])
-        if worker.role != "encode":  # which other workers call, and no frontend
+        if worker.role != "encode":  # only other workers call an encoder
             await register(endpoint, worker, self._info, self._model_files)
 
     async def _serve(self, name: str) -> Exception | None:
-        """A failure ends the worker only if it counts on this endpoint. Otherwise `take` has it."""
+        """A failure ends the worker if the endpoint is active. Otherwise `take` reports it."""
         try:
             await self._endpoints[name].serve_endpoint(self._handlers[self.roles[name]].generate)
         except Exception as error:  # Dynamo raises no narrower type
@@ -128,7 +128,7 @@ class Posts:
         await asyncio.gather(*map(self.leave, list(self._listed)))
 
     async def wait_until_idle(self, role: Role, seconds: float) -> None:
-        """Until the requests that came for this role have gone on, or the time is up."""
+        """Wait until this role's requests stream or have been handed over, or the time is up."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self._handlers[role].preparing:
@@ -136,12 +136,10 @@ class Posts:
         await asyncio.sleep(_HOP_SECONDS)
 
     async def wait_for_traffic(self, old: Role, new: Role, since: float) -> None:
-        """Until a request has come for the new role, or none come for the old one."""
+        """Wait until a request has come for the new role, or the old one has gone quiet."""
         while self._handlers[new].last_arrival < since:
-            now = time.monotonic()
-            if now > min(
-                self._handlers[old].last_arrival + _LULL_SECONDS, since + _LOADING_SECONDS
-            ):
+            quiet_at = self._handlers[old].last_arrival + _LULL_SECONDS
+            if time.monotonic() > min(quiet_at, since + _LOADING_SECONDS):
                 return
             await asyncio.sleep(0.01)
 

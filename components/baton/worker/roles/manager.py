@@ -69,9 +69,9 @@ class Roles:
         return {"previous": previous, "role": role}
 
     async def prepare_stop(self, arguments: dict[str, Any]) -> dict[str, str | None]:
-        """Unless there is a problem, no later change of role counts on this worker.
+        """Check that the model can do without this worker, and keep others from relying on it.
 
-        It takes the same turn as a change of role, so the two cannot both pass their checks.
+        It takes the same lock as a change of role, so the two cannot both pass their checks.
         """
         async with self._one_at_a_time:
             self._peers.stopping_until = 0
@@ -79,14 +79,15 @@ class Roles:
                 return {"problem": None}
             try:
                 async with self._peers.turn() as peers:
-                    if not (problem := stop_problem(self._peers.own, peers)):
+                    problem = stop_problem(self._peers.own, peers)
+                    if problem is None:
                         self._peers.stopping_until = time.monotonic() + _STOPPING_SECONDS
             except BatonError as error:
                 problem = str(error)
         return {"problem": problem}
 
     async def leave(self) -> None:
-        """For good, whatever change is under way."""
+        """Deregister every endpoint permanently, even if a role change is under way."""
         self._is_leaving = True
         async with self._moving:
             await self._posts.leave_all()

@@ -1,4 +1,4 @@
-"""What a worker says of itself to its peers."""
+"""What a worker tells the other workers of its model about itself."""
 
 import hashlib
 from pathlib import Path
@@ -16,11 +16,11 @@ class Profile(msgspec.Struct, frozen=True):
     model_name: str
     endpoint: str
     role: str
-    handoff: dict[str, Any]  # equal, or no KV cache can move
-    card: dict[str, Any]  # equal on one endpoint, or Dynamo sends the later worker no traffic
+    handoff: dict[str, Any]  # must be equal for KV cache to move between two workers
+    card: dict[str, Any]  # the model card; Dynamo ignores a worker that differs on its endpoint
     state: str = "starting"
-    answers: bool = False  # a client's request can end here
-    changing: bool = False  # its role, or it waits for its turn to
+    answers: bool = False  # whether it generates tokens for clients
+    changing: bool = False  # whether it holds or wants the lock for a role change
 
 
 def profile_of(
@@ -36,19 +36,23 @@ def profile_of(
         "engine": info.layout.engine,
         "dtype": info.layout.dtype,
     }
-    if worker.role != "encode":  # which has no model card and no KV cache
+    if worker.role != "encode":  # an encoder has no model card and no KV cache
         handoff |= msgspec.structs.asdict(info.layout)
         card |= {
             "model and tokenizer path": model_files.name,
             "block_size": info.layout.block_size,
             "max_seq_len": info.max_seq_len,
-            "chat template": template and hashlib.sha256(template.read_bytes()).hexdigest()[:12],
+            "chat template": _file_hash(template) if template else None,
             "serving alone": worker.role == "decode" and info.prefills_whole_context,
             "having a metrics port": serves_files,
         }
     answers = worker.role in ("decode", "aggregated") and settings.endpoint_types != "none"
     name = worker.served_model_name
     return Profile(name, worker.endpoint, worker.role, handoff, card, answers=answers)
+
+
+def _file_hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
 
 
 def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> str:

@@ -7,8 +7,9 @@ from baton.worker.roles.profile import Profile, differences
 
 def first_endpoint(own: Profile, peers: Sequence[Profile]) -> str:
     """For a worker that was given none: its usual one, unless changes of role rule that out."""
-    if any(_is_rival(own, peer) for peer in peers):
-        return next(peer.endpoint for peer in peers if _is_rival(own, peer))
+    for peer in peers:
+        if _is_rival(own, peer):
+            return peer.endpoint
     if any(peer.endpoint == own.endpoint and peer.role != own.role for peer in peers):
         return endpoint_for(own.role, {own.endpoint: own.role}, peers)
     return own.endpoint
@@ -19,8 +20,7 @@ def endpoint_for(role: str, own: Mapping[str, str], peers: Sequence[Profile]) ->
 
     `own` has the endpoints at which this worker has served, starting with the first.
     """
-    home = next(iter(own))
-    namespace = home.partition(".")[0]
+    namespace = next(iter(own)).partition(".")[0]
     taken = {peer.endpoint for peer in peers if peer.role != role}
     taken.update(endpoint for endpoint, held in own.items() if held != role)
     # A decode worker that starts later will come to `backend`.
@@ -35,7 +35,7 @@ def endpoint_for(role: str, own: Mapping[str, str], peers: Sequence[Profile]) ->
 
 
 def change_problem(old: Profile, new: Profile, peers: Sequence[Profile]) -> str | None:
-    """`peers` are the other workers of the model that answered and are not leaving."""
+    """`peers` are the other workers of the model that answered and are not draining."""
     ready = [peer for peer in peers if peer.state == "ready"]
     if problem := _loss([old, *ready], [new, *ready]):
         return problem
@@ -74,10 +74,11 @@ def _loss(before: Sequence[Profile], after: Sequence[Profile]) -> str | None:
 
 
 def _is_rival(own: Profile, peer: Profile) -> bool:
-    """With either role at two endpoints, Dynamo serves no request."""
-    return own.role == peer.role in ("prefill", "decode") and own.endpoint != peer.endpoint
+    """Dynamo serves no request while prefill, or decode, workers are at two endpoints."""
+    is_same_role = own.role == peer.role and own.role in ("prefill", "decode")
+    return is_same_role and own.endpoint != peer.endpoint
 
 
 def _lacks_prefill(workers: Sequence[Profile]) -> bool:
-    needed = any(each.role == "decode" and not each.card["serving alone"] for each in workers)
-    return needed and not any(each.role == "prefill" for each in workers)
+    needed = any(worker.role == "decode" and not worker.card["serving alone"] for worker in workers)
+    return needed and not any(worker.role == "prefill" for worker in workers)

@@ -1,4 +1,4 @@
-"""An engine's frames, as the chunks that Dynamo's frontend reads. Pure."""
+"""An engine's frames, as the outputs that Dynamo's frontend reads. Pure."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends 
 
 
 class ChunkWriter:
-    """Writes one request's chunks, and keeps count of its usage."""
+    """Builds one request's outputs, and keeps count of its usage."""
 
     def __init__(self, request: Request, origin: Origin, added_tokens: int = 0) -> None:
         self._prompt = request.prompt
@@ -22,27 +22,27 @@ class ChunkWriter:
         self._has_written = False
         self._engine_data: dict[int, dict[str, Any]] = {}  # by choice
 
-    def chunk(self, choice: int, output: Tokens | Choice) -> Chunk:
+    def build(self, choice: int, tokens: Tokens | Choice) -> Chunk:
         is_first, self._has_written = not self._has_written, True
-        self._completion_tokens += len(output.token_ids)
-        chunk: Chunk = {"token_ids": list(output.token_ids), "index": choice}
-        if logprobs := output.logprobs:
+        self._completion_tokens += len(tokens.token_ids)
+        chunk: Chunk = {"token_ids": list(tokens.token_ids), "index": choice}
+        if logprobs := tokens.logprobs:
             chunk["log_probs"] = [max(entry.chosen, _LEAST_LOGPROB) for entry in logprobs]
             if any(entry.top for entry in logprobs):
                 chunk["top_logprobs"] = [_ranked(entry) for entry in logprobs]
-        # A chat keeps them from the first chunk, which a stop string cannot cut off.
-        # The frontend fills `nvext` from the last chunk alone.
-        if output.prompt_logprobs is not None:
-            positions = _prompt_positions(self._prompt, output.prompt_logprobs)
+        # Prompt logprobs go out twice. A chat takes them from the first output, which a stop string
+        # cannot cut off, and the frontend fills `nvext` from the last output alone.
+        if tokens.prompt_logprobs is not None:
+            positions = _prompt_positions(self._prompt, tokens.prompt_logprobs)
             chunk["engine_data"] = self._engine_data[choice] = {"prompt_logprobs": positions}
-        if output.finish:
-            chunk["finish_reason"] = output.finish
-            if output.stop_reason is not None:
-                chunk["stop_reason"] = output.stop_reason
+        if tokens.finish:
+            chunk["finish_reason"] = tokens.finish
+            if tokens.stop_reason is not None:
+                chunk["stop_reason"] = tokens.stop_reason
             if choice in self._engine_data:
                 chunk["engine_data"] = self._engine_data.pop(choice)
-        # The frontend ends a choice by itself at a stop string, and then never reads the last one.
-        if is_first or output.finish:
+        # The frontend ends a choice by itself at a stop string, and never reads its last output.
+        if is_first or tokens.finish:
             chunk["completion_usage"] = self._usage()
         return chunk
 

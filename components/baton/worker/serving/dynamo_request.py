@@ -10,7 +10,7 @@ from baton.contract import Guide, Request, Sampling, Stopping
 
 Body = Mapping[str, Any]
 
-HEALTH_CHECK = "_HEALTH_CHECK"  # the key by which Dynamo's own workers know a canary
+HEALTH_CHECK = "_HEALTH_CHECK"  # the key by which Dynamo's own workers know a health check
 
 _PLAIN_OPTIONS = (
     "temperature",
@@ -49,15 +49,15 @@ def to_request(body: Body, request_id: str, defaults: Sampling) -> Request:
     """The unsplit form of the request. Each role then sets its own phase."""
     if unsupported := list(_unsupported(body)):
         raise RefusedError(f"this server does not support {', '.join(unsupported)}")
-    routing = _section(body, "routing")
+    router_hints = _section(body, "routing")
     try:
         return Request(
             request_id,
             tuple(body["token_ids"]),
             _sampling(body, defaults),
             _stopping(body),
-            cache_salt=routing.get("cache_salt"),
-            dp_rank=routing.get("dp_rank"),
+            cache_salt=router_hints.get("cache_salt"),
+            dp_rank=router_hints.get("dp_rank"),
             probe=bool(body.get(HEALTH_CHECK)),
             priority=_priority(body),
         )
@@ -150,4 +150,5 @@ def _section(body: Body, name: str) -> Body:
 
 
 def _given(section: Body, names: tuple[str, ...] | None = None) -> dict[str, Any]:
+    """The keys that are not None, among `names` if given."""
     return {name: section[name] for name in names or section if section.get(name) is not None}

@@ -17,9 +17,9 @@ from baton.contract import Image, Request, Ticket, ticket_from_text
 
 logger = logging.getLogger(__name__)
 
-SIGN_OF_LIFE_SECONDS = 0.5  # an encoder at work sends an empty chunk this often
+SIGN_OF_LIFE_SECONDS = 0.5  # an encoder at work sends an empty output this often
 _SILENCE_SECONDS = 3
-_ANSWER_SECONDS = 60  # with its queue; after that this worker is likely to be quicker by itself
+_ANSWER_SECONDS = 60  # queueing included; after that, encoding here is likely to be quicker
 _SHUN_SECONDS = 10
 _FALLBACK = (
     "Encoding images here, because %s. Repeats are only counted, in baton_image_fallbacks_total."
@@ -37,14 +37,16 @@ class Encoders:
         """None if this worker has to encode the images itself."""
         images = request.images
         now = time.monotonic()
-        self._shunned_until = {each: end for each, end in self._shunned_until.items() if end > now}
+        self._shunned_until = {
+            worker: end for worker, end in self._shunned_until.items() if end > now
+        }
         usable = set(self._client.instance_ids()) - set(self._shunned_until)
         if not usable:
             self._fall_back(images, "no encode worker answers")
             return None
         # A repeated image goes to the encoder that has it cached, whichever worker asks.
         content = int.from_bytes(images[0].digest[:8])
-        encoder = max(usable, key=lambda each: hash((each, content)))
+        encoder = max(usable, key=lambda worker: hash((worker, content)))
         context = Context(request_id)
         try:
             answer = await self._ask(encoder, request, context)
@@ -55,9 +57,8 @@ class Encoders:
         except Exception as error:  # Dynamo raises no narrower type
             context.stop_generating()
             self._shunned_until[encoder] = time.monotonic() + _SHUN_SECONDS
-            cause = (
-                f"the encode worker {encoder} failed: {str(error) or 'it did not answer in time'}"
-            )
+            reason = str(error) or "it did not answer in time"
+            cause = f"the encode worker {encoder} failed: {reason}"
         self._fall_back(images, cause)
         return None
 

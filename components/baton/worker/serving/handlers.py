@@ -1,4 +1,8 @@
-"""One handler for each role: Dynamo's requests go in, chunks or a Dynamo error come out."""
+"""One handler for each role: it turns a request from Dynamo into a stream of outputs.
+
+The engine answers in frames: `Tokens` for each step, and then one `End`. A ticket, like vLLM's
+`kv_transfer_params`, tells a decode worker where to read the KV cache that prefill computed.
+"""
 
 import asyncio
 import base64
@@ -18,6 +22,7 @@ from dynamo.runtime import Context
 from msgspec.structs import replace
 
 from baton.cause_log import CauseLog
+from baton.concurrency import is_done_within
 from baton.contract import (
     CodecError,
     Failure,
@@ -38,7 +43,7 @@ from baton.worker.serving.dynamo_request import HEALTH_CHECK, Body, image_urls
 from baton.worker.serving.encoder_client import SIGN_OF_LIFE_SECONDS
 from baton.worker.serving.images import carried_urls, fingerprint
 from baton.worker.serving.migration_table import Origin
-from baton.worker.serving.request_manager import Desk, engine_request_id, first_origin
+from baton.worker.serving.request_manager import Desk, engine_request_id
 
 logger = logging.getLogger(__name__)
 
@@ -46,18 +51,18 @@ logger = logging.getLogger(__name__)
 class Handler(ABC):
     def __init__(self, desk: Desk, metrics: WorkerMetrics) -> None:
         self.last_arrival = 0.0  # on the monotonic clock
-        self.preparing = 0  # requests whose answer has not begun; on prefill, all that are open
+        self.preparing = 0  # requests that do not stream yet; on prefill, all open ones
         self._desk = desk
         self._metrics = metrics
 
     async def generate(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        """Dynamo passes the second argument only if it is named `context`."""
+        """Dynamo calls this for each request. It passes `context` only to an argument so named."""
         if ROUTE_CHECK in (body.get("annotations") or ()):
             yield self._route_check_answer()
             return
         try:
             async for chunk in await self._prepare(body, context):
-                # As elsewhere, a model's one end-of-text token is not named as the reason.
+                # As in vLLM, `stop_reason` stays empty when the model's only EOS token ended it.
                 if "stop_reason" in chunk and [chunk["stop_reason"]] == body.get("eos_token_ids"):
                     del chunk["stop_reason"]
                 yield chunk
@@ -80,7 +85,8 @@ class Handler(ABC):
             self.preparing -= 1
 
     @abstractmethod
-    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]: ...
+    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+        """Admit the request, and return its outputs as a stream."""
 
     def _route_check_answer(self) -> Chunk:
         return {"token_ids": [], "finish_reason": "stop"}
@@ -88,6 +94,7 @@ class Handler(ABC):
     async def _stream(
         self, request: Request, origin: Origin | None, context: Context
     ) -> AsyncIterator[Chunk]:
+        """Submit the request to the engine, and convert its frames as they come."""
         if request.ticket is None:
             request = await self._desk.with_embeddings(request, context)
         writer = None
@@ -97,7 +104,7 @@ class Handler(ABC):
                     if writer is None:
                         origin = self._desk.remember(request, context, origin, frame.cached_tokens)
                         writer = ChunkWriter(request, origin, frame.added_tokens)
-                    yield writer.chunk(frame.choice, frame)
+                    yield writer.build(frame.choice, frame)
                 elif frame.reason in ("cancelled", "error") and not context.is_stopped():
                     raise _dynamo_error(request, frame.failure)
         self._desk.forget(context)
@@ -105,11 +112,12 @@ class Handler(ABC):
 
 class AggregatedHandler(Handler):
     async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        return self._stream(*await self._desk.admit(body, context), context)
+        request, origin = await self._desk.admit(body, context)
+        return self._stream(request, origin, context)
 
 
 class PrefillHandler(Handler):
-    """Answers with one chunk, whose `disaggregated_params` the frontend gives to decode."""
+    """Answers with one output, whose `disaggregated_params` the frontend gives to decode."""
 
     def _route_check_answer(self) -> Chunk:
         return _handoff()
@@ -119,7 +127,7 @@ class PrefillHandler(Handler):
 
     async def _prefill(self, body: Body, context: Context) -> Chunk:
         request, origin = await self._desk.admit(body, context)
-        if not request.probe:  # a canary is answered here, and so takes no lease
+        if not request.probe:  # a health check runs unsplit, so that it leaves no blocks held
             # The frontend has replaced the client's max_tokens with 1.
             stopping = replace(request.stopping, max_tokens=None)
             request = replace(request, phase="prefill", stopping=stopping)
@@ -132,13 +140,13 @@ class PrefillHandler(Handler):
             origin = self._desk.remember(request, context, origin, response.cached_tokens)
             return _handoff(
                 ticket=ticket_to_text(response.ticket),
-                origin=list(origin),  # decode may be on another host, with origins of its own
+                origin=list(origin),  # decode on another host has another migration table
                 image_urls=carried_urls(image_urls(body), request.images),
             )
-        # The frontend would pass on only one chunk of ours, so decode relays a whole answer.
-        origin = origin or first_origin(request, response.cached_tokens)
+        # The answer is already whole. The frontend reads only one output here, so decode relays it.
+        origin = origin or Origin.of(request, response.cached_tokens)
         writer = ChunkWriter(request, origin, response.added_tokens)
-        return _handoff(answer=[writer.chunk(choice.index, choice) for choice in response.choices])
+        return _handoff(answer=[writer.build(choice.index, choice) for choice in response.choices])
 
 
 class DecodeHandler(Handler):
@@ -152,8 +160,10 @@ class DecodeHandler(Handler):
         handoff = (body.get("prefill_result") or {}).get("disaggregated_params")
         if isinstance(handoff, dict) and "answer" in handoff:
             return _relay(handoff["answer"])
-        if handoff is None or (ticket := self._read_ticket(handoff)) is None:
-            return self._stream(*await self._desk.admit(body, context), context)
+        ticket = None if handoff is None else self._read_ticket(handoff)
+        if handoff is None or ticket is None:
+            request, origin = await self._desk.admit(body, context)
+            return self._stream(request, origin, context)
         try:
             told = Origin(*handoff["origin"]) if "origin" in handoff else None
             carried = handoff.get("image_urls", ())
@@ -182,21 +192,21 @@ class DecodeHandler(Handler):
 
 
 class EncodeHandler(Handler):
-    """Answers `Encoders`: empty chunks while it works, and then a ticket or a failure."""
+    """Answers `Encoders`: empty outputs while it works, and then a ticket or a failure."""
 
     async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
         images = tuple(image_of(base64.b64decode(text)) for text in body.get("images", ()))
         probe = bool(body.get(HEALTH_CHECK))
         if not probe:
             self._desk.check_room()
-        name, prompt = engine_request_id(context), tuple(body.get("token_ids", ()))
-        request = Request(name, prompt, phase="encode", images=images, probe=probe)
+        request_id, prompt = engine_request_id(context), tuple(body.get("token_ids", ()))
+        request = Request(request_id, prompt, phase="encode", images=images, probe=probe)
         return self._encode(request, context)
 
     async def _encode(self, request: Request, context: Context) -> AsyncIterator[Chunk]:
         with self._desk.submitted(request, context) as stream:
             ending = asyncio.ensure_future(assemble(stream))
-            while not (await asyncio.wait([ending], timeout=SIGN_OF_LIFE_SECONDS))[0]:
+            while not await is_done_within(ending, SIGN_OF_LIFE_SECONDS):
                 yield {}
         response = ending.result()
         if response.ticket is not None:

@@ -30,7 +30,7 @@ def fingerprint(images: Sequence[Image]) -> int:
 
 
 def carried_urls(urls: Sequence[str], images: Sequence[Image]) -> list[str | None]:
-    """What prefill fetched, as data URLs that spare decode a second fetch. None: use your own."""
+    """What prefill fetched, as data URLs for decode. For a None, decode reads the original URL."""
     carried: list[str | None] = []
     room = _CARRIED_BYTES
     for url, image in zip(urls, images, strict=True):

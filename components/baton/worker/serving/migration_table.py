@@ -12,11 +12,14 @@ import shutil
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from baton.contract import Request
+from baton.worker.serving.images import fingerprint
 
 logger = logging.getLogger(__name__)
 
-_RECORD = struct.Struct("<8sIIQ")  # a check value, and an `Origin`
+_RECORD = struct.Struct("<8sIIQ")  # a checksum, and an `Origin`
 _SLOTS = 2**20
 _FILE_BYTES = _SLOTS * _RECORD.size
 _ROOM_TO_SPARE = 10  # on a disk with less than this many times the size, the file stays sparse
@@ -24,22 +27,28 @@ _CHECKED_TOKENS = 32
 
 
 class Origin(NamedTuple):
+    """A request's prompt as the client sent it, before any migration."""
+
     prompt_tokens: int  # before any image is expanded
     cached_tokens: int
-    images: int = 0  # their fingerprint, since a URL may have other content the next time
+    images: int = 0  # a URL may have other content when it is fetched again
+
+    @classmethod
+    def of(cls, request: Request, cached_tokens: int) -> Self:
+        return cls(len(request.prompt), cached_tokens, fingerprint(request.images))
 
 
 class Origins:
     """A hash table of fixed size in a file, which all workers of a state directory share.
 
     So it outlives the worker that died, and needs no cleaning: a new record overwrites an old one.
-    Nor does it need a lock, since a torn or foreign record fails its check.
+    Nor does it need a lock, since a torn or foreign record fails its checksum.
     """
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._has_failed = False
-        # A file that has its room already can still be written when the disk is full.
+        # A preallocated file can still be written when the disk is full.
         with contextlib.suppress(OSError):
             if shutil.disk_usage(path).free >= _ROOM_TO_SPARE * _FILE_BYTES:
                 os.posix_fallocate(self._descriptor, 0, _FILE_BYTES)

@@ -1,4 +1,4 @@
-"""Takes a worker's requests in and keeps count of them, whichever role they came for."""
+"""Admits a worker's requests and submits them to its engine. All of its roles share this."""
 
 import asyncio
 import contextlib
@@ -50,13 +50,17 @@ class Desk:
         told: Origin | None = None,
         carried_urls: Sequence[str | None] = (),
     ) -> tuple[Request, Origin | None]:
-        """The engine's request, and its origin if it has been at another worker before."""
+        """Convert and check a request, and load its images. Raise if it is invalid or has no room.
+
+        Also return its original prompt, if the request has been at another worker before. A decode
+        worker passes what the prefill worker sent as `told` and `carried_urls`.
+        """
         try:
             request = to_request(body, engine_request_id(context), self._defaults)
             urls = image_urls(body)
         except RefusedError as error:
             raise InvalidArgument(str(error)) from None
-        # The frontend writes this for a completion that sets no limit. The pool may hold less.
+        # The frontend fills the context when a client sets no limit, but the KV cache may hold less.
         if request.stopping.max_tokens == self.client.info.max_seq_len - len(request.prompt):
             request = replace(request, stopping=replace(request.stopping, max_tokens=None))
         origin = told
@@ -64,7 +68,7 @@ class Desk:
         if can_migrate and (origin is None or origin.prompt_tokens == len(request.prompt)):
             origin = self._origins.recall(context.id(), request.prompt) or origin
         resumed = 0 if origin is None else len(request.prompt) - origin.prompt_tokens
-        # An answer that has begun is never turned away, and a full worker is not a sick one.
+        # A full worker still takes a migrated request, and must not fail its health check.
         if not resumed and not request.probe:
             self.check_room()
         urls = [carried or url for url, carried in itertools.zip_longest(urls, carried_urls)]
@@ -84,7 +88,7 @@ class Desk:
             raise HttpError(503, f"the worker has {len(self._open)} open requests; try again later")
 
     async def with_embeddings(self, request: Request, context: Context) -> Request:
-        """The request must be submitted next, which hands the encoder's leases to the engine."""
+        """Add an encode worker's ticket. Submit the request next, so that the engine frees it."""
         if not request.images or self._encoders is None or context.is_stopped():
             return request
         with self._counted():
@@ -94,7 +98,8 @@ class Desk:
     def remember(
         self, request: Request, context: Context, origin: Origin | None, cached_tokens: int
     ) -> Origin:
-        origin = origin or first_origin(request, cached_tokens)
+        """Store where the prompt ends, for the worker that the request may migrate to."""
+        origin = origin or Origin.of(request, cached_tokens)
         self._origins.note(context.id(), request.prompt, origin)
         return origin
 
@@ -103,6 +108,7 @@ class Desk:
 
     @contextlib.contextmanager
     def submitted(self, request: Request, context: Context) -> Iterator[Stream]:
+        """Yield the engine's frames. The request is aborted when the block or the client ends."""
         stream = self.client.submit(request)
         self._open.add(stream)
 
@@ -112,7 +118,8 @@ class Desk:
 
         def leave(gone: asyncio.Future[bool]) -> None:
             close()
-            if not gone.cancelled() and request.phase != "encode":  # whose caller goes on
+            # After an encode request, the worker that sent it goes on under the same id.
+            if not gone.cancelled() and request.phase != "encode":
                 self.forget(context)
 
         # Dynamo abandons the generator of a client that left, so `finally` alone would come late.
@@ -133,7 +140,8 @@ class Desk:
         try:
             with self._counted():
                 images = await read_images(urls, self._media)
-                if origin is None or origin.images != fingerprint(images):  # else another has
+                is_checked = origin is not None and origin.images == fingerprint(images)
+                if not is_checked:  # by an earlier worker
                     await check_images(images, self._media)
         except MediaError as error:
             raise InvalidArgument(str(error)) from None
@@ -141,13 +149,10 @@ class Desk:
 
     @contextlib.contextmanager
     def _counted(self) -> Iterator[None]:
-        """A request that the engine has not seen yet takes a place too."""
-        self._open.add(place := object())
+        """Count a request as open while it waits for images, before the engine has it."""
+        slot = object()
+        self._open.add(slot)
         try:
             yield
         finally:
-            self._open.discard(place)
-
-
-def first_origin(request: Request, cached_tokens: int) -> Origin:
-    return Origin(len(request.prompt), cached_tokens, fingerprint(request.images))
+            self._open.discard(slot)
