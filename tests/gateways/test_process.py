@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from baton.errors import BatonError
-from baton.gateways.frontend_client import Frontends
+from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.settings import GatewaySettings
 from baton.runtime.members import live_members
 from baton.runtime.state import StateDir
@@ -121,7 +121,7 @@ async def test_a_frozen_frontend_does_not_hold_up_the_list_of_models(frontend, m
     monkeypatch.setattr("baton.gateways.frontend_client._LIST_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as frozen:
         urls = [f"http://127.0.0.1:{frozen.getsockname()[1]}", frontend.url]
-        async with asyncio.timeout(20), Frontends(urls) as frontends:
+        async with asyncio.timeout(20), FrontendClient(urls) as frontends:
             assert await frontends.models() == ["model"]
 
 

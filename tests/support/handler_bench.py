@@ -9,8 +9,8 @@ from dynamo.runtime import Context
 from baton.contract import FirstToken, Sampling, Ticket
 from baton.worker.metrics.prometheus import WorkerMetrics
 from baton.worker.serving.handlers import HANDLERS
-from baton.worker.serving.migration_table import Origins
-from baton.worker.serving.request_manager import Desk
+from baton.worker.serving.migration_table import MigrationTable
+from baton.worker.serving.request_manager import RequestManager
 from tests.support.media import RULES
 from tests.support.scripted_client import INFO, LAYOUT, ScriptedClient
 
@@ -19,12 +19,14 @@ TICKET = Ticket(LAYOUT, prompt_tokens=3, cached_tokens=0, first_tokens=(FirstTok
 
 
 class Bench:
-    def __init__(self, role, origins=None, max_queued=9, info=INFO, media=None, encoders=None):
+    def __init__(self, role, migrations=None, max_queued=9, info=INFO, media=None, encoders=None):
         self.client = ScriptedClient(info)
         self.metrics = WorkerMetrics(self.client, "m")
-        origins = origins or Origins(Path(os.devnull))
-        desk = Desk(self.client, Sampling(), origins, max_queued, media or RULES, encoders)
-        self.handler = HANDLERS[role](desk, self.metrics)
+        migrations = migrations or MigrationTable(Path(os.devnull))
+        requests = RequestManager(
+            self.client, Sampling(), migrations, max_queued, media or RULES, encoders
+        )
+        self.handler = HANDLERS[role](requests, self.metrics)
 
     async def chunks(self, body, context=None):
         async with asyncio.timeout(10):

@@ -3,16 +3,16 @@ import threading
 
 import pytest
 
-from baton.worker.watchdog import LOOK_SECONDS, Signs, Watchdog, watch_engine
+from baton.worker.watchdog import POLL_SECONDS, Vitals, Watchdog, watch_engine
 from tests.support.engines import BuiltinKit, running
 
 
 def verdict(signs_at, freeze_seconds=5, step_seconds=60):
     """When the watchdog speaks within five minutes, and its first words."""
     watchdog = Watchdog(freeze_seconds, step_seconds)
-    for look in range(int(300 / LOOK_SECONDS)):
-        if problem := watchdog.look(Signs(*signs_at(look))):
-            return look * LOOK_SECONDS, " ".join(problem.split()[:4])
+    for poll in range(int(300 / POLL_SECONDS)):
+        if problem := watchdog.poll(Vitals(*signs_at(poll))):
+            return poll * POLL_SECONDS, " ".join(problem.split()[:4])
     return None
 
 

@@ -27,16 +27,16 @@ async def serve(settings: FrontendSettings, membership: Membership, file_limit: 
     runtime = connect(settings)
     stop = stop_event()
     serving = asyncio.create_task(_run_http(runtime, settings))
-    chores = Tasks()
-    chores.spawn(_announce(settings, membership))
-    chores.spawn(shed_connections(settings.port, file_limit))
+    tasks = Tasks()
+    tasks.spawn(_announce(settings, membership))
+    tasks.spawn(shed_connections(settings.port, file_limit))
     # A supervisor notices this itself, and stops the frontend after the workers.
     needs_folder = settings.discovery_backend == "file" and not membership.is_supervised
-    deleted = chores.spawn(membership.until_deleted() if needs_folder else asyncio.Event().wait())
+    deleted = tasks.spawn(membership.until_deleted() if needs_folder else asyncio.Event().wait())
     try:
-        await first_of(stop.wait(), asyncio.shield(serving), deleted, chores.failed())
+        await first_of(stop.wait(), asyncio.shield(serving), deleted, tasks.failed())
     finally:
-        chores.cancel()
+        tasks.cancel()
         membership.update(state="draining")
         runtime.shutdown()
     seconds = settings.drain_seconds + _EXIT_SECONDS

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_VARIABLE = "DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS"
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _LOG_SECONDS = 10
 _LATE_SECONDS = 2  # by which a busy frontend may miss the time for a comment
 # Of Linux's `tcp_info`: tcpi_state, tcpi_unacked, tcpi_last_data_sent, tcpi_last_data_recv,
@@ -54,10 +54,10 @@ async def shed_connections(port: int, limit: int) -> NoReturn:
     with socket.socket(socket.AF_UNIX) as probe:
         while True:
             before = time.monotonic()
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             if (now := time.monotonic()) - before > _LATE_SECONDS:
                 woke_at = now  # after a pause of this process, every stream looks idle
-            if _is_short(probe, limit):
+            if _is_short_of_descriptors(probe, limit):
                 is_settled = now - woke_at > _LATE_SECONDS
                 closed += _shed(probe, port, limit, idle_ms if is_settled else math.inf)
             if closed and now - logged_at >= _LOG_SECONDS:
@@ -76,7 +76,7 @@ def _idle_ms() -> float:
     return int(interval) + 1000 * _LATE_SECONDS if has_comments else math.inf
 
 
-def _is_short(probe: socket.socket, limit: int) -> bool:
+def _is_short_of_descriptors(probe: socket.socket, limit: int) -> bool:
     try:
         lowest_free = os.dup(probe.fileno())
     except OSError:

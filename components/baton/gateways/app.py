@@ -9,18 +9,18 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from baton.gateways.bodies import json_reply
-from baton.gateways.frontend_client import Frontends
+from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.proxy import Proxy
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings
-from baton.gateways.v2.models import Models
+from baton.gateways.v2.models import ModelNames
 from baton.gateways.v2.routes import V2Routes
 
 logger = logging.getLogger(__name__)
 
 
-def make_app(settings: GatewaySettings, frontends: Frontends) -> web.Application:
-    models = Models(frontends)
+def make_app(settings: GatewaySettings, frontends: FrontendClient) -> web.Application:
+    models = ModelNames(frontends)
     health = {
         "/live": _live,
         "/health": _readiness(models, 503),
@@ -40,7 +40,7 @@ async def _live(request: web.Request) -> web.Response:
     return web.Response()
 
 
-def _readiness(models: Models, status_if_not: int) -> Handler:
+def _readiness(models: ModelNames, status_if_not: int) -> Handler:
     async def ready(request: web.Request) -> web.Response:
         try:
             await models.served()

@@ -43,7 +43,7 @@ class _Frontend:
         return self.watcher is not None, self.open_requests, self.last_used
 
 
-class Frontends:
+class FrontendClient:
     """Create it inside the event loop. Leaving a request early, by any way, cancels it."""
 
     def __init__(self, urls: Sequence[str], file_limit: int | None = None) -> None:
@@ -94,7 +94,7 @@ class Frontends:
                     has_other = frontend is not candidates[-1]
                     is_suspect = reply.status in _NOT_SERVING or target == _MODELS
                     if has_other and is_suspect and not await self._serves(frontend):
-                        self._shun(frontend, "it lists no model")
+                        self._mark_down(frontend, "it lists no model")
                         continue
                     yield reply
                     return
@@ -148,15 +148,15 @@ class Frontends:
                     method, url, data=data, headers=headers, allow_redirects=False
                 )
         except (aiohttp.ClientError, TimeoutError) as error:
-            self._shun(frontend, str(error) or f"no answer in {_LIST_SECONDS} s")
+            self._mark_down(frontend, str(error) or f"no answer in {_LIST_SECONDS} s")
             return None
 
-    def _shun(self, frontend: _Frontend, reason: str) -> None:
+    def _mark_down(self, frontend: _Frontend, reason: str) -> None:
         if frontend.watcher is None:
             logger.warning("The frontend at %s does not serve: %s", frontend.url, reason)
-            frontend.watcher = self._watchers.spawn(self._await_return(frontend))
+            frontend.watcher = self._watchers.spawn(self._wait_until_up(frontend))
 
-    async def _await_return(self, frontend: _Frontend) -> None:
+    async def _wait_until_up(self, frontend: _Frontend) -> None:
         try:
             while not await self._serves(frontend):
                 await asyncio.sleep(_PROBE_SECONDS)

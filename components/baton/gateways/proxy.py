@@ -4,12 +4,12 @@ from aiohttp import ClientResponse, web
 from multidict import CIMultiDictProxy
 
 from baton.gateways.bodies import Stream, read_body
-from baton.gateways.frontend_client import Frontends, Headers
+from baton.gateways.frontend_client import FrontendClient, Headers
 from baton.gateways.refusal import RefusalError
 from baton.gateways.request_filter import PINNING_HEADERS, is_under_v1, unpinned
 from baton.gateways.settings import GatewaySettings
 
-_OF_ONE_HOP = frozenset(
+_HOP_BY_HOP = frozenset(
     {
         "connection",
         "keep-alive",
@@ -20,7 +20,7 @@ _OF_ONE_HOP = frozenset(
         "upgrade",
     }
 )
-_NEVER_SENT_ON = _OF_ONE_HOP | {
+_NEVER_FORWARDED = _HOP_BY_HOP | {
     *("host", "expect", "content-length", "content-encoding"),
     *("authorization", "proxy-authorization", "x-api-key"),
     "x-dynamo-request-id",  # with an id of its choice, a request could pass for a migrated one
@@ -28,11 +28,11 @@ _NEVER_SENT_ON = _OF_ONE_HOP | {
 
 
 class Proxy:
-    def __init__(self, settings: GatewaySettings, frontends: Frontends) -> None:
+    def __init__(self, settings: GatewaySettings, frontends: FrontendClient) -> None:
         self._frontends = frontends
         self._limit = settings.max_body_bytes
         self._may_pin = settings.allow_worker_pinning
-        self._dropped = _NEVER_SENT_ON if self._may_pin else _NEVER_SENT_ON | PINNING_HEADERS
+        self._dropped = _NEVER_FORWARDED if self._may_pin else _NEVER_FORWARDED | PINNING_HEADERS
 
     async def forward(self, request: web.Request) -> web.StreamResponse:
         target = request.rel_url.raw_path_qs
@@ -55,7 +55,7 @@ class Proxy:
 
 async def _relay(reply: ClientResponse, request: web.Request, response: web.StreamResponse) -> None:
     response.set_status(reply.status)
-    response.headers.extend(_without(reply.headers, _OF_ONE_HOP))
+    response.headers.extend(_without(reply.headers, _HOP_BY_HOP))
     await response.prepare(request)
     while piece := await reply.content.readany():
         await response.write(piece)

@@ -10,7 +10,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from baton.gateways.app import make_app
-from baton.gateways.frontend_client import Frontends
+from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.listener import listen
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings
@@ -49,7 +49,7 @@ async def serve(
 ) -> None:
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     stop, drain = stop_event(), _Drain()
-    async with Frontends(settings.frontend_url, file_limit) as frontends:
+    async with FrontendClient(settings.frontend_url, file_limit) as frontends:
         app = make_app(settings, frontends)
         app.middlewares.append(drain.track)
         runner = web.AppRunner(

@@ -11,14 +11,19 @@ from baton.concurrency import is_done_within
 from baton.contract import EngineClient, EngineInfo, LoadSnapshot, Sampling
 from baton.contract.limits import refusal
 from baton.errors import BatonError
-from baton.worker.serving.dynamo_request import HEALTH_CHECK, Body, RefusedError, to_request
+from baton.worker.serving.dynamo_request import (
+    HEALTH_CHECK,
+    DynamoRequest,
+    RefusedError,
+    to_request,
+)
 
-Generate = Callable[[Body, Context], AsyncIterator[object]]
+Generate = Callable[[DynamoRequest, Context], AsyncIterator[object]]
 
 _ONE_TOKEN = {"token_ids": [0], "stop_conditions": {"max_tokens": 1}, "sampling_options": {}}
 
 
-def canary(payload: Body | None, info: EngineInfo) -> dict[str, Any]:
+def health_check_request(payload: DynamoRequest | None, info: EngineInfo) -> dict[str, Any]:
     """The payload is checked now, because a bad one would later look like a failed worker."""
     body = {**_ONE_TOKEN, **(payload or {}), HEALTH_CHECK: True}
     if "aggregated" in info.role_refusals:  # an encode worker ignores the payload
@@ -35,7 +40,9 @@ def canary(payload: Body | None, info: EngineInfo) -> dict[str, Any]:
 class HealthCheck:
     """Replaces Dynamo's own check, which mistakes a long queue for a fault and only reports."""
 
-    def __init__(self, client: EngineClient, generate: Generate, body: Body, limit: float) -> None:
+    def __init__(
+        self, client: EngineClient, generate: Generate, body: DynamoRequest, limit: float
+    ) -> None:
         self.passed = 0
         self._client = client
         self._generate = generate

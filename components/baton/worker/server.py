@@ -25,19 +25,19 @@ from baton.runtime.listing import DiscoveryLostError, Listing, store_of
 from baton.runtime.members import Membership
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role
-from baton.worker.health_check import HealthCheck, canary
+from baton.worker.health_check import HealthCheck, health_check_request
 from baton.worker.metrics.prometheus import WorkerMetrics
 from baton.worker.model_files import frontend_files, sampling_defaults
-from baton.worker.roles.coordinator import Peers
-from baton.worker.roles.endpoints import Posts
-from baton.worker.roles.manager import Roles
+from baton.worker.roles.coordinator import RoleCoordinator
+from baton.worker.roles.endpoints import RoleEndpoints
+from baton.worker.roles.manager import RoleManager
 from baton.worker.roles.profile import profile_of
 from baton.worker.roles.registration import check_parsers
-from baton.worker.serving.encoder_client import Encoders
+from baton.worker.serving.encoder_client import EncoderClient
 from baton.worker.serving.handlers import HANDLERS
 from baton.worker.serving.images import media_rules
-from baton.worker.serving.migration_table import Origins
-from baton.worker.serving.request_manager import Desk
+from baton.worker.serving.migration_table import MigrationTable
+from baton.worker.serving.request_manager import RequestManager
 from baton.worker.watchdog import Watchdog, watch_engine
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ _CLIENTS: dict[str, type[EngineClient]] = {
     "in-process": InProcessClient,
 }
 _LEAVING_SECONDS = 2
-_SPREAD_SECONDS = 0.3  # for routers to hear that this worker has left
+_DEREGISTERED_SECONDS = 0.3  # for routers to hear that this worker has left
 _CLOSING_SECONDS = 1.5  # the end of the drain time, kept for cutting off what is still open
 _EXIT_SECONDS = 0.5  # the end of that, kept for the interpreter
 
@@ -56,9 +56,9 @@ class Worker:
     _runtime: DistributedRuntime
     _metrics: WorkerMetrics
     _listing: Listing
-    _posts: Posts
+    _endpoints: RoleEndpoints
     _client: EngineClient | None = None
-    _roles: Roles | None = None  # set once the worker may be listed
+    _roles: RoleManager | None = None  # set once the worker may be listed
     _watching: asyncio.Future[None] | None = None
     _health_check: HealthCheck | None = None
     _has_failed = False
@@ -90,12 +90,14 @@ class Worker:
             worker_id=worker_id, metrics_url=_metrics_url(self._runtime), control_url=control_url
         )
         store = store_of(self._settings.discovery_backend, worker_id, os.environ)
-        self._listing = Listing(store, self._show_listed)
+        self._listing = Listing(store, self._on_listing_change)
         stop = stop_event()
         deadline, lost = 0.0, None
         try:
             try:
-                await first_of(stop.wait(), self._serve(), self._listing.keep(), self._fail())
+                await first_of(
+                    stop.wait(), self._serve(), self._listing.keep(), self._raise_task_failure()
+                )
             except DiscoveryLostError as error:  # its open requests can still finish
                 lost = BatonError(f"no request can reach this worker any longer: {error}")
                 logger.error("No request can reach this worker any longer: %s", error)
@@ -120,7 +122,7 @@ class Worker:
         )
         self._watching = self._tasks.spawn(watch_engine(client, watchdog))
         health_check = await self._join(client)
-        self._show_serving(self._listing.is_complete)
+        self._set_ready(self._listing.is_complete)
         self._membership.beat()
         logger.info(
             "Serving %s as %s on %s, with a context of %d tokens",
@@ -131,20 +133,22 @@ class Worker:
         )
         interval = self._settings.health_check_seconds
         checks = [health_check.repeat(interval)] if interval else []
-        await first_of(_fail_with(client), asyncio.wait(self._posts.serving[:1]), *checks)
+        await first_of(
+            _raise_engine_death(client), asyncio.wait(self._endpoints.serving[:1]), *checks
+        )
         raise BatonError("Dynamo's runtime stopped by itself; the lines above say why")
 
-    async def _fail(self) -> None:
+    async def _raise_task_failure(self) -> None:
         try:
             await self._tasks.failed()
         except Exception as error:  # Dynamo raises no narrower type
             raise BatonError(f"a task of the worker failed: {error!r}") from error
 
-    def _show_listed(self, is_listed: bool) -> None:
+    def _on_listing_change(self, is_listed: bool) -> None:
         if self._membership.state in ("ready", "unlisted"):
-            self._show_serving(is_listed)
+            self._set_ready(is_listed)
 
-    def _show_serving(self, is_listed: bool) -> None:
+    def _set_ready(self, is_listed: bool) -> None:
         self._runtime.set_health_status(is_listed)
         self._membership.update(state="ready" if is_listed else "unlisted")
 
@@ -155,13 +159,13 @@ class Worker:
             metrics.render
         )
         self._metrics = metrics
-        self._announce(worker.role)
-        desk = await self._open_desk(client)
-        handlers = {role: kind(desk, metrics) for role, kind in HANDLERS.items()}
-        self._posts = Posts(
+        self._publish_role(worker.role)
+        requests = await self._request_manager(client)
+        handlers = {role: kind(requests, metrics) for role, kind in HANDLERS.items()}
+        self._endpoints = RoleEndpoints(
             runtime, client, settings, self._model_files, handlers, self._listing, self._tasks
         )
-        body = canary(settings.health_check_payload, client.info)
+        body = health_check_request(settings.health_check_payload, client.info)
         self._health_check = HealthCheck(
             client, handlers[worker.role].generate, body, settings.engine_step_seconds
         )
@@ -172,32 +176,34 @@ class Worker:
             model_files=self._model_files,
             serves_files=_metrics_url(runtime) is not None,
         )
-        peers = Peers(runtime, describe(worker), self._membership, self._tasks)
-        await peers.meet(may_move=settings.endpoint is None)
-        worker = dataclasses.replace(worker, endpoint=peers.own.endpoint)
-        self._roles = Roles(
+        coordinator = RoleCoordinator(runtime, describe(worker), self._membership, self._tasks)
+        await coordinator.join(may_move=settings.endpoint is None)
+        worker = dataclasses.replace(worker, endpoint=coordinator.own.endpoint)
+        self._roles = RoleManager(
             worker,
             client.info,
-            self._posts,
-            peers,
+            self._endpoints,
+            coordinator,
             describe,
-            self._announce,
+            self._publish_role,
             self._listing,
             self._tasks,
         )
-        await self._posts.take(worker)
+        await self._endpoints.register(worker)
         return self._health_check
 
-    async def _open_desk(self, client: EngineClient) -> Desk:
-        settings, encoders = self._settings, None
+    async def _request_manager(self, client: EngineClient) -> RequestManager:
+        settings, encoder_client = self._settings, None
         if settings.encode_endpoint:
-            callers = await self._runtime.endpoint(settings.encode_endpoint).client()
-            encoders = Encoders(callers, self._metrics.count_image_fallbacks)
-        origins = Origins(self._membership.state_dir.path / "origins")
+            encode_workers = await self._runtime.endpoint(settings.encode_endpoint).client()
+            encoder_client = EncoderClient(encode_workers, self._metrics.count_image_fallbacks)
+        migrations = MigrationTable(self._membership.state_dir.path / "origins")
         queue = settings.max_queued_requests
-        return Desk(client, self._defaults, origins, queue, media_rules(settings), encoders)
+        return RequestManager(
+            client, self._defaults, migrations, queue, media_rules(settings), encoder_client
+        )
 
-    def _announce(self, role: Role) -> None:
+    def _publish_role(self, role: Role) -> None:
         self._membership.update(role=role)
         self._metrics.show_role(role)
 
@@ -227,7 +233,7 @@ class Worker:
             # Dynamo raises no narrower type. If discovery is what failed, the exit must go on.
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(_LEAVING_SECONDS):
-                    await self._roles.leave()
+                    await self._roles.deregister_all()
 
     async def _drain(self) -> None:
         if self._client is None or self._roles is None:
@@ -237,15 +243,17 @@ class Worker:
         logger.info("Draining for up to %g s", seconds)
         try:
             async with asyncio.timeout(max(seconds - _CLOSING_SECONDS, seconds / 2)):
-                await first_of(self._finish(self._client), _fail_with(self._client))
+                await first_of(
+                    self._finish_requests(self._client), _raise_engine_death(self._client)
+                )
         except TimeoutError:
             logger.warning("Out of time to drain; open requests move to another worker or fail")
 
-    async def _finish(self, client: EngineClient) -> None:
+    async def _finish_requests(self, client: EngineClient) -> None:
         await self._leave_router()
-        await asyncio.sleep(_SPREAD_SECONDS)
+        await asyncio.sleep(_DEREGISTERED_SECONDS)
         self._runtime.shutdown()
-        await self._posts.wait_closed()
+        await self._endpoints.wait_closed()
         while _awaits_pulls(client.load):
             await asyncio.sleep(0.02)
 
@@ -259,7 +267,7 @@ class Worker:
                 if self._client is not None:
                     await self._client.close()
                 if self._roles is not None:
-                    await self._posts.wait_closed()
+                    await self._endpoints.wait_closed()
         except TimeoutError:
             for child in psutil.Process().children(recursive=True):  # the engine hangs
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -270,7 +278,7 @@ def _awaits_pulls(load: LoadSnapshot) -> bool:
     return bool(load.blocks.get("leased") or load.pending_handoffs or load.image_leases)
 
 
-async def _fail_with(client: EngineClient) -> None:
+async def _raise_engine_death(client: EngineClient) -> None:
     raise BatonError(f"the engine died: {await client.wait_ended()}")
 
 

@@ -9,10 +9,10 @@ import psutil
 
 from baton.contract import ChildProcessClient, EngineClient
 
-LOOK_SECONDS = 0.25
+POLL_SECONDS = 0.25
 
 
-class Signs(NamedTuple):
+class Vitals(NamedTuple):
     heartbeats: int
     cpu_seconds: float  # still grows while a call that holds the GIL stops the heartbeats
     progress: int | None
@@ -25,23 +25,23 @@ class Watchdog:
     def __init__(self, freeze_seconds: float, step_seconds: float) -> None:
         self._freeze_seconds = freeze_seconds
         self._step_seconds = step_seconds
-        self._last: Signs | None = None
+        self._last: Vitals | None = None
         self._frozen_for = self._stuck_for = 0.0
         self._threads_stuck_for: dict[str, float] = {}
 
-    def look(self, signs: Signs) -> str | None:
-        """Call it every `LOOK_SECONDS`. Return what is wrong with the engine, if anything."""
-        last, self._last = self._last, signs
+    def poll(self, vitals: Vitals) -> str | None:
+        """Call it every `POLL_SECONDS`. Return what is wrong with the engine, if anything."""
+        last, self._last = self._last, vitals
         if last is None:
             return None
-        silent = signs.heartbeats == last.heartbeats
-        frozen = silent and signs.cpu_seconds == last.cpu_seconds
-        stuck = signs.progress == last.progress and (silent or signs.progress is not None)
-        self._frozen_for = self._frozen_for + LOOK_SECONDS if frozen else 0
-        self._stuck_for = self._stuck_for + LOOK_SECONDS if stuck else 0
+        silent = vitals.heartbeats == last.heartbeats
+        frozen = silent and vitals.cpu_seconds == last.cpu_seconds
+        stuck = vitals.progress == last.progress and (silent or vitals.progress is not None)
+        self._frozen_for = self._frozen_for + POLL_SECONDS if frozen else 0
+        self._stuck_for = self._stuck_for + POLL_SECONDS if stuck else 0
         self._threads_stuck_for = {
-            name: self._threads_stuck_for.get(name, 0) + LOOK_SECONDS
-            for name, progress in signs.threads.items()
+            name: self._threads_stuck_for.get(name, 0) + POLL_SECONDS
+            for name, progress in vitals.threads.items()
             if last.threads.get(name) == progress
         }
         if 0 < self._freeze_seconds <= self._frozen_for:
@@ -58,15 +58,15 @@ class Watchdog:
 
 async def watch_engine(client: EngineClient, watchdog: Watchdog) -> None:
     """Give the engine up when the watchdog says so."""
-    while not (problem := watchdog.look(_signs(client))):
-        await asyncio.sleep(LOOK_SECONDS)
+    while not (problem := watchdog.poll(_vitals(client))):
+        await asyncio.sleep(POLL_SECONDS)
     client.give_up(problem)
 
 
-def _signs(client: EngineClient) -> Signs:
+def _vitals(client: EngineClient) -> Vitals:
     cpu_seconds = 0.0
     if isinstance(client, ChildProcessClient):
         with contextlib.suppress(psutil.Error):  # the client reports an engine that has died
             times = psutil.Process(client.pid).cpu_times()
             cpu_seconds = times.user + times.system
-    return Signs(client.heartbeats, cpu_seconds, client.progress, client.thread_progress)
+    return Vitals(client.heartbeats, cpu_seconds, client.progress, client.thread_progress)

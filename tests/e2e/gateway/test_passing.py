@@ -50,14 +50,14 @@ def test_a_client_cannot_choose_its_requests_id(gateway, split_graph):
     assert chosen not in gateway.post(*request, headers).json()["id"]
 
 
-@pytest.mark.parametrize("door", ["v1", "v1-stream", "generate", "generate_stream", "infer"])
-def test_a_client_that_leaves_cancels_its_request(gateway, split_graph, door):
-    stream, path = door.endswith("stream"), f"/v2/models/ensemble/{door}"
+@pytest.mark.parametrize("route", ["v1", "v1-stream", "generate", "generate_stream", "infer"])
+def test_a_client_that_leaves_cancels_its_request(gateway, split_graph, route):
+    stream, path = route.endswith("stream"), f"/v2/models/ensemble/{route}"
     body = {"text_input": COUNTING, "max_tokens": 4000, "stream": stream}
-    if door.startswith("v1"):
+    if route.startswith("v1"):
         path = "/v1/completions"
         body |= {"prompt": body.pop("text_input"), "model": split_graph.model, "ignore_eos": True}
-    elif door == "infer":
+    elif route == "infer":
         prompts = {"name": "prompts", "datatype": "BYTES", "shape": [2], "data": [COUNTING] * 2}
         length = {"name": "max_length", "datatype": "INT64", "shape": [1], "data": [4000]}
         body = {"inputs": [prompts, length]}

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from baton.errors import BatonError
 from baton.settings.resolve import resolve
 from baton.worker.model_files import frontend_files, sampling_defaults
-from baton.worker.roles.registration import check_parsers, peers_needed, runtime_config
+from baton.worker.roles.registration import check_parsers, roles_needed, runtime_config
 from tests.support.scripted_client import INFO
 
 
@@ -52,9 +52,9 @@ def test_an_unknown_parser_is_refused_with_the_known_ones():
 
 
 def test_decode_offers_to_serve_alone_only_if_it_can_prefill():
-    assert [WorkerType.Decode] in peers_needed("decode", INFO)
+    assert [WorkerType.Decode] in roles_needed("decode", INFO)
     limited = replace(INFO, prefills_whole_context=False)
-    assert peers_needed("decode", limited) == [[WorkerType.Prefill]]
+    assert roles_needed("decode", limited) == [[WorkerType.Prefill]]
 
 
 def test_the_frontend_gets_the_models_config_with_the_chosen_tokenizer(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from baton.worker.roles.profile import Profile
+from baton.worker.roles.profile import WorkerProfile
 from baton.worker.roles.rules import change_problem, endpoint_for, first_endpoint, strands_prefills
 
 
@@ -12,7 +12,7 @@ def at(component):
 def worker(role, component=None, state="ready", **card):
     endpoint = at(component or {"decode": "backend"}.get(role, role))
     card = {"role": role, "max_seq_len": 64, "serving alone": role == "decode"} | card
-    return Profile("m", endpoint, role, {}, card, state, role in ("decode", "aggregated"))
+    return WorkerProfile("m", endpoint, role, {}, card, state, role in ("decode", "aggregated"))
 
 
 @pytest.mark.parametrize(

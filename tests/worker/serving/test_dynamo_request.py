@@ -2,7 +2,7 @@ import pytest
 
 from baton.contract import Guide, Request, Sampling, Stopping
 from baton.errors import BatonError
-from baton.worker.health_check import canary
+from baton.worker.health_check import health_check_request
 from baton.worker.serving.dynamo_request import RefusedError, model_defaults, to_request
 from tests.support.scripted_client import INFO
 
@@ -111,11 +111,13 @@ def test_a_priority_hint_keeps_its_order_between_0_and_1():
 
 
 def test_a_canary_is_a_probe_whatever_its_payload():
-    request = to_request(canary({"token_ids": [7], "_HEALTH_CHECK": False}, INFO), "id", Sampling())
+    request = to_request(
+        health_check_request({"token_ids": [7], "_HEALTH_CHECK": False}, INFO), "id", Sampling()
+    )
     assert (request.probe, request.prompt, request.stopping.max_tokens) == (True, (7,), 1)
 
 
 @pytest.mark.parametrize("payload", [{"token_ids": [100]}, {"token_ids": 1}, {"routing": "x"}])
 def test_a_canary_that_cannot_be_served_is_refused_at_start(payload):
     with pytest.raises(BatonError, match="--health-check-payload"):
-        canary(payload, INFO)
+        health_check_request(payload, INFO)

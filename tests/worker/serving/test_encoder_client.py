@@ -3,8 +3,8 @@
 import asyncio
 
 from baton.contract import Image, Request
-from baton.worker.serving import encoder_client as encoders
-from baton.worker.serving.encoder_client import Encoders
+from baton.worker.serving import encoder_client
+from baton.worker.serving.encoder_client import EncoderClient
 
 REQUEST = Request("id", (1,), images=(Image(b"file", bytes(32)),))
 
@@ -28,9 +28,9 @@ class NeverFinishes:
 
 
 async def test_an_encoder_that_lives_but_never_answers_is_given_up_and_shunned(monkeypatch, caplog):
-    monkeypatch.setattr(encoders, "_ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(encoder_client, "_ANSWER_SECONDS", 0.2)
     client, fallbacks = NeverFinishes(), []
-    caller = Encoders(client, fallbacks.append)
+    caller = EncoderClient(client, fallbacks.append)
     for _ in range(2):
         assert await asyncio.wait_for(caller.ticket_for(REQUEST, "id"), 20) is None
     assert (fallbacks, client.calls) == ([1, 1], 1)

@@ -16,7 +16,7 @@ from baton.contract import (
 )
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.worker import CHANGEABLE_ROLES
-from baton.worker.health_check import canary
+from baton.worker.health_check import health_check_request
 from tests.support.handler_bench import BODY, TICKET, Bench, after_prefill
 from tests.support.scripted_client import INFO
 
@@ -143,7 +143,7 @@ async def test_an_unreadable_ticket_is_computed_here_counted_and_logged_once(par
 
 
 async def test_a_canary_takes_no_lease_on_prefill():
-    request, chunks = await Bench("prefill").begin(canary(None, INFO))
+    request, chunks = await Bench("prefill").begin(health_check_request(None, INFO))
     assert (request.phase, request.probe, request.stopping.max_tokens) == ("full", True, 1)
     chunks.cancel()
 
@@ -181,7 +181,7 @@ async def test_a_full_worker_refuses_only_new_requests_and_releases_their_ticket
         await bench.chunks(after_prefill(handoff))
     assert await bench.client.next_command() == Release(TICKET)
     begun.append(await bench.begin(after_prefill(handoff | {"origin": [2, 0]})))
-    begun.append(await bench.begin(canary(None, INFO)))
+    begun.append(await bench.begin(health_check_request(None, INFO)))
     for request, chunks in begun:
         bench.client.emit(End(request.request_id, 0, "length"))
         await chunks

@@ -9,8 +9,8 @@ from dynamo.runtime import Context
 from msgspec.structs import replace
 
 from baton.contract import End, Failure, Release, Tokens, ticket_to_text
-from baton.worker.serving.encoder_client import Encoders
-from baton.worker.serving.migration_table import Origins
+from baton.worker.serving.encoder_client import EncoderClient
+from baton.worker.serving.migration_table import MigrationTable
 from tests.support.handler_bench import BODY, TICKET, Bench, after_prefill
 from tests.support.media import RULES, data_url, file_server, plain
 from tests.support.scripted_client import INFO
@@ -74,12 +74,12 @@ async def test_a_file_too_large_to_carry_is_compared_and_a_change_voids_the_tick
 
 @pytest.mark.parametrize("role", ["prefill", "decode", "aggregated"])
 async def test_an_answer_never_goes_on_about_another_image(server, tmp_path, role):
-    origins = Origins(tmp_path / "origins")
-    await handoff_for(url := f"{server.url}/a", origins=origins)
+    migrations = MigrationTable(tmp_path / "origins")
+    await handoff_for(url := f"{server.url}/a", migrations=migrations)
     server.pages["/a"] = BLUE
     migrated = BODY | showing(url) | {"token_ids": [*BODY["token_ids"], 9]}
     with pytest.raises(InvalidArgument, match="other content"):
-        await Bench(role, origins, **SEEING).chunks(migrated, Context("one"))
+        await Bench(role, migrations, **SEEING).chunks(migrated, Context("one"))
 
 
 async def test_requests_that_are_still_fetching_fill_the_queue():
@@ -128,7 +128,7 @@ async def through(wire, encoders, data, *ending, delay=0, **more):
 
 async def test_an_image_always_goes_to_the_same_one_of_several_encoders():
     wire, fallbacks = Wire(3), []
-    encoders = Encoders(wire, fallbacks.append)
+    encoders = EncoderClient(wire, fallbacks.append)
     for data in [plain((shade, 0, 0)) for shade in range(12)] * 2:
         assert await through(wire, encoders, data, "stop", ticket=TICKET) == ticket_to_text(TICKET)
     assert wire.asked[:12] == wire.asked[12:]
@@ -137,14 +137,14 @@ async def test_an_image_always_goes_to_the_same_one_of_several_encoders():
 
 async def test_a_slow_encoder_is_waited_for(monkeypatch):
     monkeypatch.setattr("baton.worker.serving.encoder_client._SILENCE_SECONDS", 0.5)
-    monkeypatch.setattr("baton.worker.serving.handlers.SIGN_OF_LIFE_SECONDS", 0.01)
-    encoders = Encoders(wire := Wire(1), [].append)
+    monkeypatch.setattr("baton.worker.serving.handlers.KEEP_ALIVE_SECONDS", 0.01)
+    encoders = EncoderClient(wire := Wire(1), [].append)
     assert await through(wire, encoders, RED, "stop", ticket=TICKET, delay=0.7)
 
 
 async def test_a_failed_encoder_is_left_alone_but_not_one_that_refused_an_image():
     wire, fallbacks = Wire(1), []
-    encoders = Encoders(wire, fallbacks.append)
+    encoders = EncoderClient(wire, fallbacks.append)
     for kind in ("invalid_request", "engine_dead"):
         assert await through(wire, encoders, RED, "error", Failure(kind, "why")) is None
     assert await through(wire, encoders, RED) is None

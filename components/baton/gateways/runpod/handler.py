@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from baton.contract.background import Tasks
-from baton.gateways.frontend_client import Frontends
+from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
 from baton.gateways.request_filter import unpinned
 from baton.gateways.runpod.jobs import Call, read_job
@@ -26,24 +26,26 @@ _RETRY_SECONDS = 0.25
 
 class Handler:
     def __init__(
-        self, url: str, model: str, settings: RunpodSettings, death: Callable[[], str | None]
+        self, url: str, model: str, settings: RunpodSettings, fatal_error: Callable[[], str | None]
     ) -> None:
-        """`death` says why the graph will never serve again, once that is so."""
+        """`fatal_error` says why the graph will never serve again, once that is so."""
         self._url = url
         self._model = model
         self._settings = settings
-        self._death = death
+        self._fatal_error = fatal_error
         self._closing = Tasks(lambda error: logger.warning("A client did not close: %r", error))
 
     async def stream(self, job: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
         wants_tokens = self._settings.plain_reply == "tokens"
         try:
             call = read_job(job.get("input"), self._model, plain_as_tokens=wants_tokens)
-            async with Frontends([self._url]) as frontends:
+            async with FrontendClient([self._url]) as frontends:
                 # The SDK leaves this generator open if it cancels a job between two yields.
                 if task := asyncio.current_task():
                     task.add_done_callback(lambda _: self._closing.spawn(frontends.close()))
-                async with contextlib.aclosing(self._patiently(frontends, call)) as outputs:
+                async with contextlib.aclosing(
+                    self._outputs_with_retries(frontends, call)
+                ) as outputs:
                     async for output in outputs:
                         yield output
         except RefusalError as error:
@@ -55,7 +57,9 @@ class Handler:
         failures = (item for item in outputs if isinstance(item, dict) and item.get("error"))
         return next(failures, outputs)
 
-    async def _patiently(self, frontends: Frontends, call: Call) -> AsyncGenerator[Any, None]:
+    async def _outputs_with_retries(
+        self, frontends: FrontendClient, call: Call
+    ) -> AsyncGenerator[Any, None]:
         """Jobs wait out a restart. Failing each at once would empty the platform's whole queue."""
         deadline = time.monotonic() + self._settings.wait_seconds
         for attempt in itertools.count():
@@ -69,29 +73,29 @@ class Handler:
                 if error.status < 500 and error.status != 404:
                     raise
                 # A first 404 may be for a model that has come back since.
-                may_pass = error.status == 503 or (error.status == 404 and attempt == 0)
-                if not may_pass and await self._is_serving(frontends):
+                may_be_transient = error.status == 503 or (error.status == 404 and attempt == 0)
+                if not may_be_transient and await self._is_serving(frontends):
                     raise
                 if not await self._serves_again(frontends, deadline):
-                    if cause := self._death():
+                    if cause := self._fatal_error():
                         raise RefusalError(503, cause) from None
                     raise
 
-    async def _serves_again(self, frontends: Frontends, deadline: float) -> bool:
-        while time.monotonic() < deadline and not self._death():
+    async def _serves_again(self, frontends: FrontendClient, deadline: float) -> bool:
+        while time.monotonic() < deadline and not self._fatal_error():
             await asyncio.sleep(_RETRY_SECONDS)
             if await self._is_serving(frontends):
                 return True
         return False
 
-    async def _is_serving(self, frontends: Frontends) -> bool:
+    async def _is_serving(self, frontends: FrontendClient) -> bool:
         try:
             return self._model in await frontends.models()
         except RefusalError:
             return False
 
 
-async def _outputs(frontends: Frontends, call: Call) -> AsyncGenerator[Any, None]:
+async def _outputs(frontends: FrontendClient, call: Call) -> AsyncGenerator[Any, None]:
     """Each yield costs the SDK a POST. Events that arrive during one go together in the next."""
     body = None if call.body is None else msgspec.Raw(unpinned(json.dumps(call.body).encode()))
     if not call.streams:

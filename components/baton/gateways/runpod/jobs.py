@@ -51,31 +51,31 @@ def read_job(raw: object, model: str, *, plain_as_tokens: bool = False) -> Call:
     if job.openai_route or job.openai_input:
         path = job.openai_route or CHAT
         if path.startswith("/v1/models"):
-            return _routed(path, None, model)
+            return _route_call(path, None, model)
         if not job.openai_input:
             raise RefusalError(400, f"{path} needs a request in `openai_input`")
-        return _routed(path, job.openai_input, model)
+        return _route_call(path, job.openai_input, model)
     if job.route:
         method = (job.method or ("POST" if job.body else "GET")).upper()
         if method not in ("GET", "POST"):
             raise RefusalError(405, f"`method` must be GET or POST, not {job.method!r}")
-        return _routed(job.route, (job.body or {}) if method == "POST" else None, model)
+        return _route_call(job.route, (job.body or {}) if method == "POST" else None, model)
     if job.messages is None and job.prompt is None:
         near = "".join(suggestion(key, _FORMS, cutoff=0.8) for key in raw if key not in _FORMS)
         raise RefusalError(400, f"the job's input needs one of {', '.join(_FORMS)}{near}")
     known = (*_Input.__struct_fields__, *_GROUPING)
     body = {name: value for name, value in raw.items() if name not in known}
     body |= job.sampling_params or {}
-    return _plain(job, body | {"model": body.get("model") or model}, plain_as_tokens)
+    return _prompt_call(job, body | {"model": body.get("model") or model}, plain_as_tokens)
 
 
-def _routed(path: str, body: _Body | None, model: str) -> Call:
+def _route_call(path: str, body: _Body | None, model: str) -> Call:
     if not (is_under_v1(path) or path == "/health"):
         raise RefusalError(404, f"a job may call /health or a route under /v1/, not {path!r}")
     return Call(path, None if body is None else body | {"model": body.get("model") or model})
 
 
-def _plain(job: _Input, body: _Body, as_tokens: bool) -> Call:
+def _prompt_call(job: _Input, body: _Body, as_tokens: bool) -> Call:
     body = {name: value for name, value in body.items() if value is not None}
     if job.stream is not None:
         body["stream"] = job.stream

@@ -15,7 +15,7 @@ from typing import Any
 from baton.concurrency import is_done_within
 from baton.contract.background import Tasks
 from baton.errors import BatonError
-from baton.gateways.frontend_client import Frontends
+from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
 from baton.gateways.runpod.fitness import check_fitness
 from baton.gateways.runpod.handler import Handler
@@ -65,10 +65,10 @@ def _run() -> None:
                 }
             )
     except SystemExit:
-        if deployment.death is None:
+        if deployment.fatal_error is None:
             raise
-    if deployment.death is not None:
-        raise BatonError(deployment.death)
+    if deployment.fatal_error is not None:
+        raise BatonError(deployment.fatal_error)
 
 
 def _import_sdk() -> Any:
@@ -104,7 +104,7 @@ def _needs_whole_replies(flags: argparse.Namespace) -> bool:
 
 class _Deployment:
     def __init__(self, settings: RunpodSettings, model: str) -> None:
-        self.death: str | None = None
+        self.fatal_error: str | None = None
         self._settings = settings
         self._model = model
 
@@ -116,18 +116,18 @@ class _Deployment:
             name, model=self._model, state_dir=chosen.path if chosen else None, log=_show
         ) as graph:
             handler = Handler(
-                graph.url, await _served_model(graph), self._settings, lambda: self.death
+                graph.url, await _served_model(graph), self._settings, lambda: self.fatal_error
             )
             watching = Tasks(stop_on_failure("watching the graph"))
-            watching.spawn(self._end_with(graph))
+            watching.spawn(self._exit_on_failure(graph))
             try:
                 yield handler
             finally:
                 watching.cancel()
 
-    async def _end_with(self, graph: RunningGraph) -> None:
+    async def _exit_on_failure(self, graph: RunningGraph) -> None:
         """The platform replaces a worker that ends. One that stayed would fail every job."""
-        self.death = await _wait_for_failure(graph)
+        self.fatal_error = await _wait_for_failure(graph)
         main_thread = threading.main_thread().ident or 0
         signal.pthread_kill(main_thread, signal.SIGTERM)  # the SDK then takes no more jobs
         await asyncio.sleep(_LAST_REPORTS_SECONDS)
@@ -138,7 +138,7 @@ async def _wait_for_failure(graph: RunningGraph) -> str:
     """Return why the graph will never serve again. `baton up` may outlive its workers."""
     exited = asyncio.ensure_future(graph.process.cause())
     try:
-        async with Frontends([graph.url]) as frontends:
+        async with FrontendClient([graph.url]) as frontends:
             while not await is_done_within(exited, _POLL_SECONDS):
                 members = await asyncio.to_thread(processes, graph.state_dir)
                 workers = [member for member in members if member.is_worker]
@@ -156,7 +156,7 @@ async def _wait_for_failure(graph: RunningGraph) -> str:
 
 async def _served_model(graph: RunningGraph) -> str:
     with contextlib.suppress(RefusalError):
-        async with Frontends([graph.url]) as frontends:
+        async with FrontendClient([graph.url]) as frontends:
             if models := await frontends.models():
                 return models[0]
     raise BatonError("the graph started, but its frontend lists no model")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from baton.concurrency import map_concurrently
-from baton.gateways.frontend_client import Frontends
+from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
 from baton.runtime.route_check import ROUTE_CHECK
 
@@ -19,7 +19,7 @@ _UNRELATED = ("a", "the")  # the tokens that these share are the tokenizer's pre
 
 
 class BadWords:
-    def __init__(self, frontends: Frontends) -> None:
+    def __init__(self, frontends: FrontendClient) -> None:
         self._frontends = frontends
         self._known: dict[tuple[str, str], list[int]] = {}
         self._cleared_at = 0.0

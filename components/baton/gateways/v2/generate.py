@@ -6,20 +6,20 @@ import msgspec
 from aiohttp import web
 
 from baton.gateways.bodies import Stream, json_reply
-from baton.gateways.frontend_client import Frontends
+from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
 from baton.gateways.v2.bad_words import BadWords
 from baton.gateways.v2.generate_inputs import Inputs, completion_request, parse_inputs
-from baton.gateways.v2.generate_outputs import Replies
+from baton.gateways.v2.generate_outputs import ReplyBuilder
 
 _COMPLETIONS = "/v1/completions"
 _STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
 
 
-class Generator:
+class GenerateRoutes:
     """`name` is what the client called the model, and `model` is the frontend's name for it."""
 
-    def __init__(self, frontends: Frontends) -> None:
+    def __init__(self, frontends: FrontendClient) -> None:
         self._frontends = frontends
         self._bad_words = BadWords(frontends)
 
@@ -28,13 +28,13 @@ class Generator:
         if inputs.stream:
             raise RefusalError(400, "/generate gives one reply; for a stream use /generate_stream")
         answer = await self._frontends.call(_COMPLETIONS, await self._request(inputs, model))
-        return json_reply(Replies(inputs, name).reply(answer))
+        return json_reply(ReplyBuilder(inputs, name).reply(answer))
 
     async def generate_stream(
         self, request: web.Request, body: bytes, name: str, model: str
     ) -> web.StreamResponse:
         inputs = parse_inputs(body)
-        fields, replies = await self._request(inputs, model), Replies(inputs, name)
+        fields, replies = await self._request(inputs, model), ReplyBuilder(inputs, name)
         if not inputs.stream:
             answer = await self._frontends.call(_COMPLETIONS, fields)
             return web.Response(body=_event(replies.reply(answer)), headers=_STREAM_HEADERS)

@@ -83,11 +83,11 @@ def parse_inputs(body: bytes) -> Inputs:
         raise RefusalError(400, f"the body has more than {_MAX_FIELDS} fields")
     given: dict[str, Any] = {}
     for key, value in (*top.items(), *parameters.items()):
-        name = _usual_name(key)
+        name = _canonical_name(key)
         if name not in Inputs.__struct_fields__:
-            _check_harmless(key, value)
+            _check_unknown_input(key, value)
             continue
-        value = _plain(name, value)
+        value = _unwrapped(name, value)
         if given.setdefault(name, value) != value:
             raise RefusalError(400, f"{name!r} is given twice, with different values")
     try:
@@ -125,12 +125,12 @@ def completion_request(inputs: Inputs, model: str) -> dict[str, Any]:
     return request
 
 
-def _usual_name(key: str) -> str:
+def _canonical_name(key: str) -> str:
     name = key if key in _OTHER_NAMES else key.removeprefix(_LLM_API_PREFIX)
     return _OTHER_NAMES.get(name, name)
 
 
-def _plain(name: str, value: Any) -> Any:
+def _unwrapped(name: str, value: Any) -> Any:
     """Any input may be a scalar or a flat list. The word "" means none."""
     values = value if isinstance(value, list) else [value]
     if name in _WORD_LISTS:
@@ -140,7 +140,7 @@ def _plain(name: str, value: Any) -> Any:
     return values[0]
 
 
-def _check_harmless(key: str, value: Any) -> None:
+def _check_unknown_input(key: str, value: Any) -> None:
     is_empty = value is False or value in ("", [], [""], [False])
     is_off = is_empty or (key in _OFF_AT_ZERO and value == 0)
     # The LLM API model's bare `stop` cancels another request.

@@ -7,7 +7,7 @@ from baton.gateways.v2.generate_inputs import Inputs
 from baton.gateways.v2.models import VERSION
 
 
-class Replies:
+class ReplyBuilder:
     """Writes the replies to one request: one for a whole answer, or one for each chunk."""
 
     def __init__(self, inputs: Inputs, name: str) -> None:

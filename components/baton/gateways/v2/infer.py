@@ -7,7 +7,7 @@ from aiohttp import web
 
 from baton.concurrency import map_concurrently
 from baton.gateways.bodies import json_reply
-from baton.gateways.frontend_client import Frontends
+from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
 from baton.gateways.v2.metadata import INPUTS, MAX_PROMPTS, OUTPUT
 from baton.gateways.v2.models import VERSION
@@ -19,7 +19,7 @@ _ACCEPTED = {"BYTES": ("BYTES",), "INT64": ("INT", "UINT"), "FP32": ("FP",)}  # 
 
 
 async def infer(
-    frontends: Frontends, request: web.Request, body: bytes, name: str, model: str
+    frontends: FrontendClient, request: web.Request, body: bytes, name: str, model: str
 ) -> web.Response:
     header, tensors = parse_request(body, request.headers.get(HEADER_LENGTH), MAX_PROMPTS)
     is_binary = _wants_binary(header)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from baton.gateways.frontend_client import Frontends
+from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
 
 VERSION = "1"
@@ -10,8 +10,8 @@ _TRITON_NAMES = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm")
 _LISTING_SECONDS = 5
 
 
-class Models:
-    def __init__(self, frontends: Frontends) -> None:
+class ModelNames:
+    def __init__(self, frontends: FrontendClient) -> None:
         self._frontends = frontends
         self._served: list[str] = []
 

@@ -5,13 +5,13 @@ import re
 from aiohttp import web
 
 from baton.gateways.bodies import content_coding, json_reply, read_body
-from baton.gateways.frontend_client import Frontends
+from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings
 from baton.gateways.v2 import metadata
-from baton.gateways.v2.generate import Generator
+from baton.gateways.v2.generate import GenerateRoutes
 from baton.gateways.v2.infer import infer
-from baton.gateways.v2.models import VERSION, Models
+from baton.gateways.v2.models import VERSION, ModelNames
 
 # A served model's name may hold slashes, which clients do not escape.
 _MODEL_PATH = re.compile(
@@ -23,11 +23,13 @@ _POSTED = ("generate", "generate_stream", "infer")
 
 
 class V2Routes:
-    def __init__(self, settings: GatewaySettings, frontends: Frontends, models: Models) -> None:
+    def __init__(
+        self, settings: GatewaySettings, frontends: FrontendClient, models: ModelNames
+    ) -> None:
         self._limit = settings.max_body_bytes
         self._frontends = frontends
         self._models = models
-        self._generator = Generator(frontends)
+        self._generator = GenerateRoutes(frontends)
 
     def routes(self) -> list[web.RouteDef]:
         return [

@@ -107,13 +107,15 @@ class _LoadCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         load, dropped = self._client.load, self._client.dropped_frames
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        yield self._split(gauge, "baton_role", "The role of the moment.", "role", self.roles)
-        yield self._split(gauge, "baton_kv_blocks", "Blocks of the KV pool.", "state", load.blocks)
-        yield self._split(gauge, "baton_requests", "Open requests.", "state", load.requests)
-        yield self._split(
+        yield self._by_label(gauge, "baton_role", "The role of the moment.", "role", self.roles)
+        yield self._by_label(
+            gauge, "baton_kv_blocks", "Blocks of the KV pool.", "state", load.blocks
+        )
+        yield self._by_label(gauge, "baton_requests", "Open requests.", "state", load.requests)
+        yield self._by_label(
             counter, "baton_prompt_tokens", "Prompt tokens served.", "source", load.prompt_tokens
         )
-        yield self._split(
+        yield self._by_label(
             counter,
             "baton_dropped_frames",
             "Engine output that no request was waiting for.",
@@ -121,17 +123,17 @@ class _LoadCollector(Collector):
             {"duplicate": dropped["duplicate"], "late": dropped["late"]},
         )
         if load.images:
-            yield self._split(counter, "baton_images", "Images served.", "source", load.images)
-        yield self._total("baton_generated_tokens", "Tokens generated.", load.generated_tokens)
+            yield self._by_label(counter, "baton_images", "Images served.", "source", load.images)
+        yield self._counter("baton_generated_tokens", "Tokens generated.", load.generated_tokens)
         for key, value in load.totals.items():
-            yield self._total(*_TOTALS[key], value + self.own_totals[key])
+            yield self._counter(*_TOTALS[key], value + self.own_totals[key])
 
-    def _total(self, name: str, description: str, value: int) -> Metric:
+    def _counter(self, name: str, description: str, value: int) -> Metric:
         family = CounterMetricFamily(name, description, labels=["model"])
         family.add_metric([self._model], value)
         return family
 
-    def _split(
+    def _by_label(
         self,
         kind: type[GaugeMetricFamily | CounterMetricFamily],
         name: str,

@@ -1,4 +1,4 @@
-"""How the workers of one model compare settings and agree on role changes, on any hosts."""
+"""How the workers of one model compare settings and agree on role changes, across hosts."""
 
 import asyncio
 import contextlib
@@ -14,26 +14,27 @@ from dynamo.runtime import Client, Context, DistributedRuntime
 from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.runtime.members import Membership
-from baton.worker.roles.profile import Profile, differences
+from baton.worker.roles.profile import WorkerProfile, differences
 from baton.worker.roles.rules import first_endpoint
 
 logger = logging.getLogger(__name__)
 
 _DISCOVERY_SECONDS = 0.2
 _ANSWER_SECONDS = 2
-_TURN_SECONDS = 30
-ASIDE_SECONDS = 30
+_CONNECT_SECONDS = 30
+_LOCK_SECONDS = 30
+PAUSE_SECONDS = 30
 
 # Within this block a prefill worker is deregistered and has no open request.
-StepAside = Callable[[], contextlib.AbstractAsyncContextManager[None]]
+PausePrefill = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
 
-class Peers:
+class RoleCoordinator:
     _client: Client
-    step_aside: StepAside = contextlib.nullcontext
+    pause_own_prefill: PausePrefill = contextlib.nullcontext
 
     def __init__(
-        self, runtime: DistributedRuntime, own: Profile, membership: Membership, tasks: Tasks
+        self, runtime: DistributedRuntime, own: WorkerProfile, membership: Membership, tasks: Tasks
     ) -> None:
         self.own = own
         self.stopping_until = 0.0  # on the monotonic clock; until then no worker relies on this one
@@ -48,7 +49,7 @@ class Peers:
         state = self._membership.state
         return "stopping" if state == "ready" and time.monotonic() < self.stopping_until else state
 
-    async def meet(self, *, may_move: bool) -> None:
+    async def join(self, *, may_move: bool) -> None:
         """Raise if Dynamo would leave this worker without traffic; warn if handoffs will fail.
 
         With `may_move`, `own` may have another endpoint afterwards.
@@ -56,7 +57,7 @@ class Peers:
         # Served first: of two workers that start together, at least one then sees the other.
         self._tasks.spawn(self._endpoint.serve_endpoint(self._answer))
         try:
-            self._client = await asyncio.wait_for(self._endpoint.client(), _TURN_SECONDS)
+            self._client = await asyncio.wait_for(self._endpoint.client(), _CONNECT_SECONDS)
         except Exception as error:  # Dynamo raises no narrower type
             raise BatonError(
                 f"cannot open Dynamo's request plane: {str(error) or 'timed out'}"
@@ -66,57 +67,63 @@ class Peers:
                 while self._own_id not in self._client.instance_ids():
                     await asyncio.sleep(0.01)
         await asyncio.sleep(_DISCOVERY_SECONDS)
-        peers = await self._ask_all()
+        others = await self._ask_all()
         if may_move:
-            endpoint = first_endpoint(self.own, list(peers.values()))
+            endpoint = first_endpoint(self.own, list(others.values()))
             self.own = msgspec.structs.replace(self.own, endpoint=endpoint)
-        for peer_id, peer in peers.items():
-            _compare(self.own, peer, peer_id)
+        for worker_id, other in others.items():
+            _compare(self.own, other, worker_id)
 
     @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[list[Profile]]:
+    async def change_lock(self) -> AsyncIterator[list[WorkerProfile]]:
         """Yield the other workers, none of which changes its role until the block ends.
 
         A worker sets `changing` before it reads the others' flags, so no two hold the lock at once.
         """
         try:
-            yield await self._wait_for_turn()
+            yield await self._acquire_change_lock()
         finally:
             self._changing = False
 
-    async def _wait_for_turn(self) -> list[Profile]:
+    async def _acquire_change_lock(self) -> list[WorkerProfile]:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_TURN_SECONDS):
+            async with asyncio.timeout(_LOCK_SECONDS):
                 while True:
                     self._changing = True
-                    peers = await self._ask_all()
-                    rivals = [peer_id for peer_id, peer in peers.items() if peer.changing]
-                    if not rivals:
-                        return list(peers.values())
-                    self._changing = self._own_id < min(rivals)  # the lowest id goes first
+                    others = await self._ask_all()
+                    contenders = [
+                        worker_id for worker_id, other in others.items() if other.changing
+                    ]
+                    if not contenders:
+                        return list(others.values())
+                    self._changing = self._own_id < min(contenders)  # the lowest id goes first
                     await asyncio.sleep(random.uniform(0.01, 0.05))
-        raise BatonError(f"other workers have been changing their roles for {_TURN_SECONDS} s")
+        raise BatonError(f"other workers have been changing their roles for {_LOCK_SECONDS} s")
 
     @contextlib.asynccontextmanager
-    async def prefill_aside(self) -> AsyncIterator[None]:
+    async def pause_all_prefill(self) -> AsyncIterator[None]:
         """Within this block no request is at a prefill worker, this one included."""
-        peers = await self._ask_all()
-        asked = {peer_id: Context() for peer_id, peer in peers.items() if peer.role == "prefill"}
+        others = await self._ask_all()
+        asked = {
+            worker_id: Context() for worker_id, other in others.items() if other.role == "prefill"
+        }
 
-        async def ask(peer_id: int) -> None:
+        async def ask(worker_id: int) -> None:
             with contextlib.suppress(Exception):  # a dead worker has no open request either
-                async with asyncio.timeout(ASIDE_SECONDS + _ANSWER_SECONDS):
-                    body, context = {"step_aside": True}, asked[peer_id]
-                    answers = await self._client.direct(body, peer_id, False, context)
+                async with asyncio.timeout(PAUSE_SECONDS + _ANSWER_SECONDS):
+                    body, context = {"step_aside": True}, asked[worker_id]
+                    answers = await self._client.direct(body, worker_id, False, context)
                     streams.append(answers)
                     if failure := (await anext(answers)).get("failure"):
-                        failures.append(f"the worker {peer_id}: {failure}")
+                        failures.append(f"the worker {worker_id}: {failure}")
 
         failures: list[str] = []
         streams: list[object] = []  # a worker stays paused while its stream is open
         try:
             async with contextlib.AsyncExitStack() as stack:
-                await asyncio.gather(stack.enter_async_context(self.step_aside()), *map(ask, asked))
+                await asyncio.gather(
+                    stack.enter_async_context(self.pause_own_prefill()), *map(ask, asked)
+                )
                 if failures:
                     raise BatonError(failures[0])
                 yield
@@ -124,13 +131,13 @@ class Peers:
             for context in asked.values():
                 context.stop_generating()
 
-    async def _stay_aside(self, context: Context, answers: asyncio.Queue[dict[str, str]]) -> None:
+    async def _stay_paused(self, context: Context, answers: asyncio.Queue[dict[str, str]]) -> None:
         """A failure is the caller's to report: it is no reason for this worker to end."""
         try:
-            async with self.step_aside():
+            async with self.pause_own_prefill():
                 answers.put_nowait({})
                 with contextlib.suppress(TimeoutError):  # the caller may freeze
-                    await asyncio.wait_for(context.async_killed_or_stopped(), 2 * ASIDE_SECONDS)
+                    await asyncio.wait_for(context.async_killed_or_stopped(), 2 * PAUSE_SECONDS)
         except Exception as error:  # Dynamo raises no narrower type
             logger.warning("Cannot step aside for a change of role: %s", error)
             answers.put_nowait({"failure": str(error) or repr(error)})
@@ -139,45 +146,47 @@ class Peers:
         if body.get("step_aside"):
             answers: asyncio.Queue[dict[str, str]] = asyncio.Queue()
             # A task, since Dynamo abandons the generator of a caller that left.
-            staying = self._tasks.spawn(self._stay_aside(context, answers))
+            paused = self._tasks.spawn(self._stay_paused(context, answers))
             yield await answers.get()
-            await asyncio.shield(staying)
+            await asyncio.shield(paused)
             return
         profile = msgspec.structs.replace(self.own, state=self.state, changing=self._changing)
         yield msgspec.to_builtins(profile)
 
-    async def _ask_all(self) -> dict[int, Profile]:
+    async def _ask_all(self) -> dict[int, WorkerProfile]:
         """The other workers of this model that answer and are not draining."""
-        peer_ids = [peer_id for peer_id in self._client.instance_ids() if peer_id != self._own_id]
-        peers = await asyncio.gather(*map(self._ask, peer_ids))
+        worker_ids = [
+            worker_id for worker_id in self._client.instance_ids() if worker_id != self._own_id
+        ]
+        others = await asyncio.gather(*map(self._ask, worker_ids))
         return {
-            peer_id: peer
-            for peer_id, peer in zip(peer_ids, peers, strict=True)
-            if peer and peer.model_name == self.own.model_name and peer.state != "draining"
+            worker_id: other
+            for worker_id, other in zip(worker_ids, others, strict=True)
+            if other and other.model_name == self.own.model_name and other.state != "draining"
         }
 
-    async def _ask(self, peer_id: int) -> Profile | None:
+    async def _ask(self, worker_id: int) -> WorkerProfile | None:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                answers = await self._client.direct({}, peer_id, annotated=False)
-                return msgspec.convert(await anext(answers), Profile)
+                answers = await self._client.direct({}, worker_id, annotated=False)
+                return msgspec.convert(await anext(answers), WorkerProfile)
         except Exception as error:  # Dynamo raises no narrower type; the worker may have died
-            logger.debug("Worker %d did not describe itself: %r", peer_id, error)
+            logger.debug("Worker %d did not describe itself: %r", worker_id, error)
             return None
 
 
-def _compare(own: Profile, peer: Profile, peer_id: int) -> None:
-    name = f"the {peer.role} worker {peer_id}"
-    if peer.endpoint == own.endpoint and (found := differences(own.card, peer.card)):
+def _compare(own: WorkerProfile, other: WorkerProfile, worker_id: int) -> None:
+    name = f"the {other.role} worker {worker_id}"
+    if other.endpoint == own.endpoint and (found := differences(own.card, other.card)):
         raise BatonError(
             f"Dynamo would send this worker no traffic, as it differs from {name} on "
             f"{own.endpoint}: {found}. Make them equal, or give this one another --namespace"
         )
-    if found := differences(own.handoff, peer.handoff):
+    if found := differences(own.handoff, other.handoff):
         logger.warning(
             "This worker differs from %s: %s. No %s will move between them, and their "
             "answers may differ.",
             name,
             found,
-            "embeddings" if "encode" in (own.role, peer.role) else "KV cache",
+            "embeddings" if "encode" in (own.role, other.role) else "KV cache",
         )

@@ -16,18 +16,18 @@ from baton.runtime.listing import Listing
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role, WorkerSettings
 from baton.worker.metrics.publishers import CachePublisher, ForwardPassPublisher, LoadPublisher
-from baton.worker.roles.registration import deregister, register
+from baton.worker.roles.registration import deregister_endpoint, register_model_card
 from baton.worker.serving.handlers import Handler
 
 logger = logging.getLogger(__name__)
 
-_HOP_SECONDS = 0.05  # for a frontend to take a prefill worker's answer to a decode worker
-_LULL_SECONDS = 0.4
+_HANDOFF_SECONDS = 0.05  # for a frontend to take a prefill worker's answer to a decode worker
+_QUIET_SECONDS = 0.4
 _LOADING_SECONDS = 10
 _DISCOVERY_SECONDS = 60
 
 
-class Posts:
+class RoleEndpoints:
     """A deregistered endpoint goes on answering, for the requests that were already sent to it."""
 
     def __init__(
@@ -49,8 +49,8 @@ class Posts:
         self._listing = listing
         self._tasks = tasks
         self._endpoints: dict[str, Endpoint] = {}
-        self._listed: set[str] = set()
-        self._held: set[str] = set()  # those for which `take` has succeeded
+        self._registered: set[str] = set()
+        self._active: set[str] = set()  # those for which `register` has succeeded
         self._servers: dict[str, asyncio.Future[Exception | None]] = {}
         has_cache = settings.disaggregation_mode != "encode"
         self._cache = CachePublisher(client) if has_cache and settings.publish_kv_events else None
@@ -59,31 +59,31 @@ class Posts:
         has_steps = client.info.reports_step_load and settings.publishes_forward_passes
         self._steps = ForwardPassPublisher(client) if has_steps else None
 
-    async def take(self, worker: ResolvedWorker) -> None:
+    async def register(self, worker: ResolvedWorker) -> None:
         """Make the worker routable in its role. A failure undoes what was registered so far."""
         name = worker.endpoint
-        if name in self._listed:
+        if name in self._registered:
             return
         try:
-            async with _in_time():
-                await self._take(worker)
+            async with _discovery_timeout():
+                await self._register(worker)
             await self._listing.repair()  # so that it watches the new entries too
             if self._servers[name].done() and (failure := self._servers[name].result()):
                 raise failure
         except Exception as error:  # Dynamo raises no narrower type
             with contextlib.suppress(Exception):
-                await self.leave(name)
+                await self.deregister(name)
             raise BatonError(f"it cannot register as {worker.role}: {error}") from None
-        self._held.add(name)
+        self._active.add(name)
 
-    async def _take(self, worker: ResolvedWorker) -> None:
+    async def _register(self, worker: ResolvedWorker) -> None:
         """The model is registered last, since requests follow it at once."""
         name = worker.endpoint
         is_served = name in self._servers and not self._servers[name].done()
         if not is_served:  # Dynamo cannot serve an `Endpoint` again that has failed
             self._endpoints[name] = self._runtime.endpoint(name)
         endpoint = self._endpoints[name]
-        self._listed.add(name)
+        self._registered.add(name)
         if self._cache is not None:
             self._cache.start(endpoint)
         if self._load is not None:
@@ -97,48 +97,48 @@ class Posts:
             self._servers[name] = self._tasks.spawn(self._serve(name))
             self.serving.append(self._servers[name])
         if worker.role != "encode":  # only other workers call an encoder
-            await register(endpoint, worker, self._info, self._model_files)
+            await register_model_card(endpoint, worker, self._info, self._model_files)
 
     async def _serve(self, name: str) -> Exception | None:
-        """A failure ends the worker if the endpoint is active. Otherwise `take` reports it."""
+        """A failure ends the worker if the endpoint is active. Otherwise `register` reports it."""
         try:
             await self._endpoints[name].serve_endpoint(self._handlers[self.roles[name]].generate)
         except Exception as error:  # Dynamo raises no narrower type
-            if name in self._held:
+            if name in self._active:
                 raise
             logger.warning("Cannot serve dyn://%s: %s", name, error)
             return error
         return None
 
-    async def leave(self, name: str) -> None:
-        if name not in self._listed:
+    async def deregister(self, name: str) -> None:
+        if name not in self._registered:
             return
         endpoint = self._endpoints[name]
-        self._held.discard(name)
-        async with self._listing.withdrawing(name), _in_time():
+        self._active.discard(name)
+        async with self._listing.withdrawing(name), _discovery_timeout():
             try:
-                await deregister(endpoint, self.roles[name])
-            finally:  # so that a later `take` starts afresh
-                self._listed.discard(name)
+                await deregister_endpoint(endpoint, self.roles[name])
+            finally:  # so that a later `register` starts afresh
+                self._registered.discard(name)
                 for publisher in (self._cache, self._load, self._steps):
                     if publisher is not None:
                         publisher.stop(endpoint)
 
-    async def leave_all(self) -> None:
-        await asyncio.gather(*map(self.leave, list(self._listed)))
+    async def deregister_all(self) -> None:
+        await asyncio.gather(*map(self.deregister, list(self._registered)))
 
     async def wait_until_idle(self, role: Role, seconds: float) -> None:
         """Wait until this role's requests stream or have been handed over, or the time is up."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._handlers[role].preparing:
+                while self._handlers[role].num_starting:
                     await asyncio.sleep(0.01)
-        await asyncio.sleep(_HOP_SECONDS)
+        await asyncio.sleep(_HANDOFF_SECONDS)
 
     async def wait_for_traffic(self, old: Role, new: Role, since: float) -> None:
         """Wait until a request has come for the new role, or the old one has gone quiet."""
         while self._handlers[new].last_arrival < since:
-            quiet_at = self._handlers[old].last_arrival + _LULL_SECONDS
+            quiet_at = self._handlers[old].last_arrival + _QUIET_SECONDS
             if time.monotonic() > min(quiet_at, since + _LOADING_SECONDS):
                 return
             await asyncio.sleep(0.01)
@@ -150,7 +150,7 @@ class Posts:
 
 
 @contextlib.asynccontextmanager
-async def _in_time() -> AsyncIterator[None]:
+async def _discovery_timeout() -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(_DISCOVERY_SECONDS):
             yield

@@ -14,9 +14,9 @@ from baton.errors import BatonError
 from baton.runtime.listing import Listing
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import CHANGEABLE_ROLES, Role
-from baton.worker.roles.coordinator import ASIDE_SECONDS, Peers
-from baton.worker.roles.endpoints import Posts
-from baton.worker.roles.profile import Profile
+from baton.worker.roles.coordinator import PAUSE_SECONDS, RoleCoordinator
+from baton.worker.roles.endpoints import RoleEndpoints
+from baton.worker.roles.profile import WorkerProfile
 from baton.worker.roles.rules import change_problem, endpoint_for, stop_problem, strands_prefills
 
 logger = logging.getLogger(__name__)
@@ -26,30 +26,30 @@ _RETRY_SECONDS = 1
 _STOPPING_SECONDS = 120  # in case the supervisor that announced a stop never sends the signal
 
 
-class Roles:
+class RoleManager:
     def __init__(
         self,
         worker: ResolvedWorker,
         info: EngineInfo,
-        posts: Posts,
-        peers: Peers,
-        profile_of: Callable[[ResolvedWorker], Profile],
+        endpoints: RoleEndpoints,
+        coordinator: RoleCoordinator,
+        profile_of: Callable[[ResolvedWorker], WorkerProfile],
         announce: Callable[[Role], None],
         listing: Listing,
         tasks: Tasks,
     ) -> None:
         self._worker = worker
         self._refusals = info.role_refusals
-        self._posts = posts
-        self._peers = peers
+        self._endpoints = endpoints
+        self._coordinator = coordinator
         self._profile_of = profile_of
         self._announce = announce
         self._listing = listing
         self._tasks = tasks
-        self._one_at_a_time = asyncio.Lock()
-        self._moving = asyncio.Lock()
-        self._is_leaving = False
-        peers.step_aside = self._step_aside
+        self._call_lock = asyncio.Lock()
+        self._registration_lock = asyncio.Lock()
+        self._is_draining = False
+        coordinator.pause_own_prefill = self._pause_prefill
 
     async def change(self, arguments: dict[str, Any]) -> dict[str, str]:
         role = arguments.get("role")
@@ -59,13 +59,13 @@ class Roles:
             raise BatonError("an encode worker has not loaded the language model")
         if reason := self._refusals.get(role):
             raise BatonError(reason)
-        async with self._one_at_a_time:
+        async with self._call_lock:
             previous = self._worker.role
             if role != previous:
-                if (state := self._peers.state) != "ready":
+                if (state := self._coordinator.state) != "ready":
                     raise BatonError(f"the worker is {state}")
-                async with self._peers.turn() as peers:
-                    await self._move(self._planned(role, peers), peers)
+                async with self._coordinator.change_lock() as others:
+                    await self._switch(self._with_role(role, others), others)
         return {"previous": previous, "role": role}
 
     async def prepare_stop(self, arguments: dict[str, Any]) -> dict[str, str | None]:
@@ -73,93 +73,93 @@ class Roles:
 
         It takes the same lock as a change of role, so the two cannot both pass their checks.
         """
-        async with self._one_at_a_time:
-            self._peers.stopping_until = 0
+        async with self._call_lock:
+            self._coordinator.stopping_until = 0
             if arguments.get("cancel"):
                 return {"problem": None}
             try:
-                async with self._peers.turn() as peers:
-                    problem = stop_problem(self._peers.own, peers)
+                async with self._coordinator.change_lock() as others:
+                    problem = stop_problem(self._coordinator.own, others)
                     if problem is None:
-                        self._peers.stopping_until = time.monotonic() + _STOPPING_SECONDS
+                        self._coordinator.stopping_until = time.monotonic() + _STOPPING_SECONDS
             except BatonError as error:
                 problem = str(error)
         return {"problem": problem}
 
-    async def leave(self) -> None:
+    async def deregister_all(self) -> None:
         """Deregister every endpoint permanently, even if a role change is under way."""
-        self._is_leaving = True
-        async with self._moving:
-            await self._posts.leave_all()
+        self._is_draining = True
+        async with self._registration_lock:
+            await self._endpoints.deregister_all()
 
-    def _planned(self, role: Role, peers: list[Profile]) -> ResolvedWorker:
-        endpoint = endpoint_for(role, self._posts.roles, peers)
+    def _with_role(self, role: Role, others: list[WorkerProfile]) -> ResolvedWorker:
+        endpoint = endpoint_for(role, self._endpoints.roles, others)
         new = dataclasses.replace(self._worker, role=role, endpoint=endpoint)
-        if problem := change_problem(self._peers.own, self._profile_of(new), peers):
+        if problem := change_problem(self._coordinator.own, self._profile_of(new), others):
             raise BatonError(problem)
         return new
 
-    async def _move(self, new: ResolvedWorker, peers: list[Profile]) -> None:
+    async def _switch(self, new: ResolvedWorker, others: list[WorkerProfile]) -> None:
         old, began = self._worker, time.monotonic()
-        async with self._moving:
-            if self._is_leaving:
+        async with self._registration_lock:
+            if self._is_draining:
                 raise BatonError("the worker is draining")
-            await self._posts.take(new)
-            self._become(new)
+            await self._endpoints.register(new)
+            self._set_role(new)
         async with contextlib.AsyncExitStack() as stack:
             await asyncio.sleep(_OVERLAP_SECONDS)
-            if not any(peer.answers for peer in peers):
+            if not any(other.answers for other in others):
                 # A frontend loads the tokenizer for a role's first worker, which may take longer.
-                await self._posts.wait_for_traffic(old.role, new.role, began)
-            if strands_prefills(old.role, new.role, peers):
+                await self._endpoints.wait_for_traffic(old.role, new.role, began)
+            if strands_prefills(old.role, new.role, others):
                 try:
-                    await stack.enter_async_context(self._peers.prefill_aside())
+                    await stack.enter_async_context(self._coordinator.pause_all_prefill())
                 except Exception as error:  # Dynamo raises no narrower type
-                    await self._move_back(old, new)
+                    await self._switch_back(old, new)
                     raise BatonError(f"a prefill worker cannot step aside: {error}") from None
-            async with self._moving:
-                await self._posts.leave(old.endpoint)
+            async with self._registration_lock:
+                await self._endpoints.deregister(old.endpoint)
         logger.info("Changed role from %s to %s, at dyn://%s", old.role, new.role, new.endpoint)
 
-    async def _move_back(self, old: ResolvedWorker, new: ResolvedWorker) -> None:
-        async with self._moving:
-            self._become(old)
+    async def _switch_back(self, old: ResolvedWorker, new: ResolvedWorker) -> None:
+        async with self._registration_lock:
+            self._set_role(old)
             with contextlib.suppress(Exception):  # the first failure is the one to report
-                await self._posts.leave(new.endpoint)
+                await self._endpoints.deregister(new.endpoint)
 
-    def _become(self, worker: ResolvedWorker) -> None:
-        self._worker, self._peers.own = worker, self._profile_of(worker)
+    def _set_role(self, worker: ResolvedWorker) -> None:
+        self._worker, self._coordinator.own = worker, self._profile_of(worker)
         self._announce(worker.role)
 
     @contextlib.asynccontextmanager
-    async def _step_aside(self) -> AsyncIterator[None]:
+    async def _pause_prefill(self) -> AsyncIterator[None]:
         """Dynamo fails a request whose prefill ends after the last decode worker has left."""
         worker = self._worker
         if worker.role != "prefill":
             yield
             return
         try:
-            async with self._moving:
-                await self._posts.leave(worker.endpoint)
-            await self._posts.wait_until_idle("prefill", ASIDE_SECONDS)
+            async with self._registration_lock:
+                await self._endpoints.deregister(worker.endpoint)
+            await self._endpoints.wait_until_idle("prefill", PAUSE_SECONDS)
             yield
         finally:
-            if problem := await self._come_back(worker):
+            if problem := await self._resume_prefill(worker):
                 logger.error("This worker is unlisted, and will try again: %s", problem)
                 self._listing.set_endpoint_served(is_served=False)
-                self._tasks.spawn(self._keep_coming_back(worker))
+                self._tasks.spawn(self._retry_resuming(worker))
 
-    async def _come_back(self, worker: ResolvedWorker) -> str | None:
+    async def _resume_prefill(self, worker: ResolvedWorker) -> str | None:
         """Return the problem, if any."""
-        async with self._moving:
-            if self._worker is worker and not self._is_leaving:
+        async with self._registration_lock:
+            if self._worker is worker and not self._is_draining:
                 try:
-                    await self._posts.take(worker)
+                    await self._endpoints.register(worker)
                 except BatonError as error:
                     return str(error)
         return None
 
-    async def _keep_coming_back(self, worker: ResolvedWorker) -> None:
-        while await self._come_back(worker):
+    async def _retry_resuming(self, worker: ResolvedWorker) -> None:
+        while await self._resume_prefill(worker):
             await asyncio.sleep(_RETRY_SECONDS)
         self._listing.set_endpoint_served(is_served=True)

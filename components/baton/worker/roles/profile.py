@@ -10,7 +10,7 @@ from baton.contract import PROTOCOL_VERSION, EngineInfo
 from baton.settings.resolve import ResolvedWorker
 
 
-class Profile(msgspec.Struct, frozen=True):
+class WorkerProfile(msgspec.Struct, frozen=True):
     """Unknown fields pass, so that workers of different releases can still tell what differs."""
 
     model_name: str
@@ -25,7 +25,7 @@ class Profile(msgspec.Struct, frozen=True):
 
 def profile_of(
     worker: ResolvedWorker, info: EngineInfo, model_files: Path, serves_files: bool
-) -> Profile:
+) -> WorkerProfile:
     settings = worker.settings
     template = settings.custom_jinja_template
     card: dict[str, Any] = {"role": worker.role}
@@ -48,7 +48,7 @@ def profile_of(
         }
     answers = worker.role in ("decode", "aggregated") and settings.endpoint_types != "none"
     name = worker.served_model_name
-    return Profile(name, worker.endpoint, worker.role, handoff, card, answers=answers)
+    return WorkerProfile(name, worker.endpoint, worker.role, handoff, card, answers=answers)
 
 
 def _file_hash(path: Path) -> str:

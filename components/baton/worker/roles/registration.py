@@ -31,7 +31,11 @@ _WORKER_TYPES = {
     "decode": WorkerType.Decode,
 }
 _CARD_SECONDS = 0.2  # for frontends to see that a model card is gone
-_SURFACES = {"chat": ModelType.Chat, "completions": ModelType.Completions, "none": ModelType.Empty}
+_MODEL_TYPES = {
+    "chat": ModelType.Chat,
+    "completions": ModelType.Completions,
+    "none": ModelType.Empty,
+}
 
 
 def check_parsers(settings: WorkerSettings) -> None:
@@ -43,7 +47,7 @@ def check_parsers(settings: WorkerSettings) -> None:
             raise BatonError(f"{flag}: Dynamo has no {name!r}; it has {', '.join(sorted(known))}")
 
 
-async def register(
+async def register_model_card(
     endpoint: Endpoint, worker: ResolvedWorker, info: EngineInfo, model_files: Path
 ) -> None:
     settings = worker.settings
@@ -52,12 +56,12 @@ async def register(
     try:
         await register_model(
             ModelInput.Tokens,
-            functools.reduce(operator.or_, (_SURFACES[kind] for kind in kinds.split(","))),
+            functools.reduce(operator.or_, (_MODEL_TYPES[kind] for kind in kinds.split(","))),
             endpoint,
             str(model_files),
             worker.served_model_name,
             worker_type=_WORKER_TYPES[worker.role],
-            needs=peers_needed(worker.role, info),
+            needs=roles_needed(worker.role, info),
             kv_cache_block_size=info.layout.block_size,
             runtime_config=runtime_config(settings, info),
             custom_template_path=None if template is None else str(template.absolute()),
@@ -66,7 +70,7 @@ async def register(
         raise BatonError(f"Dynamo cannot register the model in {model_files}: {error}") from None
 
 
-async def deregister(endpoint: Endpoint, role: Role) -> None:
+async def deregister_endpoint(endpoint: Endpoint, role: Role) -> None:
     try:
         if role != "encode":
             # While the last worker of a role has a model card but no instance, every request fails.
@@ -77,7 +81,7 @@ async def deregister(endpoint: Endpoint, role: Role) -> None:
     await endpoint.unregister_endpoint_instance()
 
 
-def peers_needed(role: Role, info: EngineInfo) -> list[list[WorkerType]]:
+def roles_needed(role: Role, info: EngineInfo) -> list[list[WorkerType]]:
     """The model is served when all the roles in any one of these lists are present."""
     if role == "prefill":
         # Beside aggregated workers alone it is idle, which must not keep them from serving.

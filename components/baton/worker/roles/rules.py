@@ -2,31 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 
-from baton.worker.roles.profile import Profile, differences
+from baton.worker.roles.profile import WorkerProfile, differences
 
 
-def first_endpoint(own: Profile, peers: Sequence[Profile]) -> str:
+def first_endpoint(own: WorkerProfile, others: Sequence[WorkerProfile]) -> str:
     """For a worker that was given none: its usual one, unless changes of role rule that out."""
-    for peer in peers:
-        if _is_rival(own, peer):
-            return peer.endpoint
-    if any(peer.endpoint == own.endpoint and peer.role != own.role for peer in peers):
-        return endpoint_for(own.role, {own.endpoint: own.role}, peers)
+    for other in others:
+        if _is_at_second_endpoint(own, other):
+            return other.endpoint
+    if any(other.endpoint == own.endpoint and other.role != own.role for other in others):
+        return endpoint_for(own.role, {own.endpoint: own.role}, others)
     return own.endpoint
 
 
-def endpoint_for(role: str, own: Mapping[str, str], peers: Sequence[Profile]) -> str:
+def endpoint_for(role: str, own: Mapping[str, str], others: Sequence[WorkerProfile]) -> str:
     """Dynamo wants one role at an endpoint, and all prefill, or decode, workers at the same one.
 
     `own` has the endpoints at which this worker has served, starting with the first.
     """
     namespace = next(iter(own)).partition(".")[0]
-    taken = {peer.endpoint for peer in peers if peer.role != role}
+    taken = {other.endpoint for other in others if other.role != role}
     taken.update(endpoint for endpoint, held in own.items() if held != role)
     # A decode worker that starts later will come to `backend`.
     usual = ("backend", "decode") if role == "decode" else (role,)
     candidates = [
-        *(peer.endpoint for peer in peers if peer.role == role),
+        *(other.endpoint for other in others if other.role == role),
         *(endpoint for endpoint, held in own.items() if held == role),
         *(f"{namespace}.{component}.generate" for component in usual),
     ]
@@ -34,35 +34,37 @@ def endpoint_for(role: str, own: Mapping[str, str], peers: Sequence[Profile]) ->
     return next(free, f"{namespace}.baton-{role}.generate")
 
 
-def change_problem(old: Profile, new: Profile, peers: Sequence[Profile]) -> str | None:
-    """`peers` are the other workers of the model that answered and are not draining."""
-    ready = [peer for peer in peers if peer.state == "ready"]
-    if problem := _loss([old, *ready], [new, *ready]):
+def change_problem(
+    old: WorkerProfile, new: WorkerProfile, others: Sequence[WorkerProfile]
+) -> str | None:
+    """`others` are the other workers of the model that answered and are not draining."""
+    ready = [other for other in others if other.state == "ready"]
+    if problem := _lost_service([old, *ready], [new, *ready]):
         return problem
-    for peer in peers:
-        if peer.endpoint == new.endpoint and (found := differences(new.card, peer.card)):
+    for other in others:
+        if other.endpoint == new.endpoint and (found := differences(new.card, other.card)):
             return f"Dynamo would send it no traffic beside the other {new.role} workers: {found}"
-        if _is_rival(new, peer):
+        if _is_at_second_endpoint(new, other):
             return (
-                f"the other {new.role} workers are at {peer.endpoint}, where this one has served "
+                f"the other {new.role} workers are at {other.endpoint}, where this one has served "
                 "in another role; restart it in the new one"
             )
     return None
 
 
-def stop_problem(own: Profile, peers: Sequence[Profile]) -> str | None:
+def stop_problem(own: WorkerProfile, others: Sequence[WorkerProfile]) -> str | None:
     """Why the model cannot do without this worker."""
-    ready = [peer for peer in peers if peer.state == "ready"]
-    return _loss([own, *ready], ready)
+    ready = [other for other in others if other.state == "ready"]
+    return _lost_service([own, *ready], ready)
 
 
-def strands_prefills(old_role: str, new_role: str, peers: Sequence[Profile]) -> bool:
+def strands_prefills(old_role: str, new_role: str, others: Sequence[WorkerProfile]) -> bool:
     """Whether the change leaves prefill workers with no decode worker to hand over to."""
-    roles = {new_role, *(peer.role for peer in peers if peer.state == "ready")}
+    roles = {new_role, *(other.role for other in others if other.state == "ready")}
     return old_role == "decode" and "prefill" in roles and "decode" not in roles
 
 
-def _loss(before: Sequence[Profile], after: Sequence[Profile]) -> str | None:
+def _lost_service(before: Sequence[WorkerProfile], after: Sequence[WorkerProfile]) -> str | None:
     if not any(worker.answers for worker in after) and any(worker.answers for worker in before):
         return "it is the last worker that can decode; give another that role first"
     if _lacks_prefill(after) and not _lacks_prefill(before):
@@ -73,12 +75,12 @@ def _loss(before: Sequence[Profile], after: Sequence[Profile]) -> str | None:
     return None
 
 
-def _is_rival(own: Profile, peer: Profile) -> bool:
+def _is_at_second_endpoint(own: WorkerProfile, other: WorkerProfile) -> bool:
     """Dynamo serves no request while prefill, or decode, workers are at two endpoints."""
-    is_same_role = own.role == peer.role and own.role in ("prefill", "decode")
-    return is_same_role and own.endpoint != peer.endpoint
+    is_same_role = own.role == other.role and own.role in ("prefill", "decode")
+    return is_same_role and own.endpoint != other.endpoint
 
 
-def _lacks_prefill(workers: Sequence[Profile]) -> bool:
+def _lacks_prefill(workers: Sequence[WorkerProfile]) -> bool:
     needed = any(worker.role == "decode" and not worker.card["serving alone"] for worker in workers)
     return needed and not any(worker.role == "prefill" for worker in workers)

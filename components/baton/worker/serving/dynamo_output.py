@@ -4,47 +4,47 @@ from collections.abc import Sequence
 from typing import Any
 
 from baton.contract import Choice, Logprobs, Request, Tokens
-from baton.worker.serving.migration_table import Origin
+from baton.worker.serving.migration_table import OriginalPrompt
 
-Chunk = dict[str, Any]
+DynamoOutput = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends for it
 
 
-class ChunkWriter:
+class OutputBuilder:
     """Builds one request's outputs, and keeps count of its usage."""
 
-    def __init__(self, request: Request, origin: Origin, added_tokens: int = 0) -> None:
+    def __init__(self, request: Request, original: OriginalPrompt, added_tokens: int = 0) -> None:
         self._prompt = request.prompt
-        self._prompt_tokens = origin.prompt_tokens + added_tokens
-        self._cached_tokens = origin.cached_tokens
+        self._prompt_tokens = original.prompt_tokens + added_tokens
+        self._cached_tokens = original.cached_tokens
         self._completion_tokens = request.resumed_tokens
         self._has_written = False
         self._engine_data: dict[int, dict[str, Any]] = {}  # by choice
 
-    def build(self, choice: int, tokens: Tokens | Choice) -> Chunk:
+    def build(self, choice: int, tokens: Tokens | Choice) -> DynamoOutput:
         is_first, self._has_written = not self._has_written, True
         self._completion_tokens += len(tokens.token_ids)
-        chunk: Chunk = {"token_ids": list(tokens.token_ids), "index": choice}
+        output: DynamoOutput = {"token_ids": list(tokens.token_ids), "index": choice}
         if logprobs := tokens.logprobs:
-            chunk["log_probs"] = [max(entry.chosen, _LEAST_LOGPROB) for entry in logprobs]
+            output["log_probs"] = [max(entry.chosen, _LEAST_LOGPROB) for entry in logprobs]
             if any(entry.top for entry in logprobs):
-                chunk["top_logprobs"] = [_ranked(entry) for entry in logprobs]
+                output["top_logprobs"] = [_ranked(entry) for entry in logprobs]
         # Prompt logprobs go out twice. A chat takes them from the first output, which a stop string
         # cannot cut off, and the frontend fills `nvext` from the last output alone.
         if tokens.prompt_logprobs is not None:
             positions = _prompt_positions(self._prompt, tokens.prompt_logprobs)
-            chunk["engine_data"] = self._engine_data[choice] = {"prompt_logprobs": positions}
+            output["engine_data"] = self._engine_data[choice] = {"prompt_logprobs": positions}
         if tokens.finish:
-            chunk["finish_reason"] = tokens.finish
+            output["finish_reason"] = tokens.finish
             if tokens.stop_reason is not None:
-                chunk["stop_reason"] = tokens.stop_reason
+                output["stop_reason"] = tokens.stop_reason
             if choice in self._engine_data:
-                chunk["engine_data"] = self._engine_data.pop(choice)
+                output["engine_data"] = self._engine_data.pop(choice)
         # The frontend ends a choice by itself at a stop string, and never reads its last output.
         if is_first or tokens.finish:
-            chunk["completion_usage"] = self._usage()
-        return chunk
+            output["completion_usage"] = self._usage()
+        return output
 
     def _usage(self) -> dict[str, Any]:
         return {

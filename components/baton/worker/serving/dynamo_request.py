@@ -8,7 +8,7 @@ import msgspec
 
 from baton.contract import Guide, Request, Sampling, Stopping
 
-Body = Mapping[str, Any]
+DynamoRequest = Mapping[str, Any]
 
 HEALTH_CHECK = "_HEALTH_CHECK"  # the key by which Dynamo's own workers know a health check
 
@@ -37,15 +37,15 @@ class RefusedError(Exception):
     """The request asks for what the contract cannot carry. The message is for the client."""
 
 
-def model_defaults(generation_config: Body) -> Sampling:
+def model_defaults(generation_config: DynamoRequest) -> Sampling:
     """What a model's generation_config.json sets for the options that a client leaves out."""
-    options = _given(generation_config, _MODEL_OPTIONS)
+    options = _without_none(generation_config, _MODEL_OPTIONS)
     if generation_config.get("do_sample") is False:
         options["temperature"] = 0
     return _sampling_from(options)
 
 
-def to_request(body: Body, request_id: str, defaults: Sampling) -> Request:
+def to_request(body: DynamoRequest, request_id: str, defaults: Sampling) -> Request:
     """The unsplit form of the request. Each role then sets its own phase."""
     if unsupported := list(_unsupported(body)):
         raise RefusedError(f"this server does not support {', '.join(unsupported)}")
@@ -65,7 +65,7 @@ def to_request(body: Body, request_id: str, defaults: Sampling) -> Request:
         raise RefusedError(f"an option is invalid: {error}") from None
 
 
-def image_urls(body: Body) -> list[str]:
+def image_urls(body: DynamoRequest) -> list[str]:
     items = _section(body, "multi_modal_data").get("image_url") or ()
     urls = [item.get("Url") or item.get("RawUrl") for item in items]
     if not all(isinstance(url, str) for url in urls):
@@ -73,7 +73,7 @@ def image_urls(body: Body) -> list[str]:
     return urls
 
 
-def _unsupported(body: Body) -> Iterator[str]:
+def _unsupported(body: DynamoRequest) -> Iterator[str]:
     sampling = _section(body, "sampling_options")
     for kind, items in _section(body, "multi_modal_data").items():
         if items and kind != "image_url":
@@ -84,24 +84,24 @@ def _unsupported(body: Body) -> Iterator[str]:
         yield "a best_of other than n"
     if sampling.get("length_penalty") not in (None, 1):
         yield "length_penalty"
-    yield from _given(body, ("prompt_embeds",))
+    yield from _without_none(body, ("prompt_embeds",))
     for name in ("mm_processor_kwargs", "media_io_kwargs"):  # the worker's flags decide
         if body.get(name) or _section(body, "extra_args").get(name):
             yield f"{name} in a request"
-    yield from _given(_section(body, "stop_conditions"), ("max_thinking_tokens",))
+    yield from _without_none(_section(body, "stop_conditions"), ("max_thinking_tokens",))
     guided = _section(sampling, "guided_decoding")
-    for name in _given(guided):
+    for name in _without_none(guided):
         if name not in _GUIDE_KINDS:
             yield "guided_decoding_backend" if name == "backend" else f"guided_{name}"
     yield from (name for name in _extra_options(body) if name not in _EXTRA_OPTIONS)
 
 
-def _sampling(body: Body, defaults: Sampling) -> Sampling:
+def _sampling(body: DynamoRequest, defaults: Sampling) -> Sampling:
     given = _section(body, "sampling_options")
     return _sampling_from(
         msgspec.structs.asdict(defaults)
-        | _given(given, _PLAIN_OPTIONS)
-        | _given(_section(body, "output_options"), ("logprobs", "prompt_logprobs"))
+        | _without_none(given, _PLAIN_OPTIONS)
+        | _without_none(_section(body, "output_options"), ("logprobs", "prompt_logprobs"))
         | {_EXTRA_OPTIONS[name]: value for name, value in _extra_options(body).items()}
         | {"guide": _guide(_section(given, "guided_decoding"))}
     )
@@ -113,8 +113,8 @@ def _sampling_from(options: dict[str, Any]) -> Sampling:
     return msgspec.convert(options, Sampling)
 
 
-def _guide(guided: Body) -> Guide | None:
-    given = _given(guided)
+def _guide(guided: DynamoRequest) -> Guide | None:
+    given = _without_none(guided)
     if len(given) > 1:
         raise RefusedError(f"the output can have one constraint, but has {' and '.join(given)}")
     if not given:
@@ -124,16 +124,16 @@ def _guide(guided: Body) -> Guide | None:
     return msgspec.convert({"kind": kind, "source": text}, Guide)
 
 
-def _stopping(body: Body) -> Stopping:
+def _stopping(body: DynamoRequest) -> Stopping:
     conditions = _section(body, "stop_conditions")
     stop_ids = {token for name in _STOP_LISTS for token in conditions.get(name) or ()}
     if not conditions.get("ignore_eos"):
         stop_ids.update(body.get("eos_token_ids") or ())
-    limits = _given(conditions, ("max_tokens", "min_tokens"))
+    limits = _without_none(conditions, ("max_tokens", "min_tokens"))
     return msgspec.convert(limits | {"stop_token_ids": sorted(stop_ids)}, Stopping)
 
 
-def _priority(body: Body) -> float:
+def _priority(body: DynamoRequest) -> float:
     """A direct caller gives a fraction. A client's `nvext.agent_hints.priority` is any integer."""
     if (fraction := body.get("priority")) is not None:
         return msgspec.convert(fraction, float)
@@ -141,14 +141,14 @@ def _priority(body: Body) -> float:
     return 0.5 + 0.5 * hint / (abs(hint) + _PRIORITY_SCALE)
 
 
-def _extra_options(body: Body) -> dict[str, Any]:
-    return _given(_section(_section(body, "extra_args"), "sampling_options"))
+def _extra_options(body: DynamoRequest) -> dict[str, Any]:
+    return _without_none(_section(_section(body, "extra_args"), "sampling_options"))
 
 
-def _section(body: Body, name: str) -> Body:
+def _section(body: DynamoRequest, name: str) -> DynamoRequest:
     return body.get(name) or {}
 
 
-def _given(section: Body, names: tuple[str, ...] | None = None) -> dict[str, Any]:
+def _without_none(section: DynamoRequest, names: tuple[str, ...] | None = None) -> dict[str, Any]:
     """The keys that are not None, among `names` if given."""
     return {name: section[name] for name in names or section if section.get(name) is not None}

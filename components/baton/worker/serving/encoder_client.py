@@ -17,30 +17,28 @@ from baton.contract import Image, Request, Ticket, ticket_from_text
 
 logger = logging.getLogger(__name__)
 
-SIGN_OF_LIFE_SECONDS = 0.5  # an encoder at work sends an empty output this often
+KEEP_ALIVE_SECONDS = 0.5  # an encoder at work sends an empty output this often
 _SILENCE_SECONDS = 3
 _ANSWER_SECONDS = 60  # queueing included; after that, encoding here is likely to be quicker
-_SHUN_SECONDS = 10
+_AVOID_SECONDS = 10
 _FALLBACK = (
     "Encoding images here, because %s. Repeats are only counted, in baton_image_fallbacks_total."
 )
 
 
-class Encoders:
+class EncoderClient:
     def __init__(self, client: Client, count_fallbacks: Callable[[int], None]) -> None:
         self._client = client
         self._count_fallbacks = count_fallbacks
-        self._shunned_until: dict[int, float] = {}
+        self._avoid_until: dict[int, float] = {}
         self._causes = CauseLog(logger, _FALLBACK)
 
     async def ticket_for(self, request: Request, request_id: str) -> Ticket | None:
         """None if this worker has to encode the images itself."""
         images = request.images
         now = time.monotonic()
-        self._shunned_until = {
-            worker: end for worker, end in self._shunned_until.items() if end > now
-        }
-        usable = set(self._client.instance_ids()) - set(self._shunned_until)
+        self._avoid_until = {worker: end for worker, end in self._avoid_until.items() if end > now}
+        usable = set(self._client.instance_ids()) - set(self._avoid_until)
         if not usable:
             self._fall_back(images, "no encode worker answers")
             return None
@@ -56,7 +54,7 @@ class Encoders:
             cause = f"the encode worker refused: {answer['failure']}"
         except Exception as error:  # Dynamo raises no narrower type
             context.stop_generating()
-            self._shunned_until[encoder] = time.monotonic() + _SHUN_SECONDS
+            self._avoid_until[encoder] = time.monotonic() + _AVOID_SECONDS
             reason = str(error) or "it did not answer in time"
             cause = f"the encode worker {encoder} failed: {reason}"
         self._fall_back(images, cause)
@@ -68,10 +66,10 @@ class Encoders:
             "images": [base64.b64encode(image.data).decode() for image in request.images],
         }
         async with asyncio.timeout(_ANSWER_SECONDS), asyncio.timeout(_SILENCE_SECONDS) as silence:
-            chunks = await self._client.direct(body, encoder, annotated=False, context=context)
-            async for chunk in chunks:
-                if chunk:
-                    return dict(chunk)
+            outputs = await self._client.direct(body, encoder, annotated=False, context=context)
+            async for output in outputs:
+                if output:
+                    return dict(output)
                 silence.reschedule(asyncio.get_running_loop().time() + _SILENCE_SECONDS)
         raise ConnectionError("its answer ended early")
 

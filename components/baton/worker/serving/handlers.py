@@ -38,36 +38,36 @@ from baton.media.loader import image_of
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.worker import Role
 from baton.worker.metrics.prometheus import WorkerMetrics
-from baton.worker.serving.dynamo_output import Chunk, ChunkWriter
-from baton.worker.serving.dynamo_request import HEALTH_CHECK, Body, image_urls
-from baton.worker.serving.encoder_client import SIGN_OF_LIFE_SECONDS
-from baton.worker.serving.images import carried_urls, fingerprint
-from baton.worker.serving.migration_table import Origin
-from baton.worker.serving.request_manager import Desk, engine_request_id
+from baton.worker.serving.dynamo_output import DynamoOutput, OutputBuilder
+from baton.worker.serving.dynamo_request import HEALTH_CHECK, DynamoRequest, image_urls
+from baton.worker.serving.encoder_client import KEEP_ALIVE_SECONDS
+from baton.worker.serving.images import carried_urls, hash_images
+from baton.worker.serving.migration_table import OriginalPrompt
+from baton.worker.serving.request_manager import RequestManager, engine_request_id
 
 logger = logging.getLogger(__name__)
 
 
 class Handler(ABC):
-    def __init__(self, desk: Desk, metrics: WorkerMetrics) -> None:
+    def __init__(self, requests: RequestManager, metrics: WorkerMetrics) -> None:
         self.last_arrival = 0.0  # on the monotonic clock
-        self.preparing = 0  # requests that do not stream yet; on prefill, all open ones
-        self._desk = desk
+        self.num_starting = 0  # requests that do not stream yet; on prefill, all open ones
+        self._requests = requests
         self._metrics = metrics
 
-    async def generate(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+    async def generate(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         """Dynamo calls this for each request. It passes `context` only to an argument so named."""
-        if ROUTE_CHECK in (body.get("annotations") or ()):
-            yield self._route_check_answer()
+        if ROUTE_CHECK in (body.get("annotations") or ()):  # it only tests the router
+            yield self._route_check_output()
             return
         try:
-            async for chunk in await self._prepare(body, context):
+            async for output in await self._start_counted(body, context):
                 # As in vLLM, `stop_reason` stays empty when the model's only EOS token ended it.
-                if "stop_reason" in chunk and [chunk["stop_reason"]] == body.get("eos_token_ids"):
-                    del chunk["stop_reason"]
-                yield chunk
+                if "stop_reason" in output and [output["stop_reason"]] == body.get("eos_token_ids"):
+                    del output["stop_reason"]
+                yield output
         except (InvalidArgument, HttpError):  # these are not migrated
-            self._desk.forget(context)
+            self._requests.forget_prompt(context)
             raise
         except DynamoException:
             raise
@@ -75,113 +75,120 @@ class Handler(ABC):
             logger.exception("Request %s failed", context.id())
             raise HttpError(500, str(error)) from None
 
-    async def _prepare(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+    async def _start_counted(
+        self, body: DynamoRequest, context: Context
+    ) -> AsyncIterator[DynamoOutput]:
         if not body.get(HEALTH_CHECK):
             self.last_arrival = time.monotonic()
-        self.preparing += 1
+        self.num_starting += 1
         try:
-            return await self._answer(body, context)
+            return await self._start(body, context)
         finally:
-            self.preparing -= 1
+            self.num_starting -= 1
 
     @abstractmethod
-    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+    async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         """Admit the request, and return its outputs as a stream."""
 
-    def _route_check_answer(self) -> Chunk:
+    def _route_check_output(self) -> DynamoOutput:
         return {"token_ids": [], "finish_reason": "stop"}
 
     async def _stream(
-        self, request: Request, origin: Origin | None, context: Context
-    ) -> AsyncIterator[Chunk]:
+        self, request: Request, original: OriginalPrompt | None, context: Context
+    ) -> AsyncIterator[DynamoOutput]:
         """Submit the request to the engine, and convert its frames as they come."""
         if request.ticket is None:
-            request = await self._desk.with_embeddings(request, context)
-        writer = None
-        with self._desk.submitted(request, context) as stream:
+            request = await self._requests.fetch_embeddings(request, context)
+        builder = None
+        with self._requests.submit(request, context) as stream:
             async for frame in stream:
                 if isinstance(frame, Tokens):
-                    if writer is None:
-                        origin = self._desk.remember(request, context, origin, frame.cached_tokens)
-                        writer = ChunkWriter(request, origin, frame.added_tokens)
-                    yield writer.build(frame.choice, frame)
+                    if builder is None:
+                        original = self._requests.record_prompt(
+                            request, context, original, frame.cached_tokens
+                        )
+                        builder = OutputBuilder(request, original, frame.added_tokens)
+                    yield builder.build(frame.choice, frame)
                 elif frame.reason in ("cancelled", "error") and not context.is_stopped():
                     raise _dynamo_error(request, frame.failure)
-        self._desk.forget(context)
+        self._requests.forget_prompt(context)
 
 
 class AggregatedHandler(Handler):
-    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        request, origin = await self._desk.admit(body, context)
-        return self._stream(request, origin, context)
+    async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
+        request, original = await self._requests.admit(body, context)
+        return self._stream(request, original, context)
 
 
 class PrefillHandler(Handler):
     """Answers with one output, whose `disaggregated_params` the frontend gives to decode."""
 
-    def _route_check_answer(self) -> Chunk:
-        return _handoff()
+    def _route_check_output(self) -> DynamoOutput:
+        return _prefill_output()
 
-    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        return _relay([await self._prefill(body, context)])
+    async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
+        return _as_stream([await self._prefill(body, context)])
 
-    async def _prefill(self, body: Body, context: Context) -> Chunk:
-        request, origin = await self._desk.admit(body, context)
+    async def _prefill(self, body: DynamoRequest, context: Context) -> DynamoOutput:
+        request, original = await self._requests.admit(body, context)
         if not request.probe:  # a health check runs unsplit, so that it leaves no blocks held
             # The frontend has replaced the client's max_tokens with 1.
             stopping = replace(request.stopping, max_tokens=None)
             request = replace(request, phase="prefill", stopping=stopping)
-        request = await self._desk.with_embeddings(request, context)
-        with self._desk.submitted(request, context) as stream:
+        request = await self._requests.fetch_embeddings(request, context)
+        with self._requests.submit(request, context) as stream:
             response = await assemble(stream)
         if response.reason in ("cancelled", "error"):
             raise _dynamo_error(request, response.failure)
         if response.ticket is not None:
-            origin = self._desk.remember(request, context, origin, response.cached_tokens)
-            return _handoff(
+            original = self._requests.record_prompt(
+                request, context, original, response.cached_tokens
+            )
+            return _prefill_output(
                 ticket=ticket_to_text(response.ticket),
-                origin=list(origin),  # decode on another host has another migration table
+                origin=list(original),  # decode on another host has another migration table
                 image_urls=carried_urls(image_urls(body), request.images),
             )
         # The answer is already whole. The frontend reads only one output here, so decode relays it.
-        origin = origin or Origin.of(request, response.cached_tokens)
-        writer = ChunkWriter(request, origin, response.added_tokens)
-        return _handoff(answer=[writer.build(choice.index, choice) for choice in response.choices])
+        original = original or OriginalPrompt.of(request, response.cached_tokens)
+        builder = OutputBuilder(request, original, response.added_tokens)
+        return _prefill_output(
+            answer=[builder.build(choice.index, choice) for choice in response.choices]
+        )
 
 
 class DecodeHandler(Handler):
     """Continues from prefill's ticket, and computes the prompt itself when there is none."""
 
-    def __init__(self, desk: Desk, metrics: WorkerMetrics) -> None:
-        super().__init__(desk, metrics)
+    def __init__(self, requests: RequestManager, metrics: WorkerMetrics) -> None:
+        super().__init__(requests, metrics)
         self._causes = CauseLog(logger, "Computing prompts here, as %s")
 
-    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
-        handoff = (body.get("prefill_result") or {}).get("disaggregated_params")
-        if isinstance(handoff, dict) and "answer" in handoff:
-            return _relay(handoff["answer"])
-        ticket = None if handoff is None else self._read_ticket(handoff)
-        if handoff is None or ticket is None:
-            request, origin = await self._desk.admit(body, context)
-            return self._stream(request, origin, context)
+    async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
+        params = (body.get("prefill_result") or {}).get("disaggregated_params")
+        if isinstance(params, dict) and "answer" in params:  # the answer ended on prefill
+            return _as_stream(params["answer"])
+        if params is None or (ticket := self._read_ticket(params)) is None:
+            request, original = await self._requests.admit(body, context)
+            return self._stream(request, original, context)
         try:
-            told = Origin(*handoff["origin"]) if "origin" in handoff else None
-            carried = handoff.get("image_urls", ())
-            request, origin = await self._desk.admit(body, context, told, carried)
+            from_prefill = OriginalPrompt(*params["origin"]) if "origin" in params else None
+            carried = params.get("image_urls", ())
+            request, original = await self._requests.admit(body, context, from_prefill, carried)
         except BaseException:
-            self._desk.client.release(ticket)
+            self._requests.client.release(ticket)
             raise
-        if told is None or told.images == fingerprint(request.images):
-            return self._stream(replace(request, phase="decode", ticket=ticket), origin, context)
-        self._desk.client.release(ticket)
+        if from_prefill is None or from_prefill.images_hash == hash_images(request.images):
+            return self._stream(replace(request, phase="decode", ticket=ticket), original, context)
+        self._requests.client.release(ticket)
         self._count_recompute("an image's URL had other content for the prefill worker")
-        return self._stream(request, origin, context)
+        return self._stream(request, original, context)
 
-    def _read_ticket(self, handoff: object) -> Ticket | None:
+    def _read_ticket(self, params: object) -> Ticket | None:
         try:
-            if not isinstance(handoff, dict) or not isinstance(handoff.get("ticket"), str):
+            if not isinstance(params, dict) or not isinstance(params.get("ticket"), str):
                 raise CodecError("the prefill worker sent none; is it a Baton worker?")
-            return ticket_from_text(handoff["ticket"])
+            return ticket_from_text(params["ticket"])
         except CodecError as error:
             self._count_recompute(f"their tickets are unreadable: {error}")
             return None
@@ -192,23 +199,23 @@ class DecodeHandler(Handler):
 
 
 class EncodeHandler(Handler):
-    """Answers `Encoders`: empty outputs while it works, and then a ticket or a failure."""
+    """Answers `EncoderClient`: empty outputs while it works, and then a ticket or a failure."""
 
-    async def _answer(self, body: Body, context: Context) -> AsyncIterator[Chunk]:
+    async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         images = tuple(image_of(base64.b64decode(text)) for text in body.get("images", ()))
         probe = bool(body.get(HEALTH_CHECK))
         if not probe:
-            self._desk.check_room()
+            self._requests.check_capacity()
         request_id, prompt = engine_request_id(context), tuple(body.get("token_ids", ()))
         request = Request(request_id, prompt, phase="encode", images=images, probe=probe)
         return self._encode(request, context)
 
-    async def _encode(self, request: Request, context: Context) -> AsyncIterator[Chunk]:
-        with self._desk.submitted(request, context) as stream:
-            ending = asyncio.ensure_future(assemble(stream))
-            while not await is_done_within(ending, SIGN_OF_LIFE_SECONDS):
+    async def _encode(self, request: Request, context: Context) -> AsyncIterator[DynamoOutput]:
+        with self._requests.submit(request, context) as stream:
+            assembling = asyncio.ensure_future(assemble(stream))
+            while not await is_done_within(assembling, KEEP_ALIVE_SECONDS):
                 yield {}
-        response = ending.result()
+        response = assembling.result()
         if response.ticket is not None:
             yield {"ticket": ticket_to_text(response.ticket)}
         elif response.failure is not None and response.failure.kind == "invalid_request":
@@ -225,12 +232,12 @@ HANDLERS: dict[Role, type[Handler]] = {
 }
 
 
-async def _relay(chunks: list[Chunk]) -> AsyncIterator[Chunk]:
-    for chunk in chunks:
-        yield chunk
+async def _as_stream(outputs: list[DynamoOutput]) -> AsyncIterator[DynamoOutput]:
+    for output in outputs:
+        yield output
 
 
-def _handoff(**params: object) -> Chunk:
+def _prefill_output(**params: object) -> DynamoOutput:
     return {"token_ids": [], "finish_reason": "length", "disaggregated_params": params}
 
 

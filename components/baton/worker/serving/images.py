@@ -23,7 +23,7 @@ def media_rules(settings: WorkerSettings) -> MediaRules:
     )
 
 
-def fingerprint(images: Sequence[Image]) -> int:
+def hash_images(images: Sequence[Image]) -> int:
     """Equal for equal content, and 0 for no images."""
     digest = hashlib.sha256(b"".join(image.digest for image in images)).digest()
     return int.from_bytes(digest[:7]) if images else 0

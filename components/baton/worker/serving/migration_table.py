@@ -15,30 +15,30 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from baton.contract import Request
-from baton.worker.serving.images import fingerprint
+from baton.worker.serving.images import hash_images
 
 logger = logging.getLogger(__name__)
 
-_RECORD = struct.Struct("<8sIIQ")  # a checksum, and an `Origin`
+_RECORD = struct.Struct("<8sIIQ")  # a checksum, and an `OriginalPrompt`
 _SLOTS = 2**20
 _FILE_BYTES = _SLOTS * _RECORD.size
-_ROOM_TO_SPARE = 10  # on a disk with less than this many times the size, the file stays sparse
+_FREE_SPACE_FACTOR = 10  # on a disk with less than this many times the size, the file stays sparse
 _CHECKED_TOKENS = 32
 
 
-class Origin(NamedTuple):
+class OriginalPrompt(NamedTuple):
     """A request's prompt as the client sent it, before any migration."""
 
     prompt_tokens: int  # before any image is expanded
     cached_tokens: int
-    images: int = 0  # a URL may have other content when it is fetched again
+    images_hash: int = 0  # a URL may have other content when it is fetched again
 
     @classmethod
     def of(cls, request: Request, cached_tokens: int) -> Self:
-        return cls(len(request.prompt), cached_tokens, fingerprint(request.images))
+        return cls(len(request.prompt), cached_tokens, hash_images(request.images))
 
 
-class Origins:
+class MigrationTable:
     """A hash table of fixed size in a file, which all workers of a state directory share.
 
     So it outlives the worker that died, and needs no cleaning: a new record overwrites an old one.
@@ -50,22 +50,24 @@ class Origins:
         self._has_failed = False
         # A preallocated file can still be written when the disk is full.
         with contextlib.suppress(OSError):
-            if shutil.disk_usage(path).free >= _ROOM_TO_SPARE * _FILE_BYTES:
+            if shutil.disk_usage(path).free >= _FREE_SPACE_FACTOR * _FILE_BYTES:
                 os.posix_fallocate(self._descriptor, 0, _FILE_BYTES)
 
-    def note(self, request_id: str, prompt: Sequence[int], origin: Origin) -> None:
-        self._write(request_id, _RECORD.pack(_check(request_id, prompt, origin), *origin))
+    def put(self, request_id: str, prompt: Sequence[int], original: OriginalPrompt) -> None:
+        self._write(request_id, _RECORD.pack(_checksum(request_id, prompt, original), *original))
 
-    def forget(self, request_id: str) -> None:
+    def delete(self, request_id: str) -> None:
         """A client can choose its request's id, and may use it again for a longer prompt."""
         self._write(request_id, bytes(_RECORD.size))
 
-    def recall(self, request_id: str, prompt: Sequence[int]) -> Origin | None:
+    def get(self, request_id: str, prompt: Sequence[int]) -> OriginalPrompt | None:
         record = os.pread(self._descriptor, _RECORD.size, _offset(request_id))
-        check, *fields = _RECORD.unpack(record.ljust(_RECORD.size, b"\0"))
-        origin = Origin(*fields)
-        known = origin.prompt_tokens <= len(prompt) and check == _check(request_id, prompt, origin)
-        return origin if known else None
+        checksum, *fields = _RECORD.unpack(record.ljust(_RECORD.size, b"\0"))
+        original = OriginalPrompt(*fields)
+        known = original.prompt_tokens <= len(prompt) and checksum == _checksum(
+            request_id, prompt, original
+        )
+        return original if known else None
 
     def _write(self, request_id: str, record: bytes) -> None:
         try:
@@ -80,9 +82,9 @@ def _offset(request_id: str) -> int:
     return int.from_bytes(_digest(request_id)) % _SLOTS * _RECORD.size
 
 
-def _check(request_id: str, prompt: Sequence[int], origin: Origin) -> bytes:
-    tail = prompt[max(0, origin.prompt_tokens - _CHECKED_TOKENS) : origin.prompt_tokens]
-    return _digest(f"{request_id} {tuple(origin)} {list(tail)}")
+def _checksum(request_id: str, prompt: Sequence[int], original: OriginalPrompt) -> bytes:
+    tail = prompt[max(0, original.prompt_tokens - _CHECKED_TOKENS) : original.prompt_tokens]
+    return _digest(f"{request_id} {tuple(original)} {list(tail)}")
 
 
 def _digest(text: str) -> bytes:

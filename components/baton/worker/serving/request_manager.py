@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from baton.contract import EngineClient, Image, Request, Sampling, Stream
 from baton.media.loader import check_images, read_images
 from baton.media.rules import MediaError, MediaRules
-from baton.worker.serving.dynamo_request import Body, RefusedError, image_urls, to_request
-from baton.worker.serving.encoder_client import Encoders
-from baton.worker.serving.images import fingerprint
-from baton.worker.serving.migration_table import Origin, Origins
+from baton.worker.serving.dynamo_request import DynamoRequest, RefusedError, image_urls, to_request
+from baton.worker.serving.encoder_client import EncoderClient
+from baton.worker.serving.images import hash_images
+from baton.worker.serving.migration_table import MigrationTable, OriginalPrompt
 
 # Dynamo sends a migrated request again under its old id, and the engine needs a new one.
 _serial_numbers = itertools.count()
@@ -25,89 +25,96 @@ def engine_request_id(context: Context) -> str:
     return f"{context.id()}.{next(_serial_numbers)}"
 
 
-class Desk:
+class RequestManager:
     def __init__(
         self,
         client: EngineClient,
         defaults: Sampling,
-        origins: Origins,
+        migrations: MigrationTable,
         max_queued: int,
-        media: MediaRules,
-        encoders: Encoders | None = None,
+        media_rules: MediaRules,
+        encoder_client: EncoderClient | None = None,
     ) -> None:
         self.client = client
         self._defaults = defaults
-        self._origins = origins
-        self._media = media
-        self._encoders = encoders
+        self._migrations = migrations
+        self._media_rules = media_rules
+        self._encoder_client = encoder_client
         self._max_open = client.info.max_batch_size * client.info.data_parallel_size + max_queued
         self._open: set[object] = set()
 
     async def admit(
         self,
-        body: Body,
+        body: DynamoRequest,
         context: Context,
-        told: Origin | None = None,
+        from_prefill: OriginalPrompt | None = None,
         carried_urls: Sequence[str | None] = (),
-    ) -> tuple[Request, Origin | None]:
+    ) -> tuple[Request, OriginalPrompt | None]:
         """Convert and check a request, and load its images. Raise if it is invalid or has no room.
 
         Also return its original prompt, if the request has been at another worker before. A decode
-        worker passes what the prefill worker sent as `told` and `carried_urls`.
+        worker passes what the prefill worker sent as `from_prefill` and `carried_urls`.
         """
         try:
             request = to_request(body, engine_request_id(context), self._defaults)
             urls = image_urls(body)
         except RefusedError as error:
             raise InvalidArgument(str(error)) from None
-        # The frontend fills the context when a client sets no limit, but the KV cache may hold less.
+        # This is the frontend's max_tokens for a client that set none. The KV cache may hold less.
         if request.stopping.max_tokens == self.client.info.max_seq_len - len(request.prompt):
             request = replace(request, stopping=replace(request.stopping, max_tokens=None))
-        origin = told
+        original = from_prefill
         can_migrate = request.sampling.n == 1 and request.sampling.guide is None
-        if can_migrate and (origin is None or origin.prompt_tokens == len(request.prompt)):
-            origin = self._origins.recall(context.id(), request.prompt) or origin
-        resumed = 0 if origin is None else len(request.prompt) - origin.prompt_tokens
+        if can_migrate and (original is None or original.prompt_tokens == len(request.prompt)):
+            original = self._migrations.get(context.id(), request.prompt) or original
+        # Dynamo migrates a request by appending its output so far to the prompt.
+        resumed_tokens = 0 if original is None else len(request.prompt) - original.prompt_tokens
         # A full worker still takes a migrated request, and must not fail its health check.
-        if not resumed and not request.probe:
-            self.check_room()
+        if not resumed_tokens and not request.probe:
+            self.check_capacity()
         urls = [carried or url for url, carried in itertools.zip_longest(urls, carried_urls)]
-        images = await self._load(urls, origin) if urls else ()
-        if origin is not None and origin.images != fingerprint(images):
-            if resumed:
+        images = await self._load_images(urls, original) if urls else ()
+        if original is not None and original.images_hash != hash_images(images):
+            if resumed_tokens:
                 raise InvalidArgument(
                     "the answer cannot move to another worker: an image's URL has other content now"
                 )
-            origin = None
+            original = None
         headers = tuple((context.trace_headers() or {}).items())
-        request = replace(request, resumed_tokens=resumed, images=images, trace_headers=headers)
-        return request, origin
+        request = replace(
+            request, resumed_tokens=resumed_tokens, images=images, trace_headers=headers
+        )
+        return request, original
 
-    def check_room(self) -> None:
+    def check_capacity(self) -> None:
         if len(self._open) >= self._max_open:
             raise HttpError(503, f"the worker has {len(self._open)} open requests; try again later")
 
-    async def with_embeddings(self, request: Request, context: Context) -> Request:
+    async def fetch_embeddings(self, request: Request, context: Context) -> Request:
         """Add an encode worker's ticket. Submit the request next, so that the engine frees it."""
-        if not request.images or self._encoders is None or context.is_stopped():
+        if not request.images or self._encoder_client is None or context.is_stopped():
             return request
-        with self._counted():
-            ticket = await self._encoders.ticket_for(request, context.id())
+        with self._open_slot():
+            ticket = await self._encoder_client.ticket_for(request, context.id())
         return replace(request, image_ticket=ticket)
 
-    def remember(
-        self, request: Request, context: Context, origin: Origin | None, cached_tokens: int
-    ) -> Origin:
+    def record_prompt(
+        self,
+        request: Request,
+        context: Context,
+        original: OriginalPrompt | None,
+        cached_tokens: int,
+    ) -> OriginalPrompt:
         """Store where the prompt ends, for the worker that the request may migrate to."""
-        origin = origin or Origin.of(request, cached_tokens)
-        self._origins.note(context.id(), request.prompt, origin)
-        return origin
+        original = original or OriginalPrompt.of(request, cached_tokens)
+        self._migrations.put(context.id(), request.prompt, original)
+        return original
 
-    def forget(self, context: Context) -> None:
-        self._origins.forget(context.id())
+    def forget_prompt(self, context: Context) -> None:
+        self._migrations.delete(context.id())
 
     @contextlib.contextmanager
-    def submitted(self, request: Request, context: Context) -> Iterator[Stream]:
+    def submit(self, request: Request, context: Context) -> Iterator[Stream]:
         """Yield the engine's frames. The request is aborted when the block or the client ends."""
         stream = self.client.submit(request)
         self._open.add(stream)
@@ -116,39 +123,41 @@ class Desk:
             self._open.discard(stream)
             stream.abort()
 
-        def leave(gone: asyncio.Future[bool]) -> None:
+        def on_disconnect(disconnected: asyncio.Future[bool]) -> None:
             close()
             # After an encode request, the worker that sent it goes on under the same id.
-            if not gone.cancelled() and request.phase != "encode":
-                self.forget(context)
+            if not disconnected.cancelled() and request.phase != "encode":
+                self.forget_prompt(context)
 
         # Dynamo abandons the generator of a client that left, so `finally` alone would come late.
-        gone = asyncio.ensure_future(context.async_killed_or_stopped())
-        gone.add_done_callback(leave)
+        disconnected = asyncio.ensure_future(context.async_killed_or_stopped())
+        disconnected.add_done_callback(on_disconnect)
         try:
             yield stream
         finally:
-            gone.cancel()
+            disconnected.cancel()
             close()
 
-    async def _load(self, urls: Sequence[str], origin: Origin | None) -> tuple[Image, ...]:
+    async def _load_images(
+        self, urls: Sequence[str], original: OriginalPrompt | None
+    ) -> tuple[Image, ...]:
         if not self.client.info.takes_images:
             raise InvalidArgument(
                 "the request has an image, but this model is served for text only; images need "
                 "a vision model and workers with --modality multimodal"
             )
         try:
-            with self._counted():
-                images = await read_images(urls, self._media)
-                is_checked = origin is not None and origin.images == fingerprint(images)
+            with self._open_slot():
+                images = await read_images(urls, self._media_rules)
+                is_checked = original is not None and original.images_hash == hash_images(images)
                 if not is_checked:  # by an earlier worker
-                    await check_images(images, self._media)
+                    await check_images(images, self._media_rules)
         except MediaError as error:
             raise InvalidArgument(str(error)) from None
         return images
 
     @contextlib.contextmanager
-    def _counted(self) -> Iterator[None]:
+    def _open_slot(self) -> Iterator[None]:
         """Count a request as open while it waits for images, before the engine has it."""
         slot = object()
         self._open.add(slot)
