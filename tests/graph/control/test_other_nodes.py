@@ -9,13 +9,13 @@ from unittest.mock import Mock
 
 import msgspec
 import pytest
-from baton.graph.schema import parse_graph
 
 from baton.errors import BatonError
 from baton.graph.control import client
 from baton.graph.control.nodes import LOCK, NodeStatus, write_known_nodes
 from baton.graph.control.process_table import DOWN_SIGNAL
 from baton.graph.plan.launch_plan import make_plan
+from baton.graph.spec.loader import parse_graph
 from baton.graph.supervisor import reconciler
 from baton.graph.supervisor.shutdown import drain
 from baton.runtime import locks

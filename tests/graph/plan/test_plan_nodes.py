@@ -34,7 +34,7 @@ def with_trtllm(monkeypatch):
 
 
 def devices(plan):
-    workers = (each for each in plan.local_launches if each.worker)
+    workers = (launch for launch in plan.local_launches if launch.worker)
     return {each.name: each.env.get("CUDA_VISIBLE_DEVICES") for each in workers}
 
 
@@ -42,9 +42,9 @@ def test_every_node_agrees_where_each_process_runs():
     expected = {"frontend": "head", "p-0": "a", "p-1": "b", "p-2": "a", "d-0": "b"}
     for node, gpus in (None, None), ("head", ""), ("a", "567"), ("b", "0"):
         plan = plan_of(CLUSTER, gpus=gpus, node=node)
-        assert {each.name: each.node for each in plan.launches} == expected
+        assert {launch.name: launch.node for launch in plan.launches} == expected
         own = [name for name in expected if node in (None, expected[name])]
-        assert ([each.name for each in plan.local_launches], len(plan.workers)) == (own, 4)
+        assert ([launch.name for launch in plan.local_launches], len(plan.workers)) == (own, 4)
 
 
 def test_a_node_shares_out_its_own_hardware():
@@ -136,7 +136,7 @@ def test_each_node_with_frontends_has_a_gateway_in_front_of_its_own():
     assert all(each.router_replica_sync for each in plan.frontends.values())
     urls = ("--frontend-url=http://127.0.0.1:9000", "--frontend-url=http://127.0.0.1:9001")
     assert [by_name(plan)[f"gateway-{n}"].argv for n in (0, 1)] == [urls, urls[:1]]
-    assert [each.name for each in plan.local_launches] == ["frontend-1", "gateway-1"]
+    assert [launch.name for launch in plan.local_launches] == ["frontend-1", "gateway-1"]
 
 
 def test_a_key_from_the_environment_also_keeps_the_frontend_on_loopback():
