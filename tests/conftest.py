@@ -1,4 +1,4 @@
-"""Set-up for every part of the suite. Running graphs are in e2e/conftest.py."""
+"""Set-up for every part of the suite. More running graphs are in e2e/conftest.py."""
 
 import ctypes
 import os
@@ -119,3 +119,13 @@ def tiny_model(tmp_path_factory):
     from tests.support.tiny_models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_graph(tmp_path_factory, tiny_model):
+    """A split graph for tests that need no sensible text."""
+    from tests.support.graphs import running_graph, split
+
+    workers = split({"num-kv-blocks": 48})  # three quarters of the context
+    with running_graph(tmp_path_factory.mktemp("tiny"), tiny_model, workers) as graph:
+        yield graph

@@ -20,14 +20,6 @@ def unsplit_graph(tmp_path_factory):
         yield graph
 
 
-@pytest.fixture(scope="session")
-def tiny_graph(tmp_path_factory, tiny_model):
-    """A split graph for tests that need no sensible text."""
-    workers = split({"num-kv-blocks": 48})  # three quarters of the context
-    with running_graph(tmp_path_factory.mktemp("tiny"), tiny_model, workers) as graph:
-        yield graph
-
-
 # A template that differs from the tokenizer's, and shows the tools.
 _PARROT_TEMPLATE = (
     "{% for tool in tools or [] %}tool {{ tool.function.name }}\n{% endfor %}"

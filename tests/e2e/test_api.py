@@ -30,6 +30,7 @@ PERSON = {
 }
 
 
+@pytest.mark.quick
 def test_logprobs_equal_those_of_transformers(split_graph):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.mark.quick
 def test_it_splits_a_request_between_our_workers(tiny_graph):
     port, state_dir = free_port(), StateDir(tiny_graph.state_dir)
     flags = ["--http-host", "127.0.0.1", "--http-port", port, "--discovery-backend", "file"]

@@ -62,6 +62,7 @@ def environ_of(process):
     return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
 
+@pytest.mark.quick
 def test_scripts_pass_shellcheck(tmp_path):
     nodes = {"a": {"python": f"~/{AWKWARD}", "workdir": AWKWARD}, "b": {}}
     odd = write_graph(tmp_path, model=AWKWARD, nodes=nodes, env={"X_KEY": "k"}, workers=unsplit())
@@ -74,6 +75,7 @@ def test_scripts_pass_shellcheck(tmp_path):
 
 
 @pytest.mark.parametrize("name", shipped_graphs())
+@pytest.mark.quick
 def test_a_shipped_graph_asks_for_a_host_for_each_node_and_no_gpu(name):
     asked = options(render(name, "slurm").text)
     assert f"--nodes={3 if name == 'multinode' else 1}" in asked
@@ -89,23 +91,27 @@ def test_a_shipped_graph_asks_for_a_host_for_each_node_and_no_gpu(name):
         ({"a": {}, "b": {}}, {"gpus": 16, "nodes": ["a", "b"], "nodes-per-worker": 2}, 8),
     ],
 )
+@pytest.mark.quick
 def test_each_host_gets_the_gpus_of_the_fullest_node(tmp_path, nodes, keys, gpus):
     graph = write_graph(tmp_path, nodes=nodes, workers={"w": {"role": "aggregated"} | keys})
     assert f"--gres=gpu:{gpus}" in options(render(graph, "slurm").text)
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.quick
 def test_a_job_with_mpi_ranks_is_told_how_to_stop(tmp_path, gpus):
     graph = write_graph(tmp_path, workers={"w": {"role": "aggregated", "gpus": gpus}})
     assert ("--signal=USR1" in render(graph, "slurm").notes) == (gpus > 1)
 
 
+@pytest.mark.quick
 def test_a_json_file_is_found_beside_the_graph_and_named_in_full(tmp_path):
     (tmp_path / "more.json").write_text('{"max_batch_size": 3}')
     graph = write_graph(tmp_path, workers=unsplit({"override-engine-args": "@more.json"}))
     assert f'"@{tmp_path}/more.json"' in render(graph, "slurm").text
 
 
+@pytest.mark.quick
 def test_a_name_adds_no_option(tmp_path):
     graph = write_graph(tmp_path, name="x --mail-user=a\n#SBATCH --nice", workers=unsplit())
     rendered = render(graph, "slurm").text
@@ -190,6 +196,7 @@ def test_a_node_that_fails_ends_the_others_and_fails_the_job(slurm, tmp_path):
         assert not running(slurm, "-m")
 
 
+@pytest.mark.quick
 def test_a_missing_secret_stops_the_script_before_it_starts_anything(tmp_path):
     graph = write_graph(tmp_path, env={"MY_TOKEN": "${MY_TOKEN}"}, workers=unsplit())
     ended = subprocess.run(["bash", script_for(graph)], capture_output=True, text=True)

@@ -9,14 +9,12 @@ import pytest
 from baton.bench import flags
 from baton.cli import bench
 from baton.errors import BatonError
-from tests.support.graphs import running_graph, split
 from tests.support.processes import Running, free_port, run_module, wait_until_gone
 
 
-@pytest.fixture(scope="module")
-def graph(tmp_path_factory, tiny_model):
-    with running_graph(tmp_path_factory.mktemp("bench"), tiny_model, split()) as running:
-        yield running
+@pytest.fixture
+def graph(tiny_graph):
+    return tiny_graph
 
 
 @pytest.fixture
@@ -31,6 +29,7 @@ def measure(tmp_path):
     return run
 
 
+@pytest.mark.quick
 def test_conversations_agree_with_the_workers_own_counts(graph, measure, tmp_path):
     def cached():
         return graph.metrics("prefill-0").value("baton_prompt_tokens_total", source="cached")
@@ -128,6 +127,7 @@ def test_ctrl_c_reports_what_finished_and_stops_the_graph(tiny_model, tmp_path):
         ("", "no --url or --graph was given, and no graph is running"),
     ],
 )
+@pytest.mark.quick
 def test_a_mistake_is_named_before_anything_starts(argv, message, tmp_path):
     parser = argparse.ArgumentParser()
     bench.add_arguments(parser)
@@ -136,6 +136,7 @@ def test_a_mistake_is_named_before_anything_starts(argv, message, tmp_path):
 
 
 @pytest.mark.parametrize("end", ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/models"])
+@pytest.mark.quick
 def test_a_url_may_end_in_any_usual_way(end):
     assert flags.api_url(f"localhost:8000{end}") == "http://localhost:8000/v1"
 
@@ -150,6 +151,7 @@ def test_a_url_may_end_in_any_usual_way(end):
         (flags.milliseconds, "2 minutes"),
     ],
 )
+@pytest.mark.quick
 def test_a_bad_value_is_refused(read, text):
     with pytest.raises(argparse.ArgumentTypeError):
         read(text)

@@ -56,6 +56,7 @@ def test_the_text_is_that_of_a_served_request(llm, tiny_graph, options):
     assert "".join(llm.stream(PROMPTS[0], **options)) == expected[0]
 
 
+@pytest.mark.quick
 def test_a_chat_is_that_of_a_served_request(llm, tiny_graph):
     parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "two"}]
     for content in ("Hello", parts):

@@ -22,6 +22,7 @@ _PINS = [
 ]
 
 
+@pytest.mark.quick
 def test_the_openai_client_gets_the_frontends_answer(gateway, split_graph):
     messages = [{"role": "user", "content": "Name a river."}]
     options = {"model": split_graph.model, "temperature": 0, "max_tokens": 5}
