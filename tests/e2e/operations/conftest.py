@@ -6,7 +6,7 @@ from tests.support.processes import ROOT
 from tests.support.stalls import STALLS
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def router_graph(tmp_path_factory, tiny_model):
     """graphs/disagg_router.yaml, with the tiny model and JSON logs."""
     shipped = yaml.safe_load((ROOT / "graphs" / "disagg_router.yaml").read_text())
