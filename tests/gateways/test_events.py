@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from baton.gateways.events import whole_events
+from baton.gateways.frontend_client import whole_events
 
 
 async def test_keep_alive_comments_are_no_events():

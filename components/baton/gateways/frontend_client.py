@@ -113,7 +113,7 @@ class FrontendClient:
     async def events(self, path: str, body: object) -> AsyncIterator[AsyncIterator[list[Any]]]:
         """A stream's JSON chunks, as many at a time as have arrived. `body` must ask for one."""
         async with self.raw_events(path, body) as batches:
-            yield _json_chunks(batches)
+            yield json_chunks(batches)
 
     @contextlib.asynccontextmanager
     async def raw_events(
@@ -121,7 +121,7 @@ class FrontendClient:
     ) -> AsyncIterator[AsyncIterator[list[bytes]]]:
         """The same as whole SSE events, each without the empty line that ends it."""
         async with self._accepted(path, body) as reply:
-            yield _whole_events(reply.content)
+            yield whole_events(reply.content)
 
     async def models(self) -> list[str]:
         """The names of the models that can serve now."""
@@ -174,7 +174,7 @@ class FrontendClient:
         return False
 
 
-async def _whole_events(content: aiohttp.StreamReader) -> AsyncIterator[list[bytes]]:
+async def whole_events(content: aiohttp.StreamReader) -> AsyncIterator[list[bytes]]:
     rest = b""
     async for data in content.iter_any():
         events, rest = split_events(rest + data)
@@ -182,7 +182,7 @@ async def _whole_events(content: aiohttp.StreamReader) -> AsyncIterator[list[byt
             yield events
 
 
-async def _json_chunks(batches: AsyncIterator[list[bytes]]) -> AsyncIterator[list[Any]]:
+async def json_chunks(batches: AsyncIterator[list[bytes]]) -> AsyncIterator[list[Any]]:
     async for events in batches:
         chunks: list[Any] = []
         for event in events:

@@ -39,7 +39,7 @@ def read_model_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     except ValueError as error:
         raise BatonError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise BatonError(f"{path} must hold a JSON object")
+        raise BatonError(f"{path} is not a JSON object")
     return content
 
 
