@@ -178,7 +178,6 @@ def test_a_graph_past_a_limit_is_refused(text, sets, message):
         ("--override-engine-args=" + json.dumps({"a" * 1025: 0}), "1,024 characters"),
         (r'--override-engine-args={"a": "\ud800"}', "half of a character"),
         ("--override-engine-args=@a\0", "cannot name a file"),
-        ("--custom-jinja-template=" + "a" * 256, "the path is too long"),
         ("--trtllm.lora_config" + ".a" * 2000 + "=1", "more than 50 levels"),
     ],
     ids=lambda value: value[-20:].strip("\0"),
@@ -186,6 +185,11 @@ def test_a_graph_past_a_limit_is_refused(text, sets, message):
 def test_engine_arguments_past_a_limit_are_refused(flag, message):
     with pytest.raises(BatonError, match=message):
         dry_run("--model=m", flag)
+
+
+def test_a_path_that_is_too_long_to_look_at_is_named(status_of, capsys):
+    assert status_of(lambda: dry_run("--model=m", "--custom-jinja-template=" + "a" * 256)) == 1
+    assert "a' is too long" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from baton.engines.builtin.guides import guide_server
 from tests.support.graphs import READY, Graph, group, http_get, running_graph, split
 from tests.support.processes import Running, free_port, run_module, wait_until, wait_until_gone
 
@@ -103,7 +104,8 @@ def test_a_workers_flags_take_effect(tiny_model, tmp_path):
             wait_until(lambda name=name: is_healthy(graph, name), f"{name}'s health check")
             counters = [s for s in graph.metrics(name).samples if is_baton_counter(s.name)]
             assert {sample.value for sample in counters} == {0}, "no check counts as traffic"
-            assert graph.process_of(name).children() == []
+            (child,) = graph.process_of(name).children()
+            assert guide_server.__name__ in child.cmdline(), "the engine has no process of its own"
         graph.wait_until_idle()
 
         answers = [graph.chat("abc", model="my model", temperature=2, max_tokens=8) for _ in "12"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import io
 import os
 import signal
@@ -37,6 +38,10 @@ def exit_status(command: Callable[[], None]) -> int:
     except SystemExit:  # a command's own handler of SIGTERM may end it so
         if not _failures:
             raise
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        _failures.append(f"the path that begins with {str(error.filename)[:80]!r} is too long")
     except UnicodeEncodeError as error:  # the whole text stays out, since it may be a secret
         _failures.append(
             f"a value holds {error.object[error.start]!a}, which {error.encoding} cannot write; "

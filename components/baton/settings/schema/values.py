@@ -8,7 +8,6 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, NoReturn
 
-from baton.errors import BatonError
 from baton.settings.schema.yaml_file import (
     MAX_DEPTH,
     MAX_KEY_LENGTH,
@@ -20,11 +19,6 @@ from baton.settings.schema.yaml_file import (
 TRUE_WORDS = ("true", "1", "yes", "on")
 FALSE_WORDS = ("false", "0", "no", "off")
 _TOO_DEEP = f"the JSON is nested too deeply, at more than {MAX_DEPTH} levels"
-_MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4095
-
-
-class _PathTooLong(BatonError, ValueError):
-    """A `BatonError` too, since some callers of `to_path` catch no `ValueError`."""
 
 
 def to_bool(value: object) -> bool:
@@ -60,14 +54,7 @@ def to_milliseconds(text: str) -> float:
 
 
 def to_path(text: str) -> Path:
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises on `~unknown`)
-    spelled = str(path).encode(errors="replace")
-    if len(spelled) > _MAX_PATH_BYTES or max(map(len, spelled.split(b"/"))) > _MAX_NAME_BYTES:
-        raise _PathTooLong(
-            f"the path is too long: it may have {_MAX_PATH_BYTES:,} bytes, "
-            f"and each name in it {_MAX_NAME_BYTES}"
-        )
-    return path
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises on `~unknown`)
 
 
 def to_object(text: str) -> dict[str, Any]:
