@@ -48,7 +48,7 @@ TABLES = """\
 """.splitlines()
 
 
-def share_of(folder, node=None, **keys):
+def part_of(folder, node=None, **keys):
     graph = read_graph(write_graph(folder, **{"workers": unsplit()} | keys), {})
     return LocalPart.of(validate_graph(graph, None, {}), node)
 
@@ -119,7 +119,7 @@ def test_a_missing_gpu_fails_only_a_graph_that_needs_it(
     ],
 )
 def test_what_needs_a_gpu(tmp_path, keys, user):
-    assert share_of(tmp_path, workers={"w": {"role": "decode"} | keys}).gpu_user() == user
+    assert part_of(tmp_path, workers={"w": {"role": "decode"} | keys}).gpu_user() == user
 
 
 def test_a_node_answers_only_for_its_own_part(tmp_path):
@@ -127,11 +127,11 @@ def test_a_node_answers_only_for_its_own_part(tmp_path):
         "nodes": {"head": {"address": "127.0.0.1"}, "big": {"address": "127.0.0.2", "gpus": 8}},
         "workers": {"w": {"role": "decode", "node": "big", "gpus": 1}},
     }
-    head = share_of(tmp_path, "head", **keys)
-    assert (head.gpu_user(), share_of(tmp_path, **keys).gpu_user()) == (None, "w-0")
+    head = part_of(tmp_path, "head", **keys)
+    assert (head.gpu_user(), part_of(tmp_path, **keys).gpu_user()) == (None, "w-0")
     assert statuses(check_graph(head, Hardware(1, ()), {})) == ["ok", "note"]
     with pytest.raises(BatonError, match="no node 'bug'"):
-        share_of(tmp_path, "bug", **keys)
+        part_of(tmp_path, "bug", **keys)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_node_answers_only_for_its_own_part(tmp_path):
     ],
 )
 def test_what_the_graph_lacks_here(tmp_path, keys, text, fix):
-    [finding] = check_graph(share_of(tmp_path, **keys), Hardware(1, ()), {})
+    [finding] = check_graph(part_of(tmp_path, **keys), Hardware(1, ()), {})
     assert (finding.status, text in finding.text, fix in finding.fix) == ("failed", True, True)
 
 
@@ -171,7 +171,7 @@ def test_the_ports_of_etcd_and_of_workers_count_too(tmp_path):
             ({"discovery": {"etcd": etcd}}, "discovery.etcd.peer-port"),
             ({"workers": {"w": group("decode", {"control-port": port})}}, "args.control-port"),
         ):
-            findings = check_ports(share_of(tmp_path, frontend=frontend, **keys))
+            findings = check_ports(part_of(tmp_path, frontend=frontend, **keys))
             assert any(name in (each.fix or "") for each in findings)
 
 
@@ -188,7 +188,7 @@ def test_a_real_etcd_is_asked_at_each_address(tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as etcd:
         try:
             wait_until(answers, "etcd")
-            part = share_of(tmp_path, discovery={"etcd": {"address": [url, dead]}})
+            part = part_of(tmp_path, discovery={"etcd": {"address": [url, dead]}})
             assert statuses(check_discovery(part, None, {})) == ["ok", "warning"]
         finally:
             etcd.kill()
@@ -197,14 +197,14 @@ def test_a_real_etcd_is_asked_at_each_address(tmp_path):
 def test_an_etcd_to_start_must_be_installed(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
-    [finding] = check_discovery(share_of(tmp_path, discovery={"etcd": {}}), None, {})
+    [finding] = check_discovery(part_of(tmp_path, discovery={"etcd": {}}), None, {})
     assert (finding.status, "etcd-server" in finding.fix) == ("failed", True)
 
 
 def test_a_server_that_is_not_nats_fails(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=lambda: server.accept()[0].close(), daemon=True).start()
-        part = share_of(tmp_path, discovery={"nats": f"nats://127.0.0.1:{server.getsockname()[1]}"})
+        part = part_of(tmp_path, discovery={"nats": f"nats://127.0.0.1:{server.getsockname()[1]}"})
         _, finding = check_discovery(part, None, {})
     assert (finding.status, "is not NATS" in finding.text) == ("failed", True)
 

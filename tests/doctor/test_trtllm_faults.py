@@ -31,13 +31,13 @@ def on_the_fake(faults):
     return mock.patch.dict(os.environ, env, CUDA_VISIBLE_DEVICES="0,1")
 
 
-def examination_of(model, deadlines=DEADLINES):
+def runner_of(model, deadlines=DEADLINES):
     return CheckRunner(model, deadlines, lambda _: None)
 
 
 async def test_workers_that_do_not_start_fail_their_own_line(tmp_path, tiny_model):
     (tmp_path / "faults").write_text("no-transceiver no-second-rank")
-    runner = examination_of(tiny_model)
+    runner = runner_of(tiny_model)
     with on_the_fake(tmp_path / "faults"):
         await asyncio.gather(runner.serve_split(), runner.serve_on_two_ranks())
     findings = {finding.topic: finding for finding in runner.findings}
@@ -51,7 +51,7 @@ async def test_workers_that_do_not_start_fail_their_own_line(tmp_path, tiny_mode
 
 async def test_a_start_has_a_deadline(tmp_path, tiny_model):
     (tmp_path / "faults").write_text("stuck-ranks")
-    runner = examination_of(tiny_model, Deadlines(start=0.5))
+    runner = runner_of(tiny_model, Deadlines(start=0.5))
     with on_the_fake(tmp_path / "faults"):
         await runner.serve_on_two_ranks()
     assert runner.findings[0].text == "the workers were not ready within 0.5 s"
@@ -62,7 +62,7 @@ class Split:
         self.deployment, self.faults, self.reference = deployment, faults, reference
 
     async def line(self, topic, check, fault=""):
-        runner = examination_of("")
+        runner = runner_of("")
         self.faults.write_text(fault)
         try:
             await runner.attempt(topic, partial(check, self.deployment))

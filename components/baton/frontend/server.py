@@ -30,7 +30,7 @@ async def serve(settings: FrontendSettings, membership: Membership, file_limit: 
     tasks = Tasks()
     tasks.spawn(_announce(settings, membership))
     tasks.spawn(shed_connections(settings.port, file_limit))
-    # A supervisor notices this itself, and stops the frontend after the workers.
+    # A supervisor watches the state directory itself, and stops the frontend after the workers.
     needs_folder = settings.discovery_backend == "file" and not membership.is_supervised
     deleted = tasks.spawn(membership.until_deleted() if needs_folder else asyncio.Event().wait())
     try:
@@ -44,7 +44,7 @@ async def serve(settings: FrontendSettings, membership: Membership, file_limit: 
         await asyncio.wait_for(serving, seconds)
     except TimeoutError:
         raise BatonError(f"Dynamo's HTTP server did not stop within {seconds} s") from None
-    if not deleted.cancelled():
+    if not deleted.cancelled():  # `first_of` cancels it unless it ended first
         raise BatonError(
             "no worker can be found any longer: "
             f"the state directory {membership.state_dir.path} was deleted"

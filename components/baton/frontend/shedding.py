@@ -3,8 +3,8 @@
 Dynamo's server accepts clients until it has no descriptor left. The workers answer over connections
 of their own, which it then cannot accept, so no request would end. It has no setting for a limit.
 
-Only the kernel's record of a connection tells what it is doing. Dynamo writes a comment to a stream
-that has no token to send, so a connection that stays silent for longer after a reply is idle.
+Only the kernel's record of a connection tells what it is doing. Dynamo sends keep-alives on a
+stream that has no token, so a connection that is silent for longer than their interval is idle.
 """
 
 import asyncio
@@ -26,11 +26,12 @@ KEEP_ALIVE_VARIABLE = "DYN_HTTP_SSE_KEEP_ALIVE_INTERVAL_MS"
 
 _POLL_SECONDS = 0.1
 _LOG_SECONDS = 10
-_LATE_SECONDS = 2  # by which a busy frontend may miss the time for a comment
+_LATE_SECONDS = 2  # by which a busy frontend may be late with a keep-alive
 # Of Linux's `tcp_info`: tcpi_state, tcpi_unacked, tcpi_last_data_sent, tcpi_last_data_recv,
 # tcpi_notsent_bytes and tcpi_data_segs_out.
 _TCP_INFO = struct.Struct("B23xI16xI4xI88xI8xI")
 _ESTABLISHED = 1
+_IDLE, _MAYBE_IDLE, _AWAITS_REPLY = range(3)  # in the order in which they are closed
 
 
 class _Client(NamedTuple):
@@ -38,13 +39,17 @@ class _Client(NamedTuple):
     received_ms_ago: int
 
     def rank(self, idle_ms: float) -> tuple[int, float] | None:
-        """The lowest is closed first. None if a reply may be under way."""
+        """The lowest is closed first: the longest idle, and then the newest requests.
+
+        None if a reply may be under way.
+        """
         if self.received_ms_ago < self.sent_ms_ago:
-            return 2, self.received_ms_ago
+            return _AWAITS_REPLY, self.received_ms_ago
         if self.sent_ms_ago <= idle_ms:
             return None
         # The kernel's clock is coarse. With equal times, a request may have followed the reply.
-        return int(self.received_ms_ago == self.sent_ms_ago), -self.sent_ms_ago
+        kind = _MAYBE_IDLE if self.received_ms_ago == self.sent_ms_ago else _IDLE
+        return kind, -self.sent_ms_ago
 
 
 async def shed_connections(port: int, limit: int) -> NoReturn:
@@ -70,10 +75,10 @@ async def shed_connections(port: int, limit: int) -> NoReturn:
 
 
 def _idle_ms() -> float:
-    """Without the comments, no silence shows that a stream has ended."""
+    """The silence after which a connection is idle. It is infinite if keep-alives are off."""
     interval = os.environ.get(KEEP_ALIVE_VARIABLE, "")
-    has_comments = interval.isdecimal() and int(interval) > 0
-    return int(interval) + 1000 * _LATE_SECONDS if has_comments else math.inf
+    has_keep_alives = interval.isdecimal() and int(interval) > 0
+    return int(interval) + 1000 * _LATE_SECONDS if has_keep_alives else math.inf
 
 
 def _is_short_of_descriptors(probe: socket.socket, limit: int) -> bool:

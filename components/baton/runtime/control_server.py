@@ -1,4 +1,4 @@
-"""A worker's control port: probes that anyone may read, and calls that need the graph's token."""
+"""A worker's or supervisor's control port: open probes, and calls that need the graph's token."""
 
 import hmac
 import json

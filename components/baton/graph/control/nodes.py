@@ -37,7 +37,8 @@ class NodeStatus(msgspec.Struct, frozen=True):
     is_stopping: bool = False
     is_reachable: bool = msgspec.field(default=True, name="answers")
     sizes: dict[str, int] = {}  # of the groups that were scaled
-    scale_version: int = msgspec.field(default=0, name="resizes")  # the highest has current sizes
+    # It grows with each change of `sizes`, so the node with the highest has the current ones.
+    scale_version: int = msgspec.field(default=0, name="resizes")
     stand_in: str | None = None  # the worker that a restart, led by this node, will remove again
 
     @property
@@ -100,8 +101,8 @@ async def _fail_when_silent(state_dir: StateDir, node: NodeStatus) -> None:
     silent_polls = 0  # counted, since a pause of this process would use up a time limit
     while silent_polls * 2 * ANSWER_SECONDS < SILENT_SECONDS:
         await asyncio.sleep(ANSWER_SECONDS)
-        answers = (await in_thread(_fetch_status, state_dir, node)).is_reachable
-        silent_polls = 0 if answers else silent_polls + 1
+        is_reachable = (await in_thread(_fetch_status, state_dir, node)).is_reachable
+        silent_polls = 0 if is_reachable else silent_polls + 1
     raise NoAnswerError(f"{node.title} has not answered for {SILENT_SECONDS} s")
 
 

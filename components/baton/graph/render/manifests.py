@@ -15,9 +15,9 @@ Manifest = dict[str, Any]
 
 # PyYAML would also leave `n` and `1e3` bare, which kubectl reads as a boolean and a number.
 _BARE = re.compile(r"(?![yYnN]\Z)(--|[A-Za-z/])[A-Za-z0-9_./=:-]*")
-OWN_NAMES = ("frontend", "etcd", "nats")
-
-_LONGEST = 20  # Dynamo's operator allows 45 for the graph's name and a component's together
+_RESERVED_NAMES = ("frontend", "etcd", "nats")
+# Dynamo's operator allows 45 characters for the graph's name and a component's together.
+_MAX_NAME_LENGTH = 20
 
 
 class _Dumper(yaml.SafeDumper):
@@ -53,9 +53,9 @@ def label(text: str) -> str:
     name = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
     if not name[:1].isalpha():
         name = f"baton-{name}" if name else f"baton-{digest(text)}"
-    if len(name) > _LONGEST:
+    if len(name) > _MAX_NAME_LENGTH:
         suffix = f"-{digest(text)}"
-        name = name[: _LONGEST - len(suffix)].rstrip("-") + suffix
+        name = name[: _MAX_NAME_LENGTH - len(suffix)].rstrip("-") + suffix
     return name
 
 
@@ -64,7 +64,7 @@ def digest(text: str) -> str:
 
 
 def check_distinct(graph: Graph) -> None:
-    owners = {name: f"Baton's {name}" for name in OWN_NAMES}
+    owners = {name: f"Baton's {name}" for name in _RESERVED_NAMES}
     for group in graph.groups:
         if (name := label(group.name)) in owners:
             raise BatonError(

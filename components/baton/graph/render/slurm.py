@@ -70,7 +70,7 @@ def _options(plan: LaunchPlan) -> Iterator[str]:
 
 
 def _gpus_per_host(plan: LaunchPlan) -> int:
-    """An allocation has as many on each, so the node that needs most decides."""
+    """Slurm gives every host the same number, so the node that needs most decides."""
 
     def needed(name: str | None) -> int:
         if name and (stated := plan.graph.nodes[name].gpus) is not None:
@@ -78,7 +78,7 @@ def _gpus_per_host(plan: LaunchPlan) -> int:
         there = [launch for launch in plan.launches if name is None or name in launch.nodes]
         count = sum((launch.gpus or 0) // max(len(launch.nodes), 1) for launch in there)
         if count and any(launch.gpus is None for launch in there):
-            count += 1  # for the workers that name no number to share
+            count += 1  # shared by the workers that do not set `gpus`
         return count
 
     return max(map(needed, plan.graph.nodes or (None,)))

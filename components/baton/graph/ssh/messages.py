@@ -1,7 +1,7 @@
 """What a launcher and a node tell each other, a line at a time.
 
-The node's input is a start request, so that passes through no shell or command line. Empty lines
-follow as heartbeats, and then STOP or KILL. Its output is reports.
+The start request arrives on the node's standard input, so it passes through no shell or command
+line. Empty lines follow as heartbeats, and then STOP or KILL. The node's output is reports.
 """
 
 import json

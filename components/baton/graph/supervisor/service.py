@@ -71,7 +71,7 @@ class Service:
 
     @property
     def role(self) -> str:
-        """A worker can change it runs, and keeps the new one through a restart."""
+        """A worker can change its role as it runs, and keeps the new one through a restart."""
         self._read_record()
         return self._role
 
