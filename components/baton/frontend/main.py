@@ -27,16 +27,20 @@ _DYNAMO_DEFAULTS = {
     # Headers wait this long for the first token, so that a refusal has a real HTTP status even if
     # it comes from decode, after the prefill.
     "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "30000",
-    KEEP_ALIVE_VARIABLE: "5000",  # keep-alives tell a slow stream from an idle connection
 }
+# Keep-alives tell a slow stream from an idle connection. They also defeat a client's read timeout,
+# so they are sent only by a frontend that may open fewer files than this.
+_FEW_FILES = 8192
 
 
 def main() -> int:
     return exit_status(_run)
 
 
-def _dynamo_defaults(settings: FrontendSettings) -> dict[str, str]:
+def _dynamo_defaults(settings: FrontendSettings, file_limit: int) -> dict[str, str]:
     defaults = dict(_DYNAMO_DEFAULTS)
+    if file_limit < _FEW_FILES:
+        defaults[KEEP_ALIVE_VARIABLE] = "5000"
     if not settings.enable_admin_api:
         defaults["DYN_DISABLE_FRONTEND_ADMIN_API"] = "1"
     if settings.log_requests:
@@ -50,7 +54,8 @@ def _run() -> None:
     check_free(settings.host, settings.port)
     state_dir = StateDir.of_process(settings.state_dir)
     os.environ.pop("DYN_SYSTEM_PORT", None)  # it is meant for a worker that shares our environment
-    prepare_dynamo(settings, state_dir, _dynamo_defaults(settings))
+    file_limit = raise_descriptor_limit()
+    prepare_dynamo(settings, state_dir, _dynamo_defaults(settings, file_limit))
     os.environ.update(without_proxy_for_addresses(os.environ))
     relay_logs()
     if os.environ.get("DYN_ZMQ_BROKER_URL") == broker_url(state_dir.sockets):
@@ -58,4 +63,4 @@ def _run() -> None:
 
     from baton.frontend.server import serve  # imports dynamo
 
-    uvloop.run(serve(settings, Membership(state_dir, "frontend"), raise_descriptor_limit()))
+    uvloop.run(serve(settings, Membership(state_dir, "frontend"), file_limit))

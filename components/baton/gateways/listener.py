@@ -1,6 +1,7 @@
 """The gateway's port, which takes only as many connections as there are descriptors for."""
 
 import asyncio
+import contextlib
 import functools
 import ssl
 from typing import cast
@@ -29,7 +30,8 @@ class _Refusal(asyncio.Protocol):
         self._timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.abort)
         self._transport.write(self._reply)
         if self._transport.can_write_eof():  # TLS cannot
-            self._transport.write_eof()
+            with contextlib.suppress(OSError):  # the client has reset the connection
+                self._transport.write_eof()
         self._lingering[self._transport] = None
         if len(self._lingering) > _MAX_LINGERING:
             oldest = next(iter(self._lingering))

@@ -93,6 +93,18 @@ async def test_silence_is_an_error():
     assert await error_from(say_nothing, timeout=0.05) == "nothing came for 0.05 s (--timeout)"
 
 
+async def test_keep_alive_comments_do_not_put_off_the_timeout():
+    async def only_comment(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for _ in range(300):
+            await response.write(b":\n\n")
+            await asyncio.sleep(0.01)
+        return response
+
+    assert await error_from(only_comment, timeout=0.5) == "nothing came for 0.5 s (--timeout)"
+
+
 async def test_a_kept_connection_that_the_server_drops_is_no_error_but_a_new_one_is():
     served, refusing = set(), False
 

@@ -78,8 +78,14 @@ class OpenAIClient:
                 await _check_status(response)
                 if response.content_type in ("application/json", "text/html"):
                     raise StreamError(f"not a stream: {error_message(await _read_body(response))}")
+                last_event_at = clock()
                 async for data in response.content.iter_any():
-                    reader.feed(data, clock())
+                    now, num_events = clock(), reader.num_events
+                    reader.feed(data, now)
+                    if reader.num_events > num_events:
+                        last_event_at = now
+                    elif now - last_event_at > self._options.timeout:
+                        raise aiohttp.SocketTimeoutError
             reader.close(clock())
         except (aiohttp.ClientError, TimeoutError, StreamError) as error:
             outcome.error = self._describe_error(error)

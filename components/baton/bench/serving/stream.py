@@ -60,6 +60,7 @@ class StreamReader:
         self._rest = b""
         self._finished = False
         self._counted = 0
+        self.num_events = 0  # with data, which a keep-alive comment lacks
 
     def feed(self, data: bytes, now: float) -> None:
         events, self._rest = split_events(self._rest + data)
@@ -84,6 +85,7 @@ class StreamReader:
             raise StreamError(f"in mid-stream: {error_message(data or event.comment)}")
         if not data or data == b"[DONE]":
             return
+        self.num_events += 1
         try:
             chunk = _decode(data)
         except (ValueError, RecursionError):
