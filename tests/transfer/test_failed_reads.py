@@ -23,15 +23,15 @@ class Side:
     def __init__(self, fill):
         self.pool, self.words = np.full((BLOCKS, BLOCK_BYTES), fill, np.uint8), LeaseWords(BLOCKS)
         memory = PoolMemory(self.pool.ctypes.data, BLOCKS, BLOCK_BYTES, "DRAM", 0)
-        self.link = NixlAgent(memory, [self.words])
-        self.lease = LeaseTable(self.link.peer, self.words, 60).grant(range(BLOCKS), now=0)
+        self.nixl = NixlAgent(memory, [self.words])
+        self.lease = LeaseTable(self.nixl.peer, self.words, 60).grant(range(BLOCKS), now=0)
         self.events, self.now = [], 0.0
-        self.puller = Puller(self.link, self.words, 10, self.events.append, lambda: self.now)
+        self.puller = Puller(self.nixl, self.words, 10, self.events.append, lambda: self.now)
 
     def poll(self):
-        self.link.take_notices()
+        self.nixl.take_notifications()
         self.puller.poll()
-        self.link.drop_stale_peers(self.now, keep=self.puller.peer_names)
+        self.nixl.drop_stale_peers(self.now, keep=self.puller.peer_names)
 
     def pull(self, lease, blocks):
         self.puller.start(Pull(lease, blocks, blocks))
@@ -98,7 +98,7 @@ def test_blocks_are_kept_until_a_failed_read_has_landed(
     import nixl
 
     prefill, decode = sides
-    fail(monkeypatch, decode.link._agent, method)
+    fail(monkeypatch, decode.nixl._agent, method)
     if abort_fails:
         fail(monkeypatch, nixl.nixl_xfer_handle, "release")
     decode.pull(prefill.lease, EVEN)
@@ -119,7 +119,7 @@ def test_blocks_are_kept_until_a_failed_read_has_landed(
 
 def test_the_landing_place_of_a_failed_word_is_kept(sides, monkeypatch):
     prefill, decode = sides
-    fail(monkeypatch, decode.link._agent, "transfer", calls=(2,))
+    fail(monkeypatch, decode.nixl._agent, "transfer", calls=(2,))
     decode.pull(prefill.lease, EVEN)
     poll_until(lambda: decode.events, prefill, decode)
     poll(20, decode)
@@ -131,7 +131,7 @@ def test_the_landing_place_of_a_failed_word_is_kept(sides, monkeypatch):
 
 def test_a_flush_that_fails_is_tried_again(sides, monkeypatch):
     prefill, decode = sides
-    fail(monkeypatch, decode.link._agent, "transfer", calls=(1, 2))
+    fail(monkeypatch, decode.nixl._agent, "transfer", calls=(1, 2))
     decode.pull(prefill.lease, EVEN)
     poll(20, decode, prefill)
     assert decode.kinds() == [PullEnded]
@@ -168,7 +168,7 @@ def test_every_pull_from_a_killed_peer_settles(monkeypatch):
         decode.connect(lease)
         here.send("stop polling")
         assert here.poll(20)
-        fail(monkeypatch, decode.link._agent, "transfer")
+        fail(monkeypatch, decode.nixl._agent, "transfer")
         for blocks in (ODD[:4], ODD[4:], EVEN):
             decode.pull(lease, blocks)
         poll(20, decode)
@@ -179,9 +179,9 @@ def test_every_pull_from_a_killed_peer_settles(monkeypatch):
     poll_until(lambda: len(decode.events) == 6, decode)
     # The later two's blocks are free before their requests fall back, so a full pool has room.
     for blocks in (ODD[4:], EVEN):
-        kinds = [type(event) for event in decode.events if event.pull.targets == blocks]
+        kinds = [type(event) for event in decode.events if event.pull.local_blocks == blocks]
         assert kinds == [PullSettled, PullEnded]
     decode.events.clear()
     decode.pull(lease, EVEN)
     poll_until(lambda: PullSettled in decode.kinds(), decode)
-    assert decode.words_in_use() == 0 and not decode.link._known_peers
+    assert decode.words_in_use() == 0 and not decode.nixl._known_peers

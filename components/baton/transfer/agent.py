@@ -20,7 +20,7 @@ from baton.transfer.pulls import Puller
 
 logger = logging.getLogger(__name__)
 
-_NOTICE = struct.Struct("<?Q")  # whether to keep the lease, and its word
+_NOTIFICATION = struct.Struct("<?Q")  # whether to keep the lease, and its word
 _RENEWALS_PER_LEASE = 3
 
 # NIXL moves only while it is polled, on both sides, and polling costs processor time.
@@ -58,7 +58,7 @@ class TransferAgent:
         self._renewals: dict[Lease, float] = {}
         self._busy_until = 0.0
         self._closing = False
-        self._turns = 0
+        self._iterations = 0
         self._tasks: Queue[Callable[[], None]] = Queue()
         self._thread = start_thread(
             "transfer", self._run, lambda error: post(TransferCrashed(error))
@@ -85,7 +85,7 @@ class TransferAgent:
 
     def thread_progress(self) -> dict[str, int]:
         """A count that grows while the thread is well, even when it has nothing to do."""
-        return {"transfer": self._turns}
+        return {"transfer": self._iterations}
 
     def close(self) -> None:
         self._closing = True
@@ -100,7 +100,7 @@ class TransferAgent:
                 self._tasks.get(timeout=self._poll_seconds())()
                 self._busy_until = time.monotonic() + _BUSY_FOR_SECONDS
             self._poll()
-            self._turns += 1
+            self._iterations += 1
 
     def _poll_seconds(self) -> float:
         if self._puller.busy or time.monotonic() < self._busy_until:
@@ -108,8 +108,8 @@ class TransferAgent:
         return _LEASED_POLL_SECONDS if self._leases or self._renewals else _IDLE_POLL_SECONDS
 
     def _poll(self) -> None:
-        for notice in self._nixl.take_notices():
-            self._take_notice(notice)
+        for notification in self._nixl.take_notifications():
+            self._on_notification(notification)
         self._puller.poll()
         now = time.monotonic()
         for lease in [lease for lease, due in self._renewals.items() if due <= now]:
@@ -121,27 +121,29 @@ class TransferAgent:
 
     def _renew(self, lease: Lease) -> None:
         self._renewals[lease] = time.monotonic() + lease.seconds / _RENEWALS_PER_LEASE
-        self._send_notice(lease, keep=True)
+        self._notify(lease, keep=True)
 
     def _release(self, lease: Lease) -> None:
         self._renewals.pop(lease, None)
-        self._send_notice(lease, keep=False)
+        self._notify(lease, keep=False)
 
-    def _send_notice(self, lease: Lease, keep: bool) -> None:
-        notice = _NOTICE.pack(keep, lease.word)
+    def _notify(self, lease: Lease, keep: bool) -> None:
+        notification = _NOTIFICATION.pack(keep, lease.word)
         if lease.peer.name == self._nixl.peer.name:
-            self._take_notice(notice)
+            self._on_notification(notification)
             return
         try:
-            self._nixl.notify(lease.peer, notice)
+            self._nixl.notify(lease.peer, notification)
         except NixlError as error:  # the lease expires by itself, and a pull will name the cause
             logger.debug("A lease notice to %s was lost: %s", lease.peer.name, error)
 
-    def _take_notice(self, notice: bytes) -> None:
-        if len(notice) != _NOTICE.size:
-            logger.warning("Ignoring a NIXL notice of %d bytes from an unknown sender", len(notice))
+    def _on_notification(self, notification: bytes) -> None:
+        if len(notification) != _NOTIFICATION.size:
+            logger.warning(
+                "Ignoring a NIXL notice of %d bytes from an unknown sender", len(notification)
+            )
             return
-        keep, word = _NOTICE.unpack(notice)
+        keep, word = _NOTIFICATION.unpack(notification)
         now = time.monotonic()
         self._busy_until = now + _BUSY_FOR_SECONDS
         with self._leases_lock:

@@ -7,17 +7,17 @@ from baton.contract import Lease
 
 @dataclass(frozen=True, eq=False)
 class Pull:
-    """Copy the leased blocks `sources` into the local blocks `targets`."""
+    """Copy some of a lease's blocks into this engine's pool."""
 
     lease: Lease
-    sources: tuple[int, ...]
-    targets: tuple[int, ...]
-    source: str = "prefill"  # the role of the lease's issuer, for messages
+    remote_blocks: tuple[int, ...]
+    local_blocks: tuple[int, ...]
+    peer_role: str = "prefill"  # of the worker that granted the lease, for messages
 
 
 @dataclass(frozen=True)
 class PullEnded:
-    """The result of a pull. Without a failure, the targets hold the leased prompt."""
+    """The result of a pull. Without a failure, its local blocks hold the leased prompt."""
 
     pull: Pull
     failure: str | None
@@ -27,7 +27,7 @@ class PullEnded:
 
 @dataclass(frozen=True)
 class PullSettled:
-    """Nothing writes to the targets any more. After a timeout or an error, it can come last."""
+    """Nothing writes to its local blocks any more. After a failure, it may follow `PullEnded`."""
 
     pull: Pull
 

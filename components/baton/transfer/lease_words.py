@@ -1,4 +1,7 @@
-"""A table of 64-bit words at fixed addresses, which NIXL can read and write."""
+"""A table of 64-bit words at fixed addresses, which NIXL can read and write.
+
+A lease's word is a random number that stays in the table for as long as the lease holds.
+"""
 
 import numpy as np
 

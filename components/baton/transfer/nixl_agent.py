@@ -91,22 +91,22 @@ class NixlAgent:
         self._known_peers: set[str] = set()
         self._broken_peers: set[str] = set()
         self._disconnected_peers: set[str] = set()
-        self._shut_peers: set[str] = set()  # disconnected, and UCX has had its time to shut down
+        self._closed_peers: set[str] = set()  # disconnected, and UCX has had its time to shut down
         self._open_reads: Counter[str] = Counter()
-        self._notices: list[bytes] = []
+        self._notifications: list[bytes] = []
         self._next_sweep = self._next_ping = 0.0
 
     def read_blocks(self, peer: Peer, sources: Sequence[int], targets: Sequence[int]) -> Read:
         pool = self.pool
         runs = np.array(merged_runs(sources, targets), np.uint64) * np.uint64(pool.block_bytes)
 
-        def side(offsets: Any, address: int, device_index: int, memory: str) -> Any:
+        def descriptors(offsets: Any, address: int, device_index: int, memory: str) -> Any:
             devices = np.full(len(runs), device_index, np.uint64)
             pieces = np.stack((offsets + np.uint64(address), runs[:, 2], devices), axis=1)
             return self._agent.get_xfer_descs(pieces, memory)
 
-        local = side(runs[:, 1], pool.address, pool.device_index, pool.memory)
-        remote = side(runs[:, 0], peer.pool_address, peer.device_index, peer.memory)
+        local = descriptors(runs[:, 1], pool.address, pool.device_index, pool.memory)
+        remote = descriptors(runs[:, 0], peer.pool_address, peer.device_index, peer.memory)
         return self._read(peer, local, remote)
 
     def read_word(self, peer: Peer, source: int, target: int) -> Read:
@@ -123,7 +123,7 @@ class NixlAgent:
         """
         state = "ERR"
         try:
-            with self._talking_to(read.peer_name, ReadFailed):
+            with self._peer_errors(read.peer_name, ReadFailed):
                 state = str(self._agent.check_xfer_state(read.handle))
                 if state == "ERR":
                     raise NixlError("NIXL reported an error")
@@ -132,15 +132,15 @@ class NixlAgent:
                 self._close(read)
         return state == "DONE"
 
-    def is_cut_off(self, peer: Peer) -> bool:
-        """Whether the connection has failed and is shut, so that no more pieces come over it."""
+    def is_connection_closed(self, peer: Peer) -> bool:
+        """Whether the connection has failed and is closed, so that no more pieces come over it."""
         if peer.name not in self._disconnected_peers:
             return False
-        if peer.name not in self._shut_peers:
+        if peer.name not in self._closed_peers:
             for _ in range(_SHUTDOWN_POLLS):
                 time.sleep(_SHUTDOWN_POLL_SECONDS)
                 self._progress()
-            self._shut_peers.add(peer.name)
+            self._closed_peers.add(peer.name)
         return True
 
     def finish_copies(self) -> None:
@@ -148,16 +148,16 @@ class NixlAgent:
         if self.pool.memory == "VRAM":
             torch.cuda.synchronize(self.pool.device_index)
 
-    def notify(self, peer: Peer, notice: bytes) -> None:
-        with self._talking_to(peer.name):
+    def notify(self, peer: Peer, notification: bytes) -> None:
+        with self._peer_errors(peer.name):
             self._connect(peer)
-            self._agent.send_notif(peer.name, notice)
+            self._agent.send_notif(peer.name, notification)
 
-    def take_notices(self) -> list[bytes]:
+    def take_notifications(self) -> list[bytes]:
         """Also drives NIXL forward: a peer's read of this side can wait on it."""
         self._progress()
-        notices, self._notices = self._notices, []
-        return notices
+        notifications, self._notifications = self._notifications, []
+        return notifications
 
     def drop_stale_peers(self, now: float, keep: Set[str] = frozenset()) -> None:
         """Forget peers that failed, so that they are connected afresh, and those long unused.
@@ -167,7 +167,7 @@ class NixlAgent:
         if now >= self._next_ping:  # a mapping keeps a dead peer's GPU memory, so look for those
             self._next_ping = now + _PING_SECONDS
             for name in self._mapped_pools:
-                with contextlib.suppress(NixlError), self._talking_to(name):
+                with contextlib.suppress(NixlError), self._peer_errors(name):
                     self._agent.send_notif(name, _PING)
         if now >= self._next_sweep:
             self._broken_peers |= self._known_peers - self._used_peers
@@ -176,7 +176,7 @@ class NixlAgent:
         for name in self._broken_peers - self._open_reads.keys() - keep:
             self._broken_peers.remove(name)
             self._disconnected_peers.discard(name)
-            self._shut_peers.discard(name)
+            self._closed_peers.discard(name)
             if name in self._known_peers:
                 self._known_peers.remove(name)
                 with contextlib.suppress(Exception):  # NIXL drops a disconnected peer by itself
@@ -187,15 +187,20 @@ class NixlAgent:
     def _progress(self) -> None:
         with _as_nixl_error():
             by_peer = self._agent.get_new_notifs()
-        self._notices += [notice for sent in by_peer.values() for notice in sent if notice != _PING]
+        self._notifications += [
+            notification
+            for sent in by_peer.values()
+            for notification in sent
+            if notification != _PING
+        ]
 
     def _read(self, peer: Peer, local: Any, remote: Any) -> Read:
-        with self._talking_to(peer.name):
+        with self._peer_errors(peer.name):
             self._connect(peer)
             read = Read(peer.name, self._agent.initialize_xfer("READ", local, remote, peer.name))
         self._open_reads[peer.name] += 1
         try:
-            with self._talking_to(peer.name, ReadFailed):
+            with self._peer_errors(peer.name, ReadFailed):
                 self._agent.transfer(read.handle)
         except ReadFailed:
             self._close(read)
@@ -219,7 +224,8 @@ class NixlAgent:
                 self._mapped_pools[peer.name] = address
 
     @contextlib.contextmanager
-    def _talking_to(self, peer_name: str, kind: type[NixlError] = NixlError) -> Iterator[None]:
+    def _peer_errors(self, peer_name: str, kind: type[NixlError] = NixlError) -> Iterator[None]:
+        """Raise any error in the block as `kind`, and mark the peer as broken."""
         try:
             with _as_nixl_error(kind):
                 yield

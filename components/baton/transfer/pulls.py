@@ -58,9 +58,9 @@ class Puller:
     def poll(self) -> None:
         for state in list(self._open):
             if state.failure is None:
-                self._step(state)
+                self._poll_active(state)
             if state.failure is not None:
-                self._drain(state)
+                self._poll_failed(state)
         for state in self._open:
             self._warn_if_overdue(state)
 
@@ -71,30 +71,30 @@ class Puller:
             logger.warning(
                 "%d blocks are still held for a read that began %d s ago and may yet write to "
                 "them; restarting its %s worker frees them",
-                len(state.pull.targets),
+                len(state.pull.local_blocks),
                 seconds,
-                state.pull.source,
+                state.pull.peer_role,
             )
 
-    def _step(self, state: _OpenPull) -> None:
-        source = f"the {state.pull.source} worker"
+    def _poll_active(self, state: _OpenPull) -> None:
+        peer = f"the {state.pull.peer_role} worker"
         try:
-            if self._advance(state):
+            if self._continue_reading(state):
                 self._settle(state, self._word_failure(state))
             elif self._clock() - state.started > self._timeout_seconds:
                 seconds = f"{self._timeout_seconds:g} s"
-                self._report(state, f"{source} did not answer within {seconds}")
+                self._report(state, f"{peer} did not answer within {seconds}")
         except NixlError as error:
-            failure = f"{source} could not be read ({error})"
+            failure = f"{peer} could not be read ({error})"
             if isinstance(error, ReadFailed):
                 state.read, state.failure = None, failure
             else:
                 self._settle(state, failure)
 
-    def _drain(self, state: _OpenPull) -> None:
-        """Keep the targets and the word until no piece of the failed read can land."""
+    def _poll_failed(self, state: _OpenPull) -> None:
+        """Keep the local blocks and the word until no piece of the failed read can land."""
         if self._is_flushed(state) or (
-            state.read is None and self._nixl.is_cut_off(state.pull.lease.peer)
+            state.read is None and self._nixl.is_connection_closed(state.pull.lease.peer)
         ):
             self._nixl.finish_copies()
             self._settle(state, state.failure)
@@ -113,13 +113,15 @@ class Puller:
             state.read, state.next_flush = None, self._clock() + _FLUSH_RETRY_SECONDS
             return False
 
-    def _advance(self, state: _OpenPull) -> bool:
+    def _continue_reading(self, state: _OpenPull) -> bool:
         """Go as far as is possible now, and return whether nothing is left to read."""
         pull, nixl_agent = state.pull, self._nixl
-        if not pull.targets:
+        if not pull.local_blocks:
             return True
         if state.read is None:
-            state.read = nixl_agent.read_blocks(pull.lease.peer, pull.sources, pull.targets)
+            state.read = nixl_agent.read_blocks(
+                pull.lease.peer, pull.remote_blocks, pull.local_blocks
+            )
         if not nixl_agent.is_done(state.read):
             return False
         if state.word_address is not None or state.reported:
@@ -149,6 +151,6 @@ class Puller:
     def _report(self, state: _OpenPull, failure: str | None) -> None:
         if not state.reported:
             state.reported = True
-            num_bytes = len(state.pull.targets) * self._nixl.pool.block_bytes
+            num_bytes = len(state.pull.local_blocks) * self._nixl.pool.block_bytes
             seconds = self._clock() - state.started
             self._post(PullEnded(state.pull, failure, num_bytes, seconds))

@@ -158,8 +158,8 @@ async def test_the_processor_in_the_docs_works(engine, tiny_model, tmp_path, mon
 
     async with running(
         BuiltinKit(tiny_model).spec(logits_processors=["no_repeats:factory"])
-    ) as steered:
-        assert repeats(await tokens(steered, asked)) == 0 < repeats(await tokens(engine, asked))
+    ) as processing:
+        assert repeats(await tokens(processing, asked)) == 0 < repeats(await tokens(engine, asked))
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_a_familys_defaults_are_those_of_transformers(model_type):
     theirs |= theirs.get("rope_parameters") or {}
     # transformers fills these in from other fields.
     derived = {"num_key_value_heads": ours.num_kv_heads, "head_dim": ours.head_size}
-    derived |= {"sliding_window": ours.window}
+    derived |= {"sliding_window": ours.active_sliding_window}
     fields = msgspec.structs.asdict(ours) | derived
     names = fields.keys() & theirs.keys() - {"rope_parameters", "rope_scaling", "layer_types"}
     assert len(names) > 10

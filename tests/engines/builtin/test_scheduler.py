@@ -75,7 +75,7 @@ def test_with_overlap_a_step_is_launched_before_its_input_is_known():
     assert [step.sequences[0].input_pending for step in engine.steps] == [False, True, True]
 
 
-def test_many_choices_need_one_free_seat_and_then_take_turns():
+def test_many_choices_need_one_free_place_and_then_take_turns():
     engine = node(max_batch_size=2)
     send(engine, "a", 2, 3)
     send(engine, "b", 2, 2, n=3)

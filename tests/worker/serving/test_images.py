@@ -60,7 +60,7 @@ async def test_decode_gets_the_file_that_prefill_fetched_and_counts_the_grown_pr
 async def test_a_file_too_large_to_carry_is_compared_and_a_change_voids_the_ticket(
     server, monkeypatch
 ):
-    monkeypatch.setattr("baton.worker.serving.images._CARRIED_BYTES", 9)
+    monkeypatch.setattr("baton.worker.serving.images._MAX_FORWARDED_BYTES", 9)
     body, decode = await handoff_for(f"{server.url}/a"), Bench("decode", **SEEING)
     same, first = await decode.begin(body)
     server.pages["/a"] = BLUE

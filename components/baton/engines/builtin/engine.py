@@ -95,7 +95,7 @@ class BuiltinEngine:
         self._overlap = overlap
         self._in_flight: _LaunchedStep | None = None
         self._groups: dict[str, SequenceGroup] = {}
-        self._probes: set[SequenceGroup] = set()
+        self._health_checks: set[SequenceGroup] = set()
         self._frames: list[Frame] = []
         self._cleared: list[CacheCleared] = []
         self._stats = EngineStats()
@@ -156,13 +156,13 @@ class BuiltinEngine:
         unblocked = self._unblock_queue()
         if step is not None and not self._overlap:
             self._report()  # the step may take long
-        ending = None if step is None else self._launch(step)
-        if self._overlap:
-            ending, self._in_flight = self._in_flight, ending
-        if ending is not None:
-            self._process_output(ending)
+        to_process = None if step is None else self._launch(step)
+        if self._overlap:  # process the previous step's output while this one runs
+            to_process, self._in_flight = self._in_flight, to_process
+        if to_process is not None:
+            self._process_output(to_process)
         self._report()
-        stepped = step is not None or ending is not None
+        stepped = step is not None or to_process is not None
         return stepped or unblocked or bool(self._scheduler.needing_encoder)
 
     def _unblock_queue(self) -> bool:
@@ -226,7 +226,7 @@ class BuiltinEngine:
         group = new.group
         self._groups[group.request.request_id] = group
         if group.request.probe:
-            self._probes.add(group)
+            self._health_checks.add(group)
         self._stats.record_queued(group, new.arrived_at)
         num_from_ticket = sum(len(seq.token_ids) - group.prompt_len for seq in group.sequences)
         self._stats.count_generated(group, num_from_ticket)
@@ -268,12 +268,12 @@ class BuiltinEngine:
 
     def _on_embeddings(self, group: SequenceGroup, embedded: Embedded) -> None:
         assert self._images is not None
-        was_scheduled = bool(group.images)
+        was_expanded = bool(group.images)  # then the scheduler has the group already
         if group.ended:
             return
         if failure := self._images.accept(group, embedded):
             self._end(group, "error", failure)
-        elif was_scheduled:
+        elif was_expanded:
             for sequence in group.sequences:
                 if sequence.status == "waiting_for_encoder":
                     self._scheduler.requeue(sequence)
@@ -341,7 +341,7 @@ class BuiltinEngine:
         for sequence in group.sequences:
             self._scheduler.finish(sequence)
         del self._groups[group.request.request_id]
-        self._probes.discard(group)
+        self._health_checks.discard(group)
         self._stats.record_ended(group)
         self._frames.append(group.end(reason, failure, ticket))
 
@@ -350,20 +350,20 @@ class BuiltinEngine:
         events, transfers = self._scheduler.pool.take_events(), self._handoff.take_reports()
         cleared, self._cleared = tuple(self._cleared), []
         steps, waits = self._stats.take_timings()
-        load = self._load()
+        load = self._load_snapshot()
         if any((steps, frames, events, transfers, cleared, waits)) or load != self._reported_load:
             self._reported_load = load
             self._emit(OutputBatch(frames, events, transfers, load, None, steps, waits, cleared))
 
-    def _load(self) -> LoadSnapshot:
+    def _load_snapshot(self) -> LoadSnapshot:
         scheduler, blocks = self._scheduler, self._scheduler.pool.counts()
-        for probe in self._probes:  # its blocks are free again in a moment
-            num_held = sum(len(sequence.block_table) for sequence in probe.sequences)
+        for group in self._health_checks:  # its blocks are free again in a moment
+            num_held = sum(len(sequence.block_table) for sequence in group.sequences)
             blocks["active"] -= num_held
             blocks["free"] += num_held
-        running = len({sequence.group for sequence in scheduler.running} - self._probes)
+        running = len({sequence.group for sequence in scheduler.running} - self._health_checks)
         transferring = len(scheduler.loading)
-        waiting = len(self._groups) - len(self._probes) - running - transferring
+        waiting = len(self._groups) - len(self._health_checks) - running - transferring
         load = LoadSnapshot(
             blocks,
             {"waiting": waiting, "transferring": transferring, "running": running},

@@ -24,7 +24,7 @@ _FALLBACK = (
 
 
 class Transport(Protocol):
-    """See `baton.transfer.agent.TransferAgent`."""
+    """`TransferAgent`: prefill grants a lease, and decode keeps it alive, pulls and releases it."""
 
     def grant(self, blocks: list[int]) -> Lease: ...
     def keep(self, lease: Lease) -> None: ...
@@ -34,7 +34,7 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-class _Load(NamedTuple):
+class _PendingLoad(NamedTuple):
     group: SequenceGroup
     on_done: LoadCallback
 
@@ -48,15 +48,15 @@ class Handoff:
         self._pool = pool
         self._transport = transport
         self._leases: dict[SequenceGroup, Lease] = {}  # of the prompts that are still to arrive
-        self._loads: dict[Pull, _Load] = {}
-        self._unsettled: dict[Pull, bool] = {}  # whether it has failed, yet may still write
+        self._loads: dict[Pull, _PendingLoad] = {}
+        self._open_pulls: dict[Pull, bool] = {}  # those that may still write: whether each failed
         self._reports: list[TransferReport] = []
         self._causes = CauseLog(logger, _FALLBACK)
 
     @property
     def num_stuck_blocks(self) -> int:
         """Those that a read which timed out or failed may still write to."""
-        return sum(len(pull.targets) for pull, failed in self._unsettled.items() if failed)
+        return sum(len(pull.local_blocks) for pull, failed in self._open_pulls.items() if failed)
 
     def issue_ticket(self, group: SequenceGroup, first_tokens: Iterable[SampledToken]) -> Ticket:
         lease, blocks = None, group.sequences[0].block_table
@@ -85,10 +85,10 @@ class Handoff:
         lease = self._leases[sequence.group]
         needed = slice(start // self._pool.block_size, self._pool.blocks_for(end))
         # The pull has references of its own, since a read can outlive its request.
-        targets = self._pool.hold(sequence.block_table[needed])
-        pull = Pull(lease, lease.blocks[needed], tuple(targets))
-        self._loads[pull] = _Load(sequence.group, on_done)
-        self._unsettled[pull] = False
+        local_blocks = self._pool.hold(sequence.block_table[needed])
+        pull = Pull(lease, lease.blocks[needed], tuple(local_blocks))
+        self._loads[pull] = _PendingLoad(sequence.group, on_done)
+        self._open_pulls[pull] = False
         self._transport.pull(pull)
 
     def handle(self, event: TransferEvent) -> SequenceGroup | None:
@@ -100,8 +100,8 @@ class Handoff:
                     self.expired_leases += 1
                     logger.info("A lease expired: no decode worker renewed or released it")
             case PullSettled():
-                del self._unsettled[event.pull]
-                self._pool.release(event.pull.targets)
+                del self._open_pulls[event.pull]
+                self._pool.release(event.pull.local_blocks)
             case PullEnded():
                 return self._end_pull(event)
         return None
@@ -132,8 +132,8 @@ class Handoff:
         return reports
 
     def _end_pull(self, event: PullEnded) -> SequenceGroup | None:
-        if event.pull in self._unsettled:
-            self._unsettled[event.pull] = True
+        if event.pull in self._open_pulls:
+            self._open_pulls[event.pull] = True
         group, on_done = self._loads.pop(event.pull)
         if group.ended:
             return None

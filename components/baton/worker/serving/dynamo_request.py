@@ -37,7 +37,7 @@ class RefusedError(Exception):
     """The request asks for what the contract cannot carry. The message is for the client."""
 
 
-def model_defaults(generation_config: DynamoRequest) -> Sampling:
+def model_defaults(generation_config: Mapping[str, Any]) -> Sampling:
     """What a model's generation_config.json sets for the options that a client leaves out."""
     options = _without_none(generation_config, _MODEL_OPTIONS)
     if generation_config.get("do_sample") is False:

@@ -41,7 +41,7 @@ from baton.worker.metrics.prometheus import WorkerMetrics
 from baton.worker.serving.dynamo_output import DynamoOutput, OutputBuilder
 from baton.worker.serving.dynamo_request import HEALTH_CHECK, DynamoRequest, image_urls
 from baton.worker.serving.encoder_client import KEEP_ALIVE_SECONDS
-from baton.worker.serving.images import carried_urls, hash_images
+from baton.worker.serving.images import forwarded_urls, hash_images
 from baton.worker.serving.migration_table import OriginalPrompt
 from baton.worker.serving.request_manager import RequestManager, engine_request_id
 
@@ -61,7 +61,7 @@ class Handler(ABC):
             yield self._route_check_output()
             return
         try:
-            async for output in await self._start_counted(body, context):
+            async for output in await self._start_and_track(body, context):
                 # As in vLLM, `stop_reason` stays empty when the model's only EOS token ended it.
                 if "stop_reason" in output and [output["stop_reason"]] == body.get("eos_token_ids"):
                     del output["stop_reason"]
@@ -75,7 +75,7 @@ class Handler(ABC):
             logger.exception("Request %s failed", context.id())
             raise HttpError(500, str(error)) from None
 
-    async def _start_counted(
+    async def _start_and_track(
         self, body: DynamoRequest, context: Context
     ) -> AsyncIterator[DynamoOutput]:
         if not body.get(HEALTH_CHECK):
@@ -147,7 +147,7 @@ class PrefillHandler(Handler):
             return _prefill_output(
                 ticket=ticket_to_text(response.ticket),
                 origin=list(original),  # decode on another host has another migration table
-                image_urls=carried_urls(image_urls(body), request.images),
+                image_urls=forwarded_urls(image_urls(body), request.images),
             )
         # The answer is already whole. The frontend reads only one output here, so decode relays it.
         original = original or OriginalPrompt.of(request, response.cached_tokens)
@@ -173,8 +173,8 @@ class DecodeHandler(Handler):
             return self._stream(request, original, context)
         try:
             from_prefill = OriginalPrompt(*params["origin"]) if "origin" in params else None
-            carried = params.get("image_urls", ())
-            request, original = await self._requests.admit(body, context, from_prefill, carried)
+            forwarded = params.get("image_urls", ())
+            request, original = await self._requests.admit(body, context, from_prefill, forwarded)
         except BaseException:
             self._requests.client.release(ticket)
             raise

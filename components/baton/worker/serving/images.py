@@ -1,4 +1,4 @@
-"""A request's images: read under the worker's rules, and carried on to the next worker."""
+"""A request's images: read under the worker's rules, and forwarded to the next worker."""
 
 import base64
 import hashlib
@@ -9,7 +9,7 @@ from baton.media.loader import scheme_of
 from baton.media.rules import MIB, MediaRules
 from baton.settings.worker import WorkerSettings
 
-_CARRIED_BYTES = 8 * MIB
+_MAX_FORWARDED_BYTES = 8 * MIB
 
 
 def media_rules(settings: WorkerSettings) -> MediaRules:
@@ -29,14 +29,14 @@ def hash_images(images: Sequence[Image]) -> int:
     return int.from_bytes(digest[:7]) if images else 0
 
 
-def carried_urls(urls: Sequence[str], images: Sequence[Image]) -> list[str | None]:
+def forwarded_urls(urls: Sequence[str], images: Sequence[Image]) -> list[str | None]:
     """What prefill fetched, as data URLs for decode. For a None, decode reads the original URL."""
-    carried: list[str | None] = []
-    room = _CARRIED_BYTES
+    forwarded: list[str | None] = []
+    room = _MAX_FORWARDED_BYTES
     for url, image in zip(urls, images, strict=True):
         if scheme_of(url) == "data" or len(image.data) > room:
-            carried.append(None)
+            forwarded.append(None)
         else:
             room -= len(image.data)
-            carried.append(f"data:;base64,{base64.b64encode(image.data).decode()}")
-    return carried
+            forwarded.append(f"data:;base64,{base64.b64encode(image.data).decode()}")
+    return forwarded

@@ -48,12 +48,12 @@ class RequestManager:
         body: DynamoRequest,
         context: Context,
         from_prefill: OriginalPrompt | None = None,
-        carried_urls: Sequence[str | None] = (),
+        forwarded_urls: Sequence[str | None] = (),
     ) -> tuple[Request, OriginalPrompt | None]:
         """Convert and check a request, and load its images. Raise if it is invalid or has no room.
 
         Also return its original prompt, if the request has been at another worker before. A decode
-        worker passes what the prefill worker sent as `from_prefill` and `carried_urls`.
+        worker passes what the prefill worker sent as `from_prefill` and `forwarded_urls`.
         """
         try:
             request = to_request(body, engine_request_id(context), self._defaults)
@@ -72,7 +72,7 @@ class RequestManager:
         # A full worker still takes a migrated request, and must not fail its health check.
         if not resumed_tokens and not request.probe:
             self.check_capacity()
-        urls = [carried or url for url, carried in itertools.zip_longest(urls, carried_urls)]
+        urls = [forwarded or url for url, forwarded in itertools.zip_longest(urls, forwarded_urls)]
         images = await self._load_images(urls, original) if urls else ()
         if original is not None and original.images_hash != hash_images(images):
             if resumed_tokens:
@@ -94,7 +94,7 @@ class RequestManager:
         """Add an encode worker's ticket. Submit the request next, so that the engine frees it."""
         if not request.images or self._encoder_client is None or context.is_stopped():
             return request
-        with self._open_slot():
+        with self._count_as_open():
             ticket = await self._encoder_client.ticket_for(request, context.id())
         return replace(request, image_ticket=ticket)
 
@@ -147,7 +147,7 @@ class RequestManager:
                 "a vision model and workers with --modality multimodal"
             )
         try:
-            with self._open_slot():
+            with self._count_as_open():
                 images = await read_images(urls, self._media_rules)
                 is_checked = original is not None and original.images_hash == hash_images(images)
                 if not is_checked:  # by an earlier worker
@@ -157,7 +157,7 @@ class RequestManager:
         return images
 
     @contextlib.contextmanager
-    def _open_slot(self) -> Iterator[None]:
+    def _count_as_open(self) -> Iterator[None]:
         """Count a request as open while it waits for images, before the engine has it."""
         slot = object()
         self._open.add(slot)

@@ -71,7 +71,7 @@ class BlockPool:
             prefix.append(self._blocks_of[block_hash][0])
         return prefix
 
-    def num_available_beside(self, prefix: Iterable[int]) -> int:
+    def num_available_after_holding(self, prefix: Iterable[int]) -> int:
         """How many blocks could still be allocated once `prefix` is held."""
         return self.num_available - sum(block in self._cached for block in prefix)
 

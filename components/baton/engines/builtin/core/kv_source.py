@@ -14,8 +14,8 @@ class KVSource(Protocol):
     def num_matched_tokens(self, sequence: Sequence, start: int) -> int | None:
         """How many tokens it can supply from position `start`, where the cached prefix ends.
 
-        None means that it has no part in this sequence. The last token must be left out, because
-        the next one is sampled from its logits.
+        None means that it has no part in this sequence. It must leave out the last of
+        `sequence.token_ids`, because the next token is sampled from that one's logits.
         """
 
     def load(self, sequence: Sequence, start: int, end: int, on_done: LoadCallback) -> None:

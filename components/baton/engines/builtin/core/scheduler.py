@@ -151,7 +151,7 @@ class Scheduler:
         """The running sequences that the next step takes, or None if it must wait for the last."""
         while True:
             batch = [sequence for sequence in self.running if not sequence.needs_mask]
-            ready = list(filter(_can_continue, batch[: self._max_batch_size]))
+            ready = list(filter(_can_schedule, batch[: self._max_batch_size]))
             if any(seq.input_pending and seq.group.needs_output_ids for seq in ready):
                 return None
             if sum(map(self._num_new_blocks, ready)) <= self.pool.num_available:
@@ -189,9 +189,8 @@ class Scheduler:
         if self._must_copy_on_write(sequence):
             index = start // self.pool.block_size
             (copy,) = self.pool.allocate(1)
-            step.blocks_to_copy.append(
-                (table[index], copy)
-            )  # the step keeps the source's reference
+            # The step takes over the reference to the source, until the copy is done.
+            step.blocks_to_copy.append((table[index], copy))
             table[index] = copy
         num_blocks = self.pool.blocks_for(end)
         if num_blocks > len(table):
@@ -235,7 +234,7 @@ class Scheduler:
         num_new_blocks = pool.blocks_for(length) - len(prefix)
         # Without a spare block for each running sequence, preemption would soon undo this.
         num_spare = 0 if group.request.phase == "prefill" else num_seqs
-        if num_new_blocks + num_spare > pool.num_available_beside(prefix):
+        if num_new_blocks + num_spare > pool.num_available_after_holding(prefix):
             return None
         sequence.block_table = pool.hold(prefix) + pool.allocate(num_new_blocks)
         sequence.num_cached_blocks = len(prefix)
@@ -315,7 +314,7 @@ class Scheduler:
             self.sequences.pop(sequence.seq_id, None)
 
 
-def _can_continue(sequence: Sequence) -> bool:
+def _can_schedule(sequence: Sequence) -> bool:
     """False while a step in flight samples its last token, or computes the prompt to be shared."""
     group = sequence.group
     if sequence.children and sequence.num_scheduled_tokens >= group.prompt_len:

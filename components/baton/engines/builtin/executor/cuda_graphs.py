@@ -10,7 +10,7 @@ from baton.arithmetic import ceil_div
 from baton.engines.builtin.core import ScheduledSequence
 from baton.engines.builtin.executor.batch import Batch, pack
 from baton.engines.builtin.executor.kv_cache import KVCache
-from baton.engines.builtin.executor.staging import staged
+from baton.engines.builtin.executor.staging import pinned_for
 from baton.engines.builtin.models.decoder import Decoder
 
 _LARGEST_GRAPH = 512  # beyond this a step is long enough to hide its own launches
@@ -60,7 +60,6 @@ class DecodeGraphs:
         return self._output
 
     def _write(self, sequences: Sequence[ScheduledSequence], size: int) -> None:
-        packed = staged(
-            pack(sequences, self._block_size, size - len(sequences)), self._input.device
-        )
+        array = pack(sequences, self._block_size, size - len(sequences))
+        packed = pinned_for(array, self._input.device)
         self._input[: len(packed)].copy_(packed, non_blocking=True)

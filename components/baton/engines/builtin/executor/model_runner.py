@@ -64,10 +64,10 @@ class ModelRunner:
         rows, token_indices, num_tokens = [], [], 0
         for scheduled in step.sequences:
             num_tokens += len(scheduled.token_ids)
-            for back in reversed(range(scheduled.num_logits)):
+            for from_end in reversed(range(scheduled.num_logits)):
                 for seq_id in (scheduled.seq_id, *scheduled.child_ids):
-                    rows.append(SampleRow(sequences[seq_id], scheduled.end - back))
-                    token_indices.append(num_tokens - 1 - back)
+                    rows.append(SampleRow(sequences[seq_id], scheduled.end - from_end))
+                    token_indices.append(num_tokens - 1 - from_end)
         if not rows:
             nothing = self._last_sampled[:0]
             return _PendingOutput(Download(self._device, nothing, nothing), [], {}, {})

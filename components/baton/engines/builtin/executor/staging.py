@@ -8,10 +8,10 @@ import torch
 
 
 def upload(values: npt.ArrayLike, dtype: type[np.generic], device: torch.device) -> torch.Tensor:
-    return staged(np.asarray(values, dtype), device).to(device, non_blocking=True)
+    return pinned_for(np.asarray(values, dtype), device).to(device, non_blocking=True)
 
 
-def staged(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
+def pinned_for(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
     """A host tensor that `device` can copy from later. PyTorch keeps it until the copy is done."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor

@@ -37,14 +37,14 @@ def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_toke
         run([min(2, max_len)], _PROCESSED)
         return
     # cuBLAS has other kernels for other sizes, and loads each when it is first used.
-    for num_tokens in _falling(max_num_tokens):
+    for num_tokens in _decreasing_sizes(max_num_tokens):
         run([min(max_len, left) for left in range(num_tokens, 0, -max_len)][::-1], _GREEDY)
     for batch_size in (max_batch_size + MAX_CHOICES, 2, 1):
         for sampling in (_PROCESSED, _FILTERED, _BAD_WORDS, _GREEDY):
             run([1] * batch_size, sampling, input_pending=sampling is not _PROCESSED)
 
 
-def _falling(size: int) -> Iterator[int]:
+def _decreasing_sizes(size: int) -> Iterator[int]:
     while size > 1:
         yield size
         size = size * 3 // 4

@@ -61,7 +61,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return self.max_seq_len or self.max_position_embeddings
 
     @property
-    def window(self) -> int | None:
+    def active_sliding_window(self) -> int | None:
         """The sliding window, if any layer has one."""
         return None
 

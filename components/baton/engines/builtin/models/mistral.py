@@ -12,7 +12,7 @@ class MistralConfig(ModelConfig, frozen=True, kw_only=True):
     sliding_window: int | None = 4096
 
     @property
-    def window(self) -> int | None:
+    def active_sliding_window(self) -> int | None:
         return self.sliding_window
 
 

@@ -16,7 +16,7 @@ class Qwen2Config(ModelConfig, frozen=True, kw_only=True):
     layer_types: list[str] | None = None
 
     @property
-    def window(self) -> int | None:
+    def active_sliding_window(self) -> int | None:
         if self.layer_types is None:
             slides = self.max_window_layers < self.num_hidden_layers
         else:

@@ -88,7 +88,7 @@ def _unsupported_checkpoint(raw: dict[str, Any]) -> str | None:
 
 
 def _unsupported_layers(config: ModelConfig) -> str | None:
-    max_len, rope, window = config.max_model_len, config.rope, config.window
+    max_len, rope, window = config.max_model_len, config.rope, config.active_sliding_window
     if max_len > config.max_position_embeddings:
         return f"--max-seq-len is {max_len}, but its context is {config.max_position_embeddings}"
     if config.hidden_act != "silu":

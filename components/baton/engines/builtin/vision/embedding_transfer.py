@@ -61,7 +61,7 @@ class EmbeddingTransfer:
         if (blocks := self._allocate(rows)) is None:
             raise PullFailed("other pulls fill the memory that it would land in")
         # The pull has references of its own, since a read can outlive its request.
-        pull = Pull(lease, lease.blocks, tuple(self._pool.hold(blocks)), source="encode")
+        pull = Pull(lease, lease.blocks, tuple(self._pool.hold(blocks)), peer_role="encode")
         outcome = self._outcomes[pull] = self._loop.create_future()
         self._agent.pull(pull)
         try:
@@ -95,7 +95,7 @@ class EmbeddingTransfer:
                 if not (outcome := self._outcomes.pop(event.pull)).cancelled():
                     outcome.set_result(event.failure)
             case PullSettled():
-                self._pool.release(event.pull.targets)
+                self._pool.release(event.pull.local_blocks)
             case LeaseEnded():
                 self._pool.release(event.blocks)
                 self.open_leases -= 1
