@@ -134,7 +134,7 @@ class Node:
 
 
 class Transport:
-    """Stands where `TransferAgent` and `NixlAgent` do. Notices get lost, and reads stall or fail."""
+    """Stands in for `TransferAgent` and `NixlAgent`. Notices get lost, and reads stall or fail."""
 
     pool = SimpleNamespace(block_bytes=1)
 
