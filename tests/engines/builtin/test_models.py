@@ -157,6 +157,11 @@ def test_the_fingerprint_follows_what_changes_the_kv_cache(tiny_model, folder, c
     assert decoder_for(folder).fingerprint != decoder_for(tiny_model).fingerprint
 
 
+def test_the_fingerprint_leaves_out_rope_parameters_that_the_model_does_not_use(tiny_model):
+    fields = msgspec.to_builtins(decoder_for(tiny_model).config.fingerprint_fields())
+    assert set(fields["rope"]) == {"rope_type", "rope_theta", "partial_rotary_factor"}
+
+
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
 

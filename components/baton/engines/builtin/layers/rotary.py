@@ -8,8 +8,8 @@ from msgspec import Struct
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
-class RopeParameters(Struct, frozen=True):
-    """They are named as in a config.json."""
+class RopeParameters(Struct, frozen=True, omit_defaults=True):
+    """They are named as in a config.json. Unset ones stay out of a model's fingerprint."""
 
     rope_type: str
     rope_theta: float
