@@ -62,7 +62,9 @@ def _layout(args: Any, config: dict[str, Any], block_size: int, version: str) ->
     if dtype == "auto":
         dtype = config.get("dtype") or config.get("torch_dtype") or dtype
     heads = config.get("num_attention_heads") or 0
-    head_dim = config.get("hidden_size", 0) // heads if heads else 0
+    head_dim = config.get("head_dim") or 0
+    if heads and not head_dim:
+        head_dim = config.get("hidden_size", 0) // heads
     return Layout(
         engine=f"TensorRT-LLM {version} over {_transport(args.cache_transceiver_config)}",
         model=f"{args.model}@{args.revision}" if args.revision else str(args.model),
@@ -70,7 +72,7 @@ def _layout(args: Any, config: dict[str, Any], block_size: int, version: str) ->
         block_size=block_size,
         layers=config.get("num_hidden_layers") or 0,
         kv_heads=config.get("num_key_value_heads") or heads,
-        head_dim=config.get("head_dim") or head_dim,
+        head_dim=head_dim,
     )
 
 
