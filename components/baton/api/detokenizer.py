@@ -47,9 +47,8 @@ class IncrementalDetokenizer:
         return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]
 
     def _decode(self, ids: list[int]) -> str:
-        return str(
-            self._tokenizer.decode(ids, skip_special_tokens=self._options.skips_special_tokens)
-        )
+        skip = self._options.skips_special_tokens
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip))
 
     def _before_stop(self, text: str) -> str:
         stops = self._options.stop

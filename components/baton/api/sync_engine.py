@@ -49,9 +49,8 @@ class SyncEngine:
         return parse_options({**named, **more}, self._defaults, self.encoder.eos_ids)
 
     def validated(self, options: CallOptions, prompt: Prompt) -> Prompt:
-        if problem := refusal(
-            replace(options.request, prompt=prompt), self._async_engine.client.info
-        ):
+        request = replace(options.request, prompt=prompt)
+        if problem := refusal(request, self._async_engine.client.info):
             raise BatonError(problem)
         return prompt
 

@@ -26,10 +26,8 @@ _Matmul = Callable[[torch.Tensor], torch.Tensor]
 def matrix_shapes(config: ModelConfig) -> list[tuple[int, int]]:
     """(outputs, inputs) of each product in a step, with QKV and gate-up fused. The head is last."""
     hidden, mlp = config.hidden_size, config.intermediate_size
-    queries, keys = (
-        config.num_attention_heads * config.head_size,
-        config.num_kv_heads * config.head_size,
-    )
+    queries = config.num_attention_heads * config.head_size
+    keys = config.num_kv_heads * config.head_size
     layer = [(queries + 2 * keys, hidden), (hidden, queries), (2 * mlp, hidden), (hidden, mlp)]
     return [*layer * config.num_hidden_layers, (config.vocab_size, hidden)]
 

@@ -129,7 +129,7 @@ def _json_records(text: str) -> Iterator[_Record]:
             raise CellError(line, f"not valid JSON: {getattr(error, 'msg', error)}") from None
         if not isinstance(value, dict):
             raise CellError(line, "expected a JSON object for each request")
-        yield line, {name: each for key, each in value.items() if (name := _column(key))}
+        yield line, {name: cell for key, cell in value.items() if (name := _column(key))}
 
 
 def _csv_records(text: str) -> Iterator[_Record]:

@@ -112,9 +112,8 @@ class KvPuller:
             async with asyncio.timeout(self._timeout_seconds):
                 await run.first_output()
         except TimeoutError:
-            raise RequestFailed(
-                "internal", f"it has not ended in {self._timeout_seconds:g} s"
-            ) from None
+            problem = f"it has not ended in {self._timeout_seconds:g} s"
+            raise RequestFailed("internal", problem) from None
 
     async def _discard(self, handoff: Handoff) -> None:
         if await self._liveness.problem(handoff):

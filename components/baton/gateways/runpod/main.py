@@ -143,9 +143,8 @@ async def _wait_for_failure(graph: RunningGraph) -> str:
                 members = await asyncio.to_thread(processes, graph.state_dir)
                 workers = [member for member in members if member.is_worker]
                 lost = [worker.name for worker in workers if worker.state in ("failed", "stopped")]
-                if lost and not any(
-                    worker.state in ("starting", "restarting") for worker in workers
-                ):
+                is_starting = any(worker.state in ("starting", "restarting") for worker in workers)
+                if lost and not is_starting:
                     with contextlib.suppress(RefusalError):
                         if not await frontends.models():
                             return f"the graph cannot serve without {', '.join(lost)}"
