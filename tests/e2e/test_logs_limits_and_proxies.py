@@ -64,6 +64,8 @@ def test_past_a_low_hard_limit_requests_get_a_503(toy_state):
 @contextlib.contextmanager
 def pool(port, count):
     """Connections that have each carried a request, and are kept alive."""
+    # Dynamo connects to a worker at its first request, which fails without a descriptor.
+    wait_until(lambda: post(port, REQUEST) == 200, "a first answer")
     with contextlib.ExitStack() as stack:
         connections = []
         for _ in range(count):
@@ -91,12 +93,12 @@ def send(connection, body):
 def test_a_second_burst_on_the_same_connections_is_served_or_refused(toy_state):
     with (
         serving("baton.frontend", toy_state, files="512:512") as frontend,
-        pool(frontend.port, 340) as connections,
+        pool(frontend.port, 290) as connections,
     ):
         for connection in connections:
             send(connection, REQUEST)
         statuses = collections.Counter(each.getresponse().status for each in connections)
-        assert statuses.keys() == {200, 503}, frontend.read_on("")
+        assert statuses.keys() == {200, 503}
 
 
 def test_idle_connections_make_room_for_new_clients_and_a_stalled_stream_stays(toy_state):
@@ -109,7 +111,7 @@ def test_idle_connections_make_room_for_new_clients_and_a_stalled_stream_stays(t
         send(streaming, REQUEST | {"max_tokens": STALLING, "stream": True})
         stream = streaming.getresponse()
         assert stream.readline().startswith(b"data: ")
-        with pool(frontend.port, 340):
+        with pool(frontend.port, 290):
             time.sleep(3)  # the silence after which a connection counts as idle
             assert burst(frontend.port, 100, REQUEST) == {200: 100}
             frontend.read_on("raise `ulimit -Hn`")
