@@ -10,6 +10,7 @@ from baton.errors import BatonError
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 _WEIGHTS = ["model*.safetensors"]  # not the second copy that some repositories keep
 _TOKENIZERS = ("tokenizer.json", "*.model", "*.tiktoken")
+_CONFIGS = frozenset({"config.json", "tokenizer_config.json"})
 _HUB_SECONDS = 10
 
 
@@ -70,12 +71,17 @@ def _cached(name: str, revision: str | None, patterns: list[str]) -> Path | None
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import model_info, snapshot_download
+    from huggingface_hub import hf_hub_download, model_info, snapshot_download
 
     try:
         # Asked first because a download that cannot reach the Hub returns a partial snapshot.
-        model_info(name, revision=revision, timeout=_HUB_SECONDS)
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        files = model_info(name, revision=revision, timeout=_HUB_SECONDS).siblings or []
+        # A mirror's listing of a branch can lag behind its files. So the commit is that of a file,
+        # as it is for `transformers`, which shares the cache.
+        commit = revision
+        if configs := sorted(_CONFIGS.intersection(file.rfilename for file in files)):
+            commit = Path(hf_hub_download(name, configs[0], revision=revision)).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
     except Exception as error:  # the types depend on which HTTP library this release uses
         wanted = f"{name!r} at revision {revision!r}" if revision else repr(name)
         raise BatonError(
