@@ -1,6 +1,7 @@
 """The faults of the chaos script. Each returns once the graph is whole again."""
 
 import contextlib
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,6 +26,7 @@ class Faults:
     def __init__(self, graph, pause_seconds):
         self._graph = graph
         self._pause_seconds = pause_seconds
+        self.resumed_at = -math.inf  # when the last pause ended
 
     def kill(self, name):
         with self._replaced(name) as worker:
@@ -56,6 +58,7 @@ class Faults:
                     process.suspend()
             time.sleep(self._pause_seconds)
         finally:
+            self.resumed_at = time.monotonic()
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.resume()

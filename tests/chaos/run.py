@@ -22,6 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import openai
 import psutil
 
 from tests.chaos.faults import Faults
@@ -42,6 +43,7 @@ KINDS = (
 PHASES = 3
 DISK_MIB = 320
 LEASE_SECONDS = 5
+RELISTING_SECONDS = 3  # the documented limit: for so long after a pause, requests may be refused
 WORDS = ("the", "a", "ship", "keeper", "night", "storm", "lamp", "saw", "and", "then", "sea", "old")
 SETTINGS = [
     {},
@@ -59,6 +61,7 @@ class Report:
     faults: list = field(default_factory=list)  # (kind, role, when)
     waits: list = field(default_factory=list)  # (from, to): each request's longest silence
     footprints: dict = field(default_factory=dict)  # (name, pid): (bytes, descriptors) by phase
+    refusals: list = field(default_factory=list)  # how long after a pause each came
     problems: list = field(default_factory=list)
 
 
@@ -79,15 +82,16 @@ def make_cases(count, pick, extra):
 
 
 class Storm:
-    def __init__(self, graph, cases, references, requests, seed):
+    def __init__(self, graph, cases, references, requests, seed, pause_seconds):
         self._graph, self._cases, self._references = graph, cases, references
         self._requests, self._seed = requests, seed
+        self._strikes = Faults(graph, pause_seconds)
         self._faults_done = threading.Event()
         self._numbers = itertools.count()
         self.report = Report()
 
-    def run(self, faults, clients, pause_seconds):
-        pick, strikes = random.Random(self._seed), Faults(self._graph, pause_seconds)
+    def run(self, faults, clients):
+        pick, strikes = random.Random(self._seed), self._strikes
         kinds = [kind for kind in KINDS if kind[0] != "full_disk" or can_mount()]
         plan = [kind for _ in range(faults) for kind in pick.sample(kinds, len(kinds))][:faults]
         for phase in range(PHASES):
@@ -125,6 +129,11 @@ class Storm:
         try:
             reply = ask(self._graph, **case, on_chunk=lambda: times.append(time.monotonic()))
         except Exception as error:  # a timeout, that is a hung request, among them
+            since_pause = time.monotonic() - self._strikes.resumed_at
+            refused = isinstance(error, openai.APIStatusError)
+            if refused and since_pause < RELISTING_SECONDS:
+                self.report.refusals.append(since_pause)
+                return
             self.report.problems.append(f"failed {self._when()}: {error!r} for {case}")
         else:
             if reply != reference:
@@ -188,8 +197,8 @@ def run_chaos(
         running_graph(home, model, workers) as graph,
     ):
         try:
-            storm = Storm(graph, cases, references, requests, seed)
-            return storm.run(faults, clients, pause_seconds)
+            storm = Storm(graph, cases, references, requests, seed, pause_seconds)
+            return storm.run(faults, clients)
         finally:
             Path(folder, "graph.log").write_text(graph.output)
 
@@ -206,6 +215,8 @@ def growth(report):
 
 def describe(report):
     yield f"{dict(report.counts)}, {len(report.faults)} faults"
+    if report.refusals:
+        yield f"{len(report.refusals)} refused, at most {max(report.refusals):.2f} s after a pause"
     stalls = defaultdict(list)
     ends = [when for _, _, when in report.faults[1:]] + [time.monotonic()]
     for (kind, role, when), end in zip(report.faults, ends, strict=True):
