@@ -9,8 +9,8 @@ import pytest
 from baton.balance.balancer import Balancer
 from baton.balance.settings import Rules
 from baton.errors import BatonError
+from baton.runtime.addresses import free_port
 from baton.runtime.members import Member
-from tests.support.processes import free_port
 
 
 class Deployment:

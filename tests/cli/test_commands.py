@@ -4,7 +4,8 @@ import sys
 import zipfile
 from pathlib import Path
 
-from tests.support.processes import ROOT, free_port, run_module
+from baton.runtime.addresses import free_port
+from tests.support.processes import ROOT, run_module
 
 
 def test_the_command_and_the_module_are_one():

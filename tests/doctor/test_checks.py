@@ -22,10 +22,11 @@ from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware
 from baton.graph.plan.validation import validate_graph
 from baton.graph.spec.loader import read_graph
+from baton.runtime.addresses import free_port
 from baton.runtime.etcd import Etcd
 from baton.settings.engine_choice import Installation
 from tests.support.graphs import group, unsplit
-from tests.support.processes import environment, free_port, wait_until
+from tests.support.processes import environment, wait_until
 from tests.support.programs import program
 from tests.support.rendering import write_graph
 

@@ -6,8 +6,9 @@ import socket
 
 import pytest
 
+from baton.runtime.addresses import free_port
 from tests.support.graphs import split
-from tests.support.processes import free_port, run_module
+from tests.support.processes import run_module
 from tests.support.rendering import write_graph
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}

@@ -9,7 +9,8 @@ import pytest
 
 from baton.doctor.trtllm.checks import CHECKS
 from baton.doctor.trtllm.graphs import two_rank_flag
-from tests.support.processes import Running, free_port, run_module, wait_until, wait_until_gone
+from baton.runtime.addresses import free_port
+from tests.support.processes import Running, run_module, wait_until, wait_until_gone
 from tests.support.trtllm import CURRENT, fake_environment
 
 DOCTOR = ("baton", "doctor", "--engine", "trtllm")

@@ -7,8 +7,9 @@ import signal
 import openai
 import pytest
 
+from baton.runtime.addresses import free_port
 from tests.support.graphs import openai_client
-from tests.support.processes import Running, free_port, run_module, wait_until
+from tests.support.processes import Running, run_module, wait_until
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,12 @@ import pytest
 import yaml
 
 from baton.graph.control.process_table import processes
+from baton.runtime.addresses import free_port
 from baton.runtime.fetch import fetch
 from baton.runtime.state import StateDir
 from tests.support.graphs import READY, unsplit
 from tests.support.hosts import Unread, burst, refusing_proxy
-from tests.support.processes import free_port, run_module, wait_until
+from tests.support.processes import run_module, wait_until
 from tests.support.toy_worker import MODEL, STALLING, lists_model, toy_workers
 
 REQUEST = {"model": MODEL, "prompt": [5, 6, 7], "max_tokens": 1}

@@ -12,8 +12,9 @@ import openai
 import pytest
 
 from baton.engines.builtin.guides import guide_server
+from baton.runtime.addresses import free_port
 from tests.support.graphs import READY, Graph, group, http_get, running_graph, split
-from tests.support.processes import Running, free_port, run_module, wait_until, wait_until_gone
+from tests.support.processes import Running, run_module, wait_until, wait_until_gone
 
 
 def error_of(result):

@@ -6,11 +6,12 @@ import importlib.util
 import openai
 import pytest
 
+from baton.runtime.addresses import free_port
 from baton.runtime.environment import dynamo_defaults
 from baton.runtime.state import StateDir
 from baton.settings.runtime import RuntimeSettings
 from tests.support.graphs import openai_client
-from tests.support.processes import Running, free_port, wait_until
+from tests.support.processes import Running, wait_until
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("dynamo.frontend") is None,

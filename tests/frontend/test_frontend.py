@@ -5,10 +5,11 @@ import zmq
 
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
+from baton.runtime.addresses import free_port
 from baton.runtime.environment import broker_addresses
 from baton.runtime.state import StateDir
 from baton.settings.schema.flags import parse
-from tests.support.processes import Running, free_port, wait_until
+from tests.support.processes import Running, wait_until
 
 
 def test_the_stock_frontends_flags_work():

@@ -7,9 +7,10 @@ import socket
 import psutil
 import pytest
 
+from baton.runtime.addresses import free_port
 from baton.runtime.descriptors import RESERVED, request_capacity
 from tests.support.hosts import Unread
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import wait_until
 
 LIMIT = 256
 

@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from baton.errors import BatonError
+from baton.runtime.addresses import free_port
 from baton.runtime.etcd import Etcd
 from baton.runtime.listing import DiscoveryLostError, Listing, store_of
-from tests.support.processes import Running, free_port, wait_until
+from tests.support.processes import Running, wait_until
 from tests.support.programs import program
 
 SERVER = """

@@ -15,7 +15,8 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support.processes import Running, free_port
+from baton.runtime.addresses import free_port
+from tests.support.processes import Running
 
 KEY = "a-key-for-tests"
 

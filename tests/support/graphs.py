@@ -17,8 +17,9 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.graph.control.process_table import processes
+from baton.runtime.addresses import free_port
 from baton.runtime.state import StateDir
-from tests.support.processes import Running, free_port, wait_until
+from tests.support.processes import Running, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READY = "Baton is ready at"

@@ -5,9 +5,10 @@ import random
 
 import openai
 
+from baton.runtime.addresses import free_port
 from baton.runtime.route_check import ROUTE_CHECK
 from tests.support.graphs import Metrics, openai_client
-from tests.support.processes import Running, free_port, wait_until
+from tests.support.processes import Running, wait_until
 
 _random = random.Random(0)
 

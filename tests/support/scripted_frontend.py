@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from tests.support.processes import free_port
+from baton.runtime.addresses import free_port
 
 FIRST, LAST = b"data: first\n\n", b"data: last\n\n"
 

@@ -13,12 +13,13 @@ from pathlib import Path
 
 import uvloop
 
+from baton.runtime.addresses import free_port
 from baton.runtime.descriptors import raise_descriptor_limit
 from baton.runtime.environment import prepare_dynamo
 from baton.runtime.fetch import fetch
 from baton.runtime.state import StateDir
 from baton.settings.runtime import RuntimeSettings
-from tests.support.processes import Running, free_port, wait_until
+from tests.support.processes import Running, wait_until
 
 MODEL = "toy"
 STALLING = 77  # with this `max_tokens`, the second token never comes

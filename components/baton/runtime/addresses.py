@@ -1,7 +1,9 @@
 """Listening addresses, and the URLs by which this host reaches them."""
 
 import asyncio
+import contextlib
 import errno
+import secrets
 import socket
 from urllib.parse import quote
 
@@ -9,6 +11,9 @@ from baton.errors import BatonError
 
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _CONNECT_SECONDS = 2
+# Linux hands higher ports to any socket that asks for none, such as those of a starting worker.
+_UNASSIGNED_PORTS = range(10_000, 30_000)
+_PORT_TRIES = 100
 
 
 def host_and_port(host: str, port: int) -> str:
@@ -51,3 +56,13 @@ def check_free(host: str, port: int, setting: str = "--port") -> None:
                 f"stop what listens there, or choose another with {setting}"
             ) from None
         raise BatonError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+
+
+def free_port() -> int:
+    """A loopback port that stays free until a process that is yet to start listens on it."""
+    for _ in range(_PORT_TRIES):
+        port = secrets.choice(_UNASSIGNED_PORTS)
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise BatonError(f"found no free port on 127.0.0.1 in {_PORT_TRIES} tries")

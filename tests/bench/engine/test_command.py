@@ -81,7 +81,7 @@ def test_a_shape_has_its_models_size_and_the_floor_multiplies_by_all_of_it(
     write_shape(name, tmp_path)
     config = read_config(tmp_path, name)
     shapes = matrix_shapes(config)
-    norms = (2 * config.layers + 1) * config.hidden_size
+    norms = (2 * config.num_hidden_layers + 1) * config.hidden_size
     if not config.tied_embeddings:
         shapes.append(shapes[-1])  # the embedding, which is looked up and not multiplied by
     assert sum(outputs * inputs for outputs, inputs in shapes) + norms == parameters

@@ -9,7 +9,8 @@ import pytest
 from baton.bench import flags
 from baton.cli import bench
 from baton.errors import BatonError
-from tests.support.processes import Running, free_port, run_module, wait_until_gone
+from baton.runtime.addresses import free_port
+from tests.support.processes import Running, run_module, wait_until_gone
 
 
 @pytest.fixture

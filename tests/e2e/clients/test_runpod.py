@@ -10,9 +10,10 @@ from tokenizers import Tokenizer, processors
 from baton import LLM
 from baton.gateways.runpod.handler import Handler
 from baton.gateways.runpod.settings import RunpodSettings
+from baton.runtime.addresses import free_port
 from tests.support.doc_examples import example, run_example
 from tests.support.graphs import LETTERS, SMOL, split
-from tests.support.processes import free_port, run_module, wait_until, wait_until_gone
+from tests.support.processes import run_module, wait_until, wait_until_gone
 from tests.support.runpod_queue import MODULE, JobQueue, Worker, running_worker, sdk_environment
 from tests.support.tiny_models import save_tiny_model
 

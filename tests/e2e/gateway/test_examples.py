@@ -11,10 +11,10 @@ import yaml
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
+from baton.runtime.addresses import free_port
 from tests.support.doc_examples import example, run_example
 from tests.support.gateways import KEY, GatewayClient, Reply
 from tests.support.graphs import group, running_graph
-from tests.support.processes import free_port
 from tests.support.programs import program
 from tests.support.slow_tokens import SLOW
 

@@ -10,8 +10,9 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
+from baton.runtime.addresses import free_port
 from tests.support.graphs import http_get
-from tests.support.processes import ROOT, free_port, wait_until
+from tests.support.processes import ROOT, wait_until
 from tests.support.programs import program
 from tests.support.routing import Router, new_tokens
 

@@ -19,12 +19,12 @@ from baton.graph.spec.loader import parse_graph
 from baton.graph.supervisor import reconciler
 from baton.graph.supervisor.shutdown import drain
 from baton.runtime import locks
+from baton.runtime.addresses import free_port
 from baton.runtime.control import control_token
 from baton.runtime.control_server import ControlServer, Health
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
-from tests.support.processes import free_port
 from tests.support.scripted_frontend import ScriptedFrontend
 
 WORKER = Member("d-0", "decode", 7, "ready", group="d")

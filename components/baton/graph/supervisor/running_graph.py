@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import os
 import re
-import socket
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from baton.errors import BatonError
-from baton.runtime.addresses import http_url, reachable
+from baton.runtime.addresses import free_port, http_url, reachable
 from baton.runtime.lifecycle import first_of
 from baton.runtime.process import Log, Process, running_module
 from baton.runtime.state import StateDir
@@ -46,7 +45,7 @@ async def running_graph(
 
     with tempfile.TemporaryDirectory(prefix="baton-", ignore_cleanup_errors=True) as scratch:
         state = StateDir((state_dir or Path(scratch)).expanduser().resolve())
-        argv = ["up", f"--port={port or _free_port()}", f"--state-dir={state.path}"]
+        argv = ["up", f"--port={port or free_port()}", f"--state-dir={state.path}"]
         argv += [f"--model={model}"] if model else []
         environ = {**os.environ, **(env or {})}
         async with running_module("baton", [*argv, "--", graph], environ, read) as process:
@@ -54,9 +53,3 @@ async def running_graph(
             if not ready.done():
                 raise BatonError(f"baton up {await process.cause()}")
             yield RunningGraph(ready.result(), state, process)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
