@@ -18,7 +18,7 @@ from baton.engines.builtin.core import (
     SchedulerOutput,
 )
 from baton.engines.builtin.engine import BuiltinEngine
-from baton.engines.builtin.executor.batch import pack
+from baton.engines.builtin.executor.batch import BatchBuilder
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 
 _BLOCK_SIZE, _BATCH_SIZE, _BUDGET, _OUTPUT_TOKENS = 32, 64, 8192, 128
@@ -46,7 +46,8 @@ class _NoModel:
     def execute(self, step: SchedulerOutput, sequences: object) -> "_NoModel":
         self.steps += 1
         self._step = step
-        pack(step.sequences, _BLOCK_SIZE)
+        builder = BatchBuilder(step.sequences, _BLOCK_SIZE, exact=True)
+        builder.pack(builder.shape)
         return self
 
     def wait(self) -> ModelOutput:

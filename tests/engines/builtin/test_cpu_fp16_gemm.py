@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton.engines.builtin.layers.cpu_fp16_gemm import MAX_ROWS
-from baton.engines.builtin.layers.linear import Linear
+from baton.engines.builtin.layers.cpu_linear import CpuLinear
 
 
 def random_values(*shape):
@@ -19,7 +19,7 @@ def random_values(*shape):
 def test_a_16_bit_weight_gives_float32s_precision(rows, size):
     weight = (random_values(72, 100) * size).bfloat16().float()
     bias, inputs = random_values(72) * size, random_values(rows, 100)
-    linear = Linear(weight, bias)
+    linear = CpuLinear(weight, bias)
     exact = inputs.double() @ weight.double().T + bias
     assert linear.fp16_weight is not None
     assert (linear(inputs) - exact).abs().max() < 1e-6 * exact.abs().max()
@@ -29,4 +29,4 @@ def test_a_16_bit_weight_gives_float32s_precision(rows, size):
 def test_a_weight_that_16_bits_would_change_is_left_alone(spoiler):
     weight = torch.ones(8, 8)
     weight[3, 4] = spoiler
-    assert Linear(weight).fp16_weight is None
+    assert CpuLinear(weight).fp16_weight is None

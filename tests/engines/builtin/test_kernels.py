@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 import torch
 
-from baton.engines.builtin.executor.batch import Batch, pack
+from baton.engines.builtin.executor.batch import Batch, BatchBuilder, BatchShape
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.kernels import gumbel, threshold
+from baton.engines.builtin.kernels.log_softmax import log_softmax
+from baton.engines.builtin.kernels.matmul import matmul
 from baton.engines.builtin.kernels.matrix_vector import matrix_vector
-from baton.engines.builtin.layers import torch_backend, triton_backend
+from baton.engines.builtin.layers import torch_backend
 from baton.engines.builtin.layers.attention import Attention, QKNorm
+from baton.engines.builtin.layers.triton_backend import TritonBackend
 from baton.engines.builtin.sampling.noise import add_gumbel_noise, noise_key
 from baton.engines.builtin.sampling.sampler import least_kept_logit
 from tests.support.paged import (
@@ -29,6 +32,7 @@ from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 CPU = torch.device("cpu")
+triton_backend = TritonBackend(exact=True)
 # The interpreter computes in NumPy, which has no bfloat16.
 TOLERANCES = {
     torch.float32: 2e-6,
@@ -110,11 +114,11 @@ def attend(backend, case, batch, qkv, norm_weights):
     return layer(q, k, v, backend.attention_context(cache, batch)), cache.blocks.float().cpu()
 
 
-def assert_attention_matches(case, batch, dtype, qk_norm=None):
+def assert_attention_matches(case, batch, dtype, qk_norm=None, exact=True):
     rows = len(case.qkv)
     padding = torch.randn(len(batch.token_ids) - rows, case.qkv.shape[1])
     qkv = on_device(torch.cat((case.qkv, padding)), dtype)
-    actual, actual_blocks = attend(triton_backend, case, batch, qkv, qk_norm)
+    actual, actual_blocks = attend(TritonBackend(exact), case, batch, qkv, qk_norm)
     plain_batch = Batch.of(case.spans, case.spec.block_size, CPU)
     expected, expected_blocks = attend(torch_backend, case, plain_batch, case.qkv, qk_norm)
     # Span by span, since the large outputs of short spans would hide an error in a long one.
@@ -122,7 +126,7 @@ def assert_attention_matches(case, batch, dtype, qk_norm=None):
     for actual_part, expected_part in zip(*parts, strict=True):
         assert relative_error(actual_part, expected_part) < TOLERANCES[dtype]
     assert (actual_blocks - expected_blocks).abs().max() < 10 * TOLERANCES[dtype]
-    assert actual.isfinite().all()
+    assert actual[: max(rows, batch.shape.num_decodes)].isfinite().all()
 
 
 @each_dtype
@@ -135,6 +139,13 @@ def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, block_size
     case = attention_case(DECODE_ROWS + PREFILL_SPANS, heads, kv_heads, head_dim, block_size, dtype)
     norm = (torch.rand(2, head_dim) + 0.5).to(dtype).float() if qk_norm else None
     assert_attention_matches(case, Batch.of(case.spans, block_size, DEVICE), dtype, norm)
+
+
+@each_dtype
+@pytest.mark.slow
+def test_attention_under_fast_numerics(dtype):
+    case = attention_case(DECODE_ROWS + PREFILL_SPANS, 4, 2, 32, 16, dtype)
+    assert_attention_matches(case, Batch.of(case.spans, 16, DEVICE, False), dtype, exact=False)
 
 
 @each_dtype
@@ -154,12 +165,26 @@ def test_each_head_of_a_block_is_one_piece_of_memory():
 
 
 @each_dtype
-@pytest.mark.parametrize("padding", [2, 7], ids=["small-batch", "large-batch"])
+@pytest.mark.parametrize("prefills", [[], [(77, 50)]], ids=["decodes", "mixed"])
 @pytest.mark.slow
-def test_padding_rows_of_a_graph_store_nothing(dtype, padding):
-    case = attention_case(DECODE_ROWS, 4, 2, 16, 32, dtype)
-    packed = torch.from_numpy(pack(case.spans, 32, padding)).to(DEVICE)
-    assert_attention_matches(case, Batch.view(packed, [1] * (len(DECODE_ROWS) + padding)), dtype)
+def test_padding_rows_of_a_graph_store_nothing(dtype, prefills):
+    case = attention_case(DECODE_ROWS + prefills, 4, 2, 16, 32, dtype)
+    builder = BatchBuilder(case.spans, 32, exact=True)
+    shape = BatchShape(*(size and size + 7 for size in builder.shape))
+    assert_attention_matches(case, builder.upload(shape, DEVICE), dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("num_rows", "outputs", "inputs", "biased"),
+    [(1, 37, 96, True), (1, 8, 2500, False), (20, 130, 200, False), (70, 65, 64, True)],
+)
+def test_matmul(dtype, num_rows, outputs, inputs, biased):
+    rows, weight = rounded(num_rows, inputs, dtype=dtype), rounded(outputs, inputs, dtype=dtype)
+    bias = rounded(outputs, dtype=dtype) if biased else None
+    actual = matmul(*(on_device(each, dtype) for each in (rows, weight, bias)))
+    expected = torch.nn.functional.linear(rows, weight, bias)
+    assert relative_error(actual, expected) < TOLERANCES[dtype]
 
 
 @each_dtype
@@ -169,6 +194,13 @@ def test_matrix_vector(dtype, outputs, inputs, biased):
     bias = rounded(outputs, dtype=dtype) if biased else None
     actual = matrix_vector(*(on_device(each, dtype) for each in (row, weight, bias)))
     assert relative_error(actual, torch.nn.functional.linear(row, weight, bias)) < TOLERANCES[dtype]
+
+
+@each_dtype
+def test_log_softmax(dtype):
+    logits = rounded(3, 9001, dtype=dtype) * 4
+    actual = log_softmax(on_device(logits, dtype))
+    assert relative_error(actual, logits.double().log_softmax(dim=1)) < 1e-6
 
 
 @each_dtype

@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from baton.contract import InProcessClient, StartError
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
-from baton.engines.builtin.layers import linear, torch_backend
+from baton.engines.builtin.layers import cpu_linear, torch_backend
 from baton.engines.builtin.layers.attention import Attention
 from baton.engines.builtin.layers.rotary import RopeParameters
 from baton.engines.builtin.models.registry import FAMILIES
@@ -128,7 +128,7 @@ def test_older_rope_keys(folder):
 
 
 def test_plain_products_stand_in_for_packed_ones(tiny_model, monkeypatch):
-    monkeypatch.setattr(linear, "packing_works", lambda dtype: False)
+    monkeypatch.setattr(cpu_linear, "packing_works", lambda dtype: False)
     assert not decoder_for(tiny_model).lm_head.packed
     assert error_against_transformers(tiny_model) < 1e-5
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from baton.bench.jobs import Roofline, RooflineJob, serve_job
 from baton.engines.builtin.executor.device import choose_device, choose_dtype
-from baton.engines.builtin.layers.linear import Linear, packing_works
+from baton.engines.builtin.layers.cpu_linear import CpuLinear, packing_works
 from baton.engines.builtin.models.config import ModelConfig
 from baton.engines.builtin.models.registry import read_config
 from baton.runtime.hub import model_folder
@@ -56,7 +56,7 @@ class _Matrices:
     def _matmul(self, shape: tuple[int, int]) -> _Matmul:
         weight = self._random(shape).mul_(shape[1] ** -0.5)
         if self._device.type == "cpu":
-            return Linear(weight.bfloat16().to(weight.dtype) if self._is_16_bit else weight)
+            return CpuLinear(weight.bfloat16().to(weight.dtype) if self._is_16_bit else weight)
         return functools.partial(functional.linear, weight=weight)
 
 

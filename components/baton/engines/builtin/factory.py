@@ -11,7 +11,7 @@ from baton.arithmetic import ceil_div
 from baton.contract import Emit, Engine, EngineInfo, Layout, StartError
 from baton.engines.builtin.core import BlockPool, Scheduler
 from baton.engines.builtin.engine import BuiltinEngine, InboxItem
-from baton.engines.builtin.executor.cuda_graphs import DecodeGraphs
+from baton.engines.builtin.executor.cuda_graphs import StepGraphs
 from baton.engines.builtin.executor.device import describe, pool_size
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
@@ -72,7 +72,7 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
     pool = BlockPool(info.num_blocks, options.block_size)
     graphs = None
     if on_gpu and options.cuda_graphs:
-        graphs = DecodeGraphs(model, cache, info.max_batch_size)
+        graphs = StepGraphs(model, cache, info.max_batch_size, info.max_num_tokens)
     if on_gpu:
         torch.cuda.synchronize()  # NIXL must not write into the cache before it is zeroed
     inbox: Queue[InboxItem] = Queue()

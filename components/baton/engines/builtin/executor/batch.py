@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -10,76 +10,116 @@ import torch
 
 from baton.arithmetic import ceil_div
 from baton.engines.builtin.core import ScheduledSequence
+from baton.engines.builtin.executor.attention_plan import split_keys, tile_queries
 from baton.engines.builtin.executor.staging import upload
 
 PAD_SLOT = -1  # marks a padding row, which stores nothing
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not 16-byte aligned
 
 
+class BatchShape(NamedTuple):
+    """All that the sizes of a step's tensors and kernel launches depend on."""
+
+    num_tokens: int
+    num_decodes: int
+    num_splits: int
+    num_query_tiles: int
+
+    def holds(self, other: "BatchShape") -> bool:
+        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
+
+    @property
+    def section_sizes(self) -> tuple[int, ...]:
+        """Those of a batch's tensors, in order, without the block tables."""
+        per_token = (self.num_tokens,) * 3
+        return (*per_token, self.num_decodes + 1, self.num_splits * 5, self.num_query_tiles * 4)
+
+
 @dataclass(frozen=True)
 class Batch:
     """Sequences with one token come first, and are called decodes."""
 
-    query_lens: Sequence[int]  # on the host, for each sequence
-    token_ids: torch.Tensor  # for each token
+    shape: BatchShape
+    # On the host, for each sequence. A CUDA graph must not depend on them.
+    query_lens: list[int]
+    seq_lens: list[int]  # with the tokens that were cached
+    block_table_starts: list[int]
+    # For each token.
+    token_ids: torch.Tensor
     positions: torch.Tensor
     slot_mapping: torch.Tensor  # block * block size + offset
-    cu_seqlens_q: torch.Tensor  # each sequence's first token, and the number of tokens
-    seq_lens: torch.Tensor  # for each sequence, with the tokens that were cached
-    block_table_starts: torch.Tensor
+    # The work of the attention kernels, as `attention_plan` describes it.
+    cu_splits: torch.Tensor
+    splits: torch.Tensor
+    query_tiles: torch.Tensor
     block_tables: torch.Tensor  # every sequence's, end to end
 
     @classmethod
     def of(
-        cls, sequences: Sequence[ScheduledSequence], block_size: int, device: torch.device
-    ) -> Self:
-        packed = upload(pack(sequences, block_size), np.int32, device)
-        return cls.view(packed, [len(sequence.token_ids) for sequence in sequences])
+        cls,
+        sequences: Sequence[ScheduledSequence],
+        block_size: int,
+        device: torch.device,
+        exact: bool = True,
+    ) -> "Batch":
+        builder = BatchBuilder(sequences, block_size, exact)
+        return builder.upload(builder.shape, device)
 
-    @classmethod
-    def view(cls, packed: torch.Tensor, query_lens: Sequence[int]) -> Self:
-        num_tokens, num_seqs = sum(query_lens), len(query_lens)
+
+class BatchBuilder:
+    """A batch on the host. It can be padded to any shape that holds its own."""
+
+    def __init__(
+        self, sequences: Sequence[ScheduledSequence], block_size: int, exact: bool
+    ) -> None:
+        token_ids: list[int] = []
+        tables: list[int] = []
+        table_starts = []
+        for sequence in sequences:
+            token_ids += sequence.token_ids
+            table_starts.append(len(tables))
+            tables += sequence.block_table
+        query_lens = [len(sequence.token_ids) for sequence in sequences]
+        self._per_sequence = (query_lens, [sequence.end for sequence in sequences], table_starts)
+        lens, ends, starts = (np.array(values, np.int64) for values in self._per_sequence)
+        positions = np.arange(len(token_ids)) + np.repeat(ends - lens.cumsum(), lens)
+        self._block_tables = np.array(tables, np.int32)
+        blocks = self._block_tables[np.repeat(starts, lens) + positions // block_size]
+        slot_mapping = blocks * block_size + positions % block_size
+
+        num_decodes = next((row for row, size in enumerate(query_lens) if size > 1), len(lens))
+        decodes, prefills = slice(num_decodes), slice(num_decodes, None)
+        splits, cu_splits = split_keys(ends[decodes], starts[decodes], exact)
+        tiles = tile_queries(num_decodes, lens[prefills], ends[prefills], starts[prefills])
+        self.shape = BatchShape(len(token_ids), num_decodes, len(splits), len(tiles))
+        self._sections_and_fillers = (
+            (np.array(token_ids), 0),
+            (positions, 0),
+            (slot_mapping, PAD_SLOT),
+            (cu_splits, len(splits)),
+            (splits.ravel(), 0),
+            (tiles.ravel(), 0),
+        )
+
+    def pack(self, shape: BatchShape) -> npt.NDArray[np.int32]:
+        parts = []
+        for (values, filler), size in zip(
+            self._sections_and_fillers, shape.section_sizes, strict=True
+        ):
+            parts.append(np.full(_aligned(size), filler, np.int32))
+            parts[-1][: len(values)] = values
+        return np.concatenate((*parts, self._block_tables))
+
+    def view(self, packed: torch.Tensor, shape: BatchShape) -> Batch:
         sections, offset = [], 0
-        for size in (num_tokens, num_tokens, num_tokens, num_seqs + 1, num_seqs, num_seqs):
+        for size in shape.section_sizes:
             sections.append(packed[offset : offset + size])
             offset += _aligned(size)
         sections.append(packed[offset:])
-        return cls(query_lens, *sections)
+        return Batch(shape, *self._per_sequence, *sections)
 
-    @property
-    def num_decodes(self) -> int:
-        lengths = self.query_lens
-        return next((row for row, length in enumerate(lengths) if length > 1), len(lengths))
-
-
-def pack(
-    sequences: Sequence[ScheduledSequence], block_size: int, padding: int = 0
-) -> npt.NDArray[np.int32]:
-    """Lay sequences out as `Batch.view` reads them, with `padding` idle decodes after them."""
-    token_ids: list[int] = []
-    tables: list[int] = []
-    table_starts = []
-    for sequence in sequences:
-        token_ids += sequence.token_ids
-        table_starts.append(len(tables))
-        tables += sequence.block_table
-    query_lens = np.array([len(sequence.token_ids) for sequence in sequences], np.int32)
-    seq_lens = np.array([sequence.end for sequence in sequences], np.int32)
-    positions = np.arange(len(token_ids)) + np.repeat(seq_lens - query_lens.cumsum(), query_lens)
-    block_tables = np.array(tables, np.int32)
-    table_index = np.repeat(np.array(table_starts, np.int32), query_lens) + positions // block_size
-    slot_mapping = block_tables[table_index] * block_size + positions % block_size
-    cu_seqlens_q = np.concatenate(([0], query_lens.cumsum()))
-
-    def padded(values: npt.ArrayLike, filler: int = 0) -> npt.NDArray[np.int32]:
-        array = np.asarray(values, np.int32)
-        section = np.full(_aligned(len(array) + padding), filler, np.int32)
-        section[: len(array)] = array
-        return section
-
-    per_token = (padded(token_ids), padded(positions), padded(slot_mapping, PAD_SLOT))
-    per_sequence = (padded(cu_seqlens_q), padded(seq_lens), padded(table_starts))
-    return np.concatenate((*per_token, *per_sequence, block_tables))
+    def upload(self, shape: BatchShape, device: torch.device) -> Batch:
+        return self.view(upload(self.pack(shape), np.int32, device), shape)
 
 
 def _aligned(size: int) -> int:

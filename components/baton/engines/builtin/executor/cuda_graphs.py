@@ -1,65 +1,85 @@
-"""Decode steps replayed from CUDA graphs, one for each padded batch size."""
+"""Steps replayed from CUDA graphs, one for each padded shape."""
 
 import bisect
-from collections.abc import Sequence
 
 import torch
 from tqdm import tqdm
 
 from baton.arithmetic import ceil_div
-from baton.engines.builtin.core import ScheduledSequence
-from baton.engines.builtin.executor.batch import Batch, pack
+from baton.engines.builtin.executor.attention_plan import QUERY_TILE_TOKENS
+from baton.engines.builtin.executor.batch import Batch, BatchBuilder, BatchShape
 from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.executor.padding import padded_size, padded_sizes
 from baton.engines.builtin.executor.staging import pinned_for
 from baton.engines.builtin.models.decoder import Decoder
 
-_LARGEST_GRAPH = 512  # beyond this a step is long enough to hide its own launches
+# Beyond these a step is long enough to hide its own launches.
+_MAX_DECODES, MAX_GRAPH_TOKENS = 512, 2048
+# A step that needs more than its graph has room for takes a larger graph, or none.
+_SPLITS_PER_DECODE, _SPARE_SPLITS, _SPARE_QUERY_TILES = 8, 64, 8
 
 
-def graph_sizes(max_batch_size: int) -> list[int]:
-    largest = min(max_batch_size, _LARGEST_GRAPH)
-    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 32))
-    return [size for size in sizes if size < largest] + [largest]
+def graph_shapes(max_batch_size: int, max_num_tokens: int) -> list[BatchShape]:
+    """In rising order. Those for decodes alone launch no kernel for prefills."""
+
+    def shape(num_tokens: int, num_decodes: int, num_query_tiles: int) -> BatchShape:
+        num_splits = num_decodes * _SPLITS_PER_DECODE + _SPARE_SPLITS
+        return BatchShape(num_tokens, num_decodes, num_splits, num_query_tiles)
+
+    max_decodes = padded_size(min(max_batch_size, _MAX_DECODES))
+    shapes = [shape(size, size, 0) for size in padded_sizes(max_decodes)]
+    sizes = padded_sizes(min(max_num_tokens, MAX_GRAPH_TOKENS))
+    # Up to about a hundred tokens, a step takes as long as reading the weights.
+    for size in {size for size in sizes if size % 32 == 0} | {sizes[-1]}:
+        num_query_tiles = ceil_div(size, QUERY_TILE_TOKENS) + _SPARE_QUERY_TILES
+        shapes.append(shape(size, min(size, max_decodes), num_query_tiles))
+    return sorted(shapes)
 
 
-class DecodeGraphs:
-    def __init__(self, model: Decoder, cache: KVCache, max_batch_size: int) -> None:
-        self._block_size = cache.spec.block_size
-        self._sizes = graph_sizes(max_batch_size)
-        self.max_batch_size = largest = self._sizes[-1]
-        max_table_len = ceil_div(model.config.max_model_len, self._block_size)
-        capacity = len(pack([], self._block_size, largest)) + largest * max_table_len
+class StepGraphs:
+    def __init__(
+        self, model: Decoder, cache: KVCache, max_batch_size: int, max_num_tokens: int
+    ) -> None:
+        self._shapes = graph_shapes(max_batch_size, max_num_tokens)
+        largest, block_size = self._shapes[-1], cache.spec.block_size
+        idle = BatchBuilder([], block_size, model.backend.exact)
+        max_table_len = ceil_div(model.config.max_model_len, block_size)
+        num_tables = max(shape.num_decodes + shape.num_query_tiles for shape in self._shapes)
+        capacity = max(len(idle.pack(shape)) for shape in self._shapes) + num_tables * max_table_len
         self._input = torch.zeros(capacity, dtype=torch.int32, device=model.device)
-        self._output = model.embed_tokens.new_empty(largest, model.config.hidden_size)
-        self._graphs: dict[int, tuple[Batch, torch.cuda.CUDAGraph]] = {}
+        self._output = model.embed_tokens.new_empty(largest.num_tokens, model.config.hidden_size)
+        self._graphs: dict[BatchShape, tuple[Batch, torch.cuda.CUDAGraph]] = {}
         memory_pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # The largest goes first, so that the others fit into the memory that it takes.
-        for size in tqdm(self._sizes[::-1], "Capturing CUDA graphs", unit="graph", mininterval=0.5):
-            batch, graph = Batch.view(self._input, [1] * size), torch.cuda.CUDAGraph()
-            self._write([], size)
+        for shape in tqdm(
+            self._shapes[::-1], "Capturing CUDA graphs", unit="graph", mininterval=0.5
+        ):
+            batch, graph = idle.view(self._input, shape), torch.cuda.CUDAGraph()
+            self._write(idle, shape)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 model(batch, cache)  # cuBLAS sets itself up on first use
                 # Other threads, NIXL's among them, may call CUDA meanwhile.
                 graph.capture_begin(memory_pool, capture_error_mode="thread_local")
-                self._output[:size] = model(batch, cache)
+                self._output[: shape.num_tokens] = model(batch, cache)
                 graph.capture_end()
             stream.synchronize()
-            self._graphs[size] = batch, graph
+            self._graphs[shape] = batch, graph
 
-    def load(self, sequences: Sequence[ScheduledSequence]) -> Batch:
-        """Put sequences with one token each into the graphs' input."""
-        size = self._sizes[bisect.bisect_left(self._sizes, len(sequences))]
-        self._write(sequences, size)
-        return self._graphs[size][0]
+    def load(self, builder: BatchBuilder) -> Batch | None:
+        """Put a step into the input of the smallest graph that holds it, if any does."""
+        for shape in self._shapes[bisect.bisect_left(self._shapes, builder.shape) :]:
+            if shape.holds(builder.shape):
+                self._write(builder, shape)
+                return self._graphs[shape][0]
+        return None
 
     def replay(self, batch: Batch) -> torch.Tensor:
         """The hidden states of the batch just loaded. The next replay overwrites them."""
-        self._graphs[len(batch.query_lens)][1].replay()
+        self._graphs[batch.shape][1].replay()
         return self._output
 
-    def _write(self, sequences: Sequence[ScheduledSequence], size: int) -> None:
-        array = pack(sequences, self._block_size, size - len(sequences))
-        packed = pinned_for(array, self._input.device)
+    def _write(self, builder: BatchBuilder, shape: BatchShape) -> None:
+        packed = pinned_for(builder.pack(shape), self._input.device)
         self._input[: len(packed)].copy_(packed, non_blocking=True)

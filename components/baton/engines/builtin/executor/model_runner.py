@@ -15,14 +15,16 @@ from baton.engines.builtin.core import (
     SchedulerOutput,
     Sequence,
 )
-from baton.engines.builtin.executor.batch import Batch
-from baton.engines.builtin.executor.cuda_graphs import DecodeGraphs
+from baton.engines.builtin.executor.batch import Batch, BatchBuilder
+from baton.engines.builtin.executor.cuda_graphs import StepGraphs
 from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.executor.padding import padded_size
 from baton.engines.builtin.executor.staging import Download, upload
 from baton.engines.builtin.models.decoder import Decoder, ImageEmbeddings
 from baton.engines.builtin.sampling.logits_processing import SampleRow, process_logits
+from baton.engines.builtin.sampling.logprobs import LogprobTable, read_logprobs
 from baton.engines.builtin.sampling.noise import noise_key
-from baton.engines.builtin.sampling.sampler import LogprobTable, is_greedy, read_logprobs, sample
+from baton.engines.builtin.sampling.sampler import is_greedy, sample
 
 _NO_TOKEN = Failure(
     "internal",
@@ -49,7 +51,7 @@ class _PendingOutput:
 
 
 class ModelRunner:
-    def __init__(self, model: Decoder, cache: KVCache, graphs: DecodeGraphs | None = None) -> None:
+    def __init__(self, model: Decoder, cache: KVCache, graphs: StepGraphs | None = None) -> None:
         self._model = model
         self._cache = cache
         self._graphs = graphs
@@ -64,9 +66,10 @@ class ModelRunner:
         rows, token_indices, num_tokens = [], [], 0
         for scheduled in step.sequences:
             num_tokens += len(scheduled.token_ids)
+            pending_row = self._last_rows[scheduled.seq_id] if scheduled.input_pending else None
             for from_end in reversed(range(scheduled.num_logits)):
                 for seq_id in (scheduled.seq_id, *scheduled.child_ids):
-                    rows.append(SampleRow(sequences[seq_id], scheduled.end - from_end))
+                    rows.append(SampleRow(sequences[seq_id], scheduled.end - from_end, pending_row))
                     token_indices.append(num_tokens - 1 - from_end)
         if not rows:
             nothing = self._last_sampled[:0]
@@ -81,12 +84,14 @@ class ModelRunner:
             blocks[target].copy_(blocks[source])
         if self._device.type == "cpu":
             self._zero_new_blocks(scheduled)
-        only_decodes = len(scheduled[-1].token_ids) == 1 and images is None
-        if graphs is not None and len(scheduled) <= graphs.max_batch_size and only_decodes:
-            batch = graphs.load(scheduled)
-            self._fill_pending_inputs(batch, scheduled)
-            return graphs.replay(batch)
-        batch = Batch.of(scheduled, self._cache.spec.block_size, self._device)
+        builder = BatchBuilder(scheduled, self._cache.spec.block_size, self._model.backend.exact)
+        if graphs is not None and images is None and (loaded := graphs.load(builder)):
+            self._fill_pending_inputs(loaded, scheduled)
+            return graphs.replay(loaded)
+        shape = builder.shape
+        if self._device.type == "cuda":
+            shape = shape._replace(num_tokens=padded_size(shape.num_tokens))
+        batch = builder.upload(shape, self._device)
         self._fill_pending_inputs(batch, scheduled)
         return self._model(batch, self._cache, images)
 
@@ -131,10 +136,10 @@ class ModelRunner:
         params = [row.sequence.group.request.sampling for row in rows]
         keys = [
             None if is_greedy(sampling) else noise_key(seq.group.seed, seq.choice, position)
-            for sampling, (seq, position) in zip(params, rows, strict=True)
+            for sampling, (seq, position, _) in zip(params, rows, strict=True)
         ]
         logprobs = LogprobTable.of(logits, params)
-        logits, failures = process_logits(logits, rows)
+        logits, failures = process_logits(logits, rows, self._last_sampled)
         sampled = sample(logits, params, keys)
         seq_ids = [row.sequence.seq_id for row in rows]
         self._last_sampled = sampled

@@ -1,18 +1,20 @@
 """Runs each kind of step once, so that no request pays for a compile or an allocation."""
 
-from collections.abc import Iterator
-
 from baton.arithmetic import ceil_div
 from baton.contract import Request, Sampling, Stopping
 from baton.contract.limits import MAX_CHOICES
 from baton.engines.builtin.core import ScheduledSequence, SchedulerOutput, SequenceGroup
+from baton.engines.builtin.executor.cuda_graphs import MAX_GRAPH_TOKENS
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
+from baton.engines.builtin.executor.padding import padded_sizes
 from baton.engines.builtin.models.decoder import Decoder
 
 _GREEDY = Sampling(temperature=0)
 _FILTERED = Sampling(top_k=2, top_p=0.5, min_p=0.1, logprobs=1)
-_PROCESSED = Sampling(top_p=0.5, logprobs=1, repetition_penalty=1.1, allowed_token_ids=(0, 1))
+_PROCESSED = Sampling(
+    top_p=0.5, logprobs=1, repetition_penalty=1.1, presence_penalty=1, allowed_token_ids=(0, 1)
+)
 _BAD_WORDS = Sampling(banned_sequences=((0,),))
 
 
@@ -36,16 +38,22 @@ def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_toke
     if model.device.type == "cpu":
         run([min(2, max_len)], _PROCESSED)
         return
-    # cuBLAS has other kernels for other sizes, and loads each when it is first used.
-    for num_tokens in _decreasing_sizes(max_num_tokens):
+
+    def run_prompts(num_tokens: int) -> None:
         run([min(max_len, left) for left in range(num_tokens, 0, -max_len)][::-1], _GREEDY)
-    for batch_size in (max_batch_size + MAX_CHOICES, 2, 1):
+
+    # The largest steps come first, since an exact product then tries cuBLAS at all its sizes.
+    max_rows = max_batch_size + MAX_CHOICES
+    run([1] * max_rows, _GREEDY)
+    run_prompts(max_num_tokens)
+    # Other sizes take other kernels, and each is compiled or loaded when it is first used.
+    for size in padded_sizes(min(max_num_tokens, MAX_GRAPH_TOKENS)):
+        run_prompts(min(size, max_num_tokens))
+    for size in range(MAX_GRAPH_TOKENS * 3 // 2, max_num_tokens, MAX_GRAPH_TOKENS // 2):
+        run_prompts(size)
+    for size in padded_sizes(max_rows):
+        model.lm_head(model.embed_tokens.new_zeros(size, model.config.hidden_size))
+    for batch_size in (max_rows, 2, 1):
+        run([1] * batch_size, _GREEDY)
         for sampling in (_PROCESSED, _FILTERED, _BAD_WORDS, _GREEDY):
-            run([1] * batch_size, sampling, input_pending=sampling is not _PROCESSED)
-
-
-def _decreasing_sizes(size: int) -> Iterator[int]:
-    while size > 1:
-        yield size
-        size = size * 3 // 4
-    yield 1
+            run([1] * batch_size, sampling, input_pending=True)

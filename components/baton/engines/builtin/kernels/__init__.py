@@ -1,1 +1,1 @@
-"""Triton kernels. Importing them needs Triton; `model.plain_ops` is their reference."""
+"""Triton kernels. Importing them needs Triton; `layers.torch_backend` is their reference."""

@@ -1,7 +1,5 @@
 """Attention for sequences with one token. Their keys are split, so a small batch fills the GPU."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -9,82 +7,70 @@ import triton.language as tl
 from baton.arithmetic import next_power_of_2
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.kernels.launch import launch_options, limits, wait_for_inputs
 from baton.engines.builtin.kernels.online_softmax import (
-    attend_range,
+    NO_MAX,
     attention_constants,
+    load_keys_and_values,
+    merge,
     needs_small_tiles,
+    no_keys,
+    normalized,
+    softmax_step,
 )
 from baton.engines.builtin.layers.attention import Attention
 
-
-class Tiling(NamedTuple):
-    keys: int
-    warps: int
-    stages: int
-    split_keys_per_head: int  # a split's least length grows by this with each KV head in the batch
-
-
-TILING = Tiling(keys=64, warps=4, stages=3, split_keys_per_head=2)
-SMALL_TILING = Tiling(keys=32, warps=4, stages=2, split_keys_per_head=2)
-# There are only two split counts, so that the warm-up compiles both. An unused split still costs
-# its launch and its share of the merge.
-SMALL_BATCH_SIZE, SMALL_BATCH_SPLITS, LARGE_BATCH_SPLITS = 8, 32, 4
+_PROGRAMS_PER_SM = 8  # more would cost a step with few decodes their launches
+_SPLITS_PER_LOAD = tl.constexpr(8)
 
 
 def decode_attention(
-    layer: Attention,
-    q: torch.Tensor,
-    cache: KVCache,
-    batch: Batch,
-    num_seqs: int,
-    output: torch.Tensor,
+    layer: Attention, q: torch.Tensor, cache: KVCache, batch: Batch, output: torch.Tensor
 ) -> None:
-    """Fill the first `num_seqs` rows of `output`. The grid does not depend on their lengths."""
-    tiling = SMALL_TILING if needs_small_tiles(cache) else TILING
+    """Fill the decodes' rows of `output`, and zero the others that the batch's shape allows."""
+    _, num_decodes, num_splits, _ = batch.shape
     constants = attention_constants(layer, q, cache)
-    num_heads, num_kv_heads = layer.num_heads, layer.num_kv_heads
-    num_splits = SMALL_BATCH_SPLITS if num_seqs <= SMALL_BATCH_SIZE else LARGE_BATCH_SPLITS
-    min_split_len = max(tiling.keys, num_seqs * num_kv_heads * tiling.split_keys_per_head)
-    partials = q.new_empty((num_seqs, num_heads, num_splits, layer.head_size), dtype=torch.float32)
-    log_sums = q.new_empty((num_seqs, num_heads, num_splits), dtype=torch.float32)
-    _attend_splits[(num_kv_heads, num_seqs, num_splits)](
+    num_kv_heads, group_size = layer.num_kv_heads, layer.num_heads // layer.num_kv_heads
+    accs = q.new_empty((num_splits, layer.num_heads, layer.head_size), dtype=torch.float32)
+    maxima_and_sums = accs.new_empty((num_splits, layer.num_heads, 2))
+    max_programs = max(1, limits(q.device).num_sms * _PROGRAMS_PER_SM // num_kv_heads)
+    _attend_splits[(num_kv_heads, min(num_splits, max_programs))](
         q,
         cache.layers[layer.layer_index],
-        batch.seq_lens,
-        batch.block_table_starts,
+        batch.cu_splits,
+        batch.splits,
         batch.block_tables,
-        partials,
-        log_sums,
-        min_split_len,
-        GROUP_TILE=max(16, next_power_of_2(num_heads // num_kv_heads)),
-        KEY_TILE=tiling.keys,
+        accs,
+        maxima_and_sums,
+        num_decodes,
+        GROUP_TILE=max(16, next_power_of_2(group_size)),
         **constants,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_stages=2 if needs_small_tiles(cache) else 3,
     )
-    _merge_splits[(num_seqs * num_heads,)](
-        partials,
-        log_sums,
+    _merge_splits[(num_kv_heads, num_decodes)](
+        accs,
+        maxima_and_sums,
+        batch.cu_splits,
         output,
-        num_splits,
+        group_size,
+        next_power_of_2(group_size),
         layer.head_size,
         constants["HEAD_TILE"],
-        num_warps=max(1, num_splits // 8),
+        **launch_options(q.device),
     )
 
 
-@triton.jit(do_not_specialize=["min_split_len"])
+@triton.jit(do_not_specialize=["num_decodes"])
 def _attend_splits(
     q: tl.tensor,
     kv_cache: tl.tensor,
-    seq_lens: tl.tensor,
-    block_table_starts: tl.tensor,
+    cu_splits: tl.tensor,
+    splits: tl.tensor,
     block_tables: tl.tensor,
-    partials: tl.tensor,
-    log_sums: tl.tensor,
-    min_split_len: tl.tensor,
+    accs: tl.tensor,
+    maxima_and_sums: tl.tensor,
+    num_decodes: tl.tensor,
     GROUP_TILE: tl.constexpr,
-    KEY_TILE: tl.constexpr,
     Q_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
@@ -95,54 +81,78 @@ def _attend_splits(
     GROUP_SIZE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
     SCALE: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
-    """One program for each split of a sequence's KV head, with the query heads that share it."""
-    kv_head, seq, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    num_splits = tl.num_programs(2)
-    seq_len = tl.load(seq_lens + seq)
-    block_table = block_tables + tl.load(block_table_starts + seq)
-    used_splits = tl.minimum(tl.maximum(seq_len // min_split_len, 1), num_splits)
-    split_len = tl.cdiv(tl.cdiv(seq_len, used_splits), KEY_TILE) * KEY_TILE
-    start = split * split_len
-
+    """A program takes some splits of one KV head, with the query heads that share it."""
+    wait_for_inputs(EARLY_LAUNCH)
+    kv_head = tl.program_id(0)
     rows, columns = tl.arange(0, GROUP_TILE), tl.arange(0, HEAD_TILE)[None, :]
-    heads = kv_head * GROUP_SIZE + rows
-    parts = (seq * GROUP_SIZE * NUM_KV_HEADS + heads) * num_splits + split
-    if start >= seq_len:
-        tl.store(log_sums + parts, -float("inf"), rows < GROUP_SIZE)
-        return
+    heads, steps = kv_head * GROUP_SIZE + rows, tl.arange(0, KEY_TILE)
     mask = (rows < GROUP_SIZE)[:, None] & (columns < HEAD_SIZE)
-    q_ptrs = q + seq * Q_STRIDE + heads[:, None] * HEAD_SIZE + columns
-    acc, row_max, row_sum = attend_range(
-        tl.zeros((GROUP_TILE, HEAD_TILE), tl.float32),
-        tl.full((GROUP_TILE,), -float("inf"), tl.float32),
-        tl.zeros((GROUP_TILE,), tl.float32),
-        tl.load(q_ptrs, mask, 0.0),
-        tl.zeros((GROUP_TILE,), tl.int32) + seq_len - 1,
-        kv_cache + kv_head * HEAD_STRIDE,
-        block_table, start, tl.minimum(start + split_len, seq_len), True, KEY_TILE,
-        BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE, SCALE,
-    )  # fmt: skip
-    tl.store(partials + parts[:, None] * HEAD_SIZE + columns, acc / row_sum[:, None], mask)
-    tl.store(log_sums + parts, row_max + tl.log2(row_sum), rows < GROUP_SIZE)
+    for index in range(tl.program_id(1), tl.load(cu_splits + num_decodes), tl.num_programs(1)):
+        split = splits + index * 5
+        token, block_table = tl.load(split), block_tables + tl.load(split + 1)
+        start, end, number = tl.load(split + 2), tl.load(split + 3), tl.load(split + 4)
+        queries = tl.load(q + token * Q_STRIDE + heads[:, None] * HEAD_SIZE + columns, mask, 0.0)
+        acc, row_max, row_sum = no_keys(GROUP_TILE, HEAD_TILE)
+        # The products are transposed, since the fastest instructions want 64 rows on the left.
+        acc = tl.trans(acc)
+        blocks = tl.load(block_table + (start + steps) // BLOCK_SIZE, start + steps < end, 0)
+        for tile_start in range(start, end, KEY_TILE):
+            # With the next tile's blocks known a turn ahead, Triton loads two tiles at a time.
+            tile_blocks, ahead = blocks, tile_start + KEY_TILE + steps
+            blocks = tl.load(block_table + ahead // BLOCK_SIZE, ahead < end, 0)
+            keys, values = load_keys_and_values(
+                kv_cache + kv_head * HEAD_STRIDE, tile_blocks, tile_start, end, True,
+                BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE,
+            )  # fmt: skip
+            products = tl.trans(tl.dot(keys, tl.trans(queries), input_precision="ieee"))
+            products = tl.where((tile_start + steps < end)[None, :], products, -float("inf"))
+            weights, rescale, row_max, row_sum = softmax_step(
+                products, row_max, row_sum, SCALE, True
+            )
+            weights = tl.trans(weights.to(values.dtype))
+            acc = tl.dot(tl.trans(values), weights, acc * rescale[None, :], input_precision="ieee")
+        parts = number.to(tl.int64) * NUM_KV_HEADS * GROUP_SIZE + heads
+        tl.store(accs + parts[:, None] * HEAD_SIZE + columns, tl.trans(acc), mask)
+        tl.store(maxima_and_sums + parts * 2, row_max, rows < GROUP_SIZE)
+        tl.store(maxima_and_sums + parts * 2 + 1, row_sum, rows < GROUP_SIZE)
 
 
 @triton.jit
 def _merge_splits(
-    partials: tl.tensor,
-    log_sums: tl.tensor,
+    accs: tl.tensor,
+    maxima_and_sums: tl.tensor,
+    cu_splits: tl.tensor,
     output: tl.tensor,
-    NUM_SPLITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
-    """One program for each head of each sequence. Padding uses no split, and gives zeros."""
-    columns = tl.arange(0, HEAD_TILE)
-    parts = tl.program_id(0) * NUM_SPLITS + tl.arange(0, NUM_SPLITS)
-    logs = tl.load(log_sums + parts)
-    weights = tl.exp2(logs - tl.maximum(tl.max(logs), -1e30))
-    mask = (logs != -float("inf"))[:, None] & (columns < HEAD_SIZE)[None, :]
-    values = tl.load(partials + parts[:, None] * HEAD_SIZE + columns[None, :], mask, 0.0)
-    merged = tl.sum(values * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1.0)
-    tl.store(output + tl.program_id(0) * HEAD_SIZE + columns, merged, columns < HEAD_SIZE)
+    """One program for each decode and KV head."""
+    wait_for_inputs(EARLY_LAUNCH)
+    token, num_heads = tl.program_id(1), tl.num_programs(0) * GROUP_SIZE
+    rows, columns = tl.arange(0, GROUP_TILE), tl.arange(0, HEAD_TILE)[None, :]
+    heads = (tl.program_id(0) * GROUP_SIZE + rows).to(tl.int64)
+    end = tl.load(cu_splits + token + 1)
+    acc, row_max, row_sum = no_keys(GROUP_TILE, HEAD_TILE)
+    for first in range(tl.load(cu_splits + token), end, _SPLITS_PER_LOAD):
+        for step in tl.static_range(_SPLITS_PER_LOAD):
+            parts = (first + step) * num_heads + heads
+            used = rows < tl.where(first + step < end, GROUP_SIZE, 0)
+            acc_ptrs = accs + parts[:, None] * HEAD_SIZE + columns
+            acc, row_max, row_sum = merge(
+                acc,
+                row_max,
+                row_sum,
+                tl.load(acc_ptrs, used[:, None] & (columns < HEAD_SIZE), 0.0),
+                tl.load(maxima_and_sums + parts * 2, used, NO_MAX),
+                tl.load(maxima_and_sums + parts * 2 + 1, used, 0.0),
+            )
+    output_ptrs = output + (token * num_heads + heads)[:, None] * HEAD_SIZE + columns
+    mask = (rows < GROUP_SIZE)[:, None] & (columns < HEAD_SIZE)
+    tl.store(output_ptrs, normalized(acc, row_sum), mask)

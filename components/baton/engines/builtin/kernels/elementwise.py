@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from baton.arithmetic import ceil_div, next_power_of_2
+from baton.engines.builtin.kernels.launch import launch_options, wait_for_inputs
 
 _GATE_TILE = 1024
 
@@ -16,7 +17,15 @@ def add_rms_norm(
     output = torch.empty_like(residual)
     tile = next_power_of_2(width)
     _add_rms_norm[(rows,)](
-        residual, update, weight, output, eps, width, tile, num_warps=8 if tile >= 2048 else 4
+        residual,
+        update,
+        weight,
+        output,
+        eps,
+        width,
+        tile,
+        num_warps=8 if tile >= 2048 else 4,
+        **launch_options(residual.device),
     )
     return output
 
@@ -24,7 +33,9 @@ def add_rms_norm(
 def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     output = gate_up.new_empty(rows, width)
-    _silu_and_mul[(rows, ceil_div(width, _GATE_TILE))](gate_up, output, width, _GATE_TILE)
+    _silu_and_mul[(rows, ceil_div(width, _GATE_TILE))](
+        gate_up, output, width, _GATE_TILE, **launch_options(gate_up.device)
+    )
     return output
 
 
@@ -37,7 +48,9 @@ def _add_rms_norm(
     eps: float,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
+    wait_for_inputs(EARLY_LAUNCH)
     columns = tl.arange(0, TILE)
     mask = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -53,8 +66,13 @@ def _add_rms_norm(
 
 @triton.jit
 def _silu_and_mul(
-    gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+    gate_up: tl.tensor,
+    output: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
+    wait_for_inputs(EARLY_LAUNCH)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     mask = columns < WIDTH

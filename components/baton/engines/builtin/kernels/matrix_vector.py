@@ -1,10 +1,12 @@
-"""A matrix times one row, which only has to stream the matrix from memory."""
+"""A matrix times one row. It streams the matrix faster than `matmul`, but adds in another order."""
 
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+
+from baton.engines.builtin.kernels.launch import launch_options, wait_for_inputs
 
 
 class Tiling(NamedTuple):
@@ -31,6 +33,7 @@ def matrix_vector(
         TILING.outputs,
         TILING.inputs,
         num_warps=TILING.warps,
+        **launch_options(row.device),
     )
     return result
 
@@ -45,7 +48,9 @@ def _matrix_vector(
     INPUTS: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
+    wait_for_inputs(EARLY_LAUNCH)
     outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     output_mask = outputs < OUTPUTS
     acc = tl.zeros((OUTPUT_TILE, INPUT_TILE), tl.float32)
@@ -56,7 +61,8 @@ def _matrix_vector(
         weights = tl.load(
             weight_ptrs, input_mask & output_mask[:, None], 0.0, eviction_policy="evict_first"
         )
-        acc += weights.to(tl.float32) * tl.load(row + inputs, input_mask, 0.0).to(tl.float32)
+        values = tl.load(row + inputs, input_mask, 0.0)
+        acc = tl.fma(weights.to(tl.float32), values.to(tl.float32), acc)
     sums = tl.sum(acc, 1)
     if bias is not None:
         sums += tl.load(bias + outputs, output_mask, 0.0).to(tl.float32)

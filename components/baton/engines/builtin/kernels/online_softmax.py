@@ -1,4 +1,8 @@
-"""The inner loop that both attention kernels share: an online softmax over paged keys."""
+"""The arithmetic that both attention kernels share, which is why they give the same bits.
+
+A softmax over some keys is kept as a triple: the weighted sum of their values, the largest score,
+and the sum of the weights. Scores are in base 2.
+"""
 
 import math
 
@@ -8,7 +12,11 @@ import triton.language as tl
 
 from baton.arithmetic import next_power_of_2
 from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.kernels.launch import launch_options
 from baton.engines.builtin.layers.attention import Attention
+
+# The largest score of no keys. Being finite, it lets keys that are all masked change no bit.
+NO_MAX = tl.constexpr(-1e30)
 
 
 def attention_constants(layer: Attention, q: torch.Tensor, cache: KVCache) -> dict[str, float]:
@@ -24,7 +32,9 @@ def attention_constants(layer: Attention, q: torch.Tensor, cache: KVCache) -> di
         "GROUP_SIZE": layer.num_heads // layer.num_kv_heads,
         "HEAD_SIZE": layer.head_size,
         "HEAD_TILE": max(16, next_power_of_2(layer.head_size)),
-        "SCALE": layer.scale * math.log2(math.e),  # scores are kept in base 2
+        "KEY_TILE": 32 if needs_small_tiles(cache) else 64,
+        "SCALE": layer.scale * math.log2(math.e),
+        **launch_options(q.device),
     }
 
 
@@ -35,50 +45,85 @@ def needs_small_tiles(cache: KVCache) -> bool:
 
 
 @triton.jit
-def attend_range(
-    acc: tl.tensor,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
-    queries: tl.tensor,
-    query_positions: tl.tensor,
+def load_keys_and_values(
     head_cache: tl.tensor,
-    block_table: tl.tensor,
+    blocks: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     MASKED: tl.constexpr,
-    KEY_TILE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     POSITION_STRIDE: tl.constexpr,
     VALUE_OFFSET: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
-    SCALE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold the keys from `start` to `end` into each query's `acc`, `row_max` and `row_sum`.
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile at `start`, given each position's block. If MASKED, it has zeros from `end` on."""
+    KEY_TILE: tl.constexpr = blocks.shape[0]
+    steps, columns = tl.arange(0, KEY_TILE), tl.arange(0, HEAD_TILE)[None, :]
+    # In the usual case the offsets are the same in every tile, and leave the loop.
+    offsets = (steps if KEY_TILE % BLOCK_SIZE == 0 else start + steps) % BLOCK_SIZE
+    rows = blocks.to(tl.int64) * BLOCK_STRIDE + offsets * POSITION_STRIDE
+    key_ptrs = head_cache + rows[:, None] + columns
+    mask = columns < HEAD_SIZE
+    if MASKED:
+        mask = mask & (start + steps < end)[:, None]
+    return tl.load(key_ptrs, mask, 0.0), tl.load(key_ptrs + VALUE_OFFSET, mask, 0.0)
 
-    Unless MASKED, the range must be whole tiles that every query may see.
+
+@triton.jit
+def softmax_step(
+    products: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    SCALE: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Take in a tile of `[query, key]` products, in which a masked one is -inf.
+
+    Returns its weights, the factor for the earlier weighted sum, and the new maximum and sum.
     """
-    columns = tl.arange(0, HEAD_TILE)[None, :]
-    for tile_start in range(start, end, KEY_TILE):
-        positions = tile_start + tl.arange(0, KEY_TILE)
-        if MASKED:
-            blocks = tl.load(block_table + positions // BLOCK_SIZE, positions < end, 0)
-            mask = (positions < end)[:, None] & (columns < HEAD_SIZE)
-        else:
-            blocks = tl.load(block_table + positions // BLOCK_SIZE)
-            mask = columns < HEAD_SIZE
-        rows = blocks.to(tl.int64) * BLOCK_STRIDE + positions % BLOCK_SIZE * POSITION_STRIDE
-        key_ptrs = head_cache + rows[:, None] + columns
-        keys = tl.load(key_ptrs, mask, 0.0)
-        values = tl.load(key_ptrs + VALUE_OFFSET, mask, 0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
-        if MASKED:
-            scores = tl.where(positions[None, :] <= query_positions[:, None], scores, -float("inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        probs = tl.exp2(scores - new_max[:, None])
-        rescale = tl.exp2(row_max - new_max)
-        row_sum = row_sum * rescale + tl.sum(probs, 1)
-        acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
-        row_max = new_max
-    return acc, row_max, row_sum
+    new_max = tl.maximum(row_max, tl.max(products, 1) * SCALE)
+    weights = tl.exp2(tl.fma(products, SCALE, -new_max[:, None]))
+    rescale = tl.exp2(row_max - new_max)
+    tile_sum = _sum_in_any_order(weights) if EXACT else tl.sum(weights, 1)
+    return weights, rescale, new_max, tl.fma(row_sum, rescale, tile_sum)
+
+
+@triton.jit
+def _sum_in_any_order(weights: tl.tensor) -> tl.tensor:
+    """Sum rows of numbers from 0 to 1 as integers, since `tl.sum` orders floats by the tile.
+
+    The bits of 1 + x are those of 1 plus x * 2**23.
+    """
+    ONES: tl.constexpr = weights.shape[1] * 0x3F800000 % 2**32
+    total = tl.sum((weights + 1.0).to(tl.uint32, bitcast=True), 1) - ONES
+    return total.to(tl.float32) * 2.0**-23
+
+
+@triton.jit
+def merge(
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    next_acc: tl.tensor,
+    next_max: tl.tensor,
+    next_sum: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The softmax over some keys and those that follow them."""
+    new_max = tl.maximum(row_max, next_max)
+    rescale, next_rescale = tl.exp2(row_max - new_max), tl.exp2(next_max - new_max)
+    acc = tl.fma(acc, rescale[:, None], next_acc * next_rescale[:, None])
+    return acc, new_max, tl.fma(row_sum, rescale, next_sum * next_rescale)
+
+
+@triton.jit
+def no_keys(ROWS: tl.constexpr, HEAD_TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    acc = tl.zeros((ROWS, HEAD_TILE), tl.float32)
+    return acc, tl.full((ROWS,), NO_MAX, tl.float32), tl.zeros((ROWS,), tl.float32)
+
+
+@triton.jit
+def normalized(acc: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
+    """Padding has no keys, and gives zeros."""
+    return acc * tl.div_rn(1.0, tl.where(row_sum == 0, 1.0, row_sum))[:, None]

@@ -7,25 +7,32 @@ import triton
 import triton.language as tl
 
 from baton.arithmetic import ceil_div
+from baton.engines.builtin.executor.attention_plan import QUERY_TILE_TOKENS, SEGMENT_STEP
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.kernels.launch import wait_for_inputs
 from baton.engines.builtin.kernels.online_softmax import (
-    attend_range,
     attention_constants,
+    load_keys_and_values,
+    merge,
     needs_small_tiles,
+    no_keys,
+    normalized,
+    softmax_step,
 )
 from baton.engines.builtin.layers.attention import Attention
 
 
 class Tiling(NamedTuple):
-    queries: int
-    keys: int
+    rows: int  # a row is one query head of one token
     warps: int
-    stages: int
+    max_registers: int | None
 
 
-TILING = Tiling(queries=128, keys=64, warps=4, stages=3)
-SMALL_TILING = Tiling(queries=32, keys=32, warps=4, stages=2)
+# Two programs then fit on a multiprocessor, and one multiplies while the other takes exponentials.
+# The total of the earlier segments is spilled, but only outside the inner loop.
+TILING = Tiling(rows=128, warps=8, max_registers=128)
+SMALL_TILING = Tiling(rows=32, warps=4, max_registers=None)
 
 
 def prefill_attention(
@@ -33,42 +40,39 @@ def prefill_attention(
     q: torch.Tensor,
     cache: KVCache,
     batch: Batch,
-    first_seq: int,
     output: torch.Tensor,
+    exact: bool,
 ) -> None:
-    """Fill `output` for the sequences from `first_seq` on. Their keys are in the cache already."""
+    """Fill the prefills' rows of `output`. Their keys are in the cache already."""
     tiling = SMALL_TILING if needs_small_tiles(cache) else TILING
-    query_lens = batch.query_lens[first_seq:]
-    grid = (layer.num_heads, ceil_div(max(query_lens), tiling.queries), len(query_lens))
-    _prefill_attention[grid](
+    rows_per_query_tile = QUERY_TILE_TOKENS * layer.num_heads // layer.num_kv_heads
+    programs_per_head = ceil_div(rows_per_query_tile, tiling.rows)
+    _prefill_attention[(programs_per_head * layer.num_kv_heads, batch.shape.num_query_tiles)](
         q,
         cache.layers[layer.layer_index],
-        batch.cu_seqlens_q,
-        batch.seq_lens,
-        batch.block_table_starts,
+        batch.query_tiles,
         batch.block_tables,
         output,
-        first_seq,
-        QUERY_TILE=tiling.queries,
-        KEY_TILE=tiling.keys,
+        EXACT=exact,
+        SEGMENT_STEP=SEGMENT_STEP,
+        ROW_TILE=tiling.rows,
         **attention_constants(layer, q, cache),
         num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_stages=2,
+        maxnreg=tiling.max_registers,
     )
 
 
-@triton.jit(do_not_specialize=["first_seq"])
+@triton.jit
 def _prefill_attention(
     q: tl.tensor,
     kv_cache: tl.tensor,
-    cu_seqlens_q: tl.tensor,
-    seq_lens: tl.tensor,
-    block_table_starts: tl.tensor,
+    query_tiles: tl.tensor,
     block_tables: tl.tensor,
     output: tl.tensor,
-    first_seq: tl.tensor,
-    QUERY_TILE: tl.constexpr,
-    KEY_TILE: tl.constexpr,
+    EXACT: tl.constexpr,
+    SEGMENT_STEP: tl.constexpr,
+    ROW_TILE: tl.constexpr,
     Q_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
@@ -79,35 +83,94 @@ def _prefill_attention(
     GROUP_SIZE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
     SCALE: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
-    head, seq = tl.program_id(0), first_seq + tl.program_id(2)
-    # Late tiles see the most keys, so they start first.
-    tile_start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERY_TILE
-    first_token = tl.load(cu_seqlens_q + seq)
-    query_len = tl.load(cu_seqlens_q + seq + 1) - first_token
-    if tile_start >= query_len:
+    """A program takes a few tokens of a query tile, with all the heads that share one KV head."""
+    wait_for_inputs(EARLY_LAUNCH)
+    programs_per_head = tl.num_programs(0) // NUM_KV_HEADS
+    kv_head = tl.program_id(0) // programs_per_head
+    first_row = tl.program_id(0) % programs_per_head * ROW_TILE
+    tile = query_tiles + tl.program_id(1) * 4
+    first_token, num_tokens, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    if first_row >= num_tokens * GROUP_SIZE:
         return
-    seq_len = tl.load(seq_lens + seq)
-    first_position = seq_len - query_len + tile_start
+    block_table = block_tables + tl.load(tile + 3)
+    head_cache = kv_cache + kv_head * HEAD_STRIDE
 
-    rows, columns = tl.arange(0, QUERY_TILE), tl.arange(0, HEAD_TILE)[None, :]
-    tokens = (first_token + tile_start + rows).to(tl.int64)[:, None]
-    mask = (tile_start + rows < query_len)[:, None] & (columns < HEAD_SIZE)
-    queries = tl.load(q + tokens * Q_STRIDE + head * HEAD_SIZE + columns, mask, 0.0)
+    rows, columns = first_row + tl.arange(0, ROW_TILE), tl.arange(0, HEAD_TILE)[None, :]
+    tokens = (first_token + rows // GROUP_SIZE).to(tl.int64)[:, None]
+    head_offsets = (kv_head * GROUP_SIZE + rows % GROUP_SIZE)[:, None] * HEAD_SIZE + columns
+    mask = (rows < num_tokens * GROUP_SIZE)[:, None] & (columns < HEAD_SIZE)
+    queries = tl.load(q + tokens * Q_STRIDE + head_offsets, mask, 0.0)
+    positions = first_position + rows // GROUP_SIZE
+    unmasked_end = (first_position + first_row // GROUP_SIZE) // KEY_TILE * KEY_TILE
+    end = first_position + tl.minimum(tl.cdiv(first_row + ROW_TILE, GROUP_SIZE), num_tokens)
 
-    acc = tl.zeros((QUERY_TILE, HEAD_TILE), tl.float32)
-    row_max = tl.full((QUERY_TILE,), -float("inf"), tl.float32)
-    row_sum = tl.zeros((QUERY_TILE,), tl.float32)
-    head_cache = kv_cache + head // GROUP_SIZE * HEAD_STRIDE
-    block_table = block_tables + tl.load(block_table_starts + seq)
-    unmasked_end = first_position // KEY_TILE * KEY_TILE
-    end = tl.minimum(first_position + QUERY_TILE, seq_len)
-    for masked in tl.static_range(2):
-        acc, row_max, row_sum = attend_range(
-            acc, row_max, row_sum, queries, first_position + rows, head_cache, block_table,
-            unmasked_end if masked else 0, end if masked else unmasked_end, masked, KEY_TILE,
-            BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE, SCALE,
+    if EXACT:
+        acc, row_max, row_sum = no_keys(ROW_TILE, HEAD_TILE)
+        start, segment_len = 0, SEGMENT_STEP
+        while start < end:
+            next_acc, next_max, next_sum = _attend_range(
+                queries, positions, head_cache, block_table,
+                start, unmasked_end, tl.minimum(start + segment_len, end), EXACT,
+                BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, KEY_TILE, SCALE,
+            )  # fmt: skip
+            acc, row_max, row_sum = merge(acc, row_max, row_sum, next_acc, next_max, next_sum)
+            start += segment_len
+            segment_len += SEGMENT_STEP
+    else:
+        acc, row_max, row_sum = _attend_range(
+            queries, positions, head_cache, block_table, 0, unmasked_end, end, EXACT,
+            BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, KEY_TILE, SCALE,
         )  # fmt: skip
-    output_ptrs = output + (tokens * GROUP_SIZE * NUM_KV_HEADS + head) * HEAD_SIZE + columns
-    tl.store(output_ptrs, acc / row_sum[:, None], mask)
+    output_ptrs = output + tokens * NUM_KV_HEADS * GROUP_SIZE * HEAD_SIZE + head_offsets
+    tl.store(output_ptrs, normalized(acc, row_sum), mask)
+
+
+@triton.jit
+def _attend_range(
+    queries: tl.tensor,
+    query_positions: tl.tensor,
+    head_cache: tl.tensor,
+    block_table: tl.tensor,
+    start: tl.tensor,
+    unmasked_end: tl.tensor,
+    end: tl.tensor,
+    EXACT: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    POSITION_STRIDE: tl.constexpr,
+    VALUE_OFFSET: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The softmax over the keys from `start` to `end`. All queries see those to `unmasked_end`."""
+    HEAD_TILE: tl.constexpr = queries.shape[1]
+    acc, row_max, row_sum = no_keys(queries.shape[0], HEAD_TILE)
+    masked_start = tl.minimum(tl.maximum(start, unmasked_end), end)
+    for masked in tl.static_range(2):
+        for tile_start in range(
+            masked_start if masked else start, end if masked else masked_start, KEY_TILE
+        ):
+            positions = tile_start + tl.arange(0, KEY_TILE)
+            if masked:
+                blocks = tl.load(block_table + positions // BLOCK_SIZE, positions < end, 0)
+            else:
+                blocks = tl.load(block_table + positions // BLOCK_SIZE)
+            keys, values = load_keys_and_values(
+                head_cache, blocks, tile_start, end, masked,
+                BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE,
+            )  # fmt: skip
+            products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            if masked:
+                visible = positions[None, :] <= query_positions[:, None]
+                products = tl.where(visible, products, -float("inf"))
+            weights, rescale, row_max, row_sum = softmax_step(
+                products, row_max, row_sum, SCALE, EXACT
+            )
+            acc *= rescale[:, None]
+            acc = tl.dot(weights.to(values.dtype), values, acc, input_precision="ieee")
+    return acc, row_max, row_sum

@@ -14,8 +14,9 @@ def least_kept_logit(logits: torch.Tensor, limits: torch.Tensor) -> torch.Tensor
     rows, width = logits.shape
     thresholds = limits.new_empty(rows, 1)
     tile, bits = min(_TILE, triton.next_power_of_2(width)), _SIGNIFICANT_BITS[logits.dtype]
+    # The order of a sum follows the type of what is loaded, and that type follows the batch.
     _least_kept[(rows,)](
-        logits, limits, thresholds, limits.stride(0), width, tile, bits, num_warps=16
+        logits.float(), limits, thresholds, limits.stride(0), width, tile, bits, num_warps=16
     )
     return thresholds
 
@@ -43,7 +44,7 @@ def _weight_from(
     sums = tl.zeros((TILE,), tl.float32)
     for start in range(0, WIDTH, TILE):
         columns = start + tl.arange(0, TILE)
-        values = tl.load(row + columns, columns < WIDTH, -float("inf")).to(tl.float32)
+        values = tl.load(row + columns, columns < WIDTH, -float("inf"))
         sums += tl.where(
             values >= threshold, tl.exp((values - row_max) * scale) if BY_MASS else 1.0, 0.0
         )

@@ -7,6 +7,7 @@ import triton.language as tl
 from baton.arithmetic import next_power_of_2
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.kernels.launch import launch_options, wait_for_inputs
 from baton.engines.builtin.layers.attention import Attention
 
 
@@ -44,6 +45,7 @@ def rotate_and_write_kv(
         HALF=layer.head_size // 2,
         HALF_TILE=next_power_of_2(layer.head_size // 2),
         num_warps=1,
+        **launch_options(q.device),
     )
 
 
@@ -100,8 +102,10 @@ def _rotate_and_write_kv(
     GROUP_TILE: tl.constexpr,
     HALF: tl.constexpr,
     HALF_TILE: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     """One program for each token and KV head, with the query heads that share it."""
+    wait_for_inputs(EARLY_LAUNCH)
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     HEAD_SIZE: tl.constexpr = 2 * HALF
     rows, columns = tl.arange(0, GROUP_TILE)[:, None], tl.arange(0, HALF_TILE)[None, :]

@@ -1,4 +1,4 @@
-"""What a device provides for the layers, apart from matrix products."""
+"""What a device provides for the layers."""
 
 from typing import Protocol
 
@@ -7,10 +7,15 @@ import torch
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.layers.attention import AttentionContext
+from baton.engines.builtin.layers.linear import Linear
 
 
 class Backend(Protocol):
-    """A module with these functions: `torch_backend` anywhere, or `triton_backend` on a GPU."""
+    @property
+    def exact(self) -> bool:
+        """Whether a token's bits depend on its sequence alone, and not on the batch or chunk."""
+
+    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Linear: ...
 
     def add_rms_norm(
         self, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
@@ -23,11 +28,11 @@ class Backend(Protocol):
         """Prepare what every attention layer of this step shares."""
 
 
-def backend_for(device: torch.device) -> Backend:
+def backend_for(device: torch.device, exact: bool) -> Backend:
     if device.type == "cuda":
-        from baton.engines.builtin.layers import triton_backend  # imports Triton
+        from baton.engines.builtin.layers.triton_backend import TritonBackend  # imports Triton
 
-        return triton_backend
+        return TritonBackend(exact)
     from baton.engines.builtin.layers import torch_backend
 
     return torch_backend

@@ -1,5 +1,6 @@
 """The `Backend` in plain PyTorch: the CPU path, and the reference for the kernels."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,7 +11,15 @@ from torch.nn import functional
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.layers.attention import Attention, AttentionContext
+from baton.engines.builtin.layers.cpu_linear import CpuLinear
+from baton.engines.builtin.layers.linear import Linear
 from baton.engines.builtin.layers.rotary import RotaryEmbedding
+
+exact = False
+
+
+def linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> Linear:
+    return CpuLinear(weight, bias)
 
 
 def add_rms_norm(
@@ -94,9 +103,9 @@ class _PagedAttention:
 
     def _split_batch(self) -> Iterator[_SubBatch]:
         batch, block_size = self._batch, self._cache.spec.block_size
-        seq_lens, cu_seqlens_q = batch.seq_lens.tolist(), batch.cu_seqlens_q.tolist()
+        seq_lens, cu_seqlens_q = batch.seq_lens, [0, *itertools.accumulate(batch.query_lens)]
         by_length: defaultdict[int, list[int]] = defaultdict(list)
-        num_decodes = batch.num_decodes
+        num_decodes = batch.shape.num_decodes
         for seq in range(num_decodes):
             by_length[max(seq_lens[seq], 2 * block_size).bit_length()].append(seq)
         for seqs in by_length.values():
@@ -111,11 +120,12 @@ class _PagedAttention:
         self, seqs: list[int], token_rows: torch.Tensor | slice, causal: bool
     ) -> _SubBatch:
         batch, cache, block_size = self._batch, self._cache, self._cache.spec.block_size
-        last_blocks = (batch.seq_lens[seqs] - 1) // block_size
+        last_blocks = torch.tensor([(batch.seq_lens[seq] - 1) // block_size for seq in seqs])
+        table_starts = torch.tensor([batch.block_table_starts[seq] for seq in seqs])
         # A shorter sequence repeats its last block, which the mask hides.
         columns = torch.arange(int(last_blocks.max()) + 1, device=cache.device)
         columns = columns.minimum(last_blocks[:, None])
-        block_tables = batch.block_tables[batch.block_table_starts[seqs, None] + columns]
+        block_tables = batch.block_tables[table_starts[:, None] + columns]
         mask = None
         if not causal:
             key_positions = torch.arange(block_tables.shape[1] * block_size, device=cache.device)

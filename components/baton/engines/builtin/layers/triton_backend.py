@@ -1,36 +1,53 @@
 """The `Backend` of Triton kernels. It reads no tensor on the host, so a step can be captured."""
 
+from dataclasses import dataclass
+
 import torch
 
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.kernels import elementwise
 from baton.engines.builtin.kernels.decode_attention import decode_attention
-from baton.engines.builtin.kernels.elementwise import add_rms_norm, silu_and_mul
 from baton.engines.builtin.kernels.prefill_attention import prefill_attention
 from baton.engines.builtin.kernels.write_kv import rotate_and_write_kv
 from baton.engines.builtin.layers.attention import Attention, AttentionContext
-
-__all__ = ["add_rms_norm", "attention_context", "silu_and_mul"]
-
-
-def attention_context(cache: KVCache, batch: Batch) -> AttentionContext:
-    return _PagedAttention(cache, batch)
+from baton.engines.builtin.layers.gpu_linear import GpuLinear
+from baton.engines.builtin.layers.linear import Linear
 
 
+@dataclass(frozen=True)
+class TritonBackend:
+    exact: bool
+
+    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Linear:
+        return GpuLinear(weight, bias, self.exact)
+
+    def add_rms_norm(
+        self, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
+    ) -> torch.Tensor:
+        return elementwise.add_rms_norm(residual, update, weight, eps)
+
+    def silu_and_mul(self, gate_up: torch.Tensor) -> torch.Tensor:
+        return elementwise.silu_and_mul(gate_up)
+
+    def attention_context(self, cache: KVCache, batch: Batch) -> AttentionContext:
+        return _PagedAttention(cache, batch, self.exact)
+
+
+@dataclass(frozen=True)
 class _PagedAttention:
-    def __init__(self, cache: KVCache, batch: Batch) -> None:
-        self._cache = cache
-        self._batch = batch
-        self._num_decodes = batch.num_decodes
+    cache: KVCache
+    batch: Batch
+    exact: bool
 
     def attend(
         self, layer: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
     ) -> torch.Tensor:
-        cache, batch, num_decodes = self._cache, self._batch, self._num_decodes
+        cache, batch = self.cache, self.batch
         rotate_and_write_kv(layer, q, k, v, cache, batch)
         output = q.new_empty(q.shape)
-        if num_decodes:
-            decode_attention(layer, q, cache, batch, num_decodes, output)
-        if num_decodes < len(batch.query_lens):
-            prefill_attention(layer, q, cache, batch, num_decodes, output)
+        if batch.shape.num_decodes:
+            decode_attention(layer, q, cache, batch, output)
+        if batch.shape.num_query_tiles:
+            prefill_attention(layer, q, cache, batch, output, self.exact)
         return output

@@ -32,8 +32,8 @@ class LayerLoader:
             [self.tensor(f"{name}.weight", size, input_size) for name, size in sizes]
         )
         if not bias:
-            return Linear(weight)
-        return Linear(
+            return self.backend.linear(weight)
+        return self.backend.linear(
             weight, torch.cat([self.tensor(f"{name}.bias", size) for name, size in sizes])
         )
 

@@ -8,7 +8,6 @@ from tqdm import tqdm
 from baton.engines.builtin.executor.device import choose_device, choose_dtype
 from baton.engines.builtin.executor.kv_cache import KV_LAYOUT
 from baton.engines.builtin.layers.backend import Backend, backend_for
-from baton.engines.builtin.layers.linear import Linear
 from baton.engines.builtin.layers.norm import RMSNorm
 from baton.engines.builtin.layers.rotary import RotaryEmbedding
 from baton.engines.builtin.models.checkpoint import (
@@ -44,7 +43,7 @@ def open_checkpoint(
 
 def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Decoder:
     device = choose_device(options.device)
-    backend = backend or backend_for(device)
+    backend = backend or backend_for(device, exact=options.numerics == "exact")
     # The config comes first, so that a model is refused before its weights are downloaded.
     config = read_config(model_files(options), options.model, options.max_seq_len)
     dtype = choose_dtype(options.dtype, config.checkpoint_dtype, device)
@@ -71,7 +70,7 @@ def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Decod
         embed_tokens,
         layers,
         RMSNorm(norm_weight, config.rms_norm_eps, backend),
-        Linear(lm_head),
+        backend.linear(lm_head),
         backend,
         checkpoint.fingerprint(**config.fingerprint_fields(), kv_layout=KV_LAYOUT),
     )

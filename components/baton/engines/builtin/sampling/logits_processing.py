@@ -27,27 +27,28 @@ class SampleRow(NamedTuple):
 
     sequence: Sequence
     position: int  # of the token to sample, counted from the start of the prompt
+    # Where the sequence's last token is in the last step's samples, if the host lacks it so far.
+    pending_row: int | None = None
 
 
 def needs_output_ids(sequence: Sequence) -> bool:
     group = sequence.group
     return (
-        _has_penalty(group.request.sampling)
-        or group.guided
+        group.guided
         or bool(sequence.processors)
         or group.sampling_state.bad_words.max_prefix_len > 0
     )
 
 
 def process_logits(
-    logits: torch.Tensor, rows: list[SampleRow]
+    logits: torch.Tensor, rows: list[SampleRow], last_sampled: torch.Tensor
 ) -> tuple[torch.Tensor, dict[int, Failure]]:
     """The edited logits, and the failure of each row that has one. It may overwrite `logits`."""
     edited = {index: row for index, row in enumerate(rows) if _has_edits(row)}
     failures: dict[int, Failure] = {}
     if edited:
         logits = logits.float()
-        _apply_penalties(logits, edited)
+        _apply_penalties(logits, rows, last_sampled)
         failures = _apply_processors(logits, edited) | _mask_forbidden(logits, edited)
     return logits, failures
 
@@ -63,38 +64,62 @@ def _has_edits(row: SampleRow) -> bool:
     sampling = group.request.sampling
     return (
         group.needs_output_ids
+        or _has_penalty(sampling)
         or sampling.allowed_token_ids is not None
         or bool(sampling.banned_sequences or len(_premature_stops(row)))
     )
 
 
-def _apply_penalties(logits: torch.Tensor, rows: dict[int, SampleRow]) -> None:
-    """Repetition counts the prompt too. Presence and frequency count the output alone."""
-    repeated, factors, generated, penalties = [], [], [], []
-    for index, (sequence, _) in rows.items():
-        sampling, offset = sequence.group.request.sampling, index * logits.shape[1]
-        if not _has_penalty(sampling):
-            continue
-        token_ids, counts = np.unique(np.array(sequence.output_ids, np.int64), return_counts=True)
-        generated.append(offset + token_ids)
-        penalties.append(sampling.presence_penalty + sampling.frequency_penalty * counts)
-        if sampling.repetition_penalty != 1:
-            prompt_ids = sequence.group.sampling_state.unique_prompt_ids
-            repeated.append(offset + np.concatenate((prompt_ids, token_ids)))
-            factors.append(np.full(len(repeated[-1]), sampling.repetition_penalty, np.float32))
-    flat, device = logits.view(-1), logits.device
-    if repeated:  # a token in both the prompt and the output is written twice, with the same value
-        indices = upload(np.concatenate(repeated), np.int64, device)
-        values, factor = flat[indices], upload(np.concatenate(factors), np.float32, device)
-        flat.index_copy_(0, indices, torch.where(values > 0, values / factor, values * factor))
-    if any(map(len, generated)):
-        indices = upload(np.concatenate(generated), np.int64, device)
-        flat.index_add_(0, indices, upload(-np.concatenate(penalties), np.float32, device))
+def _apply_penalties(
+    logits: torch.Tensor, rows: list[SampleRow], last_sampled: torch.Tensor
+) -> None:
+    """Repetition counts the prompt too. Presence and frequency count the output alone.
+
+    The tokens are counted on the device, so that the last one need not have reached the host. A
+    token that occurs several times is written as often, with the same value.
+    """
+    params = [row.sequence.group.request.sampling for row in rows]
+    if not any(map(_has_penalty, params)):
+        return
+    flat, vocab_size = logits.view(-1), logits.shape[1]
+    in_prompt, in_output = _penalized_indices(rows, vocab_size, last_sampled)
+    table = [(p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params]
+    repetition, presence, frequency = upload(table, np.float32, logits.device).unbind(1)
+    if any(sampling.repetition_penalty != 1 for sampling in params):
+        seen = torch.cat((in_prompt, in_output))
+        values, factors = flat[seen], repetition[seen // vocab_size]
+        flat.index_copy_(0, seen, torch.where(values > 0, values / factors, values * factors))
+    if any(sampling.presence_penalty or sampling.frequency_penalty for sampling in params):
+        counts = torch.zeros_like(flat).index_add_(0, in_output, flat.new_ones(len(in_output)))
+        owners = in_output // vocab_size
+        penalties = presence[owners] + frequency[owners] * counts[in_output]
+        flat.index_copy_(0, in_output, flat[in_output] - penalties)
+
+
+def _penalized_indices(
+    rows: list[SampleRow], vocab_size: int, last_sampled: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Where the tokens of the prompts, and those of the outputs, are in the flattened logits."""
+    prompts, outputs, pending = [NO_TOKENS], [NO_TOKENS], []
+    for index, (sequence, _, pending_row) in enumerate(rows):
+        group, offset = sequence.group, index * vocab_size
+        if _has_penalty(group.request.sampling):
+            outputs.append(offset + np.array(sequence.output_ids, np.int64))
+            if pending_row is not None:
+                pending.append((offset, pending_row))
+        if group.request.sampling.repetition_penalty != 1:
+            prompts.append(offset + group.sampling_state.unique_prompt_ids)
+    device = last_sampled.device
+    in_output = upload(np.concatenate(outputs), np.int64, device)
+    if pending:
+        offsets, pending_rows = upload(pending, np.int64, device).unbind(1)
+        in_output = torch.cat((in_output, offsets + last_sampled[pending_rows]))
+    return upload(np.concatenate(prompts), np.int64, device), in_output
 
 
 def _apply_processors(logits: torch.Tensor, rows: dict[int, SampleRow]) -> dict[int, Failure]:
     failures = {}
-    for index, (sequence, _) in rows.items():
+    for index, (sequence, *_) in rows.items():
         group = sequence.group
         try:
             for processor in sequence.processors:

@@ -1,8 +1,8 @@
 """Randomness that depends on (seed, choice, position) and nothing else.
 
 The argmax of logits plus Gumbel noise is a sample of their softmax. Unlike a walk along the
-cumulative distribution, it changes only if rounding reorders the two best tokens, so batch shape
-almost never shows in a seeded answer. Each token's noise is a hash of the sample's key and the
+cumulative distribution, it changes only if rounding reorders the two best tokens, so even another
+device seldom changes a seeded answer. Each token's noise is a hash of the sample's key and the
 token id, which gives the CPU and the GPU the same numbers.
 """
 

@@ -1,12 +1,12 @@
 """Samples one token for each row of logits, each row with its own parameters, all on the device."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from baton.contract import Logprobs, Sampling
+from baton.contract import Sampling
 from baton.engines.builtin.executor.staging import upload
 from baton.engines.builtin.sampling.noise import NoiseKey, add_gumbel_noise
 
@@ -42,22 +42,22 @@ def filtered_scores(logits: torch.Tensor, params: Sequence[Sampling]) -> torch.T
             sampling.temperature,
             min(sampling.top_k or vocab_size, vocab_size),
             sampling.top_p,
-            sampling.min_p,
+            math.log(sampling.min_p) if sampling.min_p else -math.inf,
         )
         for sampling in params
     ]
     limits = upload(table, np.float32, logits.device)
-    temperature, _, _, min_p = limits.chunk(4, dim=1)
+    temperature, _, _, log_min_p = limits.chunk(4, dim=1)
     scores: torch.Tensor = logits / temperature
     if any(sampling.top_k or sampling.top_p < 1 for sampling in params):
         scores.masked_fill_(logits < least_kept_logit(logits, limits), -torch.inf)
     if any(sampling.min_p for sampling in params):
-        scores.masked_fill_(scores < scores.amax(dim=1, keepdim=True) + min_p.log(), -torch.inf)
+        scores.masked_fill_(scores < scores.amax(dim=1, keepdim=True) + log_min_p, -torch.inf)
     return scores
 
 
 def least_kept_logit(logits: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
-    """Each row's threshold under its `limits`: (temperature, top_k, top_p, min_p)."""
+    """Each row's threshold under its `limits`: (temperature, top_k, top_p, log of min_p)."""
     if logits.is_cuda:
         from baton.engines.builtin.kernels import threshold  # imports Triton
 
@@ -72,42 +72,3 @@ def least_kept_logit(logits: torch.Tensor, limits: torch.Tensor) -> torch.Tensor
     last = torch.searchsorted(mass, top_p.contiguous()).clamp_(max=ranked.shape[1] - 1)
     # At top_p = 1 a sum that rounds up early would cut the tail.
     return torch.where(top_p < 1, torch.maximum(kth, ranked.gather(1, last)), kth)
-
-
-class LogprobTable(NamedTuple):
-    """The model's own log probabilities, before any penalty or filter, for the rows that ask."""
-
-    rows: dict[int, int]  # how many alternatives each wants
-    values: torch.Tensor
-    indices: torch.Tensor
-
-    @classmethod
-    def of(cls, logits: torch.Tensor, params: Sequence[Sampling]) -> "LogprobTable | None":
-        rows = {
-            row: sampling.logprobs
-            for row, sampling in enumerate(params)
-            if sampling.logprobs is not None
-        }
-        if not rows:
-            return None
-        indices = upload(list(rows), np.int64, logits.device)
-        return cls(rows, logits[indices].log_softmax(dim=1, dtype=torch.float32), indices)
-
-    def lookup(self, token_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The tensors that `read_logprobs` takes, once they are on the host."""
-        top = self.values.topk(min(max(1, *self.rows.values()), self.values.shape[1]))
-        return self.values.gather(1, token_ids[self.indices, None]), top.indices, top.values
-
-
-def read_logprobs(
-    rows: dict[int, int],
-    chosen: list[list[float]],
-    top_ids: list[list[int]],
-    top_values: list[list[float]],
-) -> dict[int, Logprobs]:
-    return {
-        row: Logprobs(value, tuple(zip(ids[:count], values[:count], strict=True)))
-        for (row, count), (value,), ids, values in zip(
-            rows.items(), chosen, top_ids, top_values, strict=True
-        )
-    }

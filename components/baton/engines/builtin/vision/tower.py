@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from baton.engines.builtin.layers.linear import Linear
+from baton.engines.builtin.layers.cpu_linear import CpuLinear
 from baton.engines.builtin.models.checkpoint import Checkpoint
 
 
@@ -54,7 +54,7 @@ class _PackedLinear(torch.nn.Module):
 
     def __init__(self, plain: torch.nn.Linear) -> None:
         super().__init__()
-        self._linear = Linear(plain.weight.data, None if plain.bias is None else plain.bias.data)
+        self._linear = CpuLinear(plain.weight.data, None if plain.bias is None else plain.bias.data)
         self._linear.fp16_weight = None  # it is for products of few rows, and a tile has many
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,41 @@
+"""Tries at the start whether this GPU and this compiler keep what exact numerics assume of them.
+
+The kernels count on each of the tensor cores' instructions to add in the same order.
+"""
+
+import random
+
+import torch
+
+from baton.arithmetic import ceil_div
+from baton.engines.builtin.core import ScheduledSequence, SchedulerOutput
+from baton.engines.builtin.executor.attention_plan import SEGMENT_STEP
+from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
+from baton.engines.builtin.executor.model_runner import ModelRunner
+from baton.engines.builtin.models.decoder import Decoder
+
+_LAST_CHUNKS = (50, 20, 8, 1, 1, 1, 1)  # each size takes other kernels
+
+
+@torch.inference_mode()
+def chunks_give_the_same_bits(model: Decoder, spec: KVCacheSpec) -> bool:
+    """Compute a sequence of two segments whole, and again in ever smaller chunks."""
+    length = min(SEGMENT_STEP + sum(_LAST_CHUNKS), model.config.max_model_len)
+    token_ids = random.Random(0).choices(range(model.config.vocab_size), k=length)
+    table = list(range(ceil_div(length, spec.block_size)))
+    runner = ModelRunner(model, KVCache(spec, len(table), model.device))
+
+    def hidden_states(start: int, end: int) -> torch.Tensor:
+        step = SchedulerOutput([ScheduledSequence(0, token_ids[start:end], start, table)])
+        return runner.forward(step)[: end - start]
+
+    whole, end = hidden_states(0, length), length
+    for size in reversed(_LAST_CHUNKS):
+        start = max(end - size, 0)
+        # A model that overflows gives NaN, which equals nothing, so the bytes are compared.
+        if start < end and not torch.equal(
+            *(states.view(torch.uint8) for states in (hidden_states(start, end), whole[start:end]))
+        ):
+            return False
+        end = start
+    return True

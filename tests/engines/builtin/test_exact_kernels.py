@@ -1,0 +1,124 @@
+"""A token gets the same bits from every kernel and tiling: on a GPU, or in Triton's interpreter."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from baton.engines.builtin.executor import attention_plan
+from baton.engines.builtin.executor.batch import Batch, BatchBuilder
+from baton.engines.builtin.executor.cuda_graphs import graph_shapes
+from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
+from baton.engines.builtin.executor.padding import padded_size, padded_sizes
+from baton.engines.builtin.layers.attention import Attention
+from baton.engines.builtin.layers.triton_backend import TritonBackend
+from tests.support.paged import scattered_tables, scheduled
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPES = [torch.bfloat16, torch.float16, torch.float32] if ON_GPU else [torch.float32]
+HEADS, KV_HEADS, HEAD_SIZE = (12, 2, 128) if ON_GPU else (2, 1, 16)
+LENGTH = 3000 if ON_GPU else 300
+
+
+@pytest.fixture(autouse=True)
+def _products_in_order(monkeypatch):
+    """The interpreter leaves a product to BLAS, whose order follows the shape. A GPU's does not."""
+    if ON_GPU:
+        return
+    from triton.runtime import interpreter
+
+    def dot(_, left, right, acc, *precision):
+        terms = left.data.astype(np.float32)[:, :, None] * right.data.astype(np.float32)
+        total = np.concatenate((acc.data[:, None], terms), axis=1).cumsum(axis=1)[:, -1]
+        return interpreter.TensorHandle(total, acc.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+
+
+def attend_in_chunks(qkv, ends, block_size, exact):
+    """The output of each token. The decodes of other sequences share each step."""
+    pick = random.Random(block_size)
+    (table, *others), num_blocks = scattered_tables([LENGTH] * 3, block_size)
+    cache = KVCache(KVCacheSpec(1, KV_HEADS, HEAD_SIZE, block_size, qkv.dtype), num_blocks, DEVICE)
+    layer, outputs = Attention(0, HEADS, KV_HEADS, HEAD_SIZE, HEAD_SIZE**-0.5), []
+    for start, end in itertools.pairwise([0, *ends]):
+        beside = others[: pick.randrange(3)]
+        spans = [scheduled([0], pick.randrange(LENGTH), each, block_size) for each in beside]
+        spans.append(scheduled([0] * (end - start), start, table, block_size))
+        batch = Batch.of(spans, block_size, DEVICE, exact)
+        rows = torch.cat((qkv[: len(beside)], qkv[start:end]))
+        q, k, v = rows.split([HEADS * HEAD_SIZE, *[KV_HEADS * HEAD_SIZE] * 2], dim=1)
+        output = layer(q, k, v, TritonBackend(exact).attention_context(cache, batch))
+        outputs.append(output[len(beside) :])
+    return torch.cat(outputs)
+
+
+def whole_and_in_chunks(dtype, seed, exact):
+    torch.manual_seed(seed)
+    pick = random.Random(seed)
+    qkv = torch.randn(LENGTH, (HEADS + 2 * KV_HEADS) * HEAD_SIZE).to(DEVICE, dtype)
+    # Single tokens on both sides of a segment's end, and at random places.
+    decodes = [255, 256, *pick.sample(range(LENGTH), 200 if ON_GPU else 2), LENGTH - 1]
+    ends = sorted({*decodes, *(position + 1 for position in decodes)} - {0})
+    chunked = attend_in_chunks(qkv, ends, (16, 24)[seed], exact)
+    return attend_in_chunks(qkv, [LENGTH], 32, exact), chunked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_attention_is_equal_whatever_the_chunks_the_batch_and_the_blocks(dtype, seed):
+    assert torch.equal(*whole_and_in_chunks(dtype, seed, exact=True))
+
+
+@pytest.mark.slow
+def test_under_fast_numerics_it_is_only_close():
+    whole, chunked = whole_and_in_chunks(DTYPES[0], 0, exact=False)
+    assert not torch.equal(whole, chunked)
+    torch.testing.assert_close(whole, chunked, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float16, torch.float32], ids=str)
+def test_a_rows_product_is_equal_in_every_tiling(dtype):
+    torch.manual_seed(0)
+    rows, weight = (torch.randn(size, 200).to(DEVICE, dtype) for size in (70, 72))
+    linear = TritonBackend(exact=True).linear(weight, weight[:, 0].clone())
+    whole = linear(rows)
+    for count in (1, 17, 33):
+        assert torch.equal(linear(rows[-count:]), whole[-count:])
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_splits_cover_each_decodes_keys_once_and_in_order(exact):
+    pick = random.Random(0)
+    for count in (1, 3, 300):
+        seq_lens = np.array(
+            [pick.choice([1, 256, 257, pick.randint(1, 2**20)]) for _ in range(count)]
+        )
+        splits, cu_splits = attention_plan.split_keys(seq_lens, seq_lens * 0, exact)
+        in_order = splits[splits[:, 4].argsort()]
+        for token, (first, last) in enumerate(itertools.pairwise(cu_splits)):
+            tokens, _, starts, ends, _ = in_order[first:last].T
+            assert set(tokens) == {token} and (starts < ends).all()
+            assert [*starts, seq_lens[token]] == [0, *ends]
+
+
+def test_padding_is_small_and_takes_few_sizes():
+    sizes = padded_sizes(8192)
+    assert {padded_size(rows) for rows in range(1, 8193)} == set(sizes) and len(sizes) < 100
+    assert all(rows <= padded_size(rows) <= rows * 1.25 + 7 for rows in range(1, 8193))
+
+
+@pytest.mark.parametrize(
+    ("decodes", "prompts", "tokens"), [(1, [], 1), (17, [], 24), (0, [100], 128), (32, [800], 832)]
+)
+def test_usual_steps_have_a_graph_of_about_their_size(decodes, prompts, tokens):
+    table = list(range(128))
+    spans = [scheduled([0], 4000, table, 32)] * decodes
+    spans += [scheduled([0] * length, 0, table, 32) for length in prompts]
+    needed = BatchBuilder(spans, 32, exact=True).shape
+    shape = next(shape for shape in graph_shapes(256, 8192) if shape.holds(needed))
+    assert shape.num_tokens == tokens and bool(shape.num_query_tiles) == bool(prompts)

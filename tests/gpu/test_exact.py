@@ -1,0 +1,77 @@
+"""The same tokens and logprobs however a request is run, on a GPU."""
+
+import asyncio
+
+import pytest
+import torch
+
+from baton.engines.builtin.kernels.matmul import matmul
+from baton.engines.builtin.layers import gpu_linear
+from tests.support import exactness
+from tests.support.engines import BuiltinKit
+from tests.support.tiny_models import save_tiny_model
+
+# At this width cuBLAS splits some sums.
+SHAPE = {
+    "hidden_size": 1024,
+    "intermediate_size": 8192,
+    "num_attention_heads": 8,
+    "initializer_range": 0.04,
+}
+REQUESTS = exactness.draw_requests(0)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"), **SHAPE)
+
+
+def kit_for(model, **options):
+    return BuiltinKit(model, device="cuda", max_batch_size=16, max_num_tokens=512, **options)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_answers_keep_their_bits(model, dtype):
+    async def check():
+        kit = kit_for(model, dtype=dtype)
+        expected = await exactness.alone(kit, REQUESTS)
+        for seed in range(4 if dtype == "bfloat16" else 1):
+            assert await exactness.crowded(kit, REQUESTS, seed) == [expected, expected]
+        answers, preemptions = await exactness.preempted(kit, REQUESTS)
+        assert preemptions > 0 and answers == expected[: len(answers)]
+        assert await exactness.split(kit, REQUESTS) == expected
+        rest, resumed = await exactness.migrated(kit, REQUESTS, expected)
+        assert resumed == rest
+
+    asyncio.run(check())
+
+
+def test_under_fast_numerics_they_do_not(model):
+    async def check():
+        kit = kit_for(model, dtype="bfloat16", numerics="fast")
+        cold, _ = await exactness.crowded(kit, REQUESTS, 0)
+        assert cold != await exactness.alone(kit, REQUESTS)
+
+    asyncio.run(check())
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_rows_product_does_not_depend_on_the_other_rows(biased):
+    torch.manual_seed(0)
+    rows, weight = (torch.randn(size, 14336, device="cuda").bfloat16() for size in (700, 4096))
+    linear = gpu_linear.GpuLinear(weight, weight[:, 0].clone() if biased else None, exact=True)
+    whole = linear(rows)
+    for count in (1, 7, 17, 33, 64, 100, 128, 190, 256, 300):
+        assert torch.equal(linear(rows[-count:]), whole[-count:]), count
+
+
+def test_a_library_that_splits_its_sums_is_found_out(monkeypatch):
+    def in_halves(rows, weight, bias):
+        halves = zip(rows.float().chunk(2, dim=1), weight.float().chunk(2, dim=1), strict=True)
+        return sum(part @ weights.T for part, weights in halves).to(rows.dtype)
+
+    weight = torch.empty(64, 256, device="cuda", dtype=torch.bfloat16)
+    monkeypatch.setattr(gpu_linear.functional, "linear", matmul)
+    assert gpu_linear._try_cublas(weight, False, [40]) == {40: True}
+    monkeypatch.setattr(gpu_linear.functional, "linear", in_halves)
+    assert gpu_linear._try_cublas(weight, False, [40]) == {40: False}

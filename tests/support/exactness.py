@@ -1,0 +1,102 @@
+"""Draws ways to run the same requests, whose answers exact numerics keep equal bit for bit."""
+
+import asyncio
+import random
+
+from msgspec.structs import replace
+
+from baton.contract import Sampling
+from tests.support.engines import answer, request, running, split_answer
+from tests.support.tiny_models import VOCAB_SIZE
+
+SETTINGS = [
+    Sampling(temperature=0, logprobs=0),
+    Sampling(temperature=0, logprobs=5),
+    Sampling(temperature=0.8, top_p=0.9, top_k=50, min_p=0.01, logprobs=2),
+    Sampling(n=3, logprobs=1),
+    Sampling(temperature=0.7, top_p=0.8, repetition_penalty=1.2, frequency_penalty=0.4, logprobs=3),
+]
+ANSWER_TOKENS = 24
+
+
+def draw_requests(seed, lengths=(1, 2, 31, 64, 130, 245, 300, 760), vocab_size=VOCAB_SIZE):
+    """Prompts that share prefixes. Some answers cross the ends of attention's segments."""
+    pick = random.Random(seed)
+    stem = pick.choices(range(3, vocab_size), k=max(lengths))
+    requests = []
+    for index, length in enumerate(lengths):
+        shared = pick.randrange(length)
+        prompt = stem[:shared] + pick.choices(range(3, vocab_size), k=length - shared)
+        sampling = replace(SETTINGS[(seed + index) % len(SETTINGS)], seed=index)
+        requests.append(request(prompt, ANSWER_TOKENS, sampling))
+    return requests
+
+
+def draw_limits(seed, requests):
+    """An engine's options, with a pool that holds little more than the longest request."""
+    pick = random.Random(seed)
+    block_size = pick.choice([8, 16, 24, 32, 128])
+    longest = max(len(each.prompt) for each in requests) + 3 * (ANSWER_TOKENS + block_size)
+    return {
+        "block_size": block_size,
+        "num_blocks": longest // block_size + 1,
+        "max_num_tokens": pick.choice([17, 40, 100, 300]),
+        "max_batch_size": pick.choice([4, 8, 16]),
+        "overlap": pick.random() < 0.5,
+        "cuda_graphs": seed % 2 == 0,
+    }
+
+
+def bits(response):
+    assert response.failure is None, response.failure
+    return [(choice.token_ids, choice.logprobs) for choice in response.choices]
+
+
+async def alone(kit, requests):
+    """Each in one chunk, with no other request and no cache."""
+    async with running(kit.spec(prefix_caching=False, max_num_tokens=1024)) as engine:
+        return [bits(await answer(engine, each)) for each in requests]
+
+
+async def together(engine, requests, seed):
+    order = random.Random(seed).sample(range(len(requests)), len(requests))
+    answers = await asyncio.gather(*(answer(engine, requests[index]) for index in order))
+    return [bits(answers[order.index(index)]) for index in range(len(requests))]
+
+
+async def crowded(kit, requests, seed):
+    """The answers from a cold cache and from a warm one, under drawn limits."""
+    async with running(kit.spec(**draw_limits(seed, requests))) as engine:
+        return [await together(engine, requests, seed + turn) for turn in range(2)]
+
+
+async def preempted(kit, requests):
+    """The answers to twins that outgrow the pool, and the number of preemptions."""
+    requests = [each for each in requests if len(each.prompt) <= 32]
+    twins = [replace(each, request_id=f"twin-{each.request_id}") for each in requests]
+    async with running(kit.spec(block_size=4, num_blocks=30)) as engine:
+        answers = await together(engine, requests + twins, 0)
+        return answers[: len(requests)], engine.load.totals["preemptions"]
+
+
+async def split(kit, requests):
+    async with (
+        running(kit.spec("prefill", max_num_tokens=100)) as prefill,
+        running(kit.spec("decode")) as decode,
+    ):
+        answers = await asyncio.gather(*(split_answer(prefill, decode, each) for each in requests))
+        assert decode.load.prompt_tokens["computed"] == 0
+        return [bits(each) for each in answers]
+
+
+async def migrated(kit, requests, answers, cut=9):
+    """What is left of each single answer, and what another engine makes of its first tokens."""
+    expected, resumed = [], []
+    for asked, choices in zip(requests, answers, strict=True):
+        if asked.sampling.n == 1:
+            ((token_ids, logprobs),) = choices
+            expected.append([(token_ids[cut:], logprobs[cut:])])
+            prompt = asked.prompt + tuple(token_ids[:cut])
+            resumed.append(request(prompt, ANSWER_TOKENS - cut, asked.sampling, resumed_tokens=cut))
+    async with running(kit.spec()) as engine:
+        return expected, await together(engine, resumed, 0)
