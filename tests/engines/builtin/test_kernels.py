@@ -1,8 +1,4 @@
-"""Each kernel against the plain float32 path: on a GPU, or else in Triton's interpreter."""
-
-import dataclasses
-from types import SimpleNamespace
-from unittest.mock import Mock
+"""Each Triton kernel against the plain float32 path: on a GPU, or else in the interpreter."""
 
 import numpy as np
 import pytest
@@ -14,18 +10,16 @@ from baton.engines.builtin.kernels import gumbel, threshold
 from baton.engines.builtin.kernels.log_softmax import log_softmax
 from baton.engines.builtin.kernels.matmul import matmul
 from baton.engines.builtin.kernels.matrix_vector import matrix_vector
-from baton.engines.builtin.layers import torch_backend
-from baton.engines.builtin.layers.attention import Attention, QKNorm
 from baton.engines.builtin.layers.triton_backend import TritonBackend
 from baton.engines.builtin.sampling.noise import add_gumbel_noise, noise_key
 from baton.engines.builtin.sampling.sampler import least_kept_logit
+from tests.support import reference_backend
+from tests.support.kernel_cases import attend, attention_case, rounded
 from tests.support.paged import (
     decoder_for,
     paged_logits,
     random_prompts,
     relative_error,
-    scattered_tables,
-    scheduled,
 )
 from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
 
@@ -48,11 +42,6 @@ if ON_GPU:
     PREFILL_SPANS += [(0, 1500), (2100, 700)]
 
 
-def rounded(*shape, dtype):
-    """Random float32 values that `dtype` holds exactly."""
-    return torch.randn(shape).to(dtype).float()
-
-
 def on_device(tensor, dtype):
     return None if tensor is None else tensor.to(DEVICE, dtype, copy=True)
 
@@ -72,7 +61,7 @@ def test_add_norm(dtype, width, adds):
     actual = triton_backend.add_rms_norm(
         fused_residual, on_device(update, dtype), on_device(weight, dtype), 0.1
     )
-    expected = torch_backend.add_rms_norm(residual, update, weight, 0.1)
+    expected = reference_backend.add_rms_norm(residual, update, weight, 0.1)
     assert relative_error(actual, expected) < TOLERANCES[dtype]
     assert relative_error(fused_residual, residual) < TOLERANCES[dtype]
 
@@ -82,36 +71,7 @@ def test_add_norm(dtype, width, adds):
 def test_silu_gate(dtype, width):
     gate_up = rounded(3, 2 * width, dtype=dtype)
     actual = triton_backend.silu_and_mul(on_device(gate_up, dtype))
-    assert relative_error(actual, torch_backend.silu_and_mul(gate_up)) < TOLERANCES[dtype]
-
-
-def attention_case(spans, heads, kv_heads, head_dim, block_size, dtype, rotates=True):
-    tables, num_blocks = scattered_tables([cached + new for cached, new in spans], block_size)
-    angles = torch.rand(max(map(sum, spans)), head_dim // 2) * 6
-    return SimpleNamespace(
-        heads=heads,
-        spec=KVCacheSpec(2, kv_heads, head_dim, block_size, dtype),
-        cos_sin=torch.cat((angles.cos(), angles.sin()), dim=1) if rotates else None,
-        spans=[
-            scheduled([0] * new, cached, table, block_size)
-            for (cached, new), table in zip(spans, tables, strict=True)
-        ],
-        blocks=rounded(num_blocks, 2 * 2 * kv_heads * block_size * head_dim, dtype=dtype),
-        qkv=rounded(sum(new for _, new in spans), (heads + 2 * kv_heads) * head_dim, dtype=dtype),
-    )
-
-
-def attend(backend, case, batch, qkv, norm_weights):
-    """The output of layer 1 and the cache after it, on the device and in the type of `qkv`."""
-    spec = dataclasses.replace(case.spec, dtype=qkv.dtype)
-    cache = KVCache(spec, len(case.blocks), qkv.device)
-    cache.blocks.copy_(case.blocks)
-    rotary = None if case.cos_sin is None else Mock(cos_sin=case.cos_sin.to(qkv.device))
-    qk_norm = None if norm_weights is None else QKNorm(norm_weights.to(qkv), 0.1)
-    size = spec.head_size
-    layer = Attention(1, case.heads, spec.num_kv_heads, size, size**-0.5, rotary, qk_norm)
-    q, k, v = qkv.split([case.heads * size, *[spec.num_kv_heads * size] * 2], dim=1)
-    return layer(q, k, v, backend.attention_context(cache, batch)), cache.blocks.float().cpu()
+    assert relative_error(actual, reference_backend.silu_and_mul(gate_up)) < TOLERANCES[dtype]
 
 
 def assert_attention_matches(case, batch, dtype, qk_norm=None, exact=True):
@@ -120,7 +80,7 @@ def assert_attention_matches(case, batch, dtype, qk_norm=None, exact=True):
     qkv = on_device(torch.cat((case.qkv, padding)), dtype)
     actual, actual_blocks = attend(TritonBackend(exact), case, batch, qkv, qk_norm)
     plain_batch = Batch.of(case.spans, case.spec.block_size, CPU)
-    expected, expected_blocks = attend(torch_backend, case, plain_batch, case.qkv, qk_norm)
+    expected, expected_blocks = attend(reference_backend, case, plain_batch, case.qkv, qk_norm)
     # Span by span, since the large outputs of short spans would hide an error in a long one.
     parts = (output.split(plain_batch.query_lens) for output in (actual[:rows], expected))
     for actual_part, expected_part in zip(*parts, strict=True):
@@ -156,10 +116,8 @@ def test_attention_for_a_model_that_rotates_by_itself(dtype):
 
 def test_each_head_of_a_block_is_one_piece_of_memory():
     cache = KVCache(KVCacheSpec(3, 2, 4, 8, torch.float32), 2, CPU)
-    indices = cache.write_indices(torch.arange(8, 16))
-    head_numbers = torch.tensor([1.0, 2.0, 1.0, 2.0])[None, :, None].expand(8, 4, 4)
-    for layer in range(3):
-        cache.write(layer, indices, head_numbers)
+    for layer in cache.layers:
+        layer[1, 0], layer[1, 1] = 1, 2
     assert cache.blocks.unique_consecutive().tolist() == [0, 1, 2]
     assert cache.blocks[1].nbytes == cache.spec.block_bytes
 
@@ -232,5 +190,5 @@ def test_whole_model(tmp_path, family):
     folder = save_tiny_model(tmp_path, family, **shape)
     prompts = random_prompts([1, 17, 45], VOCAB_SIZE)
     actual = paged_logits(decoder_for(folder, DEVICE.type, backend=triton_backend), prompts)
-    expected = paged_logits(decoder_for(folder), prompts, seed=1)
+    expected = paged_logits(decoder_for(folder, backend=reference_backend), prompts, seed=1)
     assert relative_error(torch.cat(actual), torch.cat(expected)) < 1e-5

@@ -16,8 +16,8 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from baton.contract import InProcessClient, StartError
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
-from baton.engines.builtin.layers import cpu_linear, torch_backend
 from baton.engines.builtin.layers.attention import Attention
+from baton.engines.builtin.layers.cpu_backend import CpuBackend
 from baton.engines.builtin.layers.rotary import RopeParameters
 from baton.engines.builtin.models.registry import FAMILIES
 from tests.support.engines import BuiltinKit
@@ -114,7 +114,7 @@ def test_a_model_of_transformers_can_call_the_attention_layer(tiny_model):
     cache, logits = KVCache(KVCacheSpec(2, 2, 16, 8, torch.float32), 3, model.device), []
     for start, end in ((0, 13), (13, 20), (20, 21)):
         batch = Batch.of([scheduled(prompt[start:end], start, [2, 0, 1], 8)], 8, model.device)
-        context = torch_backend.attention_context(cache, batch)
+        context = CpuBackend(exact=True).attention_context(cache, batch)
         inputs = {"input_ids": batch.token_ids[None], "position_ids": batch.positions[None]}
         logits.append(model(**inputs, use_cache=False).logits[0])
     expected = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([prompt])).logits[0]
@@ -125,12 +125,6 @@ def test_older_rope_keys(folder):
     edit_config(folder, rope_parameters=None, rope_scaling=LLAMA3_ROPE, rope_theta=5000)
     assert decoder_for(folder).config.rope == RopeParameters(**LLAMA3_ROPE, rope_theta=5000)
     assert error_against_transformers(folder) < 1e-5
-
-
-def test_plain_products_stand_in_for_packed_ones(tiny_model, monkeypatch):
-    monkeypatch.setattr(cpu_linear, "packing_works", lambda dtype: False)
-    assert not decoder_for(tiny_model).lm_head.packed
-    assert error_against_transformers(tiny_model) < 1e-5
 
 
 def test_bfloat16_on_the_cpu(tiny_model):

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from baton.bench.jobs import Roofline, RooflineJob, serve_job
 from baton.engines.builtin.executor.device import choose_device, choose_dtype
-from baton.engines.builtin.layers.cpu_linear import CpuLinear, packing_works
+from baton.engines.builtin.layers.cpu_linear import CpuLinear
 from baton.engines.builtin.models.config import ModelConfig
 from baton.engines.builtin.models.registry import read_config
 from baton.runtime.hub import model_folder
@@ -112,10 +112,7 @@ def _run_job(job: RooflineJob, emit: Callable[[object], None]) -> None:
     matrices = _Matrices(config, device, dtype)
     matmuls = {batch: matrices.seconds(batch, head=True) * 1e3 for batch in job.batches}
     prefill_rate = job.prefill_tokens / matrices.seconds(job.prefill_tokens, head=False)
-    if device.type == "cuda":
-        method = "cuBLAS in a CUDA graph"
-    else:
-        method = "packed as in the engine" if packing_works(dtype) else "plain"
+    method = "cuBLAS in a CUDA graph" if device.type == "cuda" else "packed as in the engine"
     emit(
         Roofline(
             copy_bytes_per_second=rate,

@@ -33,10 +33,7 @@ class KVStrides(NamedTuple):
 
 
 class KVCache:
-    """A block is one piece of memory, and so is any range of its heads: NIXL pays for each piece.
-
-    A page is one head's keys, or its values, for one layer of one block.
-    """
+    """A block is one piece of memory, and so is any range of its heads: NIXL pays for each."""
 
     def __init__(self, spec: KVCacheSpec, num_blocks: int, device: torch.device) -> None:
         self.spec = spec
@@ -47,31 +44,3 @@ class KVCache:
         self.layers = data.unbind(2)  # for kernels, each as a pointer to its first key
         block, head, _, value, position, _ = data.stride()
         self.strides = KVStrides(block, head, position, value)
-        page_size = spec.block_size * spec.head_size
-        layer_starts = [data.view(-1)[layer * 2 * page_size :] for layer in range(spec.num_layers)]
-        self._pages = [start.view(-1, page_size) for start in layer_starts]
-        self._vectors = [start.view(-1, spec.head_size) for start in layer_starts]
-        self._pages_per_block = block // page_size
-        # Layer 0's pages within a block, as [key_or_value, kv_head].
-        heads = torch.arange(spec.num_kv_heads, device=device) * (head // page_size)
-        self._page_offsets = torch.stack((heads, heads + 1))
-
-    def write_indices(self, slot_mapping: torch.Tensor) -> torch.Tensor:
-        """The argument of `write` for these slots, which is the same in every layer."""
-        block_size, slots = self.spec.block_size, slot_mapping.long()[:, None]
-        pages = slots // block_size * self._pages_per_block + self._page_offsets.flatten()
-        return (pages * block_size + slots % block_size).flatten()
-
-    def write(self, layer: int, indices: torch.Tensor, keys_and_values: torch.Tensor) -> None:
-        """Store `[token, head, dim]`, where the keys' heads come before the values'."""
-        self._vectors[layer].index_copy_(0, indices, keys_and_values.flatten(0, 1))
-
-    def read_indices(self, block_tables: torch.Tensor) -> torch.Tensor:
-        """The argument of `read` for `[sequence, block]`, which is the same in every layer."""
-        first_pages = block_tables.long()[:, None] * self._pages_per_block
-        return (first_pages + self._page_offsets.view(2, 1, -1, 1)).flatten()
-
-    def read(self, layer: int, indices: torch.Tensor, num_seqs: int) -> tuple[torch.Tensor, ...]:
-        """Copies of the keys and of the values, each as `[sequence, kv_head, position, dim]`."""
-        pages = self._pages[layer].index_select(0, indices)
-        return pages.view(2, num_seqs, self.spec.num_kv_heads, -1, self.spec.head_size).unbind()

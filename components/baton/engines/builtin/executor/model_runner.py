@@ -82,8 +82,6 @@ class ModelRunner:
         blocks, scheduled, graphs = self._cache.blocks, step.sequences, self._graphs
         for source, target in step.blocks_to_copy:
             blocks[target].copy_(blocks[source])
-        if self._device.type == "cpu":
-            self._zero_new_blocks(scheduled)
         builder = BatchBuilder(scheduled, self._cache.spec.block_size, self._model.backend.exact)
         if graphs is not None and images is None and (loaded := graphs.load(builder)):
             self._fill_pending_inputs(loaded, scheduled)
@@ -94,14 +92,6 @@ class ModelRunner:
         batch = builder.upload(shape, self._device)
         self._fill_pending_inputs(batch, scheduled)
         return self._model(batch, self._cache, images)
-
-    def _zero_new_blocks(self, sequences: list[ScheduledSequence]) -> None:
-        """The torch backend multiplies the rest of a block by zero, which an old NaN survives."""
-        block_size = self._cache.spec.block_size
-        for scheduled in sequences:
-            index, num_filled = divmod(scheduled.end, block_size)
-            if num_filled and scheduled.start <= index * block_size:
-                self._cache.blocks[scheduled.block_table[index]].zero_()
 
     def _fill_pending_inputs(self, batch: Batch, sequences: list[ScheduledSequence]) -> None:
         """Copy the previous step's tokens on the device, so that the host need not wait."""

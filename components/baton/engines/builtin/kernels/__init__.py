@@ -1,1 +1,1 @@
-"""Triton kernels. Importing them needs Triton; `layers.torch_backend` is their reference."""
+"""The GPU's kernels, which need Triton to be imported. Those of the CPU are in `cpu`."""

@@ -33,6 +33,6 @@ def backend_for(device: torch.device, exact: bool) -> Backend:
         from baton.engines.builtin.layers.triton_backend import TritonBackend  # imports Triton
 
         return TritonBackend(exact)
-    from baton.engines.builtin.layers import torch_backend
+    from baton.engines.builtin.layers.cpu_backend import CpuBackend  # loads LLVM
 
-    return torch_backend
+    return CpuBackend(exact)

@@ -1,63 +1,31 @@
-"""Matrix products on a CPU."""
-
-import functools
-import logging
-import os
+"""Matrix products on a CPU, each row of which gets the same bits whatever the other rows."""
 
 import torch
 from torch.nn import functional
 
-from baton.engines.builtin.layers import cpu_fp16_gemm
-
-logger = logging.getLogger(__name__)
-
-_TYPICAL_ROWS = 16  # oneDNN picks the packed layout for this many; any number works with it
+from baton.engines.builtin.kernels.cpu import matmul
+from baton.engines.builtin.kernels.cpu.target import TARGET
 
 
 class CpuLinear:
-    """The weight is packed once for oneDNN, which is several times faster."""
-
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
-        self.packed = packing_works(weight.dtype)
-        self._weight = _pack(weight) if self.packed else weight
-        self._bias = bias
-        self.fp16_weight = cpu_fp16_gemm.Fp16Weight.of(weight, bias)
+        self.packed_weight = matmul.pack(_narrowest(weight))
+        self._output_size = len(weight)
+        self._padding = -len(weight) % matmul.PANEL
+        self._bias = None if bias is None else functional.pad(bias, (0, self._padding))
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        if self.fp16_weight is not None and len(rows) <= cpu_fp16_gemm.MAX_ROWS:
-            return self.fp16_weight.product(rows)
-        if self.packed:
-            return _packed_product(rows, self._weight, self._bias)
-        return functional.linear(rows, self._weight, self._bias)
+        output = matmul.matmul(rows, self.packed_weight, self._bias)
+        return output[:, : self._output_size].contiguous() if self._padding else output
 
 
-@functools.cache
-def packing_works(dtype: torch.dtype) -> bool:
-    """The operators are private to PyTorch and depend on the processor, so try them once."""
-    # Both caches keep code for each number of rows, up to 3 MB an entry, 1,024 by default.
-    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, "48")
-    weight = torch.linspace(-1, 1, 64 * 48).view(64, 48).to(dtype)
-    rows = torch.linspace(0, 1, 3 * 48).view(3, 48).to(dtype)
-    try:
-        product = _packed_product(rows, _pack(weight), None)
-        works = torch.allclose(product, functional.linear(rows, weight), rtol=0.02, atol=0.02)
-    except (AttributeError, RuntimeError):
-        works = False
-    if not works:
-        logger.info("oneDNN cannot pack %s weights here; using plain matrix products", dtype)
-    return works
+def _narrowest(weight: torch.Tensor) -> torch.Tensor:
+    """In 16 bits if that changes no value, as for a 16-bit checkpoint that is served in float32.
 
-
-def _pack(weight: torch.Tensor) -> torch.Tensor:
-    packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    return packed
-
-
-def _packed_product(
-    rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None
-) -> torch.Tensor:
-    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(
-        rows, packed, bias, "none", [], ""
-    )
-    return product
+    A product with few rows takes as long as reading its weight, so this halves its time.
+    """
+    if weight.dtype == torch.float32:
+        for dtype in (torch.bfloat16, torch.float16)[: 1 + TARGET.has_float16]:
+            if torch.equal(narrow := weight.to(dtype), weight):
+                return narrow
+    return weight

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from baton.engines.builtin.layers.cpu_linear import CpuLinear
+from baton.engines.builtin.layers.onednn_linear import OneDnnLinear
 from baton.engines.builtin.models.checkpoint import Checkpoint
 
 
@@ -50,12 +50,12 @@ class Tower:
 
 
 class _PackedLinear(torch.nn.Module):
-    """The language model's products for a CPU, which nearly halve the tower's time."""
+    """Packed weights nearly halve the tower's time on a CPU."""
 
     def __init__(self, plain: torch.nn.Linear) -> None:
         super().__init__()
-        self._linear = CpuLinear(plain.weight.data, None if plain.bias is None else plain.bias.data)
-        self._linear.fp16_weight = None  # it is for products of few rows, and a tile has many
+        bias = None if plain.bias is None else plain.bias.data
+        self._linear = OneDnnLinear(plain.weight.data, bias)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._linear(inputs.flatten(0, -2)).view(*inputs.shape[:-1], -1)

@@ -1,0 +1,187 @@
+"""Paged attention, with one lane of a vector for each query: one head of one token.
+
+Lanes never mix, and each takes its keys in tiles at fixed positions. So a query gets the same bits
+in a decode, where only the heads of one token share a vector, as in any chunk of a prefill.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from baton.engines.builtin.executor.batch import Batch
+from baton.engines.builtin.executor.kv_cache import KVCache, KVStrides
+from baton.engines.builtin.kernels.cpu.launch import Kernel
+from baton.engines.builtin.kernels.cpu.program import Pointer, Program
+from baton.engines.builtin.kernels.cpu.target import TARGET
+from baton.engines.builtin.kernels.cpu.values import Value
+from baton.engines.builtin.layers.attention import Attention
+
+KEY_TILE = 48
+_SUM_REGISTERS = 12  # enough sums at once to keep the multipliers busy
+
+
+class QueryTiles(NamedTuple):
+    """Pieces of work, each of which is done once for each KV head."""
+
+    lanes: int
+    # A sequence's queries are numbered by token, then by head within the group of one KV head.
+    rows: torch.Tensor  # (first token, first position, table start, first query, end query)
+
+
+def tile_queries(batch: Batch, group_size: int) -> list[QueryTiles]:
+    """Those of the decodes, and those of the prefills, which fill wider vectors."""
+    by_lanes: dict[int, list[tuple[int, ...]]] = {}
+    first_token = 0
+    for query_len, seq_len, table_start in zip(
+        batch.query_lens, batch.seq_lens, batch.block_table_starts, strict=True
+    ):
+        num_queries = query_len * group_size
+        lanes = TARGET.lanes if num_queries <= TARGET.lanes else 2 * TARGET.lanes
+        by_lanes.setdefault(lanes, []).extend(
+            (first_token, seq_len - query_len, table_start, first, min(first + lanes, num_queries))
+            for first in reversed(range(0, num_queries, lanes))  # the last see the most keys
+        )
+        first_token += query_len
+    return [
+        QueryTiles(lanes, torch.from_numpy(np.array(rows, np.int64)))
+        for lanes, rows in by_lanes.items()
+    ]
+
+
+def attention(
+    layer: Attention, q: torch.Tensor, cache: KVCache, batch: Batch, tiles: list[QueryTiles]
+) -> torch.Tensor:
+    output = q.new_empty(q.shape)
+    for lanes, rows in tiles:
+        _attention(
+            len(rows) * layer.num_kv_heads,
+            *(q, q.stride(0), cache.layers[layer.layer_index], batch.block_tables, rows, output),
+            num_heads=layer.num_heads,
+            num_kv_heads=layer.num_kv_heads,
+            head_size=layer.head_size,
+            block_size=cache.spec.block_size,
+            strides=cache.strides,
+            scale=layer.scale,
+            lanes=lanes,
+        )
+    return output
+
+
+class _OnlineSoftmax:
+    """The weighted sum of values for each lane, built up a tile of keys at a time."""
+
+    def __init__(self, program: Program, head_size: int, lanes: int) -> None:
+        self._program, self._head_size, self._lanes = program, head_size, lanes
+        self._at_once = _SUM_REGISTERS * TARGET.lanes // lanes
+        self.queries = program.scratch(head_size * lanes)  # [dim, lane]
+        self.positions = program.scratch(lanes)  # float32 counts to 2**24 exactly
+        self.sums = program.scratch(head_size * lanes)  # [dim, lane]
+        self._scores = program.scratch(KEY_TILE * lanes)  # [key, lane]
+        self._maximum = program.variable(program.full(-math.inf, lanes))
+        self._total = program.variable(program.full(0, lanes))
+        for dim in program.range(0, head_size):
+            (self.sums + dim * lanes).store(program.full(0, lanes))
+
+    def score(self, keys: Pointer, count: Value) -> None:
+        """It rounds `count` up, and no one reads the scores past it."""
+        program, lanes = self._program, self._lanes
+        for first in program.range(0, count, self._at_once):
+            dots = [program.variable(program.full(0, lanes)) for _ in range(self._at_once)]
+            for dim in program.range(0, self._head_size):
+                queries = (self.queries + dim * lanes).load(lanes)
+                for index, dot in enumerate(dots):
+                    key = (keys + first * self._head_size + dim + index * self._head_size).load()
+                    dot.value = queries.multiply_add(key, dot.value)
+            for index, dot in enumerate(dots):
+                (self._scores + (first + index) * lanes).store(dot.value)
+
+    def add(self, values: Pointer, first_position: Value, count: Value) -> None:
+        """A key that a lane may not see has a weight of 0 there, and changes no bit."""
+        program, lanes = self._program, self._lanes
+        previous = self._maximum.value
+        for key in program.range(0, count):
+            scores = self._scores + key * lanes
+            visible = (first_position + key).to_float() <= self.positions.load(lanes)
+            masked = scores.load(lanes).where(visible, -math.inf)
+            scores.store(masked)
+            self._maximum.value = self._maximum.value.at_least(masked)
+        rescale = (previous - self._maximum.value).exp()
+        self._total.value *= rescale
+        for key in program.range(0, count):
+            scores = self._scores + key * lanes
+            weights = (scores.load(lanes) - self._maximum.value).exp()
+            scores.store(weights)
+            self._total.value += weights
+        for first, size in program.pieces(self._head_size, self._at_once):
+            addresses = [self.sums + (first + index) * lanes for index in range(size)]
+            sums = [program.variable(address.load(lanes) * rescale) for address in addresses]
+            for key in program.range(0, count):
+                weights = (self._scores + key * lanes).load(lanes)
+                for index, total in enumerate(sums):
+                    value = (values + key * self._head_size + first + index).load()
+                    total.value = weights.multiply_add(value, total.value)
+            for address, total in zip(addresses, sums, strict=True):
+                address.store(total.value)
+
+    def normalize(self) -> None:
+        for dim in self._program.range(0, self._head_size):
+            sums = self.sums + dim * self._lanes
+            sums.store(sums.load(self._lanes) / self._total.value)
+
+
+@Kernel
+def _attention(
+    program: Program,
+    q: Pointer,
+    q_stride: Value,
+    cache: Pointer,
+    block_tables: Pointer,
+    tiles: Pointer,
+    output: Pointer,
+    *,
+    num_heads: int,
+    num_kv_heads: int,
+    head_size: int,
+    block_size: int,
+    strides: KVStrides,
+    scale: float,
+    lanes: int,
+) -> None:
+    group_size, kv_head = num_heads // num_kv_heads, program.id % num_kv_heads
+    first_token, first_position, table_start, first_query, end_query = (
+        (tiles + program.id // num_kv_heads * 5 + column).load() for column in range(5)
+    )
+    softmax = _OnlineSoftmax(program, head_size, lanes)
+    rows = program.scratch(KEY_TILE * head_size)  # a tile's keys, and then its values
+
+    def head_of(tensor: Pointer, token_stride: Value | int, query: Value) -> Pointer:
+        token, head = first_token + query // group_size, kv_head * group_size + query % group_size
+        return tensor + token * token_stride + head * head_size
+
+    def gather(source: Pointer, start: Value, count: Value) -> None:
+        for row in program.range(0, count):
+            block = (block_tables + table_start + (start + row) // block_size).load()
+            offset = block * strides.block + (start + row) % block_size * strides.position
+            (rows + row * head_size).store((source + offset).load(head_size))
+
+    for lane in program.range(0, lanes):
+        query = (first_query + lane).at_most(end_query - 1)  # spare lanes repeat the last
+        (softmax.positions + lane).store((first_position + query // group_size).to_float())
+        head = head_of(q, q_stride, query)
+        for dim in program.range(0, head_size):
+            (softmax.queries + dim * lanes + lane).store((head + dim).load() * scale)
+    keys = cache + kv_head * strides.head
+    num_keys = first_position + (end_query - 1) // group_size + 1
+    for start in program.range(0, num_keys, KEY_TILE):
+        count = (num_keys - start).at_most(KEY_TILE)
+        gather(keys, start, count)
+        softmax.score(rows, count)
+        gather(keys + strides.value, start, count)
+        softmax.add(rows, start, count)
+    softmax.normalize()
+    for lane in program.range(0, end_query - first_query):
+        head = head_of(output, num_heads * head_size, first_query + lane)
+        for dim in program.range(0, head_size):
+            (head + dim).store((softmax.sums + dim * lanes + lane).load())

@@ -1,0 +1,95 @@
+"""Compiles a kernel for its arguments' types, and runs it on PyTorch's threads."""
+
+import ctypes
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from llvmlite import binding, ir
+
+from baton.engines.builtin.kernels.cpu.program import POINTER, Pointer, Program
+from baton.engines.builtin.kernels.cpu.target import TARGET
+from baton.engines.builtin.kernels.cpu.values import INT, Value
+
+Argument = torch.Tensor | int | None
+
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# A second pool of threads would compete with OpenMP's, which spin between parallel regions.
+_run_on_threads = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+_run_on_threads.argtypes = (_ENTRY, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+_run_on_threads.restype = None
+
+binding.initialize_native_target()
+binding.initialize_native_asmprinter()
+
+
+class Kernel:
+    """A decorator for a function of a `Program`, its arguments and keyword constants.
+
+    The function gets a tensor as a `Pointer`, and an integer as a `Value`. It checks no bounds.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._compiled: dict[Hashable, tuple[Any, Any]] = {}
+
+    def __call__(self, num_programs: int, *arguments: Argument, **constants: Hashable) -> None:
+        words: list[int] = [0, num_programs]  # the first counts the programs that have been taken
+        types: list[Any] = []
+        for argument in arguments:
+            if argument is None or isinstance(argument, int):
+                words.append(argument or 0)
+                types.append(type(argument))
+            else:
+                words.append(argument.data_ptr())
+                types.append(argument.dtype)
+        key = (*types, *constants.values())
+        if key not in self._compiled:
+            self._compiled.setdefault(key, _compile(self._trace(types, constants)))
+        entry, _ = self._compiled[key]
+        packed = (ctypes.c_int64 * len(words))(*words)
+        if num_programs == 1:
+            entry(packed)
+        else:
+            _run_on_threads(entry, packed, torch.get_num_threads(), 0)
+
+    def _trace(self, types: list[Any], constants: dict[str, Hashable]) -> Any:
+        """A function that takes programs until none is left, so a slow thread holds up no other."""
+        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [POINTER]), "entry")
+        start, take, run, end = (function.append_basic_block() for _ in range(4))
+        builder = ir.IRBuilder(start)
+        words = Pointer(builder, function.args[0], torch.int64)
+        num_programs, *values = ((words + index).load() for index in range(1, len(types) + 2))
+        arguments = [_argument(value, kind) for value, kind in zip(values, types, strict=True)]
+        builder.branch(take)
+        builder.position_at_end(take)
+        program_id = Value(builder, builder.atomic_rmw("add", words.ir, INT(1), "monotonic"))
+        builder.cbranch((program_id < num_programs).ir, run, end)
+        builder.position_at_end(run)
+        self._function(Program(builder, program_id), *arguments, **constants)
+        builder.branch(take)
+        builder.position_at_end(end)
+        builder.ret_void()
+        return function.module
+
+
+def _argument(word: Value, kind: Any) -> Pointer | Value | None:
+    if isinstance(kind, torch.dtype):
+        return Pointer(word.builder, word.cast("inttoptr", POINTER).ir, kind)
+    return word if kind is int else None
+
+
+def _compile(source: Any) -> tuple[Any, Any]:
+    """The function, and the object that owns its code."""
+    target = binding.Target.from_triple(binding.get_process_triple())
+    machine = target.create_target_machine(TARGET.cpu, jit=True)
+    module = binding.parse_assembly(str(source))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = binding.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    owner = binding.create_mcjit_compiler(module, machine)
+    owner.finalize_object()
+    return _ENTRY(owner.get_function_address("entry")), owner
