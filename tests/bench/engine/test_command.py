@@ -82,7 +82,7 @@ def test_a_shape_has_its_models_size_and_the_floor_multiplies_by_all_of_it(
     config = read_config(tmp_path, name)
     shapes = matrix_shapes(config)
     norms = (2 * config.num_hidden_layers + 1) * config.hidden_size
-    if not config.tied_embeddings:
+    if not config.tie_word_embeddings:
         shapes.append(shapes[-1])  # the embedding, which is looked up and not multiplied by
     assert sum(outputs * inputs for outputs, inputs in shapes) + norms == parameters
     assert load_tokenizer(str(tmp_path)).get_vocab_size() == SHAPES[name]["vocab_size"]
