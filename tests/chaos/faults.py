@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 
+from baton.engines.builtin.guides.guide_process import MAX_GUIDE_SECONDS
 from tests.support.disks import filled
 from tests.support.processes import wait_until
 
@@ -80,6 +81,16 @@ class Faults:
         with ThreadPoolExecutor() as threads:
             list(threads.map(send, COSTLY_GUIDES))
         assert self._pids() == before, "a costly guide ended a worker"
+
+    def wait_for_abandoned_guides(self):
+        """Nothing tells prefill that a client has left, so it compiles that guide to the end."""
+
+        def waiting():
+            names = [name for name in self._pids() if name.startswith("prefill")]
+            metrics = map(self._graph.metrics, names)
+            return sum(each.value("baton_requests", state="waiting") for each in metrics)
+
+        wait_until(lambda: not waiting(), "the guides to be compiled", MAX_GUIDE_SECONDS + 5)
 
     def _pids(self):
         return {name: member.pid for name, member in self._graph.members().items()}

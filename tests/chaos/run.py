@@ -110,6 +110,7 @@ class Storm:
                     self._faults_done.set()
                 for client in load:
                     client.result()
+            strikes.wait_for_abandoned_guides()
             self._graph.wait_until_idle(LEASE_SECONDS + 10)
             self._measure()
         return self.report
