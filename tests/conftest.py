@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 
 import pytest
 
@@ -11,6 +10,9 @@ from tests.support.serving import SERVING
 # Several graphs and a reference model share the cores here. By default, a thread of PyTorch spins
 # while it waits for its team, which makes a pass of a model several times as costly on a busy core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# A parallel run keeps every core busy, and a team of threads is then slower than one thread.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 _LASTING_GRAPHS = {
     *("split_graph", "unsplit_graph", "split_parrot", "unsplit_parrot", "router_graph"),
@@ -94,23 +96,6 @@ def _restore_environment():
 
 _module_environment = pytest.fixture(autouse=True, scope="module")(_restore_environment)
 _test_environment = pytest.fixture(autouse=True)(_restore_environment)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _one_thread_beside_graphs(request, _module_environment):
-    """In a parallel run the other tests fill the graphs' waits, and must leave them a core."""
-    if not hasattr(request.config, "workerinput") or request.node.nodeid.startswith(SERVING):
-        yield
-        return
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch = sys.modules.get("torch")
-    if torch is None:  # it will read the variable if it is imported later
-        yield
-        return
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from tests.support.processes import ROOT, run_module
-from tests.support.serving import SERVING
+from tests.support.serving import ANSWERING, SERVING
 
 SET_UP = (
     "pyproject.toml",
@@ -85,19 +85,27 @@ def test_in_parallel_one_process_runs_the_tests_that_start_graphs_in_order(run_s
                 print(request.node.nodeid, os.getpid(), threads, file=log)
     """
     serving = ["chaos/test_a.py", "e2e/test_b.py", "e2e/test_c.py", "render/test_pods.py"]
-    run_suite(dict.fromkeys([*serving, "graph/test_d.py"], module), "--numprocesses=2", "--all")
+    others = ["e2e/test_api.py", "e2e/test_parity.py", "graph/test_d.py"]
+    run_suite(dict.fromkeys(serving + others, module), "--numprocesses=2", "--all")
     runs = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
-    graphs = [run for run in runs if "test_d" not in run[0]]
-    pid = graphs[0][1]
-    assert graphs == [
-        [f"tests/{name}::test_it[{number}]", pid, "None"] for name in serving for number in range(4)
+    assert {threads for _, _, threads in runs} == {"1"}
+    by_file = {name: [run for run in runs if name in run[0]] for name in serving + others}
+    pids = {name: {pid for _, pid, _ in each} for name, each in by_file.items()}
+    graphs = [run for run in runs if run[0].startswith(tuple(f"tests/{name}" for name in serving))]
+    assert [run[:2] for run in graphs] == [
+        [f"tests/{name}::test_it[{number}]", graphs[0][1]]
+        for name in serving
+        for number in range(4)
     ]
-    assert [(run[1] == pid, run[2]) for run in runs if run not in graphs] == [(False, "1")] * 4
+    assert pids["graph/test_d.py"].isdisjoint(pids["e2e/test_b.py"])
+    assert len(pids["e2e/test_api.py"] | pids["e2e/test_parity.py"]) == 1
 
 
 def test_each_place_of_the_tests_that_start_graphs_exists():
     ids = [str(path.relative_to(ROOT)) for path in ROOT.glob("tests/**/test_*.py")]
-    assert [prefix for prefix in SERVING if not any(id.startswith(prefix) for id in ids)] == []
+    assert [
+        each for each in SERVING + ANSWERING if not any(id.startswith(each) for id in ids)
+    ] == []
 
 
 @pytest.mark.parametrize(

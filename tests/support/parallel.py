@@ -2,13 +2,14 @@
 
 from xdist.scheduler import LoadScopeScheduling
 
-from tests.support.serving import SERVING
+from tests.support.serving import ANSWERING, SERVING
 
 
 class ServingScheduling(LoadScopeScheduling):
-    """One process runs the tests that start graphs, in order. Others take the rest by file.
+    """One process runs the tests that start and stop graphs, in order.
 
-    Two graphs at once would starve each other's deadlines.
+    Two of those at once would starve each other's deadlines. Another process takes the tests that
+    need no graph, by file, and then those that only ask for answers.
 
     `--dist=loadgroup` could do this too, but it appends the group to the id of each test,
     which then no longer selects it.
@@ -20,6 +21,14 @@ class ServingScheduling(LoadScopeScheduling):
 
     def _split_scope(self, nodeid):
         # An engine on a GPU takes most of its memory, so there all tests take turns.
-        if self._has_gpu or nodeid.startswith(SERVING):
+        if self._has_gpu:
             return "serving"
-        return nodeid.partition("::")[0]
+        if nodeid.startswith(ANSWERING):
+            return "answering"
+        return "serving" if nodeid.startswith(SERVING) else nodeid.partition("::")[0]
+
+    def _assign_work_unit(self, node):
+        # Shared graphs last until their process ends, so it should have nothing else left to do.
+        if "answering" in self.workqueue:
+            self.workqueue.move_to_end("answering")
+        super()._assign_work_unit(node)

@@ -9,3 +9,15 @@ SERVING = (
     "tests/render/test_slurm.py",
     "tests/render/test_spanning.py",
 )
+# These of them check answers on graphs that they share. They strike no fault and race no deadline.
+ANSWERING = (
+    "tests/e2e/clients/",
+    "tests/e2e/gateway/test_generate.py",
+    "tests/e2e/gateway/test_kserve.py",
+    "tests/e2e/gateway/test_passing.py",
+    "tests/e2e/test_answers.py",
+    "tests/e2e/test_api.py",
+    "tests/e2e/test_guided.py",
+    "tests/e2e/test_parity.py",
+    "tests/e2e/test_serving.py",
+)
