@@ -73,6 +73,7 @@ def make_cases(count, pick, extra):
             + " ".join(pick.choices(WORDS, k=pick.randint(1, 30))),
             "max_tokens": pick.randint(8, 40),
             "seed": index,
+            "logprobs": 1,
             "stream": pick.random() < 0.8,
             **pick.choice(SETTINGS),
             **extra,

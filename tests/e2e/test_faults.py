@@ -15,7 +15,7 @@ from tests.support.processes import wait_until
 from tests.support.replies import ask
 from tests.support.slow_tokens import SLOW
 
-STORY = {"prompt": "x" * 70, "max_tokens": 60, "stream": True, **LETTERS}
+STORY = {"prompt": "x" * 70, "max_tokens": 60, "stream": True, "logprobs": 1, **LETTERS}
 PENALIZED = STORY | {"temperature": 1, "seed": 1, "frequency_penalty": 2, "presence_penalty": 2}
 
 

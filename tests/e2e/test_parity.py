@@ -210,8 +210,6 @@ def test_no_client_can_tell(name, graphs_for, under_load):
     expected = pairs[1][0]  # unsplit, alone and cold
     assert case.took_effect(expected), expected
     for cold, warm in pairs:
-        for reply in (cold, warm):
-            assert reply == expected
-            assert reply.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+        assert cold == warm == expected
         assert cold.cached_tokens == 0
         assert warm.cached_tokens == (warm.prompt_tokens - 1) // BLOCK * BLOCK > 0

@@ -29,7 +29,7 @@ UNROUTED = "Failed to generate completions: no endpoints available to route work
 LETTERS = {"allowed_token_ids": list(range(67, 93))}
 ENDLESS = {"max_tokens": 1500, "stream": True, "extra_body": {"ignore_eos": True}}
 
-# Equality holds in float32 on the CPU, whatever else the machine has.
+# The references are computed on the CPU, whatever else the machine has.
 _ON_CPU = {"device": "cpu"}
 
 

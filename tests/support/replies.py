@@ -14,7 +14,7 @@ class Said:
     finish: str | None = None
     tokens: list = field(default_factory=list)
     # For each token, its log probability and then those of the alternatives.
-    logprobs: list = field(default_factory=list, compare=False)
+    logprobs: list = field(default_factory=list)
 
 
 @dataclass
