@@ -102,6 +102,7 @@ def test_bad_input_is_named_before_any_work(llm, call, words):
         ({"moe_tensor_parallel_size": 2}, "^moe_tensor_parallel_size is 2"),
         ({"max_batch_size": 0}, "at least 1"),
         ({"dtype": "int3"}, "expected one of"),
+        ({"numerics": "exact", "engine": "trtllm"}, '^numerics="exact": .* numerics="fast"$'),
         ({"backend": "tensorrt"}, "PyTorch backend"),
         ({"max_seq_length": 5}, "did you mean 'max_seq_len'"),
         ({"kv_cache_config": object()}, "kv_cache_config: expected text"),

@@ -53,6 +53,7 @@ def broken_package(tmp_path):
         ({"gpus": 2}, ONE_GPU, ["trtllm", "trtllm"]),
         ({"args": {"engine": "auto"}}, {"env": {"BATON_ENGINE": "auto"}}, ["auto", "auto"]),
         (BUILTIN, {}, ["builtin", "builtin"]),
+        ({"args": {"numerics": "exact"}}, {}, ["builtin", "builtin"]),
         ({"gpus": 0}, {}, ["auto", "builtin"]),
         ({"gpus": 0}, {"args": {"device": "cpu"}}, ["auto", "auto"]),
     ],

@@ -23,6 +23,7 @@ def test_flags_become_options(worker):
         --load-format dummy --kv-block-size 16 --num-kv-blocks 7 --free-gpu-memory-fraction 0.6
         --gpu-memory-share 0.5 --max-batch-size 2 --max-num-tokens 3 --max-seq-len 4
         --kv-lease-seconds 5 --kv-transfer-timeout-seconds 6 --logits-processor a.b:c
+        --numerics fast
     """
     assert options(worker(*flags.split(), engine="builtin")) == BuiltinOptions(
         "org/model",
@@ -30,6 +31,7 @@ def test_flags_become_options(worker):
         tokenizer="t",
         device="cuda:1",
         dtype="float16",
+        numerics="fast",
         load_format="dummy",
         block_size=16,
         num_blocks=7,

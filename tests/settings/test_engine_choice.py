@@ -102,6 +102,19 @@ def test_auto_on_the_cpu_is_the_built_in_engine(install):
     assert resolve(["--model", "m", "--device", "cpu"], {}).engine == "builtin"
 
 
+def test_auto_with_exact_numerics_is_the_built_in_engine(install):
+    install()
+    resolved = resolve(["--model", "m"], {"BATON_NUMERICS": "exact"})
+    assert (resolved.engine, resolved.engine_args["numerics"]) == ("builtin", "exact")
+    assert resolved.engine_reason == "--numerics is exact, which TensorRT-LLM does not offer"
+    assert resolve(["--model", "m", "--numerics", "fast"], {}).engine == "trtllm"
+
+
+def test_tensorrt_llm_refuses_exact_numerics_and_takes_the_others(worker, refusal):
+    assert refusal("--numerics", "exact").startswith("--numerics exact: TensorRT-LLM")
+    assert worker("--numerics", "fast").spec == worker("--numerics", "auto").spec == worker().spec
+
+
 def test_without_the_package_only_a_dry_run_can_ask_for_it(worker, refusal):
     assert worker(engine="auto").engine_reason == "TensorRT-LLM is not installed"
     assert worker().engine == "trtllm"

@@ -27,7 +27,7 @@ _FLAGS = {
 }
 # There is no other worker to hand a request to, and no router to tell about the cache.
 _STANDALONE_FLAGS = ("--disaggregation-mode=aggregated", "--no-publish-kv-events")
-_FLAG_IN_TEXT = re.compile(r"(?<![\w/-])--([a-z][a-z-]+)( trtllm| builtin)?")
+_FLAG_IN_TEXT = re.compile(r"(?<![\w/-])--([a-z][a-z-]+)( trtllm| builtin| exact| fast)?")
 
 
 def resolve_keywords(keywords: Mapping[str, Any]) -> ResolvedWorker:

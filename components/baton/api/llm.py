@@ -38,6 +38,7 @@ class LLM:
         max_num_tokens: int | None = 8192,
         *,
         dtype: str = "auto",
+        numerics: Literal["auto", "exact", "fast"] = "auto",
         engine: Literal["auto", "trtllm", "builtin"] = "auto",
         hf_model_id_path: Name | None = None,
         backend: Literal["pytorch"] = "pytorch",
@@ -60,6 +61,7 @@ class LLM:
                 "max_batch_size": max_batch_size,
                 "max_num_tokens": max_num_tokens,
                 "dtype": _none_if("auto", dtype),
+                "numerics": _none_if("auto", numerics),
                 "engine": _none_if("auto", engine),
                 "backend": backend,
             }

@@ -32,11 +32,13 @@ class ModelOptions(msgspec.Struct, frozen=True):
     device: str = "auto"
     dtype: str = "auto"
     load_format: str = "auto"
+    numerics: str = "auto"
 
     @classmethod
     def from_flags(cls, arguments: argparse.Namespace, model: str) -> Self:
         device, dtype = arguments.device or "auto", arguments.dtype or "auto"
-        return cls(model, None, device, dtype, "dummy" if arguments.shape else "auto")
+        load_format = "dummy" if arguments.shape else "auto"
+        return cls(model, None, device, dtype, load_format, arguments.numerics or "auto")
 
 
 class BaselineJob(msgspec.Struct, frozen=True):

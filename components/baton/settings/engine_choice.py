@@ -36,11 +36,29 @@ class EngineChoice(NamedTuple):
     import_failure: str | None = None  # why `auto` passed over a TensorRT-LLM that is installed
 
 
-def choose_engine(settings: WorkerSettings, environ: Mapping[str, str]) -> EngineChoice:
+def builtin_reason(settings: WorkerSettings) -> str | None:
+    """Why these settings mean the built-in engine on any machine, if they do."""
     if settings.engine == "builtin":
-        return EngineChoice("builtin", "--engine asks for it")
+        return "--engine asks for it"
     if settings.engine == "auto" and settings.device == "cpu":
-        return EngineChoice("builtin", "--device is cpu, and TensorRT-LLM needs a GPU")
+        return "--device is cpu, and TensorRT-LLM needs a GPU"
+    if settings.engine == "auto" and settings.numerics == "exact":
+        return "--numerics is exact, which TensorRT-LLM does not offer"
+    return None
+
+
+def check_engine_suits_numerics(settings: WorkerSettings) -> None:
+    if settings.engine == "trtllm" and settings.numerics == "exact":
+        raise BatonError(
+            "--numerics exact: TensorRT-LLM's logprobs and tokens can change with the batch; "
+            "use --engine builtin, or --numerics fast"
+        )
+
+
+def choose_engine(settings: WorkerSettings, environ: Mapping[str, str]) -> EngineChoice:
+    check_engine_suits_numerics(settings)  # before the probe, which can take minutes
+    if reason := builtin_reason(settings):
+        return EngineChoice("builtin", reason)
     found = probe(environ)
     if settings.engine == "trtllm":
         if found.problem and not settings.dry_run:

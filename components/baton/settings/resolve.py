@@ -11,7 +11,12 @@ from baton.settings.engine_args.builtin import builtin_options
 from baton.settings.engine_args.keywords import load_keywords
 from baton.settings.engine_args.merge import MergedArgs, merge
 from baton.settings.engine_args.trtllm import trtllm_args
-from baton.settings.engine_choice import EngineChoice, EngineName, choose_engine
+from baton.settings.engine_choice import (
+    EngineChoice,
+    EngineName,
+    check_engine_suits_numerics,
+    choose_engine,
+)
 from baton.settings.notices import worker_notices
 from baton.settings.redaction import redact
 from baton.settings.runtime import to_name
@@ -50,6 +55,7 @@ def resolve(
     role = _SPLIT_ROLES.get(given.disaggregation_mode, "aggregated")
     if given.enable_multimodal or given.modality == "multimodal" or role == "encode":
         given = dataclasses.replace(given, modality="multimodal", enable_multimodal=True)
+    check_engine_suits_numerics(given)
     engine = engine or choose_engine(given, environ)
     given_fields = fields_set(WorkerSettings, argv, environ)
     merged = merge(given, given_fields, load_keywords(engine.keywords))

@@ -65,6 +65,13 @@ class WorkerSettings(RuntimeSettings):
         choices=("auto", "float32", "bfloat16", "float16"),
         env=("BATON_DTYPE",),
     )
+    numerics: Literal["auto", "exact", "fast"] = _model(
+        "auto",
+        "`exact` gives a request the same tokens and logprobs, bit for bit, however it is run, and "
+        "needs the built-in engine. `fast` drops that promise for speed. `auto` is `exact` on the "
+        "built-in engine, unless its GPU fails a check at the start.",
+        env=("BATON_NUMERICS",),
+    )
     load_format: str = _model(
         "auto",
         "`dummy` makes up the weights, for benchmarks.",
@@ -107,7 +114,8 @@ class WorkerSettings(RuntimeSettings):
 
     engine: Literal["auto", "trtllm", "builtin"] = _engine(
         "auto",
-        "`auto` takes TensorRT-LLM when it imports and a GPU is present.",
+        "`auto` takes TensorRT-LLM when it imports and a GPU is present, "
+        "unless `--numerics` is `exact`.",
         env=("BATON_ENGINE",),
     )
     engine_client: Literal["child-process", "in-process"] = _engine(

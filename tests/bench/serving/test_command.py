@@ -122,6 +122,7 @@ def test_ctrl_c_reports_what_finished_and_stops_the_graph(tiny_model, tmp_path):
         ("--peer transformers --rate 2", "needs a closed loop"),
         ("--peer transformers", "needs a model"),
         ("--dtype bfloat16", "is for --graph and --peer"),
+        ("--numerics fast", "is for --graph;"),
         ("--graph agg --json /no/such/folder/x.json", "cannot write"),
         ("--graph agg --plot x.doc", "must end in"),
         ("--graph agg nope", "neither a file nor"),

@@ -111,6 +111,8 @@ def test_the_reader_and_the_schema_refuse_the_same_mistake(text, error):
         (group("gpus: 4, args: {tensor-parallel-size: 2}"), ":3: w: `gpus` is 4, but its parallel"),
         (group("gpus: 1, args: {device: cpu}"), ":3: w: `gpus` is 1, but its device is cpu"),
         (group("gpus: 2, args: {engine: builtin}"), ":3: w: the built-in engine runs on one"),
+        (group("args: {engine: trtllm, numerics: exact}"), ":3: w: --numerics exact: TensorRT-LLM"),
+        (group("gpus: 2, args: {numerics: exact}"), ":3: w: the built-in engine runs on one"),
         (group("nodes-per-worker: 2") + NODES, ":3: nodes-per-worker: list 2 different nodes"),
         (group("nodes: [a, b], nodes-per-worker: 2, gpus: 3") + NODES, "a multiple of 2"),
         (

@@ -67,7 +67,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("model", "shape", "dtype", "device", "peer", *_DEFAULTS["cpu"], "generate", "rounds")
+    shared = ("model", "shape", "dtype", "numerics", "device", "peer")
+    names = (*shared, *_DEFAULTS["cpu"], "generate", "rounds")
     return {name: getattr(arguments, name) for name in names}
 
 

@@ -70,6 +70,8 @@ def _check_flags(arguments: argparse.Namespace, workload: Workload) -> None:
     for name in ("shape", "dtype", "device"):
         if getattr(arguments, name) and not (arguments.graph or arguments.peer):
             raise BatonError(f"--{name} is for --graph and --peer; a running server has its own")
+    if arguments.numerics and not arguments.graph:
+        raise BatonError("--numerics is for --graph; a running server has its own")
     check_outputs(arguments.json, arguments.plot, {"--trace": arguments.trace})
 
 
@@ -102,6 +104,7 @@ def _graph_target(name: str, arguments: argparse.Namespace, model: str | None) -
     wanted = {
         "DYN_TRTLLM_LOAD_FORMAT": "dummy" if arguments.shape else None,
         "BATON_DTYPE": arguments.dtype,
+        "BATON_NUMERICS": arguments.numerics,
         "BATON_DEVICE": arguments.device,
     }
     env = {variable: value for variable, value in wanted.items() if value}

@@ -13,7 +13,8 @@ class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tokenizer: str | None = None  # only structured output needs it; None is the model's own
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    numerics: Literal["exact", "fast"] = "exact"
+    # "auto" runs the exact kernels too, but still starts on a GPU that fails their check.
+    numerics: Literal["auto", "exact", "fast"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
     block_size: int = 32
     num_blocks: int | None = None

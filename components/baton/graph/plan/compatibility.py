@@ -9,6 +9,7 @@ from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.spec.problems import Problems
 from baton.runtime.hub import model_folder, read_model_json
+from baton.settings.engine_choice import builtin_reason
 from baton.settings.resolve import ResolvedWorker
 
 Traits = dict[str, object]
@@ -64,7 +65,7 @@ def _difference(
 
 def _traits(launch: Launch, worker: ResolvedWorker, runs_here: bool) -> Traits:
     settings = worker.settings
-    knows_engine = runs_here or worker.engine == "trtllm" or settings.engine == "builtin"
+    knows_engine = runs_here or worker.engine == "trtllm" or builtin_reason(settings)
     on_cpu = worker.engine == "builtin" and settings.device == "cpu"
     auto_dtype = "float32" if on_cpu else _UNKNOWN
     traits: Traits = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from baton.errors import BatonError
 from baton.graph.plan.context import Environment, PlanContext
 from baton.graph.spec.graph import Group
-from baton.settings.engine_choice import EngineChoice, choose_engine
+from baton.settings.engine_choice import EngineChoice, builtin_reason, choose_engine
 from baton.settings.resolve import ResolvedWorker, resolve
 from baton.settings.schema.flags import fields_set, parse
 from baton.settings.schema.setting import settings_of
@@ -72,8 +72,8 @@ def _engines(
         return [_TRTLLM]
     # A group that wants GPUs on a node with none should get that error, and not its engine's.
     wants_gpus = group.gpus or given.tensor_parallel_size * given.pipeline_parallel_size > 1
-    runs_on_cpu = given.device == "cpu" or (context.gpus(node) == () and not wants_gpus)
-    if given.engine == "builtin" or runs_on_cpu:
+    runs_on_cpu = context.gpus(node) == () and not wants_gpus
+    if builtin_reason(given) or runs_on_cpu:
         return [_BUILTIN]
     return [_BUILTIN, _TRTLLM]
 

@@ -8,7 +8,7 @@ from baton.errors import BatonError
 from baton.graph.plan.context import PlanContext
 from baton.graph.plan.group_config import GroupConfig, first_node, resolve_group
 from baton.graph.spec.graph import Group
-from baton.settings.engine_choice import EngineName
+from baton.settings.engine_choice import EngineName, builtin_reason
 from baton.settings.schema.flags import fields_set
 from baton.settings.worker import WorkerSettings
 
@@ -46,9 +46,8 @@ def _required_engine(configs: Sequence[GroupConfig]) -> EngineName | None:
     """The workers of one model must run the same engine, so one group decides for all."""
     if any(config.worker.engine == "trtllm" for config in configs):
         return "trtllm"
-    for settings in (config.worker.settings for config in configs):
-        if settings.engine == "builtin" or settings.device == "cpu":
-            return "builtin"
+    if any(builtin_reason(config.worker.settings) for config in configs):
+        return "builtin"
     return None
 
 

@@ -43,7 +43,7 @@ def open_checkpoint(
 
 def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Decoder:
     device = choose_device(options.device)
-    backend = backend or backend_for(device, exact=options.numerics == "exact")
+    backend = backend or backend_for(device, exact=options.numerics != "fast")
     # The config comes first, so that a model is refused before its weights are downloaded.
     config = read_config(model_files(options), options.model, options.max_seq_len)
     dtype = choose_dtype(options.dtype, config.checkpoint_dtype, device)
