@@ -47,6 +47,7 @@ def test_kv_cache_moves_from_gpu_to_gpu_behind_http(tmp_path, model):
 
     print("ms to move 4,096 tokens:", [f"{(b - a) * 1e3:.1f}" for a, b in pairwise(seconds)])
     assert graph.output.count("Built-in engine on cuda") == 2
+    assert graph.output.count("with exact numerics") == 2
     assert [each.usage.completion_tokens for each in answers] == [32] * 12
     assert len({each.choices[0].text for each in answers}) == 12
     assert metrics.value("baton_kv_transfers_total", outcome="ok") == 12

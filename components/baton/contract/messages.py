@@ -329,6 +329,19 @@ class OutputBatch(Tagged, frozen=True):
     cleared: tuple[CacheCleared, ...] = ()
 
 
+class Numerics(Record, frozen=True):
+    """Two engines of one model give the same bits if these are equal and `exact` is set."""
+
+    exact: bool  # whether a token's bits depend on its sequence alone
+    device: str  # a GPU's name, or a CPU's architecture and instruction set
+    dtype: str
+    # The rest are versions. The last two are empty on a CPU.
+    baton: str
+    torch: str
+    triton: str = ""
+    cuda: str = ""
+
+
 class EngineInfo(Tagged, frozen=True):
     """An engine's first message: it is warm, and these are its limits."""
 
@@ -346,6 +359,12 @@ class EngineInfo(Tagged, frozen=True):
     role_refusals: dict[EngineRole, str] = {}  # each with its reason
     gives_prompt_logprobs: bool = False
     reports_step_load: bool = False  # whether each `StepReport` has its `load`
+    numerics: Numerics | None = None  # None promises nothing
+
+    @property
+    def numerics_mode(self) -> Literal["exact", "fast"]:
+        """The value of `--numerics` whose promise the engine keeps."""
+        return "exact" if self.numerics and self.numerics.exact else "fast"
 
 
 class Heartbeat(Tagged, frozen=True):

@@ -58,7 +58,8 @@ class _EngineBench:
         try:
             info = self.report.engine = client.info
             fill_defaults(arguments, "cuda" if info.device.startswith("cuda") else "cpu")
-            _show(f"{arguments.shape or arguments.model}, {info.layout.dtype}, {info.device}")
+            name = arguments.shape or arguments.model
+            _show(f"{name}, {info.layout.dtype}, {info.numerics_mode} numerics, {info.device}")
             timer = EngineTimer(client)
             await self._measure_decode(timer)
             await self._measure_prompt_steps(timer, info)

@@ -19,6 +19,7 @@ from baton.engines.builtin.executor.warm_up import warm_up
 from baton.engines.builtin.guides.guide_process import GuideProcesses
 from baton.engines.builtin.models.decoder import Decoder
 from baton.engines.builtin.models.loader import load_model, model_files, tokenizer_files
+from baton.engines.builtin.numerics import check_numerics
 from baton.engines.builtin.options import BuiltinOptions
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 from baton.engines.logits_processors import resolve_factories
@@ -67,6 +68,9 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
         vision.warm_up()
     spec = model.kv_cache_spec(options.block_size)
     info = _warm_up_and_measure(model, spec, options)
+    # The pool has been sized by now, so the check's memory does not count as a step's.
+    numerics = check_numerics(model, spec, require_exact=options.numerics == "exact")
+    info = msgspec.structs.replace(info, numerics=numerics)
     assert info.num_blocks is not None
     cache = KVCache(spec, info.num_blocks, model.device)
     pool = BlockPool(info.num_blocks, options.block_size)
@@ -149,9 +153,10 @@ def _warm_up_and_measure(model: Decoder, spec: KVCacheSpec, options: BuiltinOpti
 def _log_summary(info: EngineInfo, cache_bytes: int) -> None:
     tokens = (info.num_blocks or 0) * info.layout.block_size
     logger.info(
-        "Built-in engine on %s in %s; the KV cache holds %s tokens (%.1f GiB)",
+        "Built-in engine on %s in %s with %s numerics; the KV cache holds %s tokens (%.1f GiB)",
         info.device,
         info.layout.dtype,
+        info.numerics_mode,
         f"{tokens:,}",
         cache_bytes / 2**30,
     )

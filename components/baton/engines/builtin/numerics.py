@@ -1,0 +1,62 @@
+"""Whether an engine can promise exact numerics, and what its bits depend on."""
+
+import importlib.metadata
+import logging
+import platform
+
+import torch
+
+from baton.contract import Numerics, StartError
+from baton.engines.builtin.executor.kv_cache import KVCacheSpec
+from baton.engines.builtin.executor.self_check import chunks_give_the_same_bits
+from baton.engines.builtin.models.decoder import Decoder
+
+logger = logging.getLogger(__name__)
+
+# A CPU's kernels are Baton's own, so there the check would only slow each start.
+_CHECKED_DEVICES = ("cuda",)
+
+
+def check_numerics(model: Decoder, spec: KVCacheSpec, *, require_exact: bool) -> Numerics:
+    """Raise `StartError` if exact numerics are required and the device's kernels break them."""
+    exact, device = model.backend.exact, _device_kind(model.device)
+    needs_check = exact and model.device.type in _CHECKED_DEVICES
+    if needs_check and not chunks_give_the_same_bits(model, spec):
+        problem = (
+            f"on {device} with PyTorch {torch.__version__}, a prompt gave other bits in chunks "
+            "than whole, so some kernel's order of addition follows the size of the step"
+        )
+        if require_exact:
+            raise StartError(
+                f"--numerics exact: {problem}; use --numerics fast to serve without that promise"
+            )
+        logger.warning(
+            "This engine is not exact, and reports its numerics as fast: %s. An answer may change "
+            "with its batch. --numerics fast takes the faster kernels too",
+            problem,
+        )
+        exact = False
+    dtype = str(model.dtype).removeprefix("torch.")
+    return Numerics(exact, device, dtype, **_versions(model.device))
+
+
+def _device_kind(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def _versions(device: torch.device) -> dict[str, str]:
+    versions = {"baton": _baton_version(), "torch": str(torch.__version__)}
+    if device.type == "cuda":
+        import triton  # a machine without a GPU may lack it
+
+        versions |= {"triton": triton.__version__, "cuda": str(torch.version.cuda)}
+    return versions
+
+
+def _baton_version() -> str:
+    try:
+        return importlib.metadata.version("baton-llm")
+    except importlib.metadata.PackageNotFoundError:  # a checkout on PYTHONPATH
+        return "unknown"
