@@ -31,11 +31,14 @@ def test_a_replica_that_dynamo_would_ignore_exits_and_names_the_fields(graph):
 def test_a_prefill_worker_that_differs_is_named_and_changes_no_answer(graph):
     case = {"prompt": "x" * 100, "max_tokens": 30, **LETTERS}
     expected = ask(graph, **case)
-    with by_hand(graph, "prefill", "--dtype", "bfloat16") as prefill:
+    with by_hand(graph, "prefill", "--dtype", "bfloat16", "--numerics", "fast") as prefill:
         prefill.wait_for_output("dtype is 'bfloat16' here and 'float32' there")
         prefill.wait_for_output("Serving")
+        row = graph.members()[f"prefill-{prefill.process.pid}"]
+        assert row.numerics == "fast"
+        graph.wait_for_output(f"differs from the prefill worker {row.worker_id}: dtype is")
         wait_until(graph.splits_again, "a split request")
         assert ask(graph, **case) == expected
-        graph.wait_for_output("dtype is 'float32' here and 'bfloat16' there")
+        graph.wait_for_output("from this one: dtype is 'float32' here and 'bfloat16' there")
         assert graph.metrics("decode-0").value("baton_kv_transfers_total", outcome="ok") == 0
         graph.wait_until_idle()

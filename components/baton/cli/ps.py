@@ -8,7 +8,7 @@ import msgspec
 from baton.graph.control.process_table import processes, running_state_dir
 from baton.runtime.members import Member
 
-_COLUMNS = ("name", "role", "node", "pid", "state", "worker_id", "metrics_url")
+_COLUMNS = ("name", "role", "node", "pid", "state", "worker_id", "metrics_url", "numerics")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

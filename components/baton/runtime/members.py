@@ -50,6 +50,7 @@ class Member(msgspec.Struct, frozen=True):
     control_url: str | None = None
     group: str | None = None  # None for a process that was started by hand
     node: str | None = None
+    numerics: str | None = None  # exact or fast, once a worker's engine has started
 
     @property
     def is_worker(self) -> bool:

@@ -117,6 +117,7 @@ class Worker:
     async def _serve(self) -> None:
         client = await _CLIENTS[self._settings.engine_client].start(self._resolved.spec)
         self._client = client
+        self._membership.update(numerics=client.info.numerics_mode)
         watchdog = Watchdog(
             self._settings.engine_freeze_seconds, self._settings.engine_step_seconds
         )

@@ -14,7 +14,8 @@ from dynamo.runtime import Client, Context, DistributedRuntime
 from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.runtime.members import Membership
-from baton.worker.roles.profile import WorkerProfile, differences
+from baton.worker.roles.mismatches import check_routable, mismatch_warning
+from baton.worker.roles.profile import WorkerProfile
 from baton.worker.roles.rules import first_endpoint
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class RoleCoordinator:
         self._endpoint = runtime.endpoint(f"{own.endpoint.partition('.')[0]}.baton.profile")
         self._own_id = self._endpoint.connection_id()
         self._changing = False
+        self._warned_of: set[int] = set()
 
     @property
     def state(self) -> str:
@@ -50,7 +52,7 @@ class RoleCoordinator:
         return "stopping" if state == "ready" and time.monotonic() < self.stopping_until else state
 
     async def join(self, *, may_move: bool) -> None:
-        """Raise if Dynamo would leave this worker without traffic; warn if handoffs will fail.
+        """Raise if Dynamo would leave this worker without traffic; warn of those that differ.
 
         With `may_move`, `own` may have another endpoint afterwards.
         """
@@ -72,7 +74,21 @@ class RoleCoordinator:
             endpoint = first_endpoint(self.own, list(others.values()))
             self.own = msgspec.structs.replace(self.own, endpoint=endpoint)
         for worker_id, other in others.items():
-            _compare(self.own, other, worker_id)
+            check_routable(self.own, other, worker_id)
+        # A worker compares only as it joins, so those that came earlier are told of a difference.
+        differing = [
+            worker_id for worker_id, other in others.items() if self._warn_of(other, worker_id)
+        ]
+        body = {"joining": msgspec.to_builtins(self.own), "worker_id": self._own_id}
+        await asyncio.gather(*(self._ask(worker_id, body) for worker_id in differing))
+
+    def _warn_of(self, other: WorkerProfile, worker_id: int) -> bool:
+        """Whether the other worker differs from this one. It is logged once."""
+        warning = mismatch_warning(self.own, other, worker_id)
+        if warning and worker_id not in self._warned_of:
+            self._warned_of.add(worker_id)
+            logger.warning("%s", warning)
+        return warning is not None
 
     @contextlib.asynccontextmanager
     async def change_lock(self) -> AsyncIterator[list[WorkerProfile]]:
@@ -150,6 +166,8 @@ class RoleCoordinator:
             yield await answers.get()
             await asyncio.shield(paused)
             return
+        if joining := body.get("joining"):
+            self._warn_of(msgspec.convert(joining, WorkerProfile), body["worker_id"])
         profile = msgspec.structs.replace(self.own, state=self.state, changing=self._changing)
         yield msgspec.to_builtins(profile)
 
@@ -158,35 +176,18 @@ class RoleCoordinator:
         worker_ids = [
             worker_id for worker_id in self._client.instance_ids() if worker_id != self._own_id
         ]
-        others = await asyncio.gather(*map(self._ask, worker_ids))
+        others = await asyncio.gather(*(self._ask(worker_id, {}) for worker_id in worker_ids))
         return {
             worker_id: other
             for worker_id, other in zip(worker_ids, others, strict=True)
             if other and other.model_name == self.own.model_name and other.state != "draining"
         }
 
-    async def _ask(self, worker_id: int) -> WorkerProfile | None:
+    async def _ask(self, worker_id: int, body: dict[str, Any]) -> WorkerProfile | None:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                answers = await self._client.direct({}, worker_id, annotated=False)
+                answers = await self._client.direct(body, worker_id, annotated=False)
                 return msgspec.convert(await anext(answers), WorkerProfile)
         except Exception as error:  # Dynamo raises no narrower type; the worker may have died
             logger.debug("Worker %d did not describe itself: %r", worker_id, error)
             return None
-
-
-def _compare(own: WorkerProfile, other: WorkerProfile, worker_id: int) -> None:
-    name = f"the {other.role} worker {worker_id}"
-    if other.endpoint == own.endpoint and (found := differences(own.card, other.card)):
-        raise BatonError(
-            f"Dynamo would send this worker no traffic, as it differs from {name} on "
-            f"{own.endpoint}: {found}. Make them equal, or give this one another --namespace"
-        )
-    if found := differences(own.handoff, other.handoff):
-        logger.warning(
-            "This worker differs from %s: %s. No %s will move between them, and their "
-            "answers may differ.",
-            name,
-            found,
-            "embeddings" if "encode" in (own.role, other.role) else "KV cache",
-        )

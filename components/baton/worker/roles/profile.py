@@ -21,6 +21,7 @@ class WorkerProfile(msgspec.Struct, frozen=True):
     state: str = "starting"
     answers: bool = False  # whether it generates tokens for clients
     changing: bool = False  # whether it holds or wants the lock for a role change
+    numerics: dict[str, Any] = {}  # the fields of the engine's `Numerics`, if it has any
 
 
 def profile_of(
@@ -48,7 +49,10 @@ def profile_of(
         }
     answers = worker.role in ("decode", "aggregated") and settings.endpoint_types != "none"
     name = worker.served_model_name
-    return WorkerProfile(name, worker.endpoint, worker.role, handoff, card, answers=answers)
+    numerics = msgspec.structs.asdict(info.numerics) if info.numerics else {}
+    return WorkerProfile(
+        name, worker.endpoint, worker.role, handoff, card, answers=answers, numerics=numerics
+    )
 
 
 def _file_hash(path: Path) -> str:
