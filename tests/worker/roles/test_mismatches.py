@@ -21,9 +21,10 @@ H200 = replace(H100, device="NVIDIA H200")
 FAST = replace(H100, exact=False)
 
 
-def profile(role, numerics, **layout):
+def profile(role, numerics):
     worker = resolve(["--model=m", "--engine=builtin", f"--disaggregation-mode={role}"], {})
-    info = replace(INFO, numerics=numerics, layout=replace(INFO.layout, **layout))
+    layout = replace(INFO.layout, dtype=(numerics or H100).dtype)
+    info = replace(INFO, numerics=numerics, layout=layout)
     return profile_of(worker, info, Path("m"), serves_files=True)
 
 
@@ -88,8 +89,8 @@ async def test_the_fields_that_differ_are_named(join, other, words):
 
 
 async def test_one_warning_covers_the_layout_and_the_numerics(join):
-    other = profile("prefill", replace(H200, dtype="float16"), dtype="float16")
-    newcomers, _ = await join(profile("decode", H100, dtype="bfloat16"), other)
+    other = profile("prefill", replace(H200, dtype="float16"))
+    newcomers, _ = await join(profile("decode", H100), other)
     assert newcomers.count("dtype is") == 1
     assert "device is 'NVIDIA H200' here and 'NVIDIA H100' there. No KV cache will" in newcomers
 
