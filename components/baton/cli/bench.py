@@ -7,10 +7,18 @@ from baton.bench import flags
 from baton.bench.engine.flags import add_engine_flags
 from baton.bench.shapes import SHAPES, write_shape
 from baton.bench.workloads.flags import add_workload_flags
+from baton.errors import BatonError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_shared_flags(parser, needs_model=False)
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        default=None,  # which leaves it out of a benchmark's JSON
+        help="time nothing: send the same requests alone, warm and in a batch, and count those "
+        "that keep their text and logprobs (default: 32 of 100-400 tokens in and up to 128 out)",
+    )
     _add_target_flags(parser)
     add_workload_flags(parser)
     _add_request_flags(parser)
@@ -30,14 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.verify and arguments.command:
+        raise BatonError(f"--verify asks servers, so it cannot go with `{arguments.command}`")
     if arguments.command == "shape":
         write_shape(arguments.name, arguments.folder)
         print(f"Wrote {arguments.folder}; serve it with `load-format: dummy`")
     elif arguments.command == "engine":
-        # Imported at the top, these two would slow down every other command.
+        # Imported at the top, these three would slow down every other command.
         from baton.bench.engine import command as engine
 
         engine.run(arguments)
+    elif arguments.verify:
+        from baton.bench.verify import command as verify
+
+        verify.run(arguments)
     else:
         from baton.bench.serving import command as serving
 
@@ -66,8 +80,7 @@ def _add_request_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--prompts",
         choices=("ids", "text", "chat"),
-        default="ids",
-        help="token ids (default), text, or a chat message",
+        help="token ids (default), text (default with --verify), or a chat message",
     )
     group.add_argument("--tokenizer", help="a name or a folder (default for text: the model's)")
     group.add_argument(
@@ -83,7 +96,6 @@ def _add_request_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--warm-up",
         type=flags.whole(0, 10_000),
-        default=2,
         metavar="N",
         help="requests before the measured ones (default: 2)",
     )

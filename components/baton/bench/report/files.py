@@ -57,10 +57,10 @@ def writing(path: Path) -> Iterator[None]:
         raise BatonError(f"cannot write {path}: {error.strerror}") from None
 
 
-def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
+def write_json(path: Path, kind: str, content: dict[str, Any], version: int = VERSION) -> None:
     document = {
         "format": kind,
-        "version": VERSION,
+        "version": version,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "hardware": _hardware(),
         "software": _software(),

@@ -20,6 +20,7 @@ from baton.runtime.openai_wire import model_names
 _CONNECT_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 2  # below any server's, so that no request meets a closing connection
 _MAX_BODY_BYTES = 2**22
+_MAX_ANSWER_BYTES = 2**26  # logprobs take some hundred bytes a token
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,15 @@ class OpenAIClient:
         except (aiohttp.ClientError, TimeoutError, StreamError) as error:
             outcome.error = self._describe_error(error)
 
+    async def fetch(self, body: bytes) -> bytes:
+        """The answer to a request that is not streamed. Raises `BatonError` if there is none."""
+        try:
+            async with await self._post(body) as response:
+                await _check_status(response)
+                return await _read_body(response, _MAX_ANSWER_BYTES)
+        except (aiohttp.ClientError, TimeoutError, StreamError) as error:
+            raise BatonError(self._describe_error(error)) from None
+
     async def _post(self, body: bytes) -> aiohttp.ClientResponse:
         """Retry if a reused connection was closed, as llama.cpp does silently after a stream."""
         while True:
@@ -142,8 +152,8 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
         raise StreamError(f"HTTP {response.status}: {message}")
 
 
-async def _read_body(response: aiohttp.ClientResponse) -> bytes:
+async def _read_body(response: aiohttp.ClientResponse, limit: int = _MAX_BODY_BYTES) -> bytes:
     body = b""
-    while len(body) < _MAX_BODY_BYTES and (data := await response.content.readany()):
+    while len(body) < limit and (data := await response.content.readany()):
         body += data
     return body

@@ -2,11 +2,7 @@
 
 import argparse
 import dataclasses
-import os
 import secrets
-import tempfile
-from pathlib import Path
-from urllib.parse import urlsplit
 
 from baton.bench.interruption import INTERRUPTED_STATUS, run_until_interrupted
 from baton.bench.jobs import ModelOptions
@@ -15,20 +11,17 @@ from baton.bench.report.summary import LatencyLimits, RunReport, build_report
 from baton.bench.report.table import render_table
 from baton.bench.serving.client import RequestOptions
 from baton.bench.serving.runner import Runner
-from baton.bench.serving.targets import BaselineTarget, GraphTarget, RunConfig, Target, UrlTarget
-from baton.bench.shapes import write_shape
+from baton.bench.serving.target_flags import api_key, model_from, servers_from
+from baton.bench.serving.targets import BaselineTarget, GraphTarget, RunConfig, Target
 from baton.bench.workloads.flags import Dataset, dataset_from, workload_from
 from baton.bench.workloads.workload import Workload, describe, warm_up_for
 from baton.errors import BatonError
-from baton.graph.control.process_table import processes, running_state_dir
-from baton.graph.plan.hardware import find_hardware
-from baton.graph.plan.launch_plan import make_plan
-from baton.graph.spec.loader import find_graph, read_graph
-
-_KEY_VARIABLES = ("BATON_API_KEY", "OPENAI_API_KEY")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    arguments.prompts = arguments.prompts or "ids"
+    if arguments.warm_up is None:
+        arguments.warm_up = 2
     dataset = dataset_from(arguments)
     workload = workload_from(dataset, arguments)
     print(describe(workload), flush=True)
@@ -37,11 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments, workload)
     if arguments.prompt_seed is None:
         arguments.prompt_seed = secrets.randbelow(2**31)  # so that no cache knows the prompts
-    with tempfile.TemporaryDirectory(prefix="baton-bench-") as scratch:
-        model = arguments.model
-        if arguments.shape:
-            model = str(Path(scratch, arguments.shape))
-            write_shape(arguments.shape, Path(model))
+    with model_from(arguments) as model:
         targets = _targets(arguments, model)
         runner = Runner(_run_config(arguments, workload), arguments.verbose)
         finished = run_until_interrupted(runner.run(targets, arguments.together))
@@ -76,55 +65,17 @@ def _check_flags(arguments: argparse.Namespace, workload: Workload) -> None:
 
 
 def _run_config(arguments: argparse.Namespace, workload: Workload) -> RunConfig:
-    keys = (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)
-    key = next(filter(None, keys), None)
-    if key and not (key.isascii() and key.isprintable()):
-        raise BatonError(f"the key in {' or '.join(_KEY_VARIABLES)} must be one line of ASCII")
-    options = RequestOptions(arguments.prompts, arguments.extra_body, arguments.timeout, key)
+    options = RequestOptions(arguments.prompts, arguments.extra_body, arguments.timeout, api_key())
     warm_up = warm_up_for(workload, arguments.warm_up)
     return RunConfig(workload, warm_up, arguments.prompt_seed, arguments.tokenizer, options)
 
 
 def _targets(arguments: argparse.Namespace, model: str | None) -> list[Target]:
-    """Every graph is checked here, before the first one takes any time."""
-    graphs = [_graph_target(name, arguments, model) for name in arguments.graph]
-    urls, served = arguments.url, arguments.served_model_name
-    # With --graph or --peer, --model names files, which a server may list by another name.
-    if not graphs and not arguments.peer:
-        urls = urls or [_running_url(arguments)]
-        served = served or model
-    targets: list[Target] = [*graphs]
-    targets += [UrlTarget(urlsplit(url).netloc, url, served) for url in urls]
+    targets: list[Target] = [*servers_from(arguments, model)]
     if arguments.peer:
+        graphs = [target for target in targets if isinstance(target, GraphTarget)]
         targets.append(BaselineTarget(_baseline_model(arguments, model, graphs), cpu_threads()))
     return targets
-
-
-def _graph_target(name: str, arguments: argparse.Namespace, model: str | None) -> GraphTarget:
-    wanted = {
-        "DYN_TRTLLM_LOAD_FORMAT": "dummy" if arguments.shape else None,
-        "BATON_DTYPE": arguments.dtype,
-        "BATON_NUMERICS": arguments.numerics,
-        "BATON_DEVICE": arguments.device,
-    }
-    env = {variable: value for variable, value in wanted.items() if value}
-    graph = read_graph(find_graph(name))
-    plan = make_plan(graph, find_hardware(os.environ), os.environ | env, model=model)
-    return GraphTarget(graph.path.stem, graph.path, plan, model, env)
-
-
-def _running_url(arguments: argparse.Namespace) -> str:
-    try:
-        members = processes(running_state_dir(arguments.state_dir))
-    except BatonError as error:
-        raise BatonError(f"no --url or --graph was given, and {error}") from None
-    for member in members:
-        # Another node's metrics are relayed, from a longer path that serves no API.
-        if member.role == "frontend" and (url := member.metrics_url or "").endswith("/metrics"):
-            return url.removesuffix("/metrics") + "/v1"
-    raise BatonError(
-        "the running graph has no ready frontend on this node; see `baton ps`, or pass --url"
-    )
 
 
 def _baseline_model(

@@ -9,7 +9,7 @@ from baton.runtime.openai_wire import Event, parse_event, split_events
 
 _MAX_EVENT_BYTES = 2**24
 _MAX_MESSAGE = 300
-_FAILED = ("error", "abort", "cancelled")
+FAILED_FINISHES = ("error", "abort", "cancelled")
 
 
 class StreamError(Exception):
@@ -37,7 +37,7 @@ class _PromptDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct):
+class Usage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
@@ -45,7 +45,7 @@ class _Usage(msgspec.Struct):
 
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: Usage | None = None
     error: Any = None
     object: str | None = None
     nvext: dict[str, Any] | None = None
@@ -99,14 +99,14 @@ class StreamReader:
         if chunk.choices:
             self._note_choice(chunk.choices[0], chunk.usage, now)
 
-    def _note_usage(self, usage: _Usage) -> None:
+    def _note_usage(self, usage: Usage) -> None:
         outcome = self._outcome
         outcome.input_tokens, outcome.output_tokens = usage.prompt_tokens, usage.completion_tokens
         if usage.prompt_tokens_details:
             outcome.cached_tokens = usage.prompt_tokens_details.cached_tokens
 
-    def _note_choice(self, choice: _Choice, usage: _Usage | None, now: float) -> None:
-        if choice.finish_reason in _FAILED:
+    def _note_choice(self, choice: _Choice, usage: Usage | None, now: float) -> None:
+        if choice.finish_reason in FAILED_FINISHES:
             raise StreamError(f"in mid-stream: the finish reason is {choice.finish_reason!r}")
         tokens = int(choice.has_text)
         # Usage in every chunk gives this one's exact size. Usage only in the last chunk does not.

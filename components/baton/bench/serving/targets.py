@@ -1,8 +1,9 @@
 """What a workload can run against: a URL, a graph that is started for it, or the baseline."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -71,16 +72,24 @@ class GraphTarget:
     env: dict[str, str]
 
     async def run(self, config: RunConfig, observer: Observer) -> None:
-        observer.details.update(graph=str(self.path), env=self.env, processes=self._processes())
-        observer.show_phase("starting")
+        async with self.running(observer.show_phase, observer.log, observer.details) as server:
+            await server.run(config, observer)
+
+    @contextlib.asynccontextmanager
+    async def running(
+        self, show_phase: Callable[[str], None], log: Log, details: dict[str, Any]
+    ) -> AsyncIterator[UrlTarget]:
+        details.update(graph=str(self.path), env=self.env, processes=self._processes())
+        show_phase("starting")
         started, path = time.perf_counter(), str(self.path.absolute())
-        async with running_graph(path, model=self.model, env=self.env, log=observer.log) as graph:
-            observer.details["ready_seconds"] = time.perf_counter() - started
-            served = self.plan.workers[0].served_model_name
+        async with running_graph(path, model=self.model, env=self.env, log=log) as graph:
+            details["ready_seconds"] = time.perf_counter() - started
             try:
-                await UrlTarget(self.name, f"{graph.url}/v1", served).run(config, observer)
+                yield UrlTarget(
+                    self.name, f"{graph.url}/v1", self.plan.workers[0].served_model_name
+                )
             finally:
-                observer.show_phase("stopping")
+                show_phase("stopping")
 
     def _processes(self) -> list[dict[str, Any]]:
         """Only threads and GPUs are taken from the environment, since it may hold secrets."""
