@@ -85,7 +85,7 @@ def test_an_answer_that_ends_with_its_first_token(tiny_graph, choices):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"extra_body": {"prompt_logprobs": 1}}, "prompt_logprobs"),
+        ({"extra_body": {"prompt_logprobs": 21}}, "prompt_logprobs"),
         ({"extra_body": {"min_tokens": 5000}, "max_tokens": None, "stream": True}, "min_tokens"),
         ({"max_tokens": 5000}, "2048"),
     ],

@@ -19,6 +19,7 @@ from tests.support.engines import (
     until_idle,
 )
 from tests.support.paged import decoder_for, paged_logits, random_prompts, relative_error
+from tests.support.scoring import scored, scores
 from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, save_tiny_model
 
 SETTINGS = [
@@ -116,6 +117,25 @@ def test_nothing_compiles_after_the_start(model, monkeypatch):
             monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
             for settings in (SETTINGS, STEERED_SETTINGS):
                 await outcomes(lambda asked: answer(engine, asked), mixed_requests(settings))
+        assert compiled == []
+
+    asyncio.run(check())
+
+
+def test_scoring_prompts_neither_compiles_nor_synchronizes(model, monkeypatch):
+    import triton
+
+    async def check():
+        compiled = []
+        prompts = random_prompts([2, 17, 34, 129, 130, 700], VOCAB_SIZE)
+        spec = BuiltinKit(model, device="cuda", dtype="bfloat16").spec(max_batch_size=12)
+        async with running(spec) as engine:
+            hook = lambda **details: compiled.append(details["repr"])  # noqa: E731
+            monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+            with synchronizing_is_an_error():
+                for prompt, alternatives in zip(prompts, [0, 1, 20] * 2, strict=True):
+                    response = await answer(engine, scored(prompt, alternatives))
+                    assert len(scores(response)) == len(prompt) - 1
         assert compiled == []
 
     asyncio.run(check())

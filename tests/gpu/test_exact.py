@@ -9,6 +9,7 @@ from baton.engines.builtin.kernels.matmul import matmul
 from baton.engines.builtin.layers import gpu_linear
 from tests.support import exactness
 from tests.support.engines import BuiltinKit
+from tests.support.scoring import Answers
 from tests.support.tiny_models import save_tiny_model
 
 # At this width cuBLAS splits some sums.
@@ -51,6 +52,18 @@ def test_under_fast_numerics_they_do_not(model):
         kit = kit_for(model, dtype="bfloat16", numerics="fast")
         cold, _ = await exactness.crowded(kit, REQUESTS, 0)
         assert cold != await exactness.alone(kit, REQUESTS)
+
+    asyncio.run(check())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_scoring_an_answer_gives_the_logprobs_with_which_it_was_generated(model, dtype):
+    async def check():
+        answers = await Answers.generate(kit_for(model, dtype=dtype), REQUESTS)
+        for seed in range(2):
+            assert await answers.crowded(seed) == [answers.logprobs] * 2
+        assert await answers.split() == answers.logprobs
+        assert await answers.migrated() == answers.logprobs
 
     asyncio.run(check())
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import msgspec
 
-from baton.contract import EngineInfo, Layout, Peer
+from baton.contract import EngineInfo, Layout, Logprobs, Peer
 from baton.engines.builtin.core import BlockPool, SampledToken, Scheduler, SchedulerOutput
 from baton.engines.builtin.engine import BuiltinEngine
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
@@ -34,6 +34,20 @@ def _entry(earlier, token_id):
 
 def _next_token(entries, choice):
     return _entry(entries, choice) % VOCAB_SIZE
+
+
+def _score(entries, token_id):
+    return Logprobs(-_entry(entries, token_id))
+
+
+def expected_scores(request):
+    if request.sampling.prompt_logprobs is None:
+        return None
+    entries, scores = [], []
+    for token_id in request.prompt:
+        scores.append(_score(entries, token_id))
+        entries.append(_entry(entries, token_id))
+    return tuple(scores[1:])
 
 
 def expected_tokens(request, choice):
@@ -79,9 +93,8 @@ class Node:
         self.tokens_per_step = 1
         self.transport = Transport(world, name, self.memory, self._inbox.put)
         layout = Layout("simulated", "checksum", "int", BLOCK_SIZE)
-        self.info = EngineInfo(
-            layout, "none", VOCAB_SIZE, 999, max_batch_size, max_num_tokens, num_blocks
-        )
+        limits = VOCAB_SIZE, 999, max_batch_size, max_num_tokens, num_blocks
+        self.info = EngineInfo(layout, "none", *limits, gives_prompt_logprobs=True)
         self.engine = BuiltinEngine(
             self.info,
             self.scheduler,
@@ -110,7 +123,7 @@ class Node:
         self.transport.poll()  # the transfer thread does not wait for a step
         for source, target in step.blocks_to_copy:
             self.memory[target][:] = self.memory[source]
-        output = {}
+        output, scores = {}, {}
         for scheduled in step.sequences:
             token_ids, blocks = scheduled.token_ids, scheduled.block_table
             if scheduled.input_pending:
@@ -119,11 +132,14 @@ class Node:
             for position, token_id in enumerate(token_ids, scheduled.start):
                 entries.append(_entry(entries, token_id))
                 self.memory[blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = entries[-1]
+            for position, token_id in enumerate(scheduled.scored_ids, scheduled.start + 1):
+                token = SampledToken(token_id, _score(entries[:position], token_id))
+                scores.setdefault(scheduled.seq_id, []).append(token)
             if scheduled.num_logits:
                 for seq_id in (scheduled.seq_id, *scheduled.child_ids):
                     output[seq_id] = self._sample(list(entries), choices[seq_id])
         self._last_output = output
-        return output
+        return output | {seq_id: each + output.get(seq_id, []) for seq_id, each in scores.items()}
 
     def _sample(self, entries, choice):
         tokens = []

@@ -27,7 +27,7 @@ def test_one_id_runs_through_every_process_and_no_prompt_does(router_graph):
 
     router = Router(router_graph)
     with pytest.raises(openai.BadRequestError):
-        router_graph.chat(SECRET, extra_body={"prompt_logprobs": 1})
+        router_graph.chat(SECRET, extra_body={"prompt_logprobs": 21})
     answer = router.ask(SECRET, max_tokens=5)
     request_id, (prefill, decode) = answer.id.removeprefix("cmpl-"), router.workers_of(answer)
     wait_until(lambda: set(processes()) == {"frontend", prefill, decode}, processes)

@@ -1,6 +1,7 @@
 """Seeded traffic with cancels and faults through small pools: answers and ownership must hold."""
 
 from collections import Counter, defaultdict
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from baton.contract import Abort, BlocksStored, End, Request, Sampling, Stopping
 from baton.contract.limits import refusal
 from baton.engines.builtin.core.block_pool import event_hash
-from tests.support.simulation import VOCAB_SIZE, Node, World, expected_tokens
+from tests.support.simulation import VOCAB_SIZE, Node, World, expected_scores, expected_tokens
 
 REQUESTS = 40
 
@@ -56,6 +57,8 @@ class Traffic:
         pick = self.random
         prompt = pick.choice(self.stems)[: pick.randint(1, 24)] + [0] * pick.randrange(3)
         sampling = Sampling(n=pick.choice([1, 1, 1, 2, 5]), presence_penalty=pick.choice([0, 0, 1]))
+        if len(self.requests) % 3 == 0:
+            sampling = replace(sampling, prompt_logprobs=0)
         stopping = Stopping(pick.randint(1, 15), stop_token_ids=pick.choice([(), (3,)]))
         request = Request(str(len(self.requests)), tuple(prompt), sampling, stopping)
         self.requests[request.request_id] = request
@@ -88,6 +91,9 @@ class Traffic:
             if isinstance(frame, End):
                 self._finish(self.requests[request_id], frame)
             else:
+                is_first = not self.tokens[request_id][frame.choice]
+                scores = expected_scores(self.requests[request_id]) if is_first else None
+                assert frame.prompt_logprobs == scores
                 self.tokens[request_id][frame.choice] += frame.token_ids
 
     def _finish(self, request, end):
@@ -139,3 +145,20 @@ def test_a_step_may_give_several_tokens_for_a_sequence(tokens_per_step):
             traffic.run()
             num_steps[count] += len(traffic.world.nodes["decode"].steps)
     assert num_steps[tokens_per_step] < num_steps[1]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_prompt_that_is_preempted_half_scored_goes_on_from_its_cached_blocks(overlap):
+    node = Node(World(0), "alone", 11, max_batch_size=2, max_num_tokens=3, overlap=overlap)
+    scored = Request("scored", (*range(VOCAB_SIZE),) * 3, Sampling(prompt_logprobs=0), Stopping(1))
+    node.engine.send(Request("older", (5, 6, 7), stopping=Stopping(14)))
+    node.engine.send(scored)
+    while node.engine.iterate():
+        pass
+    spans = [
+        (seq.start, seq.end) for step in node.steps for seq in step.sequences if seq.scored_ids
+    ]
+    (again,) = [start for (_, end), (start, _) in pairwise(spans) if start < end]
+    assert node.scheduler.preemptions == 1 and again > 0
+    first, _ = [f for batch in node.batches for f in batch.frames if f.request_id == "scored"]
+    assert first.prompt_logprobs == expected_scores(scored)

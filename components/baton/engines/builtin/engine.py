@@ -289,7 +289,10 @@ class BuiltinEngine:
         output = launched.output.wait()
         self._stats.record_step(launched.load, launched.launched_at)
         for group, tokens in self._scheduler.update_from_output(launched.step, output).items():
+            has_scores = bool(group.prompt_logprobs) and not group.prompt_counted
             self._on_tokens(group, tokens)
+            if has_scores:  # those of several requests could exceed the size of one message
+                self._report()
         for group, sequences in self._awaited_masks.items():
             self._request_masks(group, sequences)
         now = time.monotonic()

@@ -142,6 +142,7 @@ def _warm_up_and_measure(model: Decoder, spec: KVCacheSpec, options: BuiltinOpti
         num_blocks=pool_size(options, device, spec.block_bytes, max_useful_blocks),
         takes_images=options.multimodal,
         role_refusals={"encode": "an encode worker has to be started as one"},
+        gives_prompt_logprobs=True,
         reports_step_load=True,
     )
 

@@ -70,6 +70,7 @@ class Handoff:
             tuple(FirstToken(token.token_id, token.logprobs) for token in first_tokens),
             lease,
             images=tuple(placed.image for placed in group.images),
+            prompt_logprobs=group.reported_prompt_logprobs(),
         )
 
     def add(self, group: SequenceGroup, lease: Lease) -> None:

@@ -61,6 +61,8 @@ class InputProcessor:
             new.recompute_cause = problem
             return
         group.remote_cached_tokens = ticket.cached_tokens
+        # A prefill worker that has not heard of a migration scores the answer so far too.
+        group.prompt_logprobs = list((ticket.prompt_logprobs or ())[: group.output_start - 1])
         frames = tuple(
             group.append(sequence, first.token_id, first.logprobs)
             for sequence, first in zip(group.sequences, ticket.first_tokens, strict=True)
@@ -89,4 +91,6 @@ class InputProcessor:
             or (ticket.lease is not None and len(ticket.lease.blocks) != num_blocks)
         ):
             return "the ticket was issued for another request"
+        if group.needs_prompt_logits and len(ticket.prompt_logprobs or ()) < group.output_start - 1:
+            return "the ticket lacks the prompt's logprobs"
         return None

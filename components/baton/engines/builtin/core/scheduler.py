@@ -73,6 +73,10 @@ class Scheduler:
                 self._release_blocks(sequence)
                 continue
             self.mark_computed(sequence, scheduled.end)
+            num_scored = len(scheduled.scored_ids)
+            if num_scored and (failed := _record_scores(sequence.group, scheduled, output)):
+                new_tokens[sequence.group] = {sequence: [failed]}
+                continue
             if not scheduled.num_logits:
                 continue
             first_position = scheduled.end - scheduled.num_logits + 1
@@ -80,6 +84,8 @@ class Scheduler:
                 choice = self.sequences[seq_id]
                 # If an earlier step gave several tokens, this one may repeat some of them.
                 num_known = len(choice.token_ids) - first_position
+                if choice is sequence:
+                    num_known += num_scored
                 new_tokens.setdefault(choice.group, {})[choice] = output[seq_id][num_known:]
         return new_tokens
 
@@ -207,6 +213,7 @@ class Scheduler:
                 num_logits=1 if count == num_new_tokens else 0,
                 child_ids=child_ids,
                 input_pending=sequence.input_pending,
+                scored_ids=sequence.group.scored_ids(start, end),
             )
         )
         sequence.num_scheduled_tokens = end
@@ -219,8 +226,9 @@ class Scheduler:
         group, length = sequence.group, len(sequence.token_ids)
         if num_seqs >= self._max_batch_size:
             return None
-        # The last token is always computed, because the next one is sampled from its logits.
-        num_reusable = (length - 1) // pool.block_size if self._uses_cache(group) else 0
+        # A position is computed if its logits are needed, as those of the last one always are.
+        first_needed = len(group.prompt_logprobs) if group.needs_prompt_logits else length - 1
+        num_reusable = first_needed // pool.block_size if self._uses_cache(group) else 0
         prefix = pool.find_prefix(sequence.block_hashes(0, num_reusable, pool.block_size))
         num_cached = len(prefix) * pool.block_size
         source, num_matched = self._match_source(sequence, num_cached)
@@ -251,6 +259,8 @@ class Scheduler:
         return sequence
 
     def _match_source(self, sequence: Sequence, start: int) -> tuple[KVSource | None, int]:
+        if sequence.group.needs_prompt_logits:  # a source supplies KV cache, but no logits
+            return None, 0
         for source in self.kv_sources:
             num_tokens = source.num_matched_tokens(sequence, start)
             if num_tokens is not None:
@@ -312,6 +322,21 @@ class Scheduler:
         sequence.block_table = []
         if sequence.status == "finished":
             self.sequences.pop(sequence.seq_id, None)
+
+
+def _record_scores(
+    group: SequenceGroup, scheduled: ScheduledSequence, output: ModelOutput
+) -> SampledToken | None:
+    """Keep a step's prompt logprobs, or return the first token that has none."""
+    logprobs = []
+    for token in output[scheduled.seq_id][: len(scheduled.scored_ids)]:
+        if token.failure is not None:
+            return token
+        assert token.logprobs is not None
+        logprobs.append(token.logprobs)
+    # After a preemption, a step may compute positions again that were scored before.
+    group.prompt_logprobs[scheduled.start : scheduled.start + len(logprobs)] = logprobs
+    return None
 
 
 def _can_schedule(sequence: Sequence) -> bool:

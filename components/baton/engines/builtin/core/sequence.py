@@ -45,6 +45,8 @@ class SequenceGroup:
         self.embeddings_requested = False
         self.local_cached_tokens: int | None = None  # prefix cache hits here, at first admission
         self.remote_cached_tokens: int | None = None  # those on the prefill worker, from the ticket
+        # For each prompt token after the first, as far as they are known. A preemption keeps them.
+        self.prompt_logprobs: list[Logprobs] = []
         self.prompt_counted = False  # in the engine's statistics
         self.ended = False
         self._frame_numbers = itertools.count()
@@ -63,6 +65,22 @@ class SequenceGroup:
             return self.remote_cached_tokens
         return self.local_cached_tokens or 0
 
+    @property
+    def needs_prompt_logits(self) -> bool:
+        """Whether some of the prompt logprobs that the request asks for are still unknown."""
+        is_asked = self.request.sampling.prompt_logprobs is not None
+        return is_asked and len(self.prompt_logprobs) < self.output_start - 1
+
+    def scored_ids(self, start: int, end: int) -> tuple[int, ...]:
+        """The prompt tokens whose logprobs are to be read from the logits at these positions."""
+        if not self.needs_prompt_logits:
+            return ()
+        return self.request.prompt[start + 1 : min(end + 1, self.output_start)]
+
+    def reported_prompt_logprobs(self) -> tuple[Logprobs, ...] | None:
+        is_asked = self.request.sampling.prompt_logprobs is not None
+        return tuple(self.prompt_logprobs) if is_asked else None
+
     @functools.cached_property
     def sampling_state(self) -> SamplingState:
         return SamplingState(self.request)
@@ -78,6 +96,7 @@ class SequenceGroup:
         return "length" if "length" in reasons else "stop"
 
     def append(self, sequence: "Sequence", token_id: int, logprobs: Logprobs | None) -> Tokens:
+        is_first = len(sequence.token_ids) == self.prompt_len
         sequence.token_ids.append(token_id)
         sequence.mask = None
         if token_id in self.stop_token_ids:
@@ -93,6 +112,7 @@ class SequenceGroup:
             sequence.finish_reason,
             self.cached_tokens,
             self.added_tokens,
+            self.reported_prompt_logprobs() if is_first else None,
         )
 
     def end(

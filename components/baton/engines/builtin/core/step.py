@@ -20,6 +20,8 @@ class ScheduledSequence(Struct, frozen=True):
     child_ids: tuple[int, ...] = ()  # other choices, which sample from the same logits
     # Its one token is a placeholder for the token that the previous step is still sampling.
     input_pending: bool = False
+    # For prompt logprobs: the token that follows each of its first tokens in the prompt.
+    scored_ids: tuple[int, ...] = ()
 
     @property
     def end(self) -> int:
@@ -39,7 +41,8 @@ class SampledToken(Struct, frozen=True):
     failure: Failure | None = None  # if set, the token means nothing
 
 
-# By sequence id, tokens for consecutive positions. The first follows the first row of logits.
+# By sequence id, its `scored_ids` with their logprobs, and then sampled tokens for consecutive
+# positions. The first of those follows the first row of logits.
 ModelOutput = dict[int, list[SampledToken]]
 
 

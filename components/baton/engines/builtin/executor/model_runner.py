@@ -19,6 +19,7 @@ from baton.engines.builtin.executor.batch import Batch, BatchBuilder
 from baton.engines.builtin.executor.cuda_graphs import StepGraphs
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.executor.padding import padded_size
+from baton.engines.builtin.executor.prompt_logprobs import PendingScores, score_prompts
 from baton.engines.builtin.executor.staging import Download, upload
 from baton.engines.builtin.models.decoder import Decoder, ImageEmbeddings
 from baton.engines.builtin.sampling.logits_processing import SampleRow, process_logits
@@ -38,11 +39,12 @@ class _PendingOutput:
     seq_ids: list[int]  # for each sampled row
     logprob_rows: dict[int, int]
     failures: dict[int, Failure]
+    scores: PendingScores | None
 
     def wait(self) -> ModelOutput:
         token_ids, usable, *tables = self.download.wait()
         logprobs = read_logprobs(self.logprob_rows, *tables) if tables else {}
-        output: ModelOutput = {}
+        output = {} if self.scores is None else self.scores.wait()
         for row, seq_id in enumerate(self.seq_ids):
             failure = self.failures.get(row, None if usable[row] else _NO_TOKEN)
             token = SampledToken(token_ids[row], logprobs.get(row), failure)
@@ -63,6 +65,7 @@ class ModelRunner:
     @torch.inference_mode()
     def execute(self, step: SchedulerOutput, sequences: Mapping[int, Sequence]) -> _PendingOutput:
         hidden_states = self.forward(step, self._image_embeddings(step, sequences))
+        scores = score_prompts(self._model.lm_head, hidden_states, step, sequences)
         rows, token_indices, num_tokens = [], [], 0
         for scheduled in step.sequences:
             num_tokens += len(scheduled.token_ids)
@@ -73,9 +76,9 @@ class ModelRunner:
                     token_indices.append(num_tokens - 1 - from_end)
         if not rows:
             nothing = self._last_sampled[:0]
-            return _PendingOutput(Download(self._device, nothing, nothing), [], {}, {})
+            return _PendingOutput(Download(self._device, nothing, nothing), [], {}, {}, scores)
         logits = self._model.lm_head(hidden_states[upload(token_indices, np.int64, self._device)])
-        return self._sample(logits, rows)
+        return self._sample(logits, rows, scores)
 
     def forward(self, step: SchedulerOutput, images: ImageEmbeddings | None = None) -> torch.Tensor:
         """Write the step's KV cache, and return the hidden state of each of its tokens."""
@@ -132,7 +135,9 @@ class ModelRunner:
             joined = joined.pin_memory().to(self._device, non_blocking=True)
         return ImageEmbeddings(upload(indices, np.int64, self._device), joined)
 
-    def _sample(self, logits: torch.Tensor, rows: list[SampleRow]) -> _PendingOutput:
+    def _sample(
+        self, logits: torch.Tensor, rows: list[SampleRow], scores: PendingScores | None
+    ) -> _PendingOutput:
         params = [row.sequence.group.request.sampling for row in rows]
         keys = [
             None if is_greedy(sampling) else noise_key(seq.group.seed, seq.choice, position)
@@ -148,5 +153,5 @@ class ModelRunner:
         usable = logits.gather(1, sampled[:, None])[:, 0] > -torch.inf  # false for NaN too
         download = Download(self._device, sampled, usable, *tables)
         return _PendingOutput(
-            download, seq_ids, {} if logprobs is None else logprobs.rows, failures
+            download, seq_ids, {} if logprobs is None else logprobs.rows, failures, scores
         )

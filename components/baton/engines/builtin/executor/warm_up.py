@@ -2,12 +2,13 @@
 
 from baton.arithmetic import ceil_div
 from baton.contract import Request, Sampling, Stopping
-from baton.contract.limits import MAX_CHOICES
+from baton.contract.limits import MAX_CHOICES, MAX_LOGPROBS
 from baton.engines.builtin.core import ScheduledSequence, SchedulerOutput, SequenceGroup
 from baton.engines.builtin.executor.cuda_graphs import MAX_GRAPH_TOKENS
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
 from baton.engines.builtin.executor.padding import padded_sizes
+from baton.engines.builtin.executor.prompt_logprobs import MAX_SCORED_ROWS
 from baton.engines.builtin.models.decoder import Decoder
 
 _GREEDY = Sampling(temperature=0)
@@ -16,6 +17,7 @@ _PROCESSED = Sampling(
     top_p=0.5, logprobs=1, repetition_penalty=1.1, presence_penalty=1, allowed_token_ids=(0, 1)
 )
 _BAD_WORDS = Sampling(banned_sequences=((0,),))
+_SCORED = Sampling(temperature=0, prompt_logprobs=MAX_LOGPROBS)
 
 
 def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_tokens: int) -> None:
@@ -30,8 +32,9 @@ def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_toke
             sequence = sequences[seq_id] = SequenceGroup(request, max_tokens=1).sequences[0]
             sequence.seq_id = seq_id  # a pending input comes from the last step's of the same id
             table = [0] * ceil_div(length, spec.block_size)  # the results do not matter
+            token_ids, scored_ids = sequence.token_ids, sequence.group.scored_ids(0, length)
             step.sequences.append(
-                ScheduledSequence(seq_id, sequence.token_ids, 0, table, 1, (), input_pending)
+                ScheduledSequence(seq_id, token_ids, 0, table, 1, (), input_pending, scored_ids)
             )
         runner.execute(step, sequences).wait()
 
@@ -39,8 +42,8 @@ def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_toke
         run([min(2, max_len)], _PROCESSED)
         return
 
-    def run_prompts(num_tokens: int) -> None:
-        run([min(max_len, left) for left in range(num_tokens, 0, -max_len)][::-1], _GREEDY)
+    def run_prompts(num_tokens: int, sampling: Sampling = _GREEDY) -> None:
+        run([min(max_len, left) for left in range(num_tokens, 0, -max_len)][::-1], sampling)
 
     # The largest steps come first, since an exact product then tries cuBLAS at all its sizes.
     max_rows = max_batch_size + MAX_CHOICES
@@ -53,6 +56,8 @@ def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_toke
         run_prompts(size)
     for size in padded_sizes(max_rows):
         model.lm_head(model.embed_tokens.new_zeros(size, model.config.hidden_size))
+    # A prompt is scored in pieces. These are a whole one, and the smallest.
+    run_prompts(min(MAX_SCORED_ROWS + 2, max_num_tokens), _SCORED)
     for batch_size in (max_rows, 2, 1):
         run([1] * batch_size, _GREEDY)
         for sampling in (_PROCESSED, _FILTERED, _BAD_WORDS, _GREEDY):

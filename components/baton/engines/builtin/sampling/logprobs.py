@@ -26,12 +26,20 @@ def top_tokens(logprobs: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.
     """
     vocab_size = logprobs.shape[1]
     if count == 0:
-        return logprobs[:, :0].long(), logprobs[:, :0]
+        nothing = logprobs.new_empty((len(logprobs), 0))  # a view would keep `logprobs` alive
+        return nothing.long(), nothing
     # The bits of floats that are not negative rise with their values.
     keys = logprobs.abs().view(torch.int32).long().mul_(vocab_size)
     keys += torch.arange(vocab_size, device=logprobs.device)
     token_ids = keys.topk(min(count, vocab_size), largest=False).indices
     return token_ids, logprobs.gather(1, token_ids)
+
+
+def token_ranks(logprobs: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
+    """The place of each row's token in the order of `top_tokens`, from 1."""
+    chosen = logprobs.gather(1, token_ids[:, None])
+    has_lower_id = torch.arange(logprobs.shape[1], device=logprobs.device) < token_ids[:, None]
+    return torch.where(has_lower_id, logprobs >= chosen, logprobs > chosen).sum(dim=1) + 1
 
 
 class LogprobTable(NamedTuple):

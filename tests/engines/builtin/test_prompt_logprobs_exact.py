@@ -1,0 +1,29 @@
+"""Scoring an answer gives exactly the logprobs with which it was generated."""
+
+import asyncio
+
+import pytest
+
+from tests.support import exactness
+from tests.support.engines import BuiltinKit
+from tests.support.scoring import Answers
+
+REQUESTS = exactness.draw_requests(0, lengths=(1, 2, 31, 130, 300))
+
+
+@pytest.fixture(scope="module", params=["float32", "bfloat16"])
+def answers(request, tiny_model):
+    return asyncio.run(Answers.generate(BuiltinKit(tiny_model, dtype=request.param), REQUESTS))
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_in_any_batch_and_chunks_with_a_cold_cache_or_a_warm_one(answers, seed):
+    assert await answers.crowded(seed) == [answers.logprobs] * 2
+
+
+async def test_when_split(answers):
+    assert await answers.split() == answers.logprobs
+
+
+async def test_after_a_migration(answers):
+    assert await answers.migrated() == answers.logprobs
