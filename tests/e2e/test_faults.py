@@ -59,6 +59,21 @@ def test_a_stream_survives_its_decode_worker_with_its_penalties_and_usage(graph)
     assert (reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens) == (70, 60, 0)
 
 
+def test_a_migrated_stream_ends_with_the_logprobs_of_the_clients_prompt(graph):
+    def prompt_logprobs(on_chunk):
+        fields = LETTERS | {"prompt_logprobs": 0, "nvext": {"extra_fields": ["prompt_logprobs"]}}
+        chunks = []
+        for chunk in graph.complete(STORY["prompt"], max_tokens=40, stream=True, extra_body=fields):
+            chunks.append(chunk)
+            on_chunk()
+        _, *positions = chunks[-1].nvext["prompt_logprobs"]
+        return [entry["logprob"] for position in positions for entry in position.values()]
+
+    expected = prompt_logprobs(lambda: None)
+    strike = at_chunk(5, lambda: kill(graph, busy_worker(graph, "decode-0", "decode-1")))
+    assert len(expected) == 69 and prompt_logprobs(strike) == pytest.approx(expected, abs=1e-4)
+
+
 def test_what_cannot_migrate_ends_in_an_error(graph):
     pinned = {"nvext": {"decode_worker_id": graph.members()["decode-0"].worker_id}}
     options = {"max_tokens": 500, "stream": True, "temperature": 1}

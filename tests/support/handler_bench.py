@@ -10,6 +10,7 @@ from baton.contract import FirstToken, Sampling, Ticket
 from baton.worker.metrics.prometheus import WorkerMetrics
 from baton.worker.serving.handlers import HANDLERS
 from baton.worker.serving.migration_table import MigrationTable
+from baton.worker.serving.prompt_describer import PromptDescriber
 from baton.worker.serving.request_manager import RequestManager
 from tests.support.media import RULES
 from tests.support.scripted_client import INFO, LAYOUT, ScriptedClient
@@ -26,7 +27,7 @@ class Bench:
         requests = RequestManager(
             self.client, Sampling(), migrations, max_queued, media or RULES, encoders
         )
-        self.handler = HANDLERS[role](requests, self.metrics)
+        self.handler = HANDLERS[role](requests, self.metrics, PromptDescriber(Path(os.devnull)))
 
     async def chunks(self, body, context=None):
         async with asyncio.timeout(10):

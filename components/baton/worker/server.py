@@ -37,6 +37,7 @@ from baton.worker.serving.encoder_client import EncoderClient
 from baton.worker.serving.handlers import HANDLERS
 from baton.worker.serving.images import media_rules
 from baton.worker.serving.migration_table import MigrationTable
+from baton.worker.serving.prompt_describer import PromptDescriber
 from baton.worker.serving.request_manager import RequestManager
 from baton.worker.watchdog import Watchdog, watch_engine
 
@@ -161,7 +162,8 @@ class Worker:
         self._metrics = metrics
         self._publish_role(worker.role)
         requests = await self._request_manager(client)
-        handlers = {role: kind(requests, metrics) for role, kind in HANDLERS.items()}
+        prompts = PromptDescriber(self._model_files)
+        handlers = {role: kind(requests, metrics, prompts) for role, kind in HANDLERS.items()}
         self._endpoints = RoleEndpoints(
             runtime, client, settings, self._model_files, handlers, self._listing, self._tasks
         )

@@ -111,7 +111,7 @@ async def test_an_answer_that_is_whole_at_prefill_keeps_every_choice():
 
 
 @pytest.mark.parametrize(
-    "fault", [{"output_options": {"prompt_logprobs": 1}}, {"stop_conditions": {"max_tokens": 99}}]
+    "fault", [{"output_options": {"prompt_logprobs": 2}}, {"stop_conditions": {"max_tokens": 99}}]
 )
 async def test_a_refused_decode_releases_its_ticket(fault):
     bench = Bench("decode")

@@ -7,6 +7,7 @@ from typing import Any, get_args, get_type_hints
 import msgspec
 
 from baton.contract import Guide, Request, Sampling, Stopping
+from baton.runtime.prompt_data import PROMPT_LOGPROBS
 
 DynamoRequest = Mapping[str, Any]
 
@@ -31,6 +32,10 @@ _EXTRA_OPTIONS = {
 _STOP_LISTS = ("stop_token_ids", "stop_token_ids_visible", "stop_token_ids_hidden")
 _GUIDE_KINDS = get_args(get_type_hints(Guide)["kind"])
 _PRIORITY_SCALE = 100  # the hint that lies halfway between the default and the highest priority
+_ECHO_NEEDS_GATEWAY = (
+    "echo works only through Baton's gateway. A worker cannot tell it from prompt_logprobs: 1, so "
+    'to ask for that without the gateway, add "nvext": {"extra_fields": ["prompt_logprobs"]}'
+)
 
 
 class RefusedError(Exception):
@@ -49,6 +54,8 @@ def to_request(body: DynamoRequest, request_id: str, defaults: Sampling) -> Requ
     """The unsplit form of the request. Each role then sets its own phase."""
     if unsupported := list(_unsupported(body)):
         raise RefusedError(f"this server does not support {', '.join(unsupported)}")
+    if _may_be_echo(body):
+        raise RefusedError(_ECHO_NEEDS_GATEWAY)
     router_hints = _section(body, "routing")
     try:
         return Request(
@@ -71,6 +78,18 @@ def image_urls(body: DynamoRequest) -> list[str]:
     if not all(isinstance(url, str) for url in urls):
         raise RefusedError("this server takes an image only by its URL")
     return urls
+
+
+def has_annotation(body: DynamoRequest, name: str) -> bool:
+    return name in (body.get("annotations") or ())
+
+
+def _may_be_echo(body: DynamoRequest) -> bool:
+    """The frontend turns `echo` into this option, and would then answer without the prompt."""
+    if _section(body, "output_options").get("prompt_logprobs") != 1:
+        return False
+    fields = _section(_section(body, "extra_args"), "nvext").get("extra_fields") or ()
+    return "prompt_logprobs" not in fields and not has_annotation(body, PROMPT_LOGPROBS)
 
 
 def _unsupported(body: DynamoRequest) -> Iterator[str]:

@@ -35,29 +35,39 @@ from baton.contract import (
     ticket_to_text,
 )
 from baton.media.loader import image_of
+from baton.runtime.prompt_data import ECHO
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.worker import Role
 from baton.worker.metrics.prometheus import WorkerMetrics
 from baton.worker.serving.dynamo_output import DynamoOutput, OutputBuilder
-from baton.worker.serving.dynamo_request import HEALTH_CHECK, DynamoRequest, image_urls
+from baton.worker.serving.dynamo_request import (
+    HEALTH_CHECK,
+    DynamoRequest,
+    has_annotation,
+    image_urls,
+)
 from baton.worker.serving.encoder_client import KEEP_ALIVE_SECONDS
 from baton.worker.serving.images import forwarded_urls, hash_images
 from baton.worker.serving.migration_table import OriginalPrompt
+from baton.worker.serving.prompt_describer import PromptDescriber
 from baton.worker.serving.request_manager import RequestManager, engine_request_id
 
 logger = logging.getLogger(__name__)
 
 
 class Handler(ABC):
-    def __init__(self, requests: RequestManager, metrics: WorkerMetrics) -> None:
+    def __init__(
+        self, requests: RequestManager, metrics: WorkerMetrics, prompts: PromptDescriber
+    ) -> None:
         self.last_arrival = 0.0  # on the monotonic clock
         self.num_starting = 0  # requests that do not stream yet; on prefill, all open ones
         self._requests = requests
         self._metrics = metrics
+        self._prompts = prompts
 
     async def generate(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         """Dynamo calls this for each request. It passes `context` only to an argument so named."""
-        if ROUTE_CHECK in (body.get("annotations") or ()):  # it only tests the router
+        if has_annotation(body, ROUTE_CHECK):  # it only tests the router
             yield self._route_check_output()
             return
         try:
@@ -94,12 +104,16 @@ class Handler(ABC):
         return {"token_ids": [], "finish_reason": "stop"}
 
     async def _stream(
-        self, request: Request, original: OriginalPrompt | None, context: Context
+        self,
+        request: Request,
+        original: OriginalPrompt | None,
+        body: DynamoRequest,
+        context: Context,
     ) -> AsyncIterator[DynamoOutput]:
         """Submit the request to the engine, and convert its frames as they come."""
         if request.ticket is None:
             request = await self._requests.fetch_embeddings(request, context)
-        builder = None
+        builder, echo = None, has_annotation(body, ECHO)
         with self._requests.submit(request, context) as stream:
             async for frame in stream:
                 if isinstance(frame, Tokens):
@@ -107,7 +121,8 @@ class Handler(ABC):
                         original = self._requests.record_prompt(
                             request, context, original, frame.cached_tokens
                         )
-                        builder = OutputBuilder(request, original, frame.added_tokens)
+                        data = await self._prompts.describe(request, frame.prompt_logprobs, echo)
+                        builder = OutputBuilder(request, original, frame.added_tokens, data)
                     yield builder.build(frame.choice, frame)
                 elif frame.reason in ("cancelled", "error") and not context.is_stopped():
                     raise _dynamo_error(request, frame.failure)
@@ -117,7 +132,7 @@ class Handler(ABC):
 class AggregatedHandler(Handler):
     async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         request, original = await self._requests.admit(body, context)
-        return self._stream(request, original, context)
+        return self._stream(request, original, body, context)
 
 
 class PrefillHandler(Handler):
@@ -151,7 +166,9 @@ class PrefillHandler(Handler):
             )
         # The answer is already whole. The frontend reads only one output here, so decode relays it.
         original = original or OriginalPrompt.of(request, response.cached_tokens)
-        builder = OutputBuilder(request, original, response.added_tokens)
+        logprobs = response.choices[0].prompt_logprobs
+        data = await self._prompts.describe(request, logprobs, has_annotation(body, ECHO))
+        builder = OutputBuilder(request, original, response.added_tokens, data)
         return _prefill_output(
             answer=[builder.build(choice.index, choice) for choice in response.choices]
         )
@@ -160,8 +177,10 @@ class PrefillHandler(Handler):
 class DecodeHandler(Handler):
     """Continues from prefill's ticket, and computes the prompt itself when there is none."""
 
-    def __init__(self, requests: RequestManager, metrics: WorkerMetrics) -> None:
-        super().__init__(requests, metrics)
+    def __init__(
+        self, requests: RequestManager, metrics: WorkerMetrics, prompts: PromptDescriber
+    ) -> None:
+        super().__init__(requests, metrics, prompts)
         self._causes = CauseLog(logger, "Computing prompts here, as %s")
 
     async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
@@ -170,7 +189,7 @@ class DecodeHandler(Handler):
             return _as_stream(params["answer"])
         if params is None or (ticket := self._read_ticket(params)) is None:
             request, original = await self._requests.admit(body, context)
-            return self._stream(request, original, context)
+            return self._stream(request, original, body, context)
         try:
             from_prefill = OriginalPrompt(*params["origin"]) if "origin" in params else None
             forwarded = params.get("image_urls", ())
@@ -179,10 +198,11 @@ class DecodeHandler(Handler):
             self._requests.client.release(ticket)
             raise
         if from_prefill is None or from_prefill.images_hash == hash_images(request.images):
-            return self._stream(replace(request, phase="decode", ticket=ticket), original, context)
+            request = replace(request, phase="decode", ticket=ticket)
+            return self._stream(request, original, body, context)
         self._requests.client.release(ticket)
         self._count_recompute("an image's URL had other content for the prefill worker")
-        return self._stream(request, original, context)
+        return self._stream(request, original, body, context)
 
     def _read_ticket(self, params: object) -> Ticket | None:
         try:
