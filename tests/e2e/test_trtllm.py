@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.support.forward_passes import check_one_split_request
+from tests.support.gateways import running_gateway
 from tests.support.graphs import LETTERS, running_graph, split, unsplit
 from tests.support.processes import wait_until, wait_until_gone
 from tests.support.trtllm import CURRENT, EVERY_RELEASE, LEGACY, REAL, REAL_MODEL, fake_environment
@@ -88,7 +89,7 @@ def test_prompt_logprobs_are_those_with_which_the_tokens_were_generated(graph):
     unmasked = graph.complete(prompt, max_tokens=1, logprobs=1, extra_body=fields)
     likeliest = positions[len(prompt) - 1][str(unmasked.nvext["completion_token_ids"][0])]
     expected = unmasked.choices[0].logprobs.token_logprobs[0]
-    assert likeliest == {"logprob": pytest.approx(expected, abs=1e-5), "rank": 1}
+    assert (likeliest["logprob"], likeliest["rank"]) == (pytest.approx(expected, abs=1e-5), 1)
 
 
 def test_a_chat_that_ends_at_a_stop_string_keeps_its_prompt_logprobs(graph):
@@ -99,11 +100,14 @@ def test_a_chat_that_ends_at_a_stop_string_keeps_its_prompt_logprobs(graph):
     assert len(stopped.prompt_logprobs) == stopped.usage.prompt_tokens
 
 
-def test_the_frontend_does_not_echo_a_prompt_as_the_docs_warn(graph):
-    plain, echoed = [
-        graph.complete("hi", echo=echo, extra_body=LETTERS, max_tokens=4) for echo in (False, True)
-    ]
-    assert echoed.choices[0].text == plain.choices[0].text
+def test_echo_is_refused_without_a_gateway_and_works_through_one(graph, tmp_path):
+    with pytest.raises(openai.BadRequestError, match="gateway"):
+        graph.complete("hi", echo=True, max_tokens=4)
+    body = {"model": graph.model, "prompt": PROMPT, "echo": True, "logprobs": 1, "max_tokens": 0}
+    with running_gateway(tmp_path, [graph.url]) as gateway:
+        (choice,) = gateway.post("/v1/completions", body).json()["choices"]
+    first, *values = choice["logprobs"]["token_logprobs"]
+    assert first is None and len(values) == len(PROMPT) - 1 and max(values) <= 0
 
 
 def test_the_stop_reason_is_the_clients_token_and_not_the_end_of_text(graph):

@@ -175,9 +175,13 @@ class FrontendClient:
 
 
 async def whole_events(content: aiohttp.StreamReader) -> AsyncIterator[list[bytes]]:
-    rest = b""
+    pieces: list[bytes] = []
     async for data in content.iter_any():
-        events, rest = split_events(rest + data)
+        pieces.append(data)
+        if b"\n" not in data:  # an event may have megabytes, which must not be searched each time
+            continue
+        events, rest = split_events(b"".join(pieces))
+        pieces = [rest]
         if events := [event for event in events if event != _KEEP_ALIVE]:
             yield events
 

@@ -5,6 +5,8 @@ from multidict import CIMultiDictProxy
 
 from baton.gateways.bodies import Stream, read_body
 from baton.gateways.frontend_client import FrontendClient, Headers
+from baton.gateways.prompts.replies import stream_reply, whole_reply
+from baton.gateways.prompts.requests import prompt_request
 from baton.gateways.refusal import RefusalError
 from baton.gateways.request_filter import PINNING_HEADERS, is_under_v1, unpinned
 from baton.gateways.settings import GatewaySettings
@@ -40,11 +42,20 @@ class Proxy:
             raise web.HTTPNotFound
         body = await read_body(request, self._limit)
         body = body if self._may_pin else unpinned(body)
+        if asked := prompt_request(request.rel_url.raw_path, body):
+            body = asked.body
         headers = _without(request.headers, self._dropped)
         response = Stream()
         try:
             async with self._frontends.request(request.method, target, body, headers) as reply:
-                await _relay(reply, request, response)
+                response.set_status(reply.status)
+                response.headers.extend(_without(reply.headers, _HOP_BY_HOP))
+                if asked is None or not asked.needs_mending or reply.status != 200:
+                    await _relay(reply, request, response)
+                elif asked.stream:
+                    await stream_reply(asked, reply, request, response)
+                else:
+                    return await whole_reply(asked, reply)
         except RefusalError:
             if not response.prepared:
                 raise
@@ -54,8 +65,6 @@ class Proxy:
 
 
 async def _relay(reply: ClientResponse, request: web.Request, response: web.StreamResponse) -> None:
-    response.set_status(reply.status)
-    response.headers.extend(_without(reply.headers, _HOP_BY_HOP))
     await response.prepare(request)
     while piece := await reply.content.readany():
         await response.write(piece)

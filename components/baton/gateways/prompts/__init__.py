@@ -1,0 +1,1 @@
+"""`echo` and `prompt_logprobs`, which the frontend leaves out of most of its answers."""
