@@ -25,7 +25,7 @@ class ChunkMender:
 
     def mend(self, chunk: Chunk) -> Chunk:
         nvext = chunk.pop("nvext", None) or {}
-        data = nvext.get("engine_data") or {}
+        data: PromptData = nvext.get("engine_data") or PromptData()
         if not self._asked.wants_engine_data:
             nvext.pop("engine_data", None)
         if not self._asked.generates:

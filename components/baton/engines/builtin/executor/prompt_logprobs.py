@@ -60,7 +60,7 @@ def score_prompts(
     table = upload([token_indices, token_ids], np.int64, device)
     pieces = [
         _score(lm_head(hidden_states[indices]), targets, num_top)
-        for indices, targets in table.split(MAX_SCORED_ROWS, dim=1)
+        for indices, targets in torch.split(table, MAX_SCORED_ROWS, dim=1)
     ]
     return PendingScores(Download(device, *map(torch.cat, zip(*pieces, strict=True))), rows)
 
