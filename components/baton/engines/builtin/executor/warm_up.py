@@ -18,6 +18,7 @@ _PROCESSED = Sampling(
 )
 _BAD_WORDS = Sampling(banned_sequences=((0,),))
 _SCORED = Sampling(temperature=0, prompt_logprobs=MAX_LOGPROBS)
+_CPU_PREFILL_TOKENS = 17  # more than any processor's vector holds
 
 
 def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_tokens: int) -> None:
@@ -39,7 +40,8 @@ def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_toke
         runner.execute(step, sequences).wait()
 
     if model.device.type == "cpu":
-        run([min(2, max_len)], _PROCESSED)
+        # A decode and a prefill each take an attention kernel of their own.
+        run([1, min(_CPU_PREFILL_TOKENS, max_len)], _PROCESSED)
         return
 
     def run_prompts(num_tokens: int, sampling: Sampling = _GREEDY) -> None:

@@ -20,7 +20,8 @@ def limits(device: torch.device) -> Limits:
     if device.type != "cuda":  # Triton's interpreter, which takes the tilings of an H100
         return Limits(132, 227 * 1024, False)
     gpu = torch.cuda.get_device_properties(device)
-    return Limits(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Limits(gpu.multi_processor_count, shared_bytes, gpu.major >= 9)
 
 
 @functools.cache
