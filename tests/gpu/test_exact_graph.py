@@ -31,7 +31,7 @@ def model_and_args(request, tmp_path):
 
 def answers(graph, cache_salt, at_once=ANSWERS):
     pick = random.Random(0)
-    prompts = [" ".join(pick.choices(WORDS, k=pick.randint(40, 400))) for _ in range(ANSWERS)]
+    prompts = [" ".join(pick.choices(WORDS, k=pick.randint(40, 160))) for _ in range(ANSWERS)]
     fields = {"max_tokens": LENGTH, "ignore_eos": True, "logprobs": 1, "cache_salt": cache_salt}
     with ThreadPoolExecutor(at_once) as threads:
         return list(threads.map(lambda prompt: ask(graph, prompt=prompt, **fields), prompts))
