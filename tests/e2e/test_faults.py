@@ -11,9 +11,10 @@ import openai
 import pytest
 
 from tests.support.graphs import LETTERS, UNROUTED, group, running_graph, split, unsplit
-from tests.support.processes import wait_until
+from tests.support.processes import ROOT, wait_until
 from tests.support.replies import ask
 from tests.support.slow_tokens import SLOW
+from tests.support.tiny_models import EOS_TOKEN_ID
 
 STORY = {"prompt": "x" * 70, "max_tokens": 60, "stream": True, "logprobs": 1, **LETTERS}
 PENALIZED = STORY | {"temperature": 1, "seed": 1, "frequency_penalty": 2, "presence_penalty": 2}
@@ -22,7 +23,8 @@ PENALIZED = STORY | {"temperature": 1, "seed": 1, "frequency_penalty": 2, "prese
 @pytest.fixture(scope="module")
 def started(tmp_path_factory, tiny_model):
     workers = split(SLOW, restart="always") | {"decode": group("decode", SLOW, replicas=2)}
-    with running_graph(tmp_path_factory.mktemp("faults"), tiny_model, workers) as graph:
+    env = {"PYTHONPATH": f"{ROOT}:{ROOT}/tests/support/late_death"}
+    with running_graph(tmp_path_factory.mktemp("faults"), tiny_model, workers, env=env) as graph:
         yield graph
 
 
@@ -72,6 +74,27 @@ def test_a_migrated_stream_ends_with_the_logprobs_of_the_clients_prompt(graph):
     expected = prompt_logprobs(lambda: None)
     strike = at_chunk(5, lambda: kill(graph, busy_worker(graph, "decode-0", "decode-1")))
     assert len(expected) == 69 and prompt_logprobs(strike) == pytest.approx(expected, abs=1e-4)
+
+
+ENDINGS = {
+    "length": {},
+    "first token": {"allowed_token_ids": [EOS_TOKEN_ID]},
+    "end token": {
+        "min_tokens": 2,
+        "allowed_token_ids": [EOS_TOKEN_ID, 70],
+        "logit_bias": {EOS_TOKEN_ID: 100},
+    },
+    "full context": {"prompt": "x" * 2044},
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_worker_that_is_lost_after_the_last_token_changes_nothing(graph, ending):
+    fields, retry = STORY | {"max_tokens": 4} | ENDINGS[ending], "migration retry scheduled"
+    retries = graph.output.count(retry)
+    assert ask(graph, **fields, seed=4242) == ask(graph, **fields)
+    wait_until(lambda: graph.output.count(retry) > retries, "the log of the retry")
+    graph.wait_until_idle()
 
 
 def test_what_cannot_migrate_ends_in_an_error(graph):

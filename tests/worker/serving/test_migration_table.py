@@ -19,6 +19,13 @@ def test_another_request_or_prompt_finds_nothing(tmp_path):
     assert migrations.get("a", PROMPT) is None
 
 
+def test_a_finished_request_is_found_only_by_what_its_retry_could_be(tmp_path):
+    migrations = MigrationTable(tmp_path / "origins")
+    migrations.put("a", PROMPT, OriginalPrompt(100, 64), final_length=102)
+    found = [migrations.get("a", PROMPT + [7] * count) for count in range(4)]
+    assert found == [None, (100, 64, 0), (100, 64, 0), None]
+
+
 def test_a_full_disk_costs_one_warning_and_no_request(caplog):
     migrations = MigrationTable("/dev/full")
     for request_id in "ab":

@@ -50,7 +50,12 @@ from baton.worker.serving.encoder_client import KEEP_ALIVE_SECONDS
 from baton.worker.serving.images import forwarded_urls, hash_images
 from baton.worker.serving.migration_table import OriginalPrompt
 from baton.worker.serving.prompt_describer import PromptDescriber
-from baton.worker.serving.request_manager import RequestManager, engine_request_id
+from baton.worker.serving.request_manager import (
+    AlreadyAnsweredError,
+    RequestManager,
+    engine_request_id,
+    refuse_if_answered,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +80,10 @@ class Handler(ABC):
                 # As in vLLM, `stop_reason` stays empty when the model's only EOS token ended it.
                 if "stop_reason" in output and [output["stop_reason"]] == body.get("eos_token_ids"):
                     del output["stop_reason"]
+                yield output
+        except AlreadyAnsweredError:
+            self._requests.forget_prompt(context)
+            for output in self._empty_answer():
                 yield output
         except (InvalidArgument, HttpError):  # these are not migrated
             self._requests.forget_prompt(context)
@@ -103,6 +112,9 @@ class Handler(ABC):
     def _route_check_output(self) -> DynamoOutput:
         return {"token_ids": [], "finish_reason": "stop"}
 
+    def _empty_answer(self) -> list[DynamoOutput]:
+        return []
+
     async def _stream(
         self,
         request: Request,
@@ -113,7 +125,7 @@ class Handler(ABC):
         """Submit the request to the engine, and convert its frames as they come."""
         if request.ticket is None:
             request = await self._requests.fetch_embeddings(request, context)
-        builder, echo = None, has_annotation(body, ECHO)
+        builder, echo, num_tokens = None, has_annotation(body, ECHO), 0
         with self._requests.submit(request, context) as stream:
             async for frame in stream:
                 if isinstance(frame, Tokens):
@@ -123,10 +135,12 @@ class Handler(ABC):
                         )
                         data = await self._prompts.describe(request, frame.prompt_logprobs, echo)
                         builder = OutputBuilder(request, original, frame.added_tokens, data)
+                    num_tokens += len(frame.token_ids)
                     yield builder.build(frame.choice, frame)
                 elif frame.reason in ("cancelled", "error") and not context.is_stopped():
                     raise _dynamo_error(request, frame.failure)
-        self._requests.forget_prompt(context)
+        if original is not None:
+            self._requests.record_answer(request, context, original, num_tokens)
 
 
 class AggregatedHandler(Handler):
@@ -140,6 +154,9 @@ class PrefillHandler(Handler):
 
     def _route_check_output(self) -> DynamoOutput:
         return _prefill_output()
+
+    def _empty_answer(self) -> list[DynamoOutput]:
+        return [_prefill_output(answer=[])]
 
     async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         return _as_stream([await self._prefill(body, context)])
@@ -166,6 +183,7 @@ class PrefillHandler(Handler):
             )
         # The answer is already whole. The frontend reads only one output here, so decode relays it.
         original = original or OriginalPrompt.of(request, response.cached_tokens)
+        self._requests.record_answer(request, context, original, num_tokens=1)
         logprobs = response.choices[0].prompt_logprobs
         data = await self._prompts.describe(request, logprobs, has_annotation(body, ECHO))
         builder = OutputBuilder(request, original, response.added_tokens, data)
@@ -186,6 +204,7 @@ class DecodeHandler(Handler):
     async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         params = (body.get("prefill_result") or {}).get("disaggregated_params")
         if isinstance(params, dict) and "answer" in params:  # the answer ended on prefill
+            refuse_if_answered(body)
             return _as_stream(params["answer"])
         if params is None or (ticket := self._read_ticket(params)) is None:
             request, original = await self._requests.admit(body, context)

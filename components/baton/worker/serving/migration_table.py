@@ -19,9 +19,10 @@ from baton.worker.serving.images import hash_images
 
 logger = logging.getLogger(__name__)
 
-_RECORD = struct.Struct("<8sIIQ")  # a checksum, and an `OriginalPrompt`
-_SLOTS = 2**20
-_FILE_BYTES = _SLOTS * _RECORD.size
+_RECORD = struct.Struct("<8sIIQI")  # a checksum, an `OriginalPrompt`, and the final length
+_UNFINISHED = 2**32 - 1
+_FILE_BYTES = 24 * 2**20
+_SLOTS = _FILE_BYTES // _RECORD.size
 _FREE_SPACE_FACTOR = 10  # on a disk with less than this many times the size, the file stays sparse
 _CHECKED_TOKENS = 32
 
@@ -53,8 +54,20 @@ class MigrationTable:
             if shutil.disk_usage(path).free >= _FREE_SPACE_FACTOR * _FILE_BYTES:
                 os.posix_fallocate(self._descriptor, 0, _FILE_BYTES)
 
-    def put(self, request_id: str, prompt: Sequence[int], original: OriginalPrompt) -> None:
-        self._write(request_id, _RECORD.pack(_checksum(request_id, prompt, original), *original))
+    def put(
+        self,
+        request_id: str,
+        prompt: Sequence[int],
+        original: OriginalPrompt,
+        final_length: int = _UNFINISHED,
+    ) -> None:
+        """`final_length` counts the prompt and the whole answer, once that has been sent.
+
+        The worker may still die before its last outputs arrive, so such a record stays. It matches
+        only what a retry could be, since a client may use an id again for its next turn.
+        """
+        checksum = _checksum(request_id, prompt, original, final_length)
+        self._write(request_id, _RECORD.pack(checksum, *original, final_length))
 
     def delete(self, request_id: str) -> None:
         """A client can choose its request's id, and may use it again for a longer prompt."""
@@ -62,12 +75,13 @@ class MigrationTable:
 
     def get(self, request_id: str, prompt: Sequence[int]) -> OriginalPrompt | None:
         record = os.pread(self._descriptor, _RECORD.size, _offset(request_id))
-        checksum, *fields = _RECORD.unpack(record.ljust(_RECORD.size, b"\0"))
+        checksum, *fields, final_length = _RECORD.unpack(record.ljust(_RECORD.size, b"\0"))
         original = OriginalPrompt(*fields)
-        known = original.prompt_tokens <= len(prompt) and checksum == _checksum(
-            request_id, prompt, original
-        )
-        return original if known else None
+        shortest = original.prompt_tokens + (final_length != _UNFINISHED)
+        if not shortest <= len(prompt) <= final_length:
+            return None
+        is_intact = checksum == _checksum(request_id, prompt, original, final_length)
+        return original if is_intact else None
 
     def _write(self, request_id: str, record: bytes) -> None:
         try:
@@ -82,9 +96,11 @@ def _offset(request_id: str) -> int:
     return int.from_bytes(_digest(request_id)) % _SLOTS * _RECORD.size
 
 
-def _checksum(request_id: str, prompt: Sequence[int], original: OriginalPrompt) -> bytes:
+def _checksum(
+    request_id: str, prompt: Sequence[int], original: OriginalPrompt, final_length: int
+) -> bytes:
     tail = prompt[max(0, original.prompt_tokens - _CHECKED_TOKENS) : original.prompt_tokens]
-    return _digest(f"{request_id} {tuple(original)} {list(tail)}")
+    return _digest(f"{request_id} {tuple(original)} {final_length} {list(tail)}")
 
 
 def _digest(text: str) -> bytes:

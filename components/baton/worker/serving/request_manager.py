@@ -10,6 +10,7 @@ from dynamo.runtime import Context
 from msgspec.structs import replace
 
 from baton.contract import EngineClient, Image, Request, Sampling, Stream
+from baton.contract.limits import output_limit
 from baton.media.loader import check_images, read_images
 from baton.media.rules import MediaError, MediaRules
 from baton.worker.serving.dynamo_request import DynamoRequest, RefusedError, image_urls, to_request
@@ -23,6 +24,16 @@ _serial_numbers = itertools.count()
 
 def engine_request_id(context: Context) -> str:
     return f"{context.id()}.{next(_serial_numbers)}"
+
+
+class AlreadyAnsweredError(Exception):
+    """The request is a retry of one whose worker was lost after the answer's last token."""
+
+
+def refuse_if_answered(body: DynamoRequest) -> None:
+    """The frontend takes no `max_tokens` of 0 from a client, but counts it down in a retry."""
+    if (body.get("stop_conditions") or {}).get("max_tokens") == 0:
+        raise AlreadyAnsweredError
 
 
 class RequestManager:
@@ -55,6 +66,7 @@ class RequestManager:
         Also return its original prompt, if the request has been at another worker before. A decode
         worker passes what the prefill worker sent as `from_prefill` and `forwarded_urls`.
         """
+        refuse_if_answered(body)
         try:
             request = to_request(body, engine_request_id(context), self._defaults)
             urls = image_urls(body)
@@ -69,6 +81,8 @@ class RequestManager:
             original = self._migrations.get(context.id(), request.prompt) or original
         # Dynamo migrates a request by appending its output so far to the prompt.
         resumed_tokens = 0 if original is None else len(request.prompt) - original.prompt_tokens
+        if resumed_tokens and self._has_ended(request):
+            raise AlreadyAnsweredError
         # A full worker still takes a migrated request, and must not fail its health check.
         if not resumed_tokens and not request.probe:
             self.check_capacity()
@@ -110,6 +124,13 @@ class RequestManager:
         self._migrations.put(context.id(), request.prompt, original)
         return original
 
+    def record_answer(
+        self, request: Request, context: Context, original: OriginalPrompt, num_tokens: int
+    ) -> None:
+        """Store that the answer is whole, with this worker's `num_tokens`."""
+        final_length = len(request.prompt) + num_tokens
+        self._migrations.put(context.id(), request.prompt, original, final_length)
+
     def forget_prompt(self, context: Context) -> None:
         self._migrations.delete(context.id())
 
@@ -137,6 +158,12 @@ class RequestManager:
         finally:
             disconnected.cancel()
             close()
+
+    def _has_ended(self, resumed: Request) -> bool:
+        """Whether the answer so far ends with a stop token, or leaves no room for another token."""
+        endless = replace(resumed, stopping=replace(resumed.stopping, max_tokens=None))
+        is_full = output_limit(endless, self.client.info) == 0
+        return is_full or resumed.prompt[-1] in resumed.stopping.stop_token_ids
 
     async def _load_images(
         self, urls: Sequence[str], original: OriginalPrompt | None
