@@ -17,6 +17,7 @@ from baton.contract import (
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.worker import CHANGEABLE_ROLES
 from baton.worker.health_check import health_check_request
+from baton.worker.serving.migration_table import MigrationTable, OriginalPrompt
 from tests.support.handler_bench import BODY, TICKET, Bench, after_prefill
 from tests.support.scripted_client import INFO
 
@@ -172,6 +173,18 @@ async def test_decode_learns_from_prefill_where_a_migrated_prompt_ended():
         "total_tokens": 4,
         "prompt_tokens_details": {"cached_tokens": 1},
     }
+
+
+@pytest.mark.parametrize("role", CHANGEABLE_ROLES)
+async def test_every_retry_of_a_whole_answer_adds_nothing(role, tmp_path):
+    migrations = MigrationTable(tmp_path / "origins")
+    migrations.put("one", [5, 6, 7], OriginalPrompt(3, 0), final_length=5)
+    bench, retry = Bench(role, migrations), {"token_ids": [5, 6, 7, 8, 2], "eos_token_ids": [2]}
+    for _ in range(2):
+        outputs = await bench.chunks(BODY | retry, Context("one"))
+        relayed = [each["disaggregated_params"] for each in outputs]
+        assert relayed == ([{"answer": []}] if role == "prefill" else [])
+    assert bench.client.commands.empty()
 
 
 async def test_a_full_worker_refuses_only_new_requests_and_releases_their_tickets():

@@ -81,8 +81,7 @@ class Handler(ABC):
                 if "stop_reason" in output and [output["stop_reason"]] == body.get("eos_token_ids"):
                     del output["stop_reason"]
                 yield output
-        except AlreadyAnsweredError:
-            self._requests.forget_prompt(context)
+        except AlreadyAnsweredError:  # the record stays, since Dynamo may retry once more
             for output in self._empty_answer():
                 yield output
         except (InvalidArgument, HttpError):  # these are not migrated

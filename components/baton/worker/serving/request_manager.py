@@ -10,7 +10,6 @@ from dynamo.runtime import Context
 from msgspec.structs import replace
 
 from baton.contract import EngineClient, Image, Request, Sampling, Stream
-from baton.contract.limits import output_limit
 from baton.media.loader import check_images, read_images
 from baton.media.rules import MediaError, MediaRules
 from baton.worker.serving.dynamo_request import DynamoRequest, RefusedError, image_urls, to_request
@@ -160,9 +159,8 @@ class RequestManager:
             close()
 
     def _has_ended(self, resumed: Request) -> bool:
-        """Whether the answer so far ends with a stop token, or leaves no room for another token."""
-        endless = replace(resumed, stopping=replace(resumed.stopping, max_tokens=None))
-        is_full = output_limit(endless, self.client.info) == 0
+        """Whether the answer so far ends with a stop token, or fills the context."""
+        is_full = len(resumed.prompt) == self.client.info.max_seq_len
         return is_full or resumed.prompt[-1] in resumed.stopping.stop_token_ids
 
     async def _load_images(
