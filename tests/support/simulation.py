@@ -82,11 +82,13 @@ class World:
 
 
 class Node:
-    def __init__(self, world, name, num_blocks, max_batch_size, max_num_tokens, overlap):
+    def __init__(
+        self, world, name, num_blocks, max_batch_size, max_num_tokens, overlap, short_step=None
+    ):
         world.nodes[name] = self
         self.memory = [[None] * BLOCK_SIZE for _ in range(num_blocks)]
         self.pool = BlockPool(num_blocks, BLOCK_SIZE)
-        self.scheduler = Scheduler(self.pool, max_batch_size, max_num_tokens)
+        self.scheduler = Scheduler(self.pool, max_batch_size, max_num_tokens, True, short_step)
         self.batches, self.steps = [], []
         self._inbox, self._asleep, self._last_output = Queue(), False, {}
         self.request_ids = {}  # by sequence id

@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.support import exactness
+from baton.engines.builtin.models import loader
+from tests.support import exactness, reference_backend
 from tests.support.engines import BuiltinKit
 from tests.support.scoring import Answers
 
@@ -27,3 +28,11 @@ async def test_when_split(answers):
 
 async def test_after_a_migration(answers):
     assert await answers.migrated() == answers.logprobs
+
+
+async def test_each_check_fails_where_the_order_of_addition_is_free(tiny_model, monkeypatch):
+    monkeypatch.setattr(loader, "backend_for", lambda device, exact: reference_backend)
+    answers = await Answers.generate(BuiltinKit(tiny_model), REQUESTS)
+    assert answers.logprobs not in await answers.crowded(0)
+    assert await answers.split() != answers.logprobs
+    assert await answers.migrated() != answers.logprobs

@@ -7,8 +7,8 @@ from baton.engines.builtin.core import SequenceGroup
 from tests.support.simulation import Node, World
 
 
-def node(num_blocks=64, max_batch_size=8, max_num_tokens=16, overlap=False):
-    return Node(World(0), "only", num_blocks, max_batch_size, max_num_tokens, overlap)
+def node(num_blocks=64, max_batch_size=8, max_num_tokens=16, overlap=False, short_step=None):
+    return Node(World(0), "only", num_blocks, max_batch_size, max_num_tokens, overlap, short_step)
 
 
 def send(engine, name, length, max_tokens, n=1):
@@ -36,6 +36,30 @@ def test_a_long_prompt_is_chunked_around_a_running_stream():
         [("a", 5, 6), ("b", 27, 35)],
         [("a", 6, 7)],
     ]
+
+
+def step_sizes(engine):
+    return [sum(end - start for _, start, end in step) for step in steps_until_idle(engine)]
+
+
+@pytest.mark.parametrize(
+    ("streams", "prompts", "first_sizes"),
+    [
+        (0, [20], [20]),
+        (1, [20], [8, 8, 7]),
+        (5, [20], [16, 14]),  # at least half of a step is left for prompts
+        (1, [50, 50, 50], [24, 16, 16, 16]),
+        (1, [100] * 6, [48, 48]),
+    ],
+)
+def test_steps_are_short_while_streams_run_and_grow_with_the_queue(streams, prompts, first_sizes):
+    engine = node(num_blocks=400, max_batch_size=16, max_num_tokens=48, short_step=8)
+    for name in "vwxyz"[:streams]:
+        send(engine, name, 2, 40)
+    engine.engine.iterate()
+    for name, length in zip("abcdef", prompts, strict=False):
+        send(engine, name, length, 1)
+    assert step_sizes(engine)[: len(first_sizes)] == first_sizes
 
 
 def test_a_waiting_request_takes_the_first_free_seat():

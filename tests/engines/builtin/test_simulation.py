@@ -23,7 +23,7 @@ class Traffic:
         num_blocks = pick.choice([10, 14, 40])
         for name in ("prefill", "decode"):
             limits = pick.choice([1, 3, 8]), pick.choice([5, 16, 64])
-            Node(self.world, name, num_blocks, *limits, overlap=pick.random() < 0.6)
+            Node(self.world, name, num_blocks, *limits, pick.random() < 0.6, (None, 4)[seed % 2])
         self.stems = [pick.choices(range(VOCAB_SIZE), k=24) for _ in range(3)]
         self.requests, self.place, self.aborted = {}, {}, set()
         self.tokens = defaultdict(lambda: defaultdict(list))

@@ -52,9 +52,10 @@ class _EngineBench:
     async def _measure_engine(self) -> None:
         arguments = self._arguments
         os.environ["OMP_NUM_THREADS"] = str(self.report.threads)
-        limits = {"max_batch_size": largest_batch(arguments), "handoff": False}
-        spec = EngineSpec(_FACTORY, msgspec.structs.asdict(self._model_options) | limits)
-        client = await ChildProcessClient.start(spec)
+        # Each step is to have the size that it is measured for.
+        limits = {"max_batch_size": largest_batch(arguments), "short_steps": False}
+        options = msgspec.structs.asdict(self._model_options) | limits | {"handoff": False}
+        client = await ChildProcessClient.start(EngineSpec(_FACTORY, options))
         try:
             info = self.report.engine = client.info
             fill_defaults(arguments, "cuda" if info.device.startswith("cuda") else "cpu")

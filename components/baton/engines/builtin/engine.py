@@ -36,6 +36,7 @@ from baton.engines.builtin.guides.guide_process import GuideProcesses
 from baton.engines.builtin.guides.manager import MasksOverdue, MasksReady, StructuredOutputManager
 from baton.engines.builtin.handoff import Handoff, Transport
 from baton.engines.builtin.input_processor import InputProcessor, NewRequest
+from baton.engines.builtin.launch_timer import LaunchTimer
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder, ProcessorsBuilt
 from baton.engines.builtin.stats import EngineStats, step_load
 from baton.engines.builtin.vision.results import Embedded, ImagesChanged
@@ -94,6 +95,8 @@ class BuiltinEngine:
         self._emit = emit
         self._overlap = overlap
         self._in_flight: _LaunchedStep | None = None
+        self._launch_timer = LaunchTimer()
+        self._launch_deadline = 0.0
         self._groups: dict[str, SequenceGroup] = {}
         self._health_checks: set[SequenceGroup] = set()
         self._frames: list[Frame] = []
@@ -119,6 +122,7 @@ class BuiltinEngine:
             while not self._stopping:
                 if not self.iterate() and not self._stopping:
                     self._handle(self._wait_for_item())
+                self._wait_for_arrivals()
         finally:
             self._processor_builder.close()
             if self._guides is not None:
@@ -148,6 +152,7 @@ class BuiltinEngine:
         self._wait_for_masks()
         while not self._inbox.empty():
             self._handle(self._inbox.get())
+        scheduled_at = time.monotonic()
         step = self._scheduler.schedule()
         for group in self._scheduler.admitted:
             self._stats.record_admitted(group)
@@ -159,6 +164,7 @@ class BuiltinEngine:
         to_process = None if step is None else self._launch(step)
         if self._overlap:  # process the previous step's output while this one runs
             to_process, self._in_flight = self._in_flight, to_process
+            self._launch_timer.record_launch(time.monotonic() - scheduled_at)
         if to_process is not None:
             self._process_output(to_process)
         self._report()
@@ -180,6 +186,14 @@ class BuiltinEngine:
         item = self._inbox.get()
         self._idle = False
         return item
+
+    def _wait_for_arrivals(self) -> None:
+        """While a step runs and no prompt waits, keep the next step open for a new request."""
+        with contextlib.suppress(Empty):
+            while not self._scheduler.waiting and not self._stopping:
+                if (seconds := self._launch_deadline - time.monotonic()) <= 0:
+                    return
+                self._handle(self._inbox.get(timeout=seconds))
 
     def _wait_for_masks(self) -> None:
         with contextlib.suppress(Empty):
@@ -287,7 +301,11 @@ class BuiltinEngine:
 
     def _process_output(self, launched: _LaunchedStep) -> None:
         output = launched.output.wait()
-        self._stats.record_step(launched.load, launched.launched_at)
+        seconds = self._stats.record_step(launched.load, launched.launched_at)
+        if self._in_flight is not None:  # it begins now
+            self._launch_timer.record_step(launched.load, seconds)
+            delay = self._launch_timer.delay(self._in_flight.load)
+            self._launch_deadline = time.monotonic() + delay
         for group, tokens in self._scheduler.update_from_output(launched.step, output).items():
             has_scores = bool(group.prompt_logprobs) and not group.prompt_counted
             self._on_tokens(group, tokens)

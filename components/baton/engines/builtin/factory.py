@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 # (batch size, token budget). On a CPU a larger budget would stall running streams for seconds.
 _DEFAULT_LIMITS = {"cpu": (64, 512), "cuda": (256, 8192)}
+_SHORT_STEP_TOKENS = 512  # about the fewest that keep a GPU's tensor cores busy
 _GUIDES_AHEAD = 16  # guided requests that may get ready beside a full batch
 _NO_NIXL = "NIXL cannot start ({}); check the UCX_* variables"
 
@@ -93,7 +94,7 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
     _log_summary(info, cache.blocks.nbytes)
     return BuiltinEngine(
         info,
-        Scheduler(pool, info.max_batch_size, info.max_num_tokens, options.prefix_caching),
+        _scheduler(pool, info, options, on_gpu),
         ModelRunner(model, cache, graphs),
         LogitsProcessorBuilder(options.model, processor_factories),
         transport,
@@ -102,6 +103,19 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
         overlap=on_gpu if options.overlap is None else options.overlap,
         images=vision.image_inputs(info, inbox.put, has_nixl=problem is None) if vision else None,
         guides=guides,
+    )
+
+
+def _scheduler(
+    pool: BlockPool, info: EngineInfo, options: BuiltinOptions, on_gpu: bool
+) -> Scheduler:
+    is_short = options.short_steps and on_gpu and options.max_num_tokens is None
+    return Scheduler(
+        pool,
+        info.max_batch_size,
+        info.max_num_tokens,
+        options.prefix_caching,
+        _SHORT_STEP_TOKENS if is_short else None,
     )
 
 

@@ -22,6 +22,7 @@ class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     gpu_memory_share: float = 1.0  # of the whole card, weights included
     max_batch_size: int | None = None  # None picks by device
     max_num_tokens: int | None = None  # None picks by device
+    short_steps: bool = True  # beside streams, on a GPU, unless `max_num_tokens` is given
     max_seq_len: int | None = None  # None is the model's context
     prefix_caching: bool = True
     cuda_graphs: bool = True

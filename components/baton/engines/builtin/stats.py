@@ -45,12 +45,15 @@ class EngineStats:
     def record_ended(self, group: SequenceGroup) -> None:
         self._queued_since.pop(group, None)
 
-    def record_step(self, load: StepLoad, launched_at: float) -> None:
+    def record_step(self, load: StepLoad, launched_at: float) -> float:
+        """Return the seconds that the step took, which has just ended."""
         # A step that was launched ahead began when the one before it ended.
         began = max(launched_at, self._last_step_end)
         self._last_step_end = time.monotonic()
+        seconds = self._last_step_end - began
         if batch_size := load.prefill_requests + load.decode_requests:
-            self._steps.append(StepReport(self._last_step_end - began, batch_size, load))
+            self._steps.append(StepReport(seconds, batch_size, load))
+        return seconds
 
     def take_timings(self) -> tuple[tuple[StepReport, ...], tuple[float, ...]]:
         """The steps and the queue times since the last call."""

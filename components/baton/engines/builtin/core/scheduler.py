@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import MutableSequence
 from functools import partial
 
+from baton.arithmetic import ceil_div
 from baton.engines.builtin.core.block_pool import BlockPool
 from baton.engines.builtin.core.kv_source import KVSource
 from baton.engines.builtin.core.sequence import Sequence, SequenceGroup, SequenceStatus
@@ -16,13 +17,21 @@ from baton.engines.builtin.core.step import (
 
 NewTokens = dict[SequenceGroup, dict[Sequence, list[SampledToken]]]
 
+_BACKLOG_STEPS = 8  # a step beside streams takes at least this part of the tokens that wait
+
 
 class Scheduler:
     """First come, first served, and the youngest is preempted. It may schedule one step ahead."""
 
     def __init__(
-        self, pool: BlockPool, max_batch_size: int, max_num_tokens: int, prefix_caching: bool = True
+        self,
+        pool: BlockPool,
+        max_batch_size: int,
+        max_num_tokens: int,
+        prefix_caching: bool = True,
+        short_step_tokens: int | None = None,
     ) -> None:
+        """With `short_step_tokens`, steps are that small while streams run and few prompts wait."""
         self.pool = pool
         self.kv_sources: list[KVSource] = []  # the first that matches a sequence loads it
         self.sequences: dict[int, Sequence] = {}  # by id, until finished and in no step
@@ -35,6 +44,7 @@ class Scheduler:
         self.needing_encoder: list[SequenceGroup] = []
         self._max_batch_size = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens
+        self._short_step_tokens = short_step_tokens
         self._prefix_caching = prefix_caching
         self._steps_in_flight = 0
         self._queues: dict[SequenceStatus, MutableSequence[Sequence]] = {
@@ -129,7 +139,7 @@ class Scheduler:
         ready = self._preempt_until_fit()
         if ready is None:
             return None
-        step, budget = SchedulerOutput(), self._max_num_tokens - num_reserved
+        step, budget = SchedulerOutput(), self._token_budget(ready) - num_reserved
         for sequence in sorted(ready, key=lambda sequence: sequence.num_new_tokens > 1):
             if budget:
                 budget -= self._add_to_step(step, sequence, budget)
@@ -146,6 +156,16 @@ class Scheduler:
         step.sequences.sort(key=lambda scheduled: len(scheduled.token_ids) > 1)
         self._steps_in_flight += 1
         return step
+
+    def _token_budget(self, ready: list[Sequence]) -> int:
+        """Short steps spare streams a pause, and longer ones keep the queue from growing."""
+        short = self._short_step_tokens
+        if short is None or not (num_streams := sum(seq.num_new_tokens == 1 for seq in ready)):
+            return self._max_num_tokens
+        backlog = sum(sequence.num_new_tokens for sequence in ready)
+        backlog += sum(len(sequence.token_ids) for sequence in self.waiting)
+        wanted = max(num_streams * 2, backlog // _BACKLOG_STEPS)
+        return min(ceil_div(wanted, short) * short, self._max_num_tokens)
 
     def _count_seqs(self) -> int:
         """The places taken in the batch. A group's choices that wait for masks count as one."""

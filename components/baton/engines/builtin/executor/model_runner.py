@@ -64,8 +64,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def execute(self, step: SchedulerOutput, sequences: Mapping[int, Sequence]) -> _PendingOutput:
-        hidden_states = self.forward(step, self._image_embeddings(step, sequences))
-        scores = score_prompts(self._model.lm_head, hidden_states, step, sequences)
+        images = self._image_embeddings(step, sequences)
         rows, token_indices, num_tokens = [], [], 0
         for scheduled in step.sequences:
             num_tokens += len(scheduled.token_ids)
@@ -74,27 +73,42 @@ class ModelRunner:
                 for seq_id in (scheduled.seq_id, *scheduled.child_ids):
                     rows.append(SampleRow(sequences[seq_id], scheduled.end - from_end, pending_row))
                     token_indices.append(num_tokens - 1 - from_end)
+        scores = None
+        if any(scheduled.scored_ids for scheduled in step.sequences):
+            all_states = self.forward(step, images)
+            scores = score_prompts(self._model.lm_head, all_states, step, sequences)
+            hidden_states = all_states[upload(token_indices, np.int64, self._device)]
+        else:
+            hidden_states = self.forward(step, images, token_indices or [0])  # kernels need a row
         if not rows:
             nothing = self._last_sampled[:0]
             return _PendingOutput(Download(self._device, nothing, nothing), [], {}, {}, scores)
-        logits = self._model.lm_head(hidden_states[upload(token_indices, np.int64, self._device)])
-        return self._sample(logits, rows, scores)
+        return self._sample(self._model.lm_head(hidden_states), rows, scores)
 
-    def forward(self, step: SchedulerOutput, images: ImageEmbeddings | None = None) -> torch.Tensor:
-        """Write the step's KV cache, and return the hidden state of each of its tokens."""
+    def forward(
+        self,
+        step: SchedulerOutput,
+        images: ImageEmbeddings | None = None,
+        token_indices: list[int] | None = None,
+    ) -> torch.Tensor:
+        """Write the step's KV cache, and return the hidden states of those tokens, or of all."""
         blocks, scheduled, graphs = self._cache.blocks, step.sequences, self._graphs
         for source, target in step.blocks_to_copy:
             blocks[target].copy_(blocks[source])
         builder = BatchBuilder(scheduled, self._cache.spec.block_size, self._model.backend.exact)
         if graphs is not None and images is None and (loaded := graphs.load(builder)):
             self._fill_pending_inputs(loaded, scheduled)
-            return graphs.replay(loaded)
+            states = graphs.replay(loaded)
+            if token_indices is None:
+                return states
+            return states[upload(token_indices, np.int64, self._device)]
         shape = builder.shape
         if self._device.type == "cuda":
             shape = shape._replace(num_tokens=padded_size(shape.num_tokens))
         batch = builder.upload(shape, self._device)
         self._fill_pending_inputs(batch, scheduled)
-        return self._model(batch, self._cache, images)
+        indices = None if token_indices is None else upload(token_indices, np.int64, self._device)
+        return self._model(batch, self._cache, images, indices)
 
     def _fill_pending_inputs(self, batch: Batch, sequences: list[ScheduledSequence]) -> None:
         """Copy the previous step's tokens on the device, so that the host need not wait."""

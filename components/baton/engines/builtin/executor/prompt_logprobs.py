@@ -42,8 +42,8 @@ def score_prompts(
     hidden_states: torch.Tensor,
     step: SchedulerOutput,
     sequences: Mapping[int, Sequence],
-) -> PendingScores | None:
-    """Launch the work for the step's `scored_ids`. None if it has none."""
+) -> PendingScores:
+    """Launch the work for the step's `scored_ids`, of which it has some."""
     rows: list[tuple[int, int, int]] = []
     token_indices: list[int] = []
     offset = 0
@@ -53,8 +53,6 @@ def score_prompts(
             rows += ((scheduled.seq_id, token_id, count) for token_id in scheduled.scored_ids)
             token_indices += range(offset, offset + len(scheduled.scored_ids))
         offset += len(scheduled.token_ids)
-    if not rows:
-        return None
     _, token_ids, counts = zip(*rows, strict=True)
     device, num_top = hidden_states.device, max(counts)
     table = upload([token_indices, token_ids], np.int64, device)

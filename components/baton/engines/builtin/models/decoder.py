@@ -24,13 +24,16 @@ class ImageEmbeddings(NamedTuple):
 
 
 class DecoderLayer(Protocol):
-    def __call__(
-        self, residual: torch.Tensor, update: torch.Tensor | None, context: AttentionContext
-    ) -> torch.Tensor:
-        """Add the last layer's `update` to `residual` in place, and return this layer's update.
+    """Each half adds the last `update` to `residual` in place, and returns its own update.
 
-        The addition is left to the next layer so that it can be fused with that layer's norm.
-        """
+    The addition is left to the next half so that it can be fused with that half's norm.
+    """
+
+    def attend(
+        self, residual: torch.Tensor, update: torch.Tensor | None, context: AttentionContext
+    ) -> torch.Tensor: ...
+
+    def feed_forward(self, residual: torch.Tensor, update: torch.Tensor) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,12 @@ class PreNormLayer:
     post_attention_norm: RMSNorm
     mlp: GatedMLP
 
-    def __call__(
+    def attend(
         self, residual: torch.Tensor, update: torch.Tensor | None, context: AttentionContext
     ) -> torch.Tensor:
-        update = self.self_attention(self.input_norm(residual, update), context)
+        return self.self_attention(self.input_norm(residual, update), context)
+
+    def feed_forward(self, residual: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
         return self.mlp(self.post_attention_norm(residual, update))
 
 
@@ -72,14 +77,25 @@ class Decoder:
         )
 
     def __call__(
-        self, batch: Batch, cache: KVCache, images: ImageEmbeddings | None = None
+        self,
+        batch: Batch,
+        cache: KVCache,
+        images: ImageEmbeddings | None = None,
+        token_indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Write the batch's keys and values to `cache`, and return each token's hidden state."""
+        """Write the batch's keys and values to `cache`, and return hidden states.
+
+        They are those of `token_indices`, or else of every token.
+        """
         context = self.backend.attention_context(cache, batch)
         residual = functional.embedding(batch.token_ids, self.embed_tokens)
         if images is not None:
             residual.index_copy_(0, images.token_indices, images.embeddings)
         update = None
         for layer in self.layers:
-            update = layer(residual, update, context)
+            update = layer.attend(residual, update, context)
+            if layer is self.layers[-1] and token_indices is not None:
+                # The cache is complete, so the other tokens need no more work.
+                residual, update = residual[token_indices], update[token_indices]
+            update = layer.feed_forward(residual, update)
         return self.norm(residual, update)
