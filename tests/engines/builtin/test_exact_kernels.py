@@ -14,7 +14,7 @@ from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.padding import padded_size, padded_sizes
 from baton.engines.builtin.layers.attention import Attention
 from baton.engines.builtin.layers.triton_backend import TritonBackend
-from tests.support.interpreter import no_overflow_checks  # noqa: F401
+from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.paged import scattered_tables, scheduled
 
 ON_GPU = torch.cuda.is_available()

@@ -14,7 +14,7 @@ from baton.engines.builtin.layers.triton_backend import TritonBackend
 from baton.engines.builtin.sampling.noise import add_gumbel_noise, noise_key
 from baton.engines.builtin.sampling.sampler import least_kept_logit
 from tests.support import reference_backend
-from tests.support.interpreter import no_overflow_checks  # noqa: F401
+from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.kernel_cases import attend, attention_case, rounded
 from tests.support.paged import (
     decoder_for,

@@ -4,11 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from baton.arithmetic import next_power_of_2
+from baton.arithmetic import ceil_div, next_power_of_2
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.kernels.launch import launch_options, wait_for_inputs
 from baton.engines.builtin.layers.attention import Attention
+
+_TOKEN_TILE = 8
 
 
 def rotate_and_write_kv(
@@ -22,7 +24,7 @@ def rotate_and_write_kv(
     """`q` is changed in place."""
     group_size = layer.num_heads // layer.num_kv_heads
     norm_weights, eps = layer.qk_norm or (None, 0.0)
-    _rotate_and_write_kv[(q.shape[0], layer.num_kv_heads)](
+    _rotate_and_write_kv[(ceil_div(len(q), _TOKEN_TILE), layer.num_kv_heads)](
         q,
         k,
         v,
@@ -31,7 +33,9 @@ def rotate_and_write_kv(
         batch.positions,
         batch.slot_mapping,
         cache.layers[layer.layer_index],
+        len(q),
         eps,
+        TOKEN_TILE=_TOKEN_TILE,
         Q_STRIDE=q.stride(0),
         K_STRIDE=k.stride(0),
         V_STRIDE=v.stride(0),
@@ -44,7 +48,7 @@ def rotate_and_write_kv(
         GROUP_TILE=next_power_of_2(group_size),
         HALF=layer.head_size // 2,
         HALF_TILE=next_power_of_2(layer.head_size // 2),
-        num_warps=1,
+        num_warps=8,
         **launch_options(q.device),
     )
 
@@ -57,7 +61,7 @@ def _load_rotated(
     NORM_ROW: tl.constexpr,
     eps: float,
     cos_sin: tl.tensor,
-    position: tl.tensor,
+    positions: tl.tensor,
     HALF: tl.constexpr,
     HALF_TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -72,14 +76,14 @@ def _load_rotated(
         first *= scale * tl.load(weight_ptrs, columns < HALF, 0.0).to(tl.float32)
         second *= scale * tl.load(weight_ptrs + HALF, columns < HALF, 0.0).to(tl.float32)
     if cos_sin is not None:
-        cos_ptrs = cos_sin + position * 2 * HALF + columns
+        cos_ptrs = cos_sin + positions * 2 * HALF + columns
         cos = tl.load(cos_ptrs, columns < HALF, 0.0)
         sin = tl.load(cos_ptrs + HALF, columns < HALF, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
     return first, second
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_tokens"])
 def _rotate_and_write_kv(
     q: tl.tensor,
     k: tl.tensor,
@@ -89,7 +93,9 @@ def _rotate_and_write_kv(
     positions: tl.tensor,
     slot_mapping: tl.tensor,
     kv_cache: tl.tensor,
+    num_tokens: tl.tensor,
     eps: float,
+    TOKEN_TILE: tl.constexpr,
     Q_STRIDE: tl.constexpr,
     K_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr,
@@ -104,32 +110,36 @@ def _rotate_and_write_kv(
     HALF_TILE: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
-    """One program for each token and KV head, with the query heads that share it."""
+    """A program takes a few tokens of one KV head, with the query heads that share it."""
     wait_for_inputs(EARLY_LAUNCH)
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    first_token, kv_head = tl.program_id(0).to(tl.int64) * TOKEN_TILE, tl.program_id(1)
     HEAD_SIZE: tl.constexpr = 2 * HALF
-    rows, columns = tl.arange(0, GROUP_TILE)[:, None], tl.arange(0, HALF_TILE)[None, :]
-    mask = columns < HALF
-    q_mask = mask & (rows < GROUP_SIZE)
-    position, slot = tl.load(positions + token), tl.load(slot_mapping + token)
+    columns = tl.arange(0, HALF_TILE)[None, :]
+    tokens = first_token + tl.arange(0, TOKEN_TILE)[:, None]
+    mask = (tokens < num_tokens) & (columns < HALF)
+    k_positions = tl.load(positions + tokens, tokens < num_tokens, 0)
+    slots = tl.load(slot_mapping + tokens, tokens < num_tokens, -1)
+    rows = tl.arange(0, TOKEN_TILE * GROUP_TILE)[:, None]
+    q_tokens, heads = first_token + rows // GROUP_TILE, rows % GROUP_TILE
+    q_mask = (q_tokens < num_tokens) & (heads < GROUP_SIZE) & (columns < HALF)
+    q_positions = tl.load(positions + q_tokens, q_tokens < num_tokens, 0)
 
-    q_ptrs = q + token * Q_STRIDE + (kv_head * GROUP_SIZE + rows) * HEAD_SIZE + columns
-    k_ptrs = k + token * K_STRIDE + kv_head * HEAD_SIZE + columns
-    v_ptrs = v + token * V_STRIDE + kv_head * HEAD_SIZE + columns
+    q_ptrs = q + q_tokens * Q_STRIDE + (kv_head * GROUP_SIZE + heads) * HEAD_SIZE + columns
+    k_ptrs = k + tokens * K_STRIDE + kv_head * HEAD_SIZE + columns
+    v_ptrs = v + tokens * V_STRIDE + kv_head * HEAD_SIZE + columns
     q_first, q_second = _load_rotated(
-        q_ptrs, q_mask, norm_weights, 0, eps, cos_sin, position, HALF, HALF_TILE
+        q_ptrs, q_mask, norm_weights, 0, eps, cos_sin, q_positions, HALF, HALF_TILE
     )
     k_first, k_second = _load_rotated(
-        k_ptrs, mask, norm_weights, 1, eps, cos_sin, position, HALF, HALF_TILE
+        k_ptrs, mask, norm_weights, 1, eps, cos_sin, k_positions, HALF, HALF_TILE
     )
     v_first, v_second = tl.load(v_ptrs, mask, 0.0), tl.load(v_ptrs + HALF, mask, 0.0)
 
     tl.store(q_ptrs, q_first, q_mask)
     tl.store(q_ptrs + HALF, q_second, q_mask)
-    if slot < 0:  # padding
-        return
-    block = kv_cache + (slot // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE
-    key_ptrs = block + kv_head * HEAD_STRIDE + slot % BLOCK_SIZE * POSITION_STRIDE + columns
+    mask = mask & (slots >= 0)  # padding has no slot
+    blocks = kv_cache + (slots // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE
+    key_ptrs = blocks + kv_head * HEAD_STRIDE + slots % BLOCK_SIZE * POSITION_STRIDE + columns
     tl.store(key_ptrs, k_first, mask)
     tl.store(key_ptrs + HALF, k_second, mask)
     tl.store(key_ptrs + VALUE_OFFSET, v_first, mask)
