@@ -1,9 +1,11 @@
 """Each of the CPU's kernels against plain PyTorch, and against itself in other batches."""
 
+import ctypes
 import math
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.nn import functional
 
 from baton.contract import StartError
 from baton.engines.builtin.executor.batch import Batch
+from baton.engines.builtin.kernels.cpu import compiler
 from baton.engines.builtin.kernels.cpu.launch import Kernel
 from baton.engines.builtin.kernels.cpu.target import TARGET
 from baton.engines.builtin.layers import cpu_backend, onednn_linear
@@ -187,3 +190,36 @@ def test_the_kernels_hold_with_the_fewest_instructions():
     env = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+class TestCompiledCode:
+    @pytest.fixture
+    def compiles(self, tmp_path, monkeypatch):
+        """Loads a function that returns its argument, and says whether that took a compile."""
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        spy = mock.Mock(wraps=compiler._compile)
+        monkeypatch.setattr(compiler, "_compile", spy)
+
+        def load(number):
+            spy.reset_mock()
+            owner = compiler.load(f"define i32 @entry() {{ ret i32 {number} }}")
+            assert ctypes.CFUNCTYPE(ctypes.c_int)(owner.get_function_address("entry"))() == number
+            return spy.called
+
+        return load
+
+    def test_it_is_kept_for_each_source_and_processor(self, compiles, monkeypatch):
+        assert [compiles(1), compiles(2), compiles(1)] == [True, True, False]
+        monkeypatch.setattr(compiler, "TARGET", TARGET._replace(cpu="generic"))
+        assert compiles(1)
+
+    @pytest.mark.parametrize("num_bytes", [0, 100])
+    def test_a_file_that_was_cut_short_is_replaced(self, compiles, tmp_path, num_bytes):
+        compiles(1)
+        (path,) = (tmp_path / "baton/kernels").iterdir()
+        os.truncate(path, num_bytes)
+        assert [compiles(1), compiles(1)] == [True, False]
+
+    def test_it_runs_where_nothing_can_be_kept(self, compiles, tmp_path):
+        (tmp_path / "baton").touch()
+        assert [compiles(1), compiles(1)] == [True, True]

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
 
+from baton.engines.builtin.kernels.cpu.compiler import load
 from baton.engines.builtin.kernels.cpu.program import POINTER, Pointer, Program
-from baton.engines.builtin.kernels.cpu.target import TARGET
 from baton.engines.builtin.kernels.cpu.values import INT, Value
 
 Argument = torch.Tensor | int | None
@@ -18,9 +18,6 @@ _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _run_on_threads = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 _run_on_threads.argtypes = (_ENTRY, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 _run_on_threads.restype = None
-
-binding.initialize_native_target()
-binding.initialize_native_asmprinter()
 
 
 class Kernel:
@@ -45,7 +42,8 @@ class Kernel:
                 types.append(argument.dtype)
         key = (*types, *constants.values())
         if key not in self._compiled:
-            self._compiled.setdefault(key, _compile(self._trace(types, constants)))
+            owner = load(self._trace(types, constants))
+            self._compiled.setdefault(key, (_ENTRY(owner.get_function_address("entry")), owner))
         entry, _ = self._compiled[key]
         packed = (ctypes.c_int64 * len(words))(*words)
         if num_programs == 1:
@@ -53,7 +51,7 @@ class Kernel:
         else:
             _run_on_threads(entry, packed, torch.get_num_threads(), 0)
 
-    def _trace(self, types: list[Any], constants: dict[str, Hashable]) -> Any:
+    def _trace(self, types: list[Any], constants: dict[str, Hashable]) -> str:
         """A function that takes programs until none is left, so a slow thread holds up no other."""
         function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [POINTER]), "entry")
         start, take, run, end = (function.append_basic_block() for _ in range(4))
@@ -70,26 +68,10 @@ class Kernel:
         builder.branch(take)
         builder.position_at_end(end)
         builder.ret_void()
-        return function.module
+        return str(function.module)
 
 
 def _argument(word: Value, kind: Any) -> Pointer | Value | None:
     if isinstance(kind, torch.dtype):
         return Pointer(word.builder, word.cast("inttoptr", POINTER).ir, kind)
     return word if kind is int else None
-
-
-def _compile(source: Any) -> tuple[Any, Any]:
-    """The function, and the object that owns its code."""
-    target = binding.Target.from_triple(binding.get_process_triple())
-    machine = target.create_target_machine(TARGET.cpu, jit=True)
-    module = binding.parse_assembly(str(source))
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    options = binding.create_pipeline_tuning_options(speed_level=1)
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
-    owner = binding.create_mcjit_compiler(module, machine)
-    owner.finalize_object()
-    return _ENTRY(owner.get_function_address("entry")), owner
