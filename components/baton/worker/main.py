@@ -1,5 +1,6 @@
 """`python -m worker`."""
 
+import gc
 import logging
 import os
 import sys
@@ -43,7 +44,10 @@ def _run() -> None:
     raise_descriptor_limit()
     relay_logs()
 
+    gc.disable()  # nothing that imports make is garbage, now or in a later collection
     from baton.worker.server import Worker  # imports dynamo
 
+    gc.freeze()
+    gc.enable()
     with tracebacks_only_in_the_log():
         uvloop.run(Worker(worker, Membership(state_dir, worker.role)).run())
