@@ -16,7 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 _LASTING_GRAPHS = {
     *("split_graph", "unsplit_graph", "split_parrot", "unsplit_parrot", "router_graph"),
-    *("runpod_worker", "smol_llm"),
+    *("runpod_worker", "smol_llm", "tiny_graph"),
 }
 
 

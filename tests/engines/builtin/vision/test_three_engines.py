@@ -117,7 +117,8 @@ async def test_unused_embeddings_are_released(kit, encoder, prefill):
 )
 async def test_a_failed_pull_falls_back_to_the_tower(kit, expected, caplog, fault, cause):
     options = {"expired": {"lease_seconds": 0.05}, "mismatched": {"mm_processor_kwargs": UNTILED}}
-    async with running(kit.spec(transfer_timeout_seconds=0.5)) as engine:
+    timeout = 0.5 if fault == "gone" else 10  # a busy host must not turn one cause into another
+    async with running(kit.spec(transfer_timeout_seconds=timeout)) as engine:
         async with running(kit.spec("encode", **options.get(fault, {}))) as encoder:
             asked = await encoded(encoder, kit.request(TEXT, FILES))
             if fault == "expired":
