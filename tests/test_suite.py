@@ -8,6 +8,8 @@ import pytest
 from tests.support.processes import ROOT, run_module
 from tests.support.serving import ANSWERING, SERVING
 
+pytestmark = pytest.mark.slow
+
 SET_UP = (
     "pyproject.toml",
     "tests/conftest.py",

@@ -14,6 +14,7 @@ from tests.support.rendering import write_graph
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.mark.slow
 def test_a_sound_machine_without_a_gpu_passes(tmp_path):
     graph = write_graph(tmp_path, workers=split())
     done = run_module("baton", "doctor", graph, "--port", free_port(), "--json", env=NO_GPU)

@@ -21,6 +21,8 @@ from tests.support.processes import run_module, wait_until
 from tests.support.programs import program
 from tests.support.scripted_frontend import FIRST, LAST, ScriptedFrontend
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def frontend():

@@ -26,6 +26,7 @@ def planned(capsys, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_it_prints_writes_and_draws_every_layout_without_torch(tmp_path):
     flags = f"plan {BASE} {MIXED} --jobs 2 --json plan.json --plot plan.svg".split()
     python = [sys.executable, "-X", "importtime", "-m", "baton"]

@@ -63,6 +63,7 @@ def timings(cluster):
     return [x for t in requests for x in (t.first_at, t.last_at, t.longest_pause or 0)]
 
 
+@pytest.mark.slow
 def test_fast_forwarding_changes_no_requests_times():
     preemptions = moves = 0
     for seed in range(36):
@@ -135,6 +136,7 @@ def test_turns_wait_for_each_other_and_find_their_prefix():
             assert request.cached_tokens >= 600
 
 
+@pytest.mark.slow
 def test_the_balancer_beats_every_fixed_ratio_on_shifting_traffic():
     requests = Shifting(phase=(PROMPT_HEAVY, OUTPUT_HEAVY), ramp_seconds=10).sample(0)
     case = scenario(Workload(tuple(requests)), workers=4)

@@ -14,6 +14,8 @@ from tests.support.processes import environment, run_module, wait_until
 from tests.support.rendering import AWKWARD, SPANNING, as_started, render, write_graph
 from tests.support.trtllm import HAS_REAL
 
+pytestmark = pytest.mark.slow
+
 both_targets = pytest.mark.parametrize("target", ["kubernetes", "dynamo"])
 
 BUILTIN = {"args": {"engine": "builtin"}}

@@ -30,6 +30,8 @@ from tests.support.rendering import (
     write_graph,
 )
 
+pytestmark = pytest.mark.slow
+
 both_targets = pytest.mark.parametrize("target", ["kubernetes", "dynamo"])
 
 SECRET = "hunter2-hunter2"

@@ -58,6 +58,7 @@ def assert_all_counted(output):
     assert len(numbers) + dropped == LINES
 
 
+@pytest.mark.slow
 def test_a_server_does_not_wait_for_its_reader(tmp_path):
     with started(SERVER, tmp_path, LINES) as server:
         wait_until((tmp_path / "done").exists, "the last line")
@@ -87,6 +88,7 @@ def test_a_crash_of_a_containers_first_process_loses_no_line(tmp_path):
     assert server.returncode == 9
 
 
+@pytest.mark.slow
 def test_a_supervisor_keeps_its_ready_line_and_its_error_for_a_slow_reader(tmp_path):
     patient = "import baton.runtime.output as output; output.FLUSH_SECONDS = 60" + SUPERVISOR
     with started(patient, tmp_path, LINES) as supervisor:

@@ -157,6 +157,7 @@ def serve_until_told(pipe):
         pipe.recv()
 
 
+@pytest.mark.slow
 def test_every_pull_from_a_killed_peer_settles(monkeypatch):
     here, there = multiprocessing.Pipe()
     peer = multiprocessing.get_context("spawn").Process(target=serve_until_told, args=(there,))

@@ -46,6 +46,7 @@ def test_it_reports_each_figure(tiny_model, tmp_path, capsys):
     assert len(generation["seconds"]) == len(generation["peer_seconds"]) == 2
 
 
+@pytest.mark.slow
 def test_a_context_that_does_not_fit_is_an_error(tiny_model, capsys):
     assert main(["--model", tiny_model, "--context", "5000", *SMALL]) == 1
     assert "the context holds 2048 tokens" in capsys.readouterr().err

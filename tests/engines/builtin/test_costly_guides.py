@@ -29,6 +29,8 @@ from tests.support.engines import (
     until_idle,
 )
 
+pytestmark = pytest.mark.slow
+
 PROMPT = tuple(range(40, 60))
 LETTERS = Sampling(seed=1, temperature=5, guide=Guide("regex", "[a-z]{12}"))
 
@@ -206,7 +208,6 @@ async def test_more_guided_requests_than_processes_all_finish(engine):
     assert len(server.children()) <= 4 + 16
 
 
-@pytest.mark.slow
 async def test_no_process_outlives_a_killed_engine(tiny_model):
     async with running(BuiltinKit(tiny_model).spec(), ChildProcessClient) as engine:
         await answer(engine, guided())

@@ -9,9 +9,13 @@ from tests.support import exactness, reference_backend
 from tests.support.engines import BuiltinKit
 
 REQUESTS = exactness.draw_requests(0, lengths=(1, 2, 31, 40, 64, 130, 245))
+DTYPES = [
+    "bfloat16",
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("float32", "float16")),
+]
 
 
-@pytest.fixture(scope="module", params=["float32", "bfloat16", "float16"])
+@pytest.fixture(scope="module", params=DTYPES)
 def kit(request, tiny_model):
     return BuiltinKit(tiny_model, dtype=request.param, max_batch_size=16, max_num_tokens=512)
 
@@ -40,6 +44,7 @@ async def test_after_a_migration(kit, expected):
     assert resumed == rest
 
 
+@pytest.mark.slow
 async def test_each_check_fails_where_the_order_of_addition_is_free(tiny_model, monkeypatch):
     monkeypatch.setattr(loader, "backend_for", lambda device, exact: reference_backend)
     kit = BuiltinKit(tiny_model, max_batch_size=16, max_num_tokens=512)

@@ -186,6 +186,7 @@ def test_gumbel_noise_is_the_cpu_noise():
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.slow
 def test_whole_model(tmp_path, family):
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
     folder = save_tiny_model(tmp_path, family, **shape)

@@ -92,6 +92,7 @@ def test_a_familys_defaults_are_those_of_transformers(model_type):
     }
 
 
+@pytest.mark.slow
 def test_an_engine_for_text_starts_without_importing_transformers(tiny_model):
     program = (
         "import sys; from baton.engines.builtin.factory import create; "

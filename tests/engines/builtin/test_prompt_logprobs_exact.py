@@ -9,6 +9,8 @@ from tests.support import exactness, reference_backend
 from tests.support.engines import BuiltinKit
 from tests.support.scoring import Answers
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = exactness.draw_requests(0, lengths=(1, 2, 31, 130, 300))
 
 

@@ -135,6 +135,7 @@ def test_every_answer_is_right_and_every_block_comes_back(fault_rate):
 
 
 @pytest.mark.parametrize("tokens_per_step", [2, 6])
+@pytest.mark.slow
 def test_a_step_may_give_several_tokens_for_a_sequence(tokens_per_step):
     num_steps = Counter()
     for seed in range(15):

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from baton.contract import Guide, assemble
 from tests.support.trtllm import CURRENT
 
+pytestmark = pytest.mark.slow
+
 SHORT_TIMEOUT = "--kv-transfer-timeout-seconds=0.2"
 GUIDED = {"guide": Guide("regex", "[a-f]{3}-[0-9]{20}")}
 BACKEND = "--guided-decoding-backend=llguidance"

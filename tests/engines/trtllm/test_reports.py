@@ -8,6 +8,8 @@ from baton.contract import BlocksRemoved, BlocksStored, StepLoad, assemble
 from baton.engines.trtllm.kv_events import EventTranslator
 from tests.support.trtllm import CURRENT, LEGACY
 
+pytestmark = pytest.mark.slow
+
 
 def stored(adapter):
     return [event for event in adapter.events if isinstance(event, BlocksStored)]

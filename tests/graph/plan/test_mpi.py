@@ -160,6 +160,7 @@ def test_ranks_that_inherit_the_first_nodes_variables_lose_them(run_ranks):
     assert values(ranks, "CUDA_VISIBLE_DEVICES") == ["4,5", "4,5", None, None]
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_start_names_its_node_and_the_cause(run_ranks):
     with pytest.raises(BatonError, match="error: b: cannot run trtllm-llmapi-launch: No such"):
         run_ranks("PATH: /nowhere")

@@ -38,6 +38,7 @@ def seen(asked, response):
 @pytest.mark.parametrize(
     ("options", "overlap"), [({}, True), (UNTILED, False)], ids=["tiled", "untiled"]
 )
+@pytest.mark.slow
 async def test_answers_equal_transformers_through_chunks_and_preemption(kit, options, overlap):
     expected = [reference_answer(kit.folder, *case, 40, **options) for case in CASES]
     assert expected[0][1] != expected[1][1]

@@ -20,6 +20,8 @@ from tests.support.engines import (
 )
 from tests.support.tiny_vision import UNTILED, picture, reference_answer
 
+pytestmark = pytest.mark.slow
+
 TEXT, FILES = "Compare <image> with <image>.", [picture(1), picture(2, (30, 70))]
 NO_IMAGES = {"encoded": 0, "cached": 0, "transferred": 0}
 
