@@ -13,7 +13,7 @@ def test_no_answer_fails_hangs_or_differs(tmp_path, tiny_model):
     faults = len(KINDS) if can_mount() else len(KINDS) - 1
     # The pause outlasts the 10 s for which discovery keeps a silent worker.
     report = run_chaos(
-        tmp_path, tiny_model, 100, faults, clients=4, pause_seconds=12, args=SLOW, extra=LETTERS
+        tmp_path, tiny_model, 100, faults, pause_seconds=12, args=SLOW, extra=LETTERS
     )
     print(*describe(report), sep="\n")
     assert report.problems == []

@@ -44,6 +44,8 @@ class ScriptedEngine:
     info = INFO
 
     def __init__(self, options, emit):
+        if "show" in options:
+            raise StartError(f"it is {os.environ.get(options['show'])}")
         if "refuse" in options:
             raise StartError(options["refuse"])
         self._emit, self._commands = emit, queue.SimpleQueue()
@@ -87,6 +89,18 @@ def was_released(client):
 async def test_a_refusal_at_start_is_passed_on(client_type):
     with pytest.raises(StartError, match=r"^no such model$"):
         await client_type.start(scripted(refuse="no such model"))
+
+
+@pytest.mark.parametrize(
+    ("given", "spins"),
+    [({}, "2000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")],
+)
+async def test_a_childs_threads_spin_briefly_unless_told_otherwise(monkeypatch, given, spins):
+    monkeypatch.delenv("OMP_WAIT_POLICY")
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(StartError, match=f"^it is {spins}$"):
+        await ChildProcessClient.start(scripted(show="GOMP_SPINCOUNT"))
 
 
 @either_client

@@ -31,6 +31,9 @@ from baton.contract.messages import (
 logger = logging.getLogger(__name__)
 
 _ORPHAN_SECONDS = 5  # how long an engine whose worker has gone may take to stop
+# By default an OpenMP thread spins for milliseconds while it waits for its team. When another
+# process takes a core, two of them share one, and a step on a CPU takes ten times as long.
+_OPENMP_SPINS = "2000"
 
 
 class _EngineHost:
@@ -111,6 +114,8 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     start_logging(log_level, bool(as_json))
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", _OPENMP_SPINS)
     os.set_inheritable(descriptor, False)
     _EngineHost(socket.socket(fileno=descriptor)).serve()
 

@@ -13,11 +13,13 @@ import time
 
 from msgspec.structs import replace
 
+from baton.concurrency import is_done_within
 from baton.contract import ChildProcessClient, Guide, Sampling, assemble
 from tests.support.engines import GREEDY, BuiltinKit, answer, outcome, request, running, until_idle
 from tests.support.graphs import SMOL
 
 ROUNDS = 4
+LIMIT_SECONDS = 30  # for all the turns beside one case
 PROMPT = tuple(range(1000, 1016))
 
 
@@ -76,11 +78,13 @@ async def main(names):
         for name in names:
             alone, endings = await turns(engine), set()
             costly = asyncio.create_task(keep_sending(engine, CASES[name], endings))
-            beside = await turns(engine)
+            beside = asyncio.create_task(turns(engine))
+            in_time = await is_done_within(beside, LIMIT_SECONDS)
             costly.cancel()
+            plain, guided = map(compared, alone, await beside)
             await until_idle(engine)
-            plain, guided = map(compared, alone, beside)
-            print(f"{name}: plain {plain}; guided {guided}; {endings or 'waits'}", flush=True)
+            result = f"plain {plain}; guided {guided}" if in_time else f"over {LIMIT_SECONDS} s"
+            print(f"{name}: {result}; {endings or 'waits'}", flush=True)
 
 
 if __name__ == "__main__":
