@@ -18,7 +18,6 @@ _PROCESSED = Sampling(
 )
 _BAD_WORDS = Sampling(banned_sequences=((0,),))
 _SCORED = Sampling(temperature=0, prompt_logprobs=MAX_LOGPROBS)
-_CPU_PREFILL_TOKENS = 17  # more than any processor's vector holds
 
 
 def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_tokens: int) -> None:
@@ -41,7 +40,7 @@ def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_toke
 
     if model.device.type == "cpu":
         # A decode and a prefill each take an attention kernel of their own.
-        run([1, min(_CPU_PREFILL_TOKENS, max_len)], _PROCESSED)
+        run([1, min(2, max_len)], _PROCESSED)
         return
 
     def run_prompts(num_tokens: int, sampling: Sampling = _GREEDY) -> None:

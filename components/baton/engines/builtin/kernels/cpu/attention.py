@@ -1,7 +1,7 @@
-"""Paged attention, with one lane of a vector for each query: one head of one token.
+"""Paged attention. A query is one head of one token, and has one lane of a vector for its scores.
 
-Lanes never mix, and each takes its keys in tiles at fixed positions. So a query gets the same bits
-in a decode, where only the heads of one token share a vector, as in any chunk of a prefill.
+Queries never mix, and each takes its keys in tiles at fixed positions. So a query gets the same
+bits in a decode, where only the heads of one token share a vector, as in any chunk of a prefill.
 """
 
 import math
@@ -20,33 +20,34 @@ from baton.engines.builtin.layers.attention import Attention
 
 KEY_TILE = 48
 _SUM_REGISTERS = 12  # enough sums at once to keep the multipliers busy
+_SUM_QUERIES = 3 if TARGET.registers > 16 else 4  # their sums leave registers for a value
 
 
 class QueryTiles(NamedTuple):
     """Pieces of work, each of which is done once for each KV head."""
 
-    lanes: int
+    width: int  # the most queries in one
     # A sequence's queries are numbered by token, then by head within the group of one KV head.
     rows: torch.Tensor  # (first token, first position, table start, first query, end query)
 
 
 def tile_queries(batch: Batch, group_size: int) -> list[QueryTiles]:
     """Those of the decodes, and those of the prefills, which fill wider vectors."""
-    by_lanes: dict[int, list[tuple[int, ...]]] = {}
+    by_width: dict[int, list[tuple[int, ...]]] = {}
     first_token = 0
     for query_len, seq_len, table_start in zip(
         batch.query_lens, batch.seq_lens, batch.block_table_starts, strict=True
     ):
         num_queries = query_len * group_size
-        lanes = TARGET.lanes if num_queries <= TARGET.lanes else 2 * TARGET.lanes
-        by_lanes.setdefault(lanes, []).extend(
-            (first_token, seq_len - query_len, table_start, first, min(first + lanes, num_queries))
-            for first in reversed(range(0, num_queries, lanes))  # the last see the most keys
+        width = min(group_size, TARGET.lanes) if query_len == 1 else 2 * TARGET.lanes
+        by_width.setdefault(width, []).extend(
+            (first_token, seq_len - query_len, table_start, first, min(first + width, num_queries))
+            for first in reversed(range(0, num_queries, width))  # the last see the most keys
         )
         first_token += query_len
     return [
-        QueryTiles(lanes, torch.from_numpy(np.array(rows, np.int64)))
-        for lanes, rows in by_lanes.items()
+        QueryTiles(width, torch.from_numpy(np.array(rows, np.int64)))
+        for width, rows in by_width.items()
     ]
 
 
@@ -54,7 +55,7 @@ def attention(
     layer: Attention, q: torch.Tensor, cache: KVCache, batch: Batch, tiles: list[QueryTiles]
 ) -> torch.Tensor:
     output = q.new_empty(q.shape)
-    for lanes, rows in tiles:
+    for width, rows in tiles:
         _attention(
             len(rows) * layer.num_kv_heads,
             *(q, q.stride(0), cache.layers[layer.layer_index], batch.block_tables, rows, output),
@@ -64,29 +65,31 @@ def attention(
             block_size=cache.spec.block_size,
             strides=cache.strides,
             scale=layer.scale,
-            lanes=lanes,
+            width=width,
         )
     return output
 
 
 class _OnlineSoftmax:
-    """The weighted sum of values for each lane, built up a tile of keys at a time."""
+    """The weighted sum of values for each query, built up a tile of keys at a time."""
 
-    def __init__(self, program: Program, head_size: int, lanes: int) -> None:
-        self._program, self._head_size, self._lanes = program, head_size, lanes
+    def __init__(self, program: Program, head_size: int, width: int) -> None:
+        self.lanes = lanes = max(width, TARGET.lanes)
+        self._program, self._head_size, self._width = program, head_size, width
         self._at_once = _SUM_REGISTERS * TARGET.lanes // lanes
         self.queries = program.scratch(head_size * lanes)  # [dim, lane]
         self.positions = program.scratch(lanes)  # float32 counts to 2**24 exactly
-        self.sums = program.scratch(head_size * lanes)  # [dim, lane]
+        self._sums = program.scratch(width * head_size)  # [query, dim]
+        self._factors = program.scratch(lanes)
         self._scores = program.scratch(KEY_TILE * lanes)  # [key, lane]
         self._maximum = program.variable(program.full(-math.inf, lanes))
         self._total = program.variable(program.full(0, lanes))
-        for dim in program.range(0, head_size):
-            (self.sums + dim * lanes).store(program.full(0, lanes))
+        for query in program.range(0, width):
+            (self._sums + query * head_size).store(program.full(0, head_size))
 
     def score(self, keys: Pointer, count: Value) -> None:
         """It rounds `count` up, and no one reads the scores past it."""
-        program, lanes = self._program, self._lanes
+        program, lanes = self._program, self.lanes
         for first in program.range(0, count, self._at_once):
             dots = [program.variable(program.full(0, lanes)) for _ in range(self._at_once)]
             for dim in program.range(0, self._head_size):
@@ -99,7 +102,7 @@ class _OnlineSoftmax:
 
     def add(self, values: Pointer, first_position: Value, count: Value) -> None:
         """A key that a lane may not see has a weight of 0 there, and changes no bit."""
-        program, lanes = self._program, self._lanes
+        program, lanes = self._program, self.lanes
         previous = self._maximum.value
         for key in program.range(0, count):
             scores = self._scores + key * lanes
@@ -114,21 +117,32 @@ class _OnlineSoftmax:
             weights = (scores.load(lanes) - self._maximum.value).exp()
             scores.store(weights)
             self._total.value += weights
-        for first, size in program.pieces(self._head_size, self._at_once):
-            addresses = [self.sums + (first + index) * lanes for index in range(size)]
-            sums = [program.variable(address.load(lanes) * rescale) for address in addresses]
-            for key in program.range(0, count):
-                weights = (self._scores + key * lanes).load(lanes)
-                for index, total in enumerate(sums):
-                    value = (values + key * self._head_size + first + index).load()
-                    total.value = weights.multiply_add(value, total.value)
-            for address, total in zip(addresses, sums, strict=True):
-                address.store(total.value)
+        self._factors.store(rescale)
+        self._add_values(values, count)
 
-    def normalize(self) -> None:
-        for dim in self._program.range(0, self._head_size):
-            sums = self.sums + dim * self._lanes
-            sums.store(sums.load(self._lanes) / self._total.value)
+    def _add_values(self, values: Pointer, count: Value) -> None:
+        """Here a vector runs along the head, so that a decode's few queries fill it too."""
+        program, head_size = self._program, self._head_size
+        for dim, size in program.pieces(head_size, _SUM_REGISTERS // _SUM_QUERIES * TARGET.lanes):
+            for first, num_queries in program.pieces(self._width, _SUM_QUERIES):
+                queries = [first + index for index in range(num_queries)]
+                addresses = [self._sums + query * head_size + dim for query in queries]
+                sums = [
+                    program.variable(address.load(size) * (self._factors + query).load())
+                    for address, query in zip(addresses, queries, strict=True)
+                ]
+                for key in program.range(0, count):
+                    value = (values + key * head_size + dim).load(size)
+                    for total, query in zip(sums, queries, strict=True):
+                        weight = (self._scores + key * self.lanes + query).load()
+                        total.value = value.multiply_add(weight, total.value)
+                for address, total in zip(addresses, sums, strict=True):
+                    address.store(total.value)
+
+    def output(self, query: Value) -> Value:
+        self._factors.store(self._total.value)
+        sums = (self._sums + query * self._head_size).load(self._head_size)
+        return sums / (self._factors + query).load()
 
 
 @Kernel
@@ -147,13 +161,14 @@ def _attention(
     block_size: int,
     strides: KVStrides,
     scale: float,
-    lanes: int,
+    width: int,
 ) -> None:
     group_size, kv_head = num_heads // num_kv_heads, program.id % num_kv_heads
     first_token, first_position, table_start, first_query, end_query = (
         (tiles + program.id // num_kv_heads * 5 + column).load() for column in range(5)
     )
-    softmax = _OnlineSoftmax(program, head_size, lanes)
+    softmax = _OnlineSoftmax(program, head_size, width)
+    lanes = softmax.lanes
     rows = program.scratch(KEY_TILE * head_size)  # a tile's keys, and then its values
 
     def head_of(tensor: Pointer, token_stride: Value | int, query: Value) -> Pointer:
@@ -180,8 +195,5 @@ def _attention(
         softmax.score(rows, count)
         gather(keys + strides.value, start, count)
         softmax.add(rows, start, count)
-    softmax.normalize()
-    for lane in program.range(0, end_query - first_query):
-        head = head_of(output, num_heads * head_size, first_query + lane)
-        for dim in program.range(0, head_size):
-            (head + dim).store((softmax.sums + dim * lanes + lane).load())
+    for query in program.range(0, end_query - first_query):
+        head_of(output, num_heads * head_size, first_query + query).store(softmax.output(query))
