@@ -48,8 +48,8 @@ def step_sizes(engine):
         (0, [20], [20]),
         (1, [20], [8, 8, 7]),
         (5, [20], [16, 14]),  # at least half of a step is left for prompts
-        (1, [50, 50, 50], [24, 16, 16, 16]),
-        (1, [100] * 6, [48, 48]),
+        (1, [100] * 6, [24, 24, 24, 16]),
+        (1, [100] * 18, [48, 48]),
     ],
 )
 def test_steps_are_short_while_streams_run_and_grow_with_the_queue(streams, prompts, first_sizes):
@@ -57,7 +57,7 @@ def test_steps_are_short_while_streams_run_and_grow_with_the_queue(streams, prom
     for name in "vwxyz"[:streams]:
         send(engine, name, 2, 40)
     engine.engine.iterate()
-    for name, length in zip("abcdef", prompts, strict=False):
+    for name, length in zip("abcdefghijklmnopqr", prompts, strict=False):
         send(engine, name, length, 1)
     assert step_sizes(engine)[: len(first_sizes)] == first_sizes
 

@@ -17,7 +17,7 @@ from baton.engines.builtin.core.step import (
 
 NewTokens = dict[SequenceGroup, dict[Sequence, list[SampledToken]]]
 
-_BACKLOG_STEPS = 8  # a step beside streams takes at least this part of the tokens that wait
+_BACKLOG_STEPS = 32  # a step beside streams takes at least this part of the tokens that wait
 
 
 class Scheduler:

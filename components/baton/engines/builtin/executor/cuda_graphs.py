@@ -47,7 +47,8 @@ class StepGraphs:
         num_tables = max(shape.num_decodes + shape.num_query_tiles for shape in self._shapes)
         capacity = max(len(idle.pack(shape)) for shape in self._shapes) + num_tables * max_table_len
         self._input = torch.zeros(capacity, dtype=torch.int32, device=model.device)
-        self._output = model.embed_tokens.new_empty(largest.num_tokens, model.config.hidden_size)
+        width = model.config.hidden_size
+        self._output = model.embed_tokens.new_empty(2, largest.num_tokens, width)
         self._graphs: dict[BatchShape, tuple[Batch, torch.cuda.CUDAGraph]] = {}
         memory_pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
@@ -59,10 +60,11 @@ class StepGraphs:
             self._write(idle, shape)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                model(batch, cache)  # cuBLAS sets itself up on first use
+                model.fill_cache(batch, cache)  # cuBLAS sets itself up on first use
                 # Other threads, NIXL's among them, may call CUDA meanwhile.
                 graph.capture_begin(memory_pool, capture_error_mode="thread_local")
-                self._output[: shape.num_tokens] = model(batch, cache)
+                for index, states in enumerate(model.fill_cache(batch, cache)):
+                    self._output[index, : shape.num_tokens] = states
                 graph.capture_end()
             stream.synchronize()
             self._graphs[shape] = batch, graph
@@ -75,10 +77,10 @@ class StepGraphs:
                 return self._graphs[shape][0]
         return None
 
-    def replay(self, batch: Batch) -> torch.Tensor:
-        """The hidden states of the batch just loaded. The next replay overwrites them."""
+    def replay(self, batch: Batch) -> tuple[torch.Tensor, ...]:
+        """`Decoder.fill_cache` of the batch just loaded. The next replay overwrites the result."""
         self._graphs[batch.shape][1].replay()
-        return self._output
+        return self._output[:, : batch.shape.num_tokens].unbind()
 
     def _write(self, builder: BatchBuilder, shape: BatchShape) -> None:
         packed = pinned_for(builder.pack(shape), self._input.device)

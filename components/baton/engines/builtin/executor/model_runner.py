@@ -99,16 +99,17 @@ class ModelRunner:
         if graphs is not None and images is None and (loaded := graphs.load(builder)):
             self._fill_pending_inputs(loaded, scheduled)
             states = graphs.replay(loaded)
-            if token_indices is None:
-                return states
-            return states[upload(token_indices, np.int64, self._device)]
-        shape = builder.shape
-        if self._device.type == "cuda":
-            shape = shape._replace(num_tokens=padded_size(shape.num_tokens))
-        batch = builder.upload(shape, self._device)
-        self._fill_pending_inputs(batch, scheduled)
-        indices = None if token_indices is None else upload(token_indices, np.int64, self._device)
-        return self._model(batch, self._cache, images, indices)
+        else:
+            shape = builder.shape
+            if self._device.type == "cuda":
+                shape = shape._replace(num_tokens=padded_size(shape.num_tokens))
+            batch = builder.upload(shape, self._device)
+            self._fill_pending_inputs(batch, scheduled)
+            states = self._model.fill_cache(batch, self._cache, images)
+        if token_indices is None:
+            return self._model.finish(*states)
+        indices = upload(token_indices, np.int64, self._device)
+        return self._model.finish(*(each.index_select(0, indices) for each in states))
 
     def _fill_pending_inputs(self, batch: Batch, sequences: list[ScheduledSequence]) -> None:
         """Copy the previous step's tokens on the device, so that the host need not wait."""

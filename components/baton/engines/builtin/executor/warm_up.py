@@ -56,7 +56,8 @@ def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_toke
     for size in range(MAX_GRAPH_TOKENS * 3 // 2, max_num_tokens, MAX_GRAPH_TOKENS // 2):
         run_prompts(size)
     for size in padded_sizes(max_rows):
-        model.lm_head(model.embed_tokens.new_zeros(size, model.config.hidden_size))
+        states = model.embed_tokens.new_zeros(2, size, model.config.hidden_size)
+        model.lm_head(model.finish(*states))
     # A prompt is scored in pieces. These are a whole one, and the smallest.
     run_prompts(min(MAX_SCORED_ROWS + 2, max_num_tokens), _SCORED)
     for batch_size in (max_rows, 2, 1):

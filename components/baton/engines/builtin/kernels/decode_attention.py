@@ -27,7 +27,7 @@ _SPLITS_PER_LOAD = tl.constexpr(8)
 def decode_attention(
     layer: Attention, q: torch.Tensor, cache: KVCache, batch: Batch, output: torch.Tensor
 ) -> None:
-    """Fill the decodes' rows of `output`, and zero the others that the batch's shape allows."""
+    """Fill the decodes' rows of `output`, and zero those of padding that would be decodes."""
     _, num_decodes, num_splits, _ = batch.shape
     constants = attention_constants(layer, q, cache)
     num_kv_heads, group_size = layer.num_kv_heads, layer.num_heads // layer.num_kv_heads
@@ -51,6 +51,7 @@ def decode_attention(
         accs,
         maxima_and_sums,
         batch.cu_splits,
+        batch.slot_mapping,
         output,
         group_size,
         next_power_of_2(group_size),
@@ -126,6 +127,7 @@ def _merge_splits(
     accs: tl.tensor,
     maxima_and_sums: tl.tensor,
     cu_splits: tl.tensor,
+    slot_mapping: tl.tensor,
     output: tl.tensor,
     GROUP_SIZE: tl.constexpr,
     GROUP_TILE: tl.constexpr,
@@ -138,9 +140,11 @@ def _merge_splits(
     token, num_heads = tl.program_id(1), tl.num_programs(0) * GROUP_SIZE
     rows, columns = tl.arange(0, GROUP_TILE), tl.arange(0, HEAD_TILE)[None, :]
     heads = (tl.program_id(0) * GROUP_SIZE + rows).to(tl.int64)
-    end = tl.load(cu_splits + token + 1)
+    start, end = tl.load(cu_splits + token), tl.load(cu_splits + token + 1)
+    if (start == end) & (tl.load(slot_mapping + token) >= 0):
+        return  # the row is a prefill's, whose kernel may be writing it
     acc, row_max, row_sum = no_keys(GROUP_TILE, HEAD_TILE)
-    for first in range(tl.load(cu_splits + token), end, _SPLITS_PER_LOAD):
+    for first in range(start, end, _SPLITS_PER_LOAD):
         for step in tl.static_range(_SPLITS_PER_LOAD):
             parts = (first + step) * num_heads + heads
             used = rows < tl.where(first + step < end, GROUP_SIZE, 0)

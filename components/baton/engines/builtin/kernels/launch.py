@@ -1,6 +1,7 @@
 """How the kernels of a step are launched, and what the GPU offers them."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,26 @@ def launch_options(device: torch.device) -> dict[str, bool]:
     """
     early = limits(device).early_launch
     return {"EARLY_LAUNCH": early, "launch_pdl": early, "enable_fp_fusion": False}
+
+
+def side_by_side(device: torch.device, main: Callable[[], None], side: Callable[[], None]) -> None:
+    """Launch two independent pieces of work on a stream each. Later work waits for both."""
+    if device.type != "cuda":
+        side()
+        main()
+        return
+    main_stream, side_stream = torch.cuda.current_stream(), _side_stream(device)
+    side_stream.wait_stream(main_stream)
+    with torch.cuda.stream(side_stream):
+        side()
+    main()
+    main_stream.wait_stream(side_stream)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Its programs get the first free places, or they would wait until the others have ended."""
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
 
 
 @triton.jit

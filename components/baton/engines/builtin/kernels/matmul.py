@@ -68,7 +68,7 @@ def _choose_tiling(
         tiling = Tiling(16 if num_rows <= 16 else 32, 64, 128)
     else:
         fitting = (t for t in _MANY_ROWS if t.num_programs(num_rows, num_outputs) <= num_sms)
-        tiling = next(fitting, _MANY_ROWS[-1])
+        tiling = next(fitting, _MANY_ROWS[-1 if num_rows > _MANY_ROWS[-2].rows else -2])
     programs_per_sm = 1 if tiling.num_programs(num_rows, num_outputs) <= num_sms else 2
     stage_bytes = (tiling.rows + tiling.outputs) * tiling.inputs * itemsize
     stages = (shared_memory - _SPARE_SHARED_MEMORY) // programs_per_sm // stage_bytes

@@ -8,6 +8,7 @@ from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.kernels import elementwise
 from baton.engines.builtin.kernels.decode_attention import decode_attention
+from baton.engines.builtin.kernels.launch import side_by_side
 from baton.engines.builtin.kernels.prefill_attention import prefill_attention
 from baton.engines.builtin.kernels.write_kv import rotate_and_write_kv
 from baton.engines.builtin.layers.attention import Attention, AttentionContext
@@ -46,8 +47,14 @@ class _PagedAttention:
         cache, batch = self.cache, self.batch
         rotate_and_write_kv(layer, q, k, v, cache, batch)
         output = q.new_empty(q.shape)
-        if batch.shape.num_decodes:
+        if not batch.shape.num_query_tiles:
             decode_attention(layer, q, cache, batch, output)
-        if batch.shape.num_query_tiles:
+        elif not batch.shape.num_decodes:
             prefill_attention(layer, q, cache, batch, output, self.exact)
+        else:  # decodes wait for memory and prefills for the tensor cores, so they overlap well
+            side_by_side(
+                q.device,
+                lambda: decode_attention(layer, q, cache, batch, output),
+                lambda: prefill_attention(layer, q, cache, batch, output, self.exact),
+            )
         return output

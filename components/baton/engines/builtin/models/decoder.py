@@ -77,25 +77,24 @@ class Decoder:
         )
 
     def __call__(
-        self,
-        batch: Batch,
-        cache: KVCache,
-        images: ImageEmbeddings | None = None,
-        token_indices: torch.Tensor | None = None,
+        self, batch: Batch, cache: KVCache, images: ImageEmbeddings | None = None
     ) -> torch.Tensor:
-        """Write the batch's keys and values to `cache`, and return hidden states.
+        """Write the batch's keys and values to `cache`, and return the hidden states."""
+        return self.finish(*self.fill_cache(batch, cache, images))
 
-        They are those of `token_indices`, or else of every token.
-        """
+    def fill_cache(
+        self, batch: Batch, cache: KVCache, images: ImageEmbeddings | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """All up to the last attention. Only a token whose logits are needed has to go further."""
         context = self.backend.attention_context(cache, batch)
         residual = functional.embedding(batch.token_ids, self.embed_tokens)
         if images is not None:
             residual.index_copy_(0, images.token_indices, images.embeddings)
         update = None
-        for layer in self.layers:
-            update = layer.attend(residual, update, context)
-            if layer is self.layers[-1] and token_indices is not None:
-                # The cache is complete, so the other tokens need no more work.
-                residual, update = residual[token_indices], update[token_indices]
-            update = layer.feed_forward(residual, update)
-        return self.norm(residual, update)
+        for layer in self.layers[:-1]:
+            update = layer.feed_forward(residual, layer.attend(residual, update, context))
+        return residual, self.layers[-1].attend(residual, update, context)
+
+    def finish(self, residual: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
+        """The hidden states, from any rows of what `fill_cache` returned."""
+        return self.norm(residual, self.layers[-1].feed_forward(residual, update))
