@@ -46,8 +46,8 @@ def step_sizes(engine):
     ("streams", "prompts", "first_sizes"),
     [
         (0, [20], [20]),
-        (1, [20], [8, 8, 7]),
-        (5, [20], [16, 14]),  # at least half of a step is left for prompts
+        (1, [40], [16, 16, 11]),
+        (3, [50], [40, 16]),  # most of a step is left for prompts
         (1, [100] * 6, [24, 24, 24, 16]),
         (1, [100] * 18, [48, 48]),
     ],

@@ -18,6 +18,7 @@ from baton.engines.builtin.core.step import (
 NewTokens = dict[SequenceGroup, dict[Sequence, list[SampledToken]]]
 
 _BACKLOG_STEPS = 32  # a step beside streams takes at least this part of the tokens that wait
+_TOKENS_PER_STREAM = 12  # each further step reads every stream's KV cache again
 
 
 class Scheduler:
@@ -164,7 +165,7 @@ class Scheduler:
             return self._max_num_tokens
         backlog = sum(sequence.num_new_tokens for sequence in ready)
         backlog += sum(len(sequence.token_ids) for sequence in self.waiting)
-        wanted = max(num_streams * 2, backlog // _BACKLOG_STEPS)
+        wanted = max(num_streams * _TOKENS_PER_STREAM, backlog // _BACKLOG_STEPS)
         return min(ceil_div(wanted, short) * short, self._max_num_tokens)
 
     def _count_seqs(self) -> int:

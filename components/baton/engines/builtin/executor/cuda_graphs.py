@@ -40,6 +40,7 @@ class StepGraphs:
     def __init__(
         self, model: Decoder, cache: KVCache, max_batch_size: int, max_num_tokens: int
     ) -> None:
+        self._model = model
         self._shapes = graph_shapes(max_batch_size, max_num_tokens)
         largest, block_size = self._shapes[-1], cache.spec.block_size
         idle = BatchBuilder([], block_size, model.backend.exact)
@@ -60,10 +61,10 @@ class StepGraphs:
             self._write(idle, shape)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                model.fill_cache(batch, cache)  # cuBLAS sets itself up on first use
+                _run(model, batch, cache)  # cuBLAS sets itself up on first use
                 # Other threads, NIXL's among them, may call CUDA meanwhile.
                 graph.capture_begin(memory_pool, capture_error_mode="thread_local")
-                for index, states in enumerate(model.fill_cache(batch, cache)):
+                for index, states in enumerate(_run(model, batch, cache)):
                     self._output[index, : shape.num_tokens] = states
                 graph.capture_end()
             stream.synchronize()
@@ -77,11 +78,20 @@ class StepGraphs:
                 return self._graphs[shape][0]
         return None
 
-    def replay(self, batch: Batch) -> tuple[torch.Tensor, ...]:
-        """`Decoder.fill_cache` of the batch just loaded. The next replay overwrites the result."""
+    def replay(self, batch: Batch, indices: torch.Tensor) -> torch.Tensor:
+        """The hidden states of those tokens of the batch just loaded."""
         self._graphs[batch.shape][1].replay()
-        return self._output[:, : batch.shape.num_tokens].unbind()
+        if batch.shape.num_query_tiles:
+            return self._model.finish(*self._output.index_select(1, indices))
+        return self._output[0].index_select(0, indices)
 
     def _write(self, builder: BatchBuilder, shape: BatchShape) -> None:
         packed = pinned_for(builder.pack(shape), self._input.device)
         self._input[: len(packed)].copy_(packed, non_blocking=True)
+
+
+def _run(model: Decoder, batch: Batch, cache: KVCache) -> tuple[torch.Tensor, ...]:
+    """Few of a prefill's tokens need logits, so its graph ends where the cache is filled."""
+    if batch.shape.num_query_tiles:
+        return model.fill_cache(batch, cache)
+    return (model(batch, cache),)

@@ -96,18 +96,17 @@ class ModelRunner:
         for source, target in step.blocks_to_copy:
             blocks[target].copy_(blocks[source])
         builder = BatchBuilder(scheduled, self._cache.spec.block_size, self._model.backend.exact)
+        if token_indices is None:
+            token_indices = list(range(builder.shape.num_tokens))
         if graphs is not None and images is None and (loaded := graphs.load(builder)):
             self._fill_pending_inputs(loaded, scheduled)
-            states = graphs.replay(loaded)
-        else:
-            shape = builder.shape
-            if self._device.type == "cuda":
-                shape = shape._replace(num_tokens=padded_size(shape.num_tokens))
-            batch = builder.upload(shape, self._device)
-            self._fill_pending_inputs(batch, scheduled)
-            states = self._model.fill_cache(batch, self._cache, images)
-        if token_indices is None:
-            return self._model.finish(*states)
+            return graphs.replay(loaded, upload(token_indices, np.int64, self._device))
+        shape = builder.shape
+        if self._device.type == "cuda":
+            shape = shape._replace(num_tokens=padded_size(shape.num_tokens))
+        batch = builder.upload(shape, self._device)
+        self._fill_pending_inputs(batch, scheduled)
+        states = self._model.fill_cache(batch, self._cache, images)
         indices = upload(token_indices, np.int64, self._device)
         return self._model.finish(*(each.index_select(0, indices) for each in states))
 
