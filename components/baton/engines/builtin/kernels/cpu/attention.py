@@ -13,7 +13,7 @@ import torch
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache, KVStrides
 from baton.engines.builtin.kernels.cpu.launch import Kernel
-from baton.engines.builtin.kernels.cpu.program import Pointer, Program
+from baton.engines.builtin.kernels.cpu.program import Index, Pointer, Program
 from baton.engines.builtin.kernels.cpu.target import TARGET
 from baton.engines.builtin.kernels.cpu.values import Value
 from baton.engines.builtin.layers.attention import Attention
@@ -122,22 +122,33 @@ class _OnlineSoftmax:
 
     def _add_values(self, values: Pointer, count: Value) -> None:
         """Here a vector runs along the head, so that a decode's few queries fill it too."""
-        program, head_size = self._program, self._head_size
-        for dim, size in program.pieces(head_size, _SUM_REGISTERS // _SUM_QUERIES * TARGET.lanes):
+        program, lanes = self._program, TARGET.lanes
+        for start, size in program.pieces(self._head_size, _SUM_REGISTERS // _SUM_QUERIES * lanes):
+            columns = [(start + dim, min(lanes, size - dim)) for dim in range(0, size, lanes)]
             for first, num_queries in program.pieces(self._width, _SUM_QUERIES):
-                queries = [first + index for index in range(num_queries)]
-                addresses = [self._sums + query * head_size + dim for query in queries]
-                sums = [
-                    program.variable(address.load(size) * (self._factors + query).load())
-                    for address, query in zip(addresses, queries, strict=True)
-                ]
-                for key in program.range(0, count):
-                    value = (values + key * head_size + dim).load(size)
-                    for total, query in zip(sums, queries, strict=True):
-                        weight = (self._scores + key * self.lanes + query).load()
-                        total.value = value.multiply_add(weight, total.value)
-                for address, total in zip(addresses, sums, strict=True):
-                    address.store(total.value)
+                self._add_block(values, count, [first + row for row in range(num_queries)], columns)
+
+    def _add_block(
+        self, values: Pointer, count: Value, queries: list[Index], columns: list[tuple[Index, int]]
+    ) -> None:
+        """Each sum has a register: that of a query, and of a column's first dimension and size."""
+        program, head_size = self._program, self._head_size
+        places = [
+            (self._sums + query * head_size + dim, query, dim, size)
+            for query in queries
+            for dim, size in columns
+        ]
+        sums = [
+            program.variable(address.load(size) * (self._factors + query).load())
+            for address, query, _, size in places
+        ]
+        for key in program.range(0, count):
+            for total, (_, query, dim, size) in zip(sums, places, strict=True):
+                value = (values + key * head_size + dim).load(size)
+                weight = (self._scores + key * self.lanes + query).load()
+                total.value = value.multiply_add(weight, total.value)
+        for total, (address, *_) in zip(sums, places, strict=True):
+            address.store(total.value)
 
     def output(self, query: Value) -> Value:
         self._factors.store(self._total.value)

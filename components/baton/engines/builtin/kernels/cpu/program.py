@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
+from baton.engines.builtin.kernels.cpu.target import TARGET
 from baton.engines.builtin.kernels.cpu.values import FLOAT, INT, INT32, Value, call, vector_of
 
 Index = Value | int
@@ -66,6 +67,8 @@ class Variable:
     """A value that a loop changes. LLVM keeps it in registers."""
 
     def __init__(self, program: "Program", initial: Value) -> None:
+        # LLVM would give each lane of such a vector a register, which is many times slower.
+        assert initial.lanes <= TARGET.lanes or initial.lanes.bit_count() == 1
         self._builder, self._type = initial.builder, initial.ir.type
         self._address = program.allocate(self._type)
         self.value = initial
