@@ -36,7 +36,7 @@ def test_answers_keep_their_bits(model, dtype):
     async def check():
         kit = kit_for(model, dtype=dtype)
         expected = await exactness.alone(kit, REQUESTS)
-        for seed in range(4 if dtype == "bfloat16" else 1):
+        for seed in range(4 if dtype == "bfloat16" else 2):
             assert await exactness.crowded(kit, REQUESTS, seed) == [expected, expected]
         answers, preemptions = await exactness.preempted(kit, REQUESTS)
         assert preemptions > 0 and answers == expected[: len(answers)]
@@ -52,6 +52,8 @@ def test_under_fast_numerics_they_do_not(model):
         kit = kit_for(model, dtype="bfloat16", numerics="fast")
         cold, _ = await exactness.crowded(kit, REQUESTS, 0)
         assert cold != await exactness.alone(kit, REQUESTS)
+        answers = await Answers.generate(kit, REQUESTS)
+        assert await answers.split() != answers.logprobs
 
     asyncio.run(check())
 

@@ -35,7 +35,7 @@ def draw_requests(seed, lengths=(1, 2, 31, 64, 130, 245, 300, 760), vocab_size=V
 def draw_limits(seed, requests):
     """An engine's options, with a pool that holds little more than the longest request."""
     pick = random.Random(seed)
-    block_size = pick.choice([8, 16, 24, 32, 128])
+    block_size = [32, 24, 128, 8, 16][seed % 5]
     longest = max(len(each.prompt) for each in requests) + 3 * (ANSWER_TOKENS + block_size)
     return {
         "block_size": block_size,

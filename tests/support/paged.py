@@ -6,7 +6,7 @@ import torch
 
 from baton.arithmetic import ceil_div
 from baton.engines.builtin.core import ScheduledSequence
-from baton.engines.builtin.executor.batch import Batch
+from baton.engines.builtin.executor.batch import BatchBuilder
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.models.loader import load_model
 from baton.engines.builtin.options import BuiltinOptions
@@ -19,6 +19,11 @@ def decoder_for(folder, device="cpu", dtype="float32", backend=None, **options):
 def scheduled(token_ids, start, block_table, block_size):
     num_blocks = ceil_div(start + len(token_ids), block_size)
     return ScheduledSequence(0, token_ids, start, block_table[:num_blocks])
+
+
+def batch_of(sequences, block_size, device, exact=True):
+    builder = BatchBuilder(sequences, block_size, exact)
+    return builder.upload(builder.shape, device)
 
 
 def scattered_tables(lengths, block_size, seed=0):
@@ -50,7 +55,7 @@ def paged_logits(decoder, prompts, block_size=16, chunk_sizes=(1, 1, 7, 40), see
                 prompts[index][done[index] : end], done[index], tables[index], block_size
             )
         order = sorted(spans, key=lambda index: len(spans[index].token_ids) > 1)
-        batch = Batch.of([spans[index] for index in order], block_size, decoder.device)
+        batch = batch_of([spans[index] for index in order], block_size, decoder.device)
         rows = decoder.lm_head(decoder(batch, cache))
         for index, part in zip(order, rows.split(batch.query_lens), strict=True):
             logits[index].append(part.float().cpu())

@@ -335,11 +335,12 @@ class Numerics(Record, frozen=True):
     exact: bool  # whether a token's bits depend on its sequence alone
     device: str  # a GPU's name, or a CPU's architecture and instruction set
     dtype: str
-    # The rest are versions. The last two are empty on a CPU.
+    # The rest are versions. Those that the device does not use are empty.
     baton: str
     torch: str
     triton: str = ""
     cuda: str = ""
+    numpy: str = ""
 
 
 class EngineInfo(Tagged, frozen=True):

@@ -164,7 +164,8 @@ class WorkerSettings(RuntimeSettings):
     )
     max_num_tokens: int | None = _memory(
         None,
-        "The token budget of one step. By default the engine chooses.",
+        "The token budget of one step. By default the engine chooses, and the built-in one takes "
+        "shorter steps on a GPU while answers stream.",
         env=("TRTLLM_MAX_NUM_TOKENS", "DYN_TRTLLM_MAX_NUM_TOKENS"),
         minimum=1,
     )

@@ -12,7 +12,6 @@ import torch
 from torch.nn import functional
 
 from baton.contract import StartError
-from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.kernels.cpu import compiler
 from baton.engines.builtin.kernels.cpu.launch import Kernel
 from baton.engines.builtin.kernels.cpu.target import TARGET
@@ -21,7 +20,7 @@ from baton.engines.builtin.layers.cpu_backend import CpuBackend
 from baton.engines.builtin.layers.cpu_linear import CpuLinear
 from tests.support import reference_backend
 from tests.support.kernel_cases import attend, attention_case, rounded
-from tests.support.paged import decoder_for, paged_logits, random_prompts, relative_error
+from tests.support.paged import batch_of, decoder_for, paged_logits, random_prompts, relative_error
 from tests.support.tiny_models import VOCAB_SIZE
 
 CPU = torch.device("cpu")
@@ -122,7 +121,7 @@ def test_silu_gate(dtype, width):
 def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, block_size, qk_norm, rotates):
     case = attention_case(SPANS, heads, kv_heads, head_dim, block_size, dtype, rotates)
     norm = (torch.rand(2, head_dim) + 0.5).to(dtype).float() if qk_norm else None
-    batch = Batch.of(case.spans, block_size, CPU)
+    batch = batch_of(case.spans, block_size, CPU)
     actual, actual_blocks = attend(backend, case, batch, case.qkv.to(dtype, copy=True), norm)
     expected, expected_blocks = attend(reference_backend, case, batch, case.qkv, norm)
     parts = (output.split(batch.query_lens) for output in (actual, expected))
@@ -134,7 +133,7 @@ def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, block_size
 def test_attention_reads_nothing_past_the_end_of_a_sequence():
     case = attention_case([(0, 1), (0, 21)], 4, 2, 16, 16, torch.float32)
     case.blocks.fill_(math.nan)
-    output, _ = attend(backend, case, Batch.of(case.spans, 16, CPU), case.qkv, None)
+    output, _ = attend(backend, case, batch_of(case.spans, 16, CPU), case.qkv, None)
     assert output.isfinite().all()
 
 
@@ -207,6 +206,11 @@ class TestCompiledCode:
             return spy.called
 
         return load
+
+    def test_a_folder_that_others_can_write_to_is_not_read(self, compiles, tmp_path):
+        assert [compiles(1), compiles(1)] == [True, False]
+        (tmp_path / "baton/kernels").chmod(0o770)
+        assert compiles(1)
 
     def test_it_is_kept_for_each_source_and_processor(self, compiles, monkeypatch):
         assert [compiles(1), compiles(2), compiles(1)] == [True, True, False]

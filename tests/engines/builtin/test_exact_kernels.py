@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from baton.engines.builtin.executor import attention_plan
-from baton.engines.builtin.executor.batch import Batch, BatchBuilder
+from baton.engines.builtin.executor.batch import BatchBuilder
 from baton.engines.builtin.executor.cuda_graphs import graph_shapes
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.padding import padded_size, padded_sizes
 from baton.engines.builtin.layers.attention import Attention
 from baton.engines.builtin.layers.triton_backend import TritonBackend
 from tests.support.interpreter import quick_interpreter  # noqa: F401
-from tests.support.paged import scattered_tables, scheduled
+from tests.support.paged import batch_of, scattered_tables, scheduled
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -49,7 +49,7 @@ def attend_in_chunks(qkv, ends, block_size, exact):
         beside = others[: pick.randrange(3)]
         spans = [scheduled([0], pick.randrange(LENGTH), each, block_size) for each in beside]
         spans.append(scheduled([0] * (end - start), start, table, block_size))
-        batch = Batch.of(spans, block_size, DEVICE, exact)
+        batch = batch_of(spans, block_size, DEVICE, exact)
         rows = torch.cat((qkv[: len(beside)], qkv[start:end]))
         q, k, v = rows.split([HEADS * HEAD_SIZE, *[KV_HEADS * HEAD_SIZE] * 2], dim=1)
         output = layer(q, k, v, TritonBackend(exact).attention_context(cache, batch))
@@ -90,6 +90,13 @@ def test_a_rows_product_is_equal_in_every_tiling(dtype):
     whole = linear(rows)
     for count in (1, 17, 33):
         assert torch.equal(linear(rows[-count:]), whole[-count:])
+
+
+def test_under_fast_numerics_a_single_row_adds_in_another_order():
+    torch.manual_seed(0)
+    rows, weight = (torch.randn(size, 200).to(DEVICE) for size in (17, 72))
+    linear = TritonBackend(exact=False).linear(weight)
+    assert not torch.equal(linear(rows[-1:]), linear(rows)[-1:])
 
 
 @pytest.mark.parametrize("exact", [True, False])

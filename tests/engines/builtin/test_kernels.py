@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from baton.engines.builtin.executor.batch import Batch, BatchBuilder, BatchShape
+from baton.engines.builtin.executor.batch import BatchBuilder, BatchShape
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.kernels import gumbel, threshold
 from baton.engines.builtin.kernels.log_softmax import log_softmax
@@ -17,6 +17,7 @@ from tests.support import reference_backend
 from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.kernel_cases import attend, attention_case, rounded
 from tests.support.paged import (
+    batch_of,
     decoder_for,
     paged_logits,
     random_prompts,
@@ -80,7 +81,7 @@ def assert_attention_matches(case, batch, dtype, qk_norm=None, exact=True):
     padding = torch.randn(len(batch.token_ids) - rows, case.qkv.shape[1])
     qkv = on_device(torch.cat((case.qkv, padding)), dtype)
     actual, actual_blocks = attend(TritonBackend(exact), case, batch, qkv, qk_norm)
-    plain_batch = Batch.of(case.spans, case.spec.block_size, CPU)
+    plain_batch = batch_of(case.spans, case.spec.block_size, CPU)
     expected, expected_blocks = attend(reference_backend, case, plain_batch, case.qkv, qk_norm)
     # Span by span, since the large outputs of short spans would hide an error in a long one.
     parts = (output.split(plain_batch.query_lens) for output in (actual[:rows], expected))
@@ -99,20 +100,20 @@ def assert_attention_matches(case, batch, dtype, qk_norm=None, exact=True):
 def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, block_size, qk_norm):
     case = attention_case(DECODE_ROWS + PREFILL_SPANS, heads, kv_heads, head_dim, block_size, dtype)
     norm = (torch.rand(2, head_dim) + 0.5).to(dtype).float() if qk_norm else None
-    assert_attention_matches(case, Batch.of(case.spans, block_size, DEVICE), dtype, norm)
+    assert_attention_matches(case, batch_of(case.spans, block_size, DEVICE), dtype, norm)
 
 
 @each_dtype
 @pytest.mark.slow
 def test_attention_under_fast_numerics(dtype):
     case = attention_case(DECODE_ROWS + PREFILL_SPANS, 4, 2, 32, 16, dtype)
-    assert_attention_matches(case, Batch.of(case.spans, 16, DEVICE, False), dtype, exact=False)
+    assert_attention_matches(case, batch_of(case.spans, 16, DEVICE, False), dtype, exact=False)
 
 
 @each_dtype
 def test_attention_for_a_model_that_rotates_by_itself(dtype):
     case = attention_case([(31, 1), (20, 9)], 4, 2, 16, 16, dtype, rotates=False)
-    assert_attention_matches(case, Batch.of(case.spans, 16, DEVICE), dtype)
+    assert_attention_matches(case, batch_of(case.spans, 16, DEVICE), dtype)
 
 
 def test_each_head_of_a_block_is_one_piece_of_memory():
@@ -121,6 +122,17 @@ def test_each_head_of_a_block_is_one_piece_of_memory():
         layer[1, 0], layer[1, 1] = 1, 2
     assert cache.blocks.unique_consecutive().tolist() == [0, 1, 2]
     assert cache.blocks[1].nbytes == cache.spec.block_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN
+def test_a_value_that_overflows_spoils_no_earlier_token():
+    case = attention_case([(130, 20)], 4, 2, 16, 128, torch.float16)
+    batch = batch_of(case.spans, 128, DEVICE)
+    assert_attention_matches(case, batch, torch.float16)
+    case.qkv[12, -1] = torch.inf
+    output, _ = attend(TritonBackend(True), case, batch, on_device(case.qkv, torch.float16), None)
+    assert output.isfinite().all(dim=1).tolist() == [True] * 12 + [False] * 8
 
 
 @each_dtype

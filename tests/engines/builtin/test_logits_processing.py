@@ -192,3 +192,7 @@ async def test_nan_fails_its_own_request_and_no_later_one(tiny_model, tmp_path):
         for sampling in (GREEDY, Sampling(top_p=0.5)):
             assert "NaN" in (await answer(engine, request([9] * 20, 4, sampling))).failure.message
         assert await tokens(engine, request([5, 6], 4)) == before
+    async with running(BuiltinKit(weights.parent).spec(block_size=1)) as engine:
+        assert (await answer(engine, request([5, 6, 9], 4))).failure is not None
+        assert await tokens(engine, request([5, 6], 4)) == before
+        assert engine.load.prompt_tokens["cached"] == 1

@@ -14,14 +14,20 @@ from safetensors.torch import load_file, save_file
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from baton.contract import InProcessClient, StartError
-from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.layers.attention import Attention
 from baton.engines.builtin.layers.cpu_backend import CpuBackend
 from baton.engines.builtin.layers.rotary import RopeParameters
 from baton.engines.builtin.models.registry import FAMILIES
 from tests.support.engines import BuiltinKit
-from tests.support.paged import decoder_for, paged_logits, random_prompts, relative_error, scheduled
+from tests.support.paged import (
+    batch_of,
+    decoder_for,
+    paged_logits,
+    random_prompts,
+    relative_error,
+    scheduled,
+)
 from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
 
 LLAMA3_ROPE = {
@@ -114,7 +120,7 @@ def test_a_model_of_transformers_can_call_the_attention_layer(tiny_model):
     (prompt,) = random_prompts([21], VOCAB_SIZE)
     cache, logits = KVCache(KVCacheSpec(2, 2, 16, 8, torch.float32), 3, model.device), []
     for start, end in ((0, 13), (13, 20), (20, 21)):
-        batch = Batch.of([scheduled(prompt[start:end], start, [2, 0, 1], 8)], 8, model.device)
+        batch = batch_of([scheduled(prompt[start:end], start, [2, 0, 1], 8)], 8, model.device)
         context = CpuBackend(exact=True).attention_context(cache, batch)
         inputs = {"input_ids": batch.token_ids[None], "position_ids": batch.positions[None]}
         logits.append(model(**inputs, use_cache=False).logits[0])

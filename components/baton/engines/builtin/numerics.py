@@ -4,6 +4,7 @@ import importlib.metadata
 import logging
 import platform
 
+import numpy as np
 import torch
 
 from baton.contract import Numerics, StartError
@@ -52,6 +53,8 @@ def _versions(device: torch.device) -> dict[str, str]:
         import triton  # a machine without a GPU may lack it
 
         versions |= {"triton": triton.__version__, "cuda": str(torch.version.cuda)}
+    else:
+        versions["numpy"] = np.__version__  # for sampling's noise
     return versions
 
 

@@ -161,7 +161,11 @@ class Scheduler:
     def _token_budget(self, ready: list[Sequence]) -> int:
         """Short steps spare streams a pause, and longer ones keep the queue from growing."""
         short = self._short_step_tokens
-        if short is None or not (num_streams := sum(seq.num_new_tokens == 1 for seq in ready)):
+        if short is None:
+            return self._max_num_tokens
+        num_streams = sum(sequence.num_new_tokens == 1 for sequence in ready)
+        num_streams += sum(sequence.needs_mask for sequence in self.running)
+        if not num_streams:
             return self._max_num_tokens
         backlog = sum(sequence.num_new_tokens for sequence in ready)
         backlog += sum(len(sequence.token_ids) for sequence in self.waiting)

@@ -54,17 +54,6 @@ class Batch:
     query_tiles: torch.Tensor
     block_tables: torch.Tensor  # every sequence's, end to end
 
-    @classmethod
-    def of(
-        cls,
-        sequences: Sequence[ScheduledSequence],
-        block_size: int,
-        device: torch.device,
-        exact: bool = True,
-    ) -> "Batch":
-        builder = BatchBuilder(sequences, block_size, exact)
-        return builder.upload(builder.shape, device)
-
 
 class BatchBuilder:
     """A batch on the host. It can be padded to any shape that holds its own."""

@@ -96,18 +96,19 @@ class ModelRunner:
         for source, target in step.blocks_to_copy:
             blocks[target].copy_(blocks[source])
         builder = BatchBuilder(scheduled, self._cache.spec.block_size, self._model.backend.exact)
-        if token_indices is None:
-            token_indices = list(range(builder.shape.num_tokens))
+        wanted = range(builder.shape.num_tokens) if token_indices is None else token_indices
         if graphs is not None and images is None and (loaded := graphs.load(builder)):
             self._fill_pending_inputs(loaded, scheduled)
-            return graphs.replay(loaded, upload(token_indices, np.int64, self._device))
+            return graphs.replay(loaded, upload(wanted, np.int64, self._device))
         shape = builder.shape
         if self._device.type == "cuda":
             shape = shape._replace(num_tokens=padded_size(shape.num_tokens))
         batch = builder.upload(shape, self._device)
         self._fill_pending_inputs(batch, scheduled)
+        if token_indices is None:  # copies would take more memory than the warm-up measured
+            return self._model(batch, self._cache, images)[: len(wanted)]
         states = self._model.fill_cache(batch, self._cache, images)
-        indices = upload(token_indices, np.int64, self._device)
+        indices = upload(wanted, np.int64, self._device)
         return self._model.finish(*(each.index_select(0, indices) for each in states))
 
     def _fill_pending_inputs(self, batch: Batch, sequences: list[ScheduledSequence]) -> None:

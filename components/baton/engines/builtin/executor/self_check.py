@@ -27,7 +27,7 @@ def chunks_give_the_same_bits(model: Decoder, spec: KVCacheSpec) -> bool:
 
     def hidden_states(start: int, end: int) -> torch.Tensor:
         step = SchedulerOutput([ScheduledSequence(0, token_ids[start:end], start, table)])
-        return runner.forward(step)[: end - start]
+        return runner.forward(step)
 
     whole, end = hidden_states(0, length), length
     for size in reversed(_LAST_CHUNKS):

@@ -1,6 +1,7 @@
 """How the kernels of a step are launched, and what the GPU offers them."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -41,7 +42,8 @@ def side_by_side(device: torch.device, main: Callable[[], None], side: Callable[
         side()
         main()
         return
-    main_stream, side_stream = torch.cuda.current_stream(), _side_stream(device)
+    main_stream = torch.cuda.current_stream()
+    side_stream = _side_stream(device, threading.get_ident())
     side_stream.wait_stream(main_stream)
     with torch.cuda.stream(side_stream):
         side()
@@ -50,8 +52,11 @@ def side_by_side(device: torch.device, main: Callable[[], None], side: Callable[
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Its programs get the first free places, or they would wait until the others have ended."""
+def _side_stream(device: torch.device, thread_id: int) -> torch.cuda.Stream:
+    """One for each engine's thread, since it joins any graph that the thread is capturing.
+
+    Its programs get the first free places, or they would wait until the others have ended.
+    """
     return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
 
 

@@ -83,6 +83,17 @@ def _load_rotated(
     return first, second
 
 
+@triton.jit
+def _move_overflow_to_keys(keys: tl.tensor, values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A masked value has a weight of 0, but 0 times infinity is NaN and would spoil earlier tokens.
+
+    A masked key is never used, so only the tokens that see this one fail.
+    """
+    values = values.to(tl.float32)
+    is_finite = tl.abs(values) < float("inf")
+    return tl.where(is_finite, keys, float("nan")), tl.where(is_finite, values, 0.0)
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def _rotate_and_write_kv(
     q: tl.tensor,
@@ -134,6 +145,8 @@ def _rotate_and_write_kv(
         k_ptrs, mask, norm_weights, 1, eps, cos_sin, k_positions, HALF, HALF_TILE
     )
     v_first, v_second = tl.load(v_ptrs, mask, 0.0), tl.load(v_ptrs + HALF, mask, 0.0)
+    k_first, v_first = _move_overflow_to_keys(k_first, v_first)
+    k_second, v_second = _move_overflow_to_keys(k_second, v_second)
 
     tl.store(q_ptrs, q_first, q_mask)
     tl.store(q_ptrs + HALF, q_second, q_mask)

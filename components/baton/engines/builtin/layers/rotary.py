@@ -35,13 +35,14 @@ class RotaryEmbedding:
     ) -> None:
         positions = torch.arange(max_len, dtype=torch.float32)
         angles = torch.outer(positions, _frequencies(parameters, head_size))
+        angles = angles.double()  # in float32, the last bit of a cosine depends on the processor
         # [position, head_size] in float32: each position's cosines, then its sines.
-        self.cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1).to(device)
+        self.cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1).float().to(device)
 
 
 def _frequencies(rope: RopeParameters, head_size: int) -> torch.Tensor:
     exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-    frequencies: torch.Tensor = 1.0 / rope.rope_theta**exponents
+    frequencies: torch.Tensor = 1.0 / (rope.rope_theta ** exponents.double()).float()
     if rope.rope_type == "default":
         return frequencies
     assert rope.factor is not None

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,13 @@ def _compile(source: str, machine: Any) -> bytes:
 
 
 def _cache_folder() -> Path:
-    """Never a shared place such as /tmp, since what it holds is run."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton/kernels")
+    """It must be this user's alone, since what it holds is run."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton/kernels")
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(f"others can write to {folder}")
+    return folder
 
 
 def _read(name: str) -> bytes | None:
@@ -63,6 +69,4 @@ def _read(name: str) -> bytes | None:
 
 def _write(name: str, code: bytes) -> None:
     with contextlib.suppress(*_NO_CACHE):
-        folder = _cache_folder()
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        (folder / name).write_bytes(hashlib.sha256(code).digest() + code)
+        (_cache_folder() / name).write_bytes(hashlib.sha256(code).digest() + code)

@@ -1,5 +1,7 @@
 """Normalizes and rotates queries and keys, and writes keys and values to the cache."""
 
+import math
+
 import torch
 
 from baton.arithmetic import ceil_div
@@ -92,6 +94,9 @@ def _rotate_and_write_kv(
             for head in program.range(0, num_kv_heads):
                 key = keys + head * strides.head
                 transform(k + token * k_stride + head * head_size, key, position, 1)
-                (key + strides.value).store(
-                    (v + token * v_stride + head * head_size).load(head_size)
-                )
+                value = (v + token * v_stride + head * head_size).load(head_size)
+                # A masked value has a weight of 0, but 0 times infinity is NaN and would spoil
+                # earlier tokens. So an overflow moves to the key, which is never used if masked.
+                is_finite = (value - value).equals(0)
+                key.store(key.load(head_size).where(is_finite, math.nan))
+                (key + strides.value).store(value.where(is_finite, 0))
