@@ -111,8 +111,10 @@ def pause_and_check(graph, prompt):
 def test_a_worker_that_cannot_register_says_so_everywhere(graph, full_disk):
     worker = graph.members()["decode-0"]
     (card,) = (graph.state_dir / "discovery/v1/mdc").glob(f"*{worker.worker_id:x}")
+    # With a second link, the deletion frees no space. Dynamo's watch would overlook a renaming.
+    (graph.path.parent / "card").hardlink_to(card)
     with full_disk():
-        card.rename(graph.path.parent / "card")  # which frees no space
+        card.unlink()
         graph.wait_for_state("decode-0", "unlisted")
         assert probes(worker) == [200, 503, 503]
         graph.wait_for_output("which cannot register: [Errno 28]")
