@@ -5,6 +5,8 @@ import math
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -152,6 +154,23 @@ def test_logits_are_equal_whatever_the_chunks_the_blocks_and_the_threads(tiny_mo
             assert torch.equal(logits_in_chunks(decoder, seed), expected)
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_launch_ends_only_when_each_of_its_programs_has_run_once(monkeypatch):
+    @Kernel
+    def count(program, counts):
+        (counts + program.id).store((counts + program.id).load() + 1)
+
+    def launch_often(size):
+        counts = torch.zeros(size)
+        for turn in range(1, 500):
+            count(size, counts)
+            assert counts.tolist() == [turn] * size
+            time.sleep(0.005 * (turn % 100 == 0))  # the helpers fall asleep
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    with ThreadPoolExecutor() as engines:
+        list(engines.map(launch_often, (3, 2000)))
 
 
 def test_those_of_plain_pytorch_are_only_close(tiny_model):

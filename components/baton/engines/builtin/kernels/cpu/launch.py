@@ -1,6 +1,7 @@
-"""Compiles a kernel for its arguments' types, and runs it on PyTorch's threads."""
+"""Compiles a kernel for its arguments' types, and runs it on as many threads as PyTorch uses."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -9,15 +10,13 @@ from llvmlite import ir
 
 from baton.engines.builtin.kernels.cpu.compiler import load
 from baton.engines.builtin.kernels.cpu.program import POINTER, Pointer, Program
+from baton.engines.builtin.kernels.cpu.threads import Team
 from baton.engines.builtin.kernels.cpu.values import INT, Value
 
 Argument = torch.Tensor | int | None
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# A second pool of threads would compete with OpenMP's, which spin between parallel regions.
-_run_on_threads = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-_run_on_threads.argtypes = (_ENTRY, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-_run_on_threads.restype = None
+_team = functools.cache(Team)
 
 
 class Kernel:
@@ -28,7 +27,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self._compiled: dict[Hashable, tuple[Any, Any]] = {}
+        self._compiled: dict[Hashable, tuple[int, Any]] = {}
 
     def __call__(self, num_programs: int, *arguments: Argument, **constants: Hashable) -> None:
         words: list[int] = [0, num_programs]  # the first counts the programs that have been taken
@@ -43,20 +42,20 @@ class Kernel:
         key = (*types, *constants.values())
         if key not in self._compiled:
             owner = load(self._trace(types, constants))
-            self._compiled.setdefault(key, (_ENTRY(owner.get_function_address("entry")), owner))
-        entry, _ = self._compiled[key]
-        packed = (ctypes.c_int64 * len(words))(*words)
-        if num_programs == 1:
-            entry(packed)
+            self._compiled.setdefault(key, (owner.get_function_address("entry"), owner))
+        address, _ = self._compiled[key]
+        job = (ctypes.c_int64 * (len(words) + 1))(address, *words)
+        if (num_threads := min(torch.get_num_threads(), num_programs)) > 1:
+            _team().run(job, num_threads)
         else:
-            _run_on_threads(entry, packed, torch.get_num_threads(), 0)
+            _ENTRY(address)(job)
 
     def _trace(self, types: list[Any], constants: dict[str, Hashable]) -> str:
         """A function that takes programs until none is left, so a slow thread holds up no other."""
         function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [POINTER]), "entry")
         start, take, run, end = (function.append_basic_block() for _ in range(4))
         builder = ir.IRBuilder(start)
-        words = Pointer(builder, function.args[0], torch.int64)
+        words = Pointer(builder, function.args[0], torch.int64) + 1
         num_programs, *values = ((words + index).load() for index in range(1, len(types) + 2))
         arguments = [_argument(value, kind) for value, kind in zip(values, types, strict=True)]
         builder.branch(take)

@@ -14,6 +14,7 @@ _TILE_ROWS = 6
 PANEL = TARGET.lanes * TARGET.registers // 8  # outputs whose weights lie side by side
 _BLOCK_ROWS = 16 * _TILE_ROWS
 _MAX_BLOCK_PANELS = 32
+_BLOCKS_PER_THREAD = 4  # so that a thread which starts late still finds its share
 _CACHE_LINE_BYTES = 64
 
 
@@ -28,7 +29,8 @@ def matmul(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) 
     (num_rows, row_size), (num_panels, input_size, _) = rows.shape, packed.shape
     assert row_size == input_size
     output = rows.new_empty(num_rows, num_panels * PANEL)
-    block_panels = min(ceil_div(num_panels, torch.get_num_threads()), _MAX_BLOCK_PANELS)
+    wanted_blocks = _BLOCKS_PER_THREAD * torch.get_num_threads()
+    block_panels = min(ceil_div(num_panels, wanted_blocks), _MAX_BLOCK_PANELS)
     num_programs = ceil_div(num_rows, _BLOCK_ROWS) * ceil_div(num_panels, block_panels)
     rows = rows.float().contiguous()
     _matmul(
