@@ -7,8 +7,24 @@ from unittest.mock import Mock
 import torch
 
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
+from baton.engines.builtin.layers.activation import GELU_TANH, SILU, Activation
 from baton.engines.builtin.layers.attention import Attention, QKNorm
+from baton.engines.builtin.layers.moe import ExpertWeights, Routing
 from tests.support.paged import scattered_tables, scheduled
+
+CLAMPED = Activation(1.7, offset=1.0, limit=1.5)
+ACTIVATIONS = {"silu": SILU, "gelu": GELU_TANH, "clamped": CLAMPED}
+ATTENTION_VARIANTS = {
+    "window-1": {"window": 1},
+    "window-and-cap": {"window": 70, "soft_cap": 1.5},
+    "window-and-sinks": {"window": 33, "sinks": True},
+}
+# (tokens, routing, activation, whether there are biases)
+EXPERT_CASES = {
+    "one-token": (1, Routing(12, 4), SILU, False),
+    "biased": (19, Routing(5, 2), CLAMPED, True),
+    "crowded": (150, Routing(3, 2, normalize=False), GELU_TANH, False),
+}
 
 
 def rounded(*shape, dtype):
@@ -16,11 +32,12 @@ def rounded(*shape, dtype):
     return torch.randn(shape).to(dtype).float()
 
 
-def attention_case(spans, heads, kv_heads, head_dim, block_size, dtype, rotates=True):
+def attention_case(spans, heads, kv_heads, head_dim, block_size, dtype, rotates=True, **variant):
     tables, num_blocks = scattered_tables([cached + new for cached, new in spans], block_size)
     angles = torch.rand(max(map(sum, spans)), head_dim // 2) * 6
     return SimpleNamespace(
         heads=heads,
+        variant=variant,
         spec=KVCacheSpec(2, kv_heads, head_dim, block_size, dtype),
         cos_sin=torch.cat((angles.cos(), angles.sin()), dim=1) if rotates else None,
         spans=[
@@ -41,5 +58,28 @@ def attend(backend, case, batch, qkv, norm_weights):
     qk_norm = None if norm_weights is None else QKNorm(norm_weights.to(qkv), 0.1)
     size = spec.head_size
     layer = Attention(1, case.heads, spec.num_kv_heads, size, size**-0.5, rotary, qk_norm)
+    layer = with_variant(layer, qkv.device, **case.variant)
     q, k, v = qkv.split([case.heads * size, *[spec.num_kv_heads * size] * 2], dim=1)
     return layer(q, k, v, backend.attention_context(cache, batch)), cache.blocks.float().cpu()
+
+
+def with_variant(layer, device, sinks=False, **fields):
+    scores = torch.linspace(-1, 4, layer.num_heads, device=device) if sinks else None
+    return dataclasses.replace(layer, sinks=scores, **fields)
+
+
+def experts_case(name, dtype, width=72, size=40):
+    """Its logits have ties."""
+    num_tokens, routing, activation, biased = EXPERT_CASES[name]
+    count = routing.num_experts
+    weights = [rounded(count, 2 * size, width, dtype=dtype) / 8]
+    weights += [rounded(count, width, size, dtype=dtype) / 8]
+    weights += [rounded(count, outputs, dtype=dtype) for outputs in (2 * size, width) if biased]
+    rows, logits = rounded(num_tokens, width, dtype=dtype), torch.randn(num_tokens, count).round()
+
+    def run(backend, device="cpu", dtype=dtype, tokens=slice(None)):
+        moved = ExpertWeights(*(each.to(device, dtype) for each in weights))
+        inputs = (each[tokens].to(device, dtype, copy=True) for each in (rows, logits))
+        return backend.experts(moved, routing, activation)(*inputs)
+
+    return SimpleNamespace(rows=rows, logits=logits, run=run)

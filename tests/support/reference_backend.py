@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import torch
 from torch.nn import functional
 
+from baton.engines.builtin.layers.activation import GELU_TANH, SILU
+
 exact = False
 
 
@@ -19,9 +21,32 @@ def add_rms_norm(residual, update, weight, eps):
     return torch.rms_norm(residual, weight.shape, weight, eps)
 
 
-def silu_and_mul(gate_up):
+def activate_and_mul(gate_up, activation):
     gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate) * up
+    if activation == SILU:
+        return functional.silu(gate) * up
+    if activation == GELU_TANH:
+        return functional.gelu(gate, approximate="tanh") * up
+    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    return gate * torch.sigmoid(gate * activation.slope) * (up + activation.offset)
+
+
+def soft_cap(rows, cap):
+    return torch.tanh(rows / cap) * cap
+
+
+def experts(weights, routing, activation):
+    def expert(index, row):
+        gate_up, down, *biases = (None if each is None else each[index] for each in weights)
+        inner = activate_and_mul(functional.linear(row, gate_up, biases[0]), activation)
+        return functional.linear(inner, down, biases[1])
+
+    def mix(row, logits):
+        chosen = sorted(range(len(logits)), key=lambda index: -logits[index])[: routing.top_k]
+        shares = logits[chosen].softmax(0) if routing.normalize else logits.softmax(0)[chosen]
+        return sum(share * expert(index, row) for share, index in zip(shares, chosen, strict=True))
+
+    return lambda rows, logits: torch.stack(list(map(mix, rows, logits)))
 
 
 def attention_context(cache, batch):
@@ -46,12 +71,25 @@ def _attend(cache, batch, layer, q, k, v):
         positions = torch.arange(length)
         blocks = batch.block_tables[table_start + positions // block_size].long()
         keys, values = pages[blocks, :, :, positions % block_size].permute(2, 1, 0, 3)
-        visible = positions <= positions[-len(queries) :, None]
-        output = functional.scaled_dot_product_attention(
-            queries.transpose(0, 1), keys, values, visible, scale=layer.scale, enable_gqa=True
-        )
+        distances = positions[-len(queries) :, None] - positions
+        visible = (distances >= 0) & (distances < (layer.window or length))
+        output = _weighted_values(layer, queries.transpose(0, 1), keys, values, visible)
         outputs.append(output.transpose(0, 1).flatten(1))
     return torch.cat(outputs)
+
+
+def _weighted_values(layer, queries, keys, values, visible):
+    if layer.soft_cap is None and layer.sinks is None:
+        return functional.scaled_dot_product_attention(
+            queries, keys, values, visible, scale=layer.scale, enable_gqa=True
+        )
+    keys, values = (each.repeat_interleave(len(queries) // len(keys), 0) for each in (keys, values))
+    scores = queries @ keys.mT * layer.scale
+    scores = scores if layer.soft_cap is None else soft_cap(scores, layer.soft_cap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if layer.sinks is not None:
+        scores = torch.cat((scores, layer.sinks[:, None, None].expand(-1, len(visible), 1)), dim=2)
+    return scores.softmax(dim=2)[:, :, : keys.shape[1]] @ values
 
 
 def _rotate(heads, cos_sin):

@@ -1,5 +1,8 @@
 """Small random models in Hugging Face's format, written by `transformers` itself."""
 
+import json
+from pathlib import Path
+
 from baton.bench.shapes import BYTE_VOCAB_SIZE as VOCAB_SIZE
 from baton.bench.shapes import save_byte_tokenizer
 
@@ -27,9 +30,25 @@ def save_tiny_model(folder, family="llama", seed=0, shard_size="1GB", **override
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY_SHAPE | overrides))
     with torch.no_grad():
         # Norm weights start at one and biases at zero, which would hide their being ignored.
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or name.endswith("bias"):
                 parameter.add_(torch.randn_like(parameter) * 0.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
     save_byte_tokenizer(folder)
     return str(folder)
+
+
+def edit_config(folder, **changes):
+    """A value of None removes its key."""
+    path = Path(folder, "config.json")
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+
+
+def edit_weights(folder, edit):
+    from safetensors.torch import load_file, save_file
+
+    path = Path(folder, "model.safetensors")
+    tensors = {name: each.clone() for name, each in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, {"format": "pt"})

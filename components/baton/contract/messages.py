@@ -335,12 +335,13 @@ class Numerics(Record, frozen=True):
     exact: bool  # whether a token's bits depend on its sequence alone
     device: str  # a GPU's name, or a CPU's architecture and instruction set
     dtype: str
-    # The rest are versions. Those that the device does not use are empty.
+    # The rest are versions. Those that the device or the model does not use are empty.
     baton: str
     torch: str
     triton: str = ""
     cuda: str = ""
     numpy: str = ""
+    transformers: str = ""
 
 
 class EngineInfo(Tagged, frozen=True):

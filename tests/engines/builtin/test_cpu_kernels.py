@@ -21,7 +21,15 @@ from baton.engines.builtin.layers import cpu_backend, onednn_linear
 from baton.engines.builtin.layers.cpu_backend import CpuBackend
 from baton.engines.builtin.layers.cpu_linear import CpuLinear
 from tests.support import reference_backend
-from tests.support.kernel_cases import attend, attention_case, rounded
+from tests.support.kernel_cases import (
+    ACTIVATIONS,
+    ATTENTION_VARIANTS,
+    EXPERT_CASES,
+    attend,
+    attention_case,
+    experts_case,
+    rounded,
+)
 from tests.support.paged import batch_of, decoder_for, paged_logits, random_prompts, relative_error
 from tests.support.tiny_models import VOCAB_SIZE
 
@@ -108,11 +116,21 @@ def test_add_norm(dtype, width, adds):
 
 @each_dtype
 @pytest.mark.parametrize("width", [160, 2501])
-def test_silu_gate(dtype, width):
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_gate(dtype, width, activation):
     gate_up = rounded(35, 2 * width, dtype=dtype)
     gate_up[0, :2] = torch.tensor([200, -200])
-    actual = backend.silu_and_mul(gate_up.to(dtype))
-    assert relative_error(actual, reference_backend.silu_and_mul(gate_up)) < TOLERANCES[dtype]
+    actual = backend.activate_and_mul(gate_up.to(dtype), activation)
+    expected = reference_backend.activate_and_mul(gate_up, activation)
+    assert relative_error(actual, expected) < TOLERANCES[dtype]
+
+
+@each_dtype
+def test_soft_cap(dtype):
+    rows = rounded(3, 259, dtype=dtype) * 16
+    rows[0, :2] = torch.tensor([4096, -4096])
+    expected = reference_backend.soft_cap(rows, 30.0)
+    assert relative_error(backend.soft_cap(rows.to(dtype), 30.0), expected) < TOLERANCES[dtype]
 
 
 @each_dtype
@@ -130,6 +148,46 @@ def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, block_size
     for actual_part, expected_part in zip(*parts, strict=True):
         assert relative_error(actual_part, expected_part) < TOLERANCES[dtype]
     assert (actual_blocks - expected_blocks).abs().max() < 10 * TOLERANCES[dtype]
+
+
+@each_dtype
+@pytest.mark.parametrize("name", EXPERT_CASES)
+def test_experts(dtype, name):
+    case = experts_case(name, dtype)
+    expected = case.run(reference_backend, dtype=torch.float32)
+    assert relative_error(case.run(backend), expected) < TOLERANCES[dtype]
+
+
+def test_a_token_of_nan_spoils_no_other_tokens_experts():
+    case = experts_case("biased", torch.float32)
+    expected = case.run(backend)
+    case.rows[3] = case.logits[3] = torch.nan
+    actual = case.run(backend)
+    assert actual[3].isnan().all() and torch.equal(actual[4:], expected[4:])
+
+
+@pytest.mark.parametrize("name", ["biased", "crowded"])
+def test_a_tokens_experts_give_the_same_bits_whatever_the_other_tokens(name):
+    case = experts_case(name, torch.float32)
+    for tokens in (slice(7, 8), slice(2, 13)):
+        assert torch.equal(case.run(backend, tokens=tokens), case.run(backend)[tokens])
+
+
+@pytest.mark.parametrize("variant", ATTENTION_VARIANTS.values(), ids=ATTENTION_VARIANTS)
+def test_attention_with_a_window(variant):
+    case = attention_case(SPANS, 6, 2, 16, 16, torch.float32, **variant)
+    batch = batch_of(case.spans, 16, CPU)
+    actual, _ = attend(backend, case, batch, case.qkv.clone(), None)
+    expected, _ = attend(reference_backend, case, batch, case.qkv, None)
+    assert relative_error(actual, expected) < TOLERANCES[torch.float32]
+
+
+def test_attention_reads_nothing_far_before_its_window():
+    case = attention_case([(700, 1), (700, 21)], 4, 2, 16, 16, torch.float32, window=30)
+    for span in case.spans:
+        case.blocks[span.block_table[:38]] = math.nan
+    output, _ = attend(backend, case, batch_of(case.spans, 16, CPU), case.qkv, None)
+    assert output.isfinite().all()
 
 
 def test_attention_reads_nothing_past_the_end_of_a_sequence():

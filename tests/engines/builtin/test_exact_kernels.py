@@ -15,6 +15,7 @@ from baton.engines.builtin.executor.padding import padded_size, padded_sizes
 from baton.engines.builtin.layers.attention import Attention
 from baton.engines.builtin.layers.triton_backend import TritonBackend
 from tests.support.interpreter import quick_interpreter  # noqa: F401
+from tests.support.kernel_cases import ATTENTION_VARIANTS, experts_case, with_variant
 from tests.support.paged import batch_of, scattered_tables, scheduled
 
 ON_GPU = torch.cuda.is_available()
@@ -39,12 +40,13 @@ def _products_in_order(monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
-def attend_in_chunks(qkv, ends, block_size, exact):
+def attend_in_chunks(qkv, ends, block_size, exact, variant):
     """The output of each token. The decodes of other sequences share each step."""
     pick = random.Random(block_size)
     (table, *others), num_blocks = scattered_tables([LENGTH] * 3, block_size)
     cache = KVCache(KVCacheSpec(1, KV_HEADS, HEAD_SIZE, block_size, qkv.dtype), num_blocks, DEVICE)
     layer, outputs = Attention(0, HEADS, KV_HEADS, HEAD_SIZE, HEAD_SIZE**-0.5), []
+    layer = with_variant(layer, DEVICE, **variant)
     for start, end in itertools.pairwise([0, *ends]):
         beside = others[: pick.randrange(3)]
         spans = [scheduled([0], pick.randrange(LENGTH), each, block_size) for each in beside]
@@ -57,15 +59,15 @@ def attend_in_chunks(qkv, ends, block_size, exact):
     return torch.cat(outputs)
 
 
-def whole_and_in_chunks(dtype, seed, exact):
+def whole_and_in_chunks(dtype, seed, exact, **variant):
     torch.manual_seed(seed)
     pick = random.Random(seed)
     qkv = torch.randn(LENGTH, (HEADS + 2 * KV_HEADS) * HEAD_SIZE).to(DEVICE, dtype)
     # Single tokens on both sides of a segment's end, and at random places.
     decodes = [255, 256, *pick.sample(range(LENGTH), 200 if ON_GPU else 2), LENGTH - 1]
     ends = sorted({*decodes, *(position + 1 for position in decodes)} - {0})
-    chunked = attend_in_chunks(qkv, ends, (16, 24)[seed], exact)
-    return attend_in_chunks(qkv, [LENGTH], 32, exact), chunked
+    chunked = attend_in_chunks(qkv, ends, (16, 24)[seed], exact, variant)
+    return attend_in_chunks(qkv, [LENGTH], 32, exact, variant), chunked
 
 
 @pytest.mark.slow
@@ -73,6 +75,22 @@ def whole_and_in_chunks(dtype, seed, exact):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_attention_is_equal_whatever_the_chunks_the_batch_and_the_blocks(dtype, seed):
     assert torch.equal(*whole_and_in_chunks(dtype, seed, exact=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["window-and-cap", "window-and-sinks"])
+def test_so_it_is_with_a_window(name):
+    assert torch.equal(*whole_and_in_chunks(DTYPES[0], 1, exact=True, **ATTENTION_VARIANTS[name]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float16], ids=str)
+def test_a_tokens_experts_give_the_same_bits_in_every_tiling(dtype):
+    torch.manual_seed(0)
+    case, backend = experts_case("crowded", dtype), TritonBackend(exact=True)
+    whole = case.run(backend, DEVICE)
+    for tokens in (slice(7, 8), slice(2, 50)):
+        assert torch.equal(case.run(backend, DEVICE, tokens=tokens), whole[tokens])
 
 
 @pytest.mark.slow

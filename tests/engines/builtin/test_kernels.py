@@ -15,7 +15,15 @@ from baton.engines.builtin.sampling.noise import add_gumbel_noise, noise_key
 from baton.engines.builtin.sampling.sampler import least_kept_logit
 from tests.support import reference_backend
 from tests.support.interpreter import quick_interpreter  # noqa: F401
-from tests.support.kernel_cases import attend, attention_case, rounded
+from tests.support.kernel_cases import (
+    ACTIVATIONS,
+    ATTENTION_VARIANTS,
+    EXPERT_CASES,
+    attend,
+    attention_case,
+    experts_case,
+    rounded,
+)
 from tests.support.paged import (
     batch_of,
     decoder_for,
@@ -23,7 +31,8 @@ from tests.support.paged import (
     random_prompts,
     relative_error,
 )
-from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
+from tests.support.tiny_families import save_named_model
+from tests.support.tiny_models import VOCAB_SIZE
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -70,10 +79,29 @@ def test_add_norm(dtype, width, adds):
 
 @each_dtype
 @pytest.mark.parametrize("width", [160, 2500])
-def test_silu_gate(dtype, width):
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_gate(dtype, width, activation):
     gate_up = rounded(3, 2 * width, dtype=dtype)
-    actual = triton_backend.silu_and_mul(on_device(gate_up, dtype))
-    assert relative_error(actual, reference_backend.silu_and_mul(gate_up)) < TOLERANCES[dtype]
+    actual = triton_backend.activate_and_mul(on_device(gate_up, dtype), activation)
+    expected = reference_backend.activate_and_mul(gate_up, activation)
+    assert relative_error(actual, expected) < TOLERANCES[dtype]
+
+
+@each_dtype
+@pytest.mark.parametrize("name", EXPERT_CASES)
+def test_experts(dtype, name):
+    case = experts_case(name, dtype)
+    expected = case.run(reference_backend, dtype=torch.float32)
+    assert relative_error(case.run(triton_backend, DEVICE), expected) < TOLERANCES[dtype]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN
+def test_a_token_of_nan_spoils_no_other_tokens_experts():
+    case = experts_case("biased", torch.float32)
+    expected = case.run(triton_backend, DEVICE)
+    case.rows[3] = case.logits[3] = torch.nan
+    actual = case.run(triton_backend, DEVICE)
+    assert actual[3].isnan().all() and torch.equal(actual[4:], expected[4:])
 
 
 def assert_attention_matches(case, batch, dtype, qk_norm=None, exact=True):
@@ -133,6 +161,21 @@ def test_a_value_that_overflows_spoils_no_earlier_token():
     case.qkv[12, -1] = torch.inf
     output, _ = attend(TritonBackend(True), case, batch, on_device(case.qkv, torch.float16), None)
     assert output.isfinite().all(dim=1).tolist() == [True] * 12 + [False] * 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("variant", ATTENTION_VARIANTS.values(), ids=ATTENTION_VARIANTS)
+def test_attention_with_a_window(variant, exact):
+    """The blocks far before a window hold NaN, so they must not be read."""
+    spans, dtype = [(5, 1), (290, 1), (900, 1), (0, 80), (730, 70)], list(TOLERANCES)[exact]
+    case = attention_case(spans, 4, 2, 16, 32, dtype, **variant)
+    batch = batch_of(case.spans, 32, DEVICE, exact)
+    assert_attention_matches(case, batch, dtype, exact=exact)
+    for span in case.spans:
+        case.blocks[span.block_table[: max(span.start - 140, 0) // 32]] = torch.nan
+    output, _ = attend(TritonBackend(exact), case, batch, on_device(case.qkv, dtype), None)
+    assert output.isfinite().all()
 
 
 @each_dtype
@@ -197,11 +240,11 @@ def test_gumbel_noise_is_the_cpu_noise():
     torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt_oss"])
 @pytest.mark.slow
 def test_whole_model(tmp_path, family):
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
-    folder = save_tiny_model(tmp_path, family, **shape)
+    folder = save_named_model(tmp_path, family, **shape)
     prompts = random_prompts([1, 17, 45], VOCAB_SIZE)
     actual = paged_logits(decoder_for(folder, DEVICE.type, backend=triton_backend), prompts)
     expected = paged_logits(decoder_for(folder, backend=reference_backend), prompts, seed=1)

@@ -34,7 +34,7 @@ class InOrder:
             residual += update
         return residual.clamp(-1, 1)
 
-    def silu_and_mul(self, gate_up):
+    def activate_and_mul(self, gate_up, activation):
         return torch.mul(*gate_up.chunk(2, dim=-1))
 
     def attention_context(self, cache, batch):

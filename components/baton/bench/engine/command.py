@@ -124,6 +124,8 @@ class _EngineBench:
 
         job = RooflineJob(self._model_options, self._arguments.batch, report.engine.max_num_tokens)
         await run_job(job, Roofline, record, report.threads)
+        if report.floors is None:
+            _show("no floors: they are measured only for the dense native families")
 
     async def _measure_baseline(self) -> None:
         rounds = self._arguments.rounds

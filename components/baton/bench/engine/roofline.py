@@ -106,6 +106,8 @@ def _run_job(job: RooflineJob, emit: Callable[[object], None]) -> None:
         model_folder(model_options.model, model_options.revision, weights=False),
         model_options.model,
     )
+    if not config.is_native or config.routing is not None:
+        return  # its products are not those of `matrix_shapes`
     device = choose_device(model_options.device)
     dtype = choose_dtype(model_options.dtype, config.checkpoint_dtype, device)
     rate = _copy_rate(device)

@@ -17,8 +17,8 @@ from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
 from baton.engines.builtin.executor.warm_up import warm_up
 from baton.engines.builtin.guides.guide_process import GuideProcesses
-from baton.engines.builtin.models.decoder import Decoder
 from baton.engines.builtin.models.loader import load_model, model_files, tokenizer_files
+from baton.engines.builtin.models.model import Model
 from baton.engines.builtin.numerics import check_numerics
 from baton.engines.builtin.options import BuiltinOptions
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 # (batch size, token budget). On a CPU a larger budget would stall running streams for seconds.
 _DEFAULT_LIMITS = {"cpu": (64, 512), "cuda": (256, 8192)}
 _SHORT_STEP_TOKENS = 512  # about the fewest that keep a GPU's tensor cores busy
+_SHORT_STEP_EXPERT_ROWS = 128
 _GUIDES_AHEAD = 16  # guided requests that may get ready beside a full batch
 _NO_NIXL = "NIXL cannot start ({}); check the UCX_* variables"
 
@@ -76,7 +77,9 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
     cache = KVCache(spec, info.num_blocks, model.device)
     pool = BlockPool(info.num_blocks, options.block_size)
     graphs = None
-    if on_gpu and options.cuda_graphs:
+    if model.waits_for_device:
+        logger.info("The model's code waits for the GPU within a step, so it gets no CUDA graphs")
+    elif on_gpu and options.cuda_graphs:
         graphs = StepGraphs(model, cache, info.max_batch_size, info.max_num_tokens)
     if on_gpu:
         torch.cuda.synchronize()  # NIXL must not write into the cache before it is zeroed
@@ -94,7 +97,7 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
     _log_summary(info, cache.blocks.nbytes)
     return BuiltinEngine(
         info,
-        _scheduler(pool, info, options, on_gpu),
+        _scheduler(pool, info, options, model),
         ModelRunner(model, cache, graphs),
         LogitsProcessorBuilder(options.model, processor_factories),
         transport,
@@ -107,15 +110,20 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
 
 
 def _scheduler(
-    pool: BlockPool, info: EngineInfo, options: BuiltinOptions, on_gpu: bool
+    pool: BlockPool, info: EngineInfo, options: BuiltinOptions, model: Model
 ) -> Scheduler:
-    is_short = options.short_steps and on_gpu and options.max_num_tokens is None
+    is_short = options.short_steps and model.device.type == "cuda" and not options.max_num_tokens
+    short_step_tokens = _SHORT_STEP_TOKENS
+    if (routing := model.config.routing) is not None:
+        # Each step reads nearly every expert, which only pays with enough rows for each.
+        expert_tokens = _SHORT_STEP_EXPERT_ROWS * routing.num_experts // routing.top_k
+        short_step_tokens = max(short_step_tokens, expert_tokens)
     return Scheduler(
         pool,
         info.max_batch_size,
         info.max_num_tokens,
         options.prefix_caching,
-        _SHORT_STEP_TOKENS if is_short else None,
+        short_step_tokens if is_short else None,
     )
 
 
@@ -135,7 +143,7 @@ def _start_transport(
         return None, _NO_NIXL.format(error)
 
 
-def _warm_up_and_measure(model: Decoder, spec: KVCacheSpec, options: BuiltinOptions) -> EngineInfo:
+def _warm_up_and_measure(model: Model, spec: KVCacheSpec, options: BuiltinOptions) -> EngineInfo:
     config, device = model.config, model.device
     default_batch_size, default_budget = _DEFAULT_LIMITS[device.type]
     max_batch_size = options.max_batch_size or default_batch_size

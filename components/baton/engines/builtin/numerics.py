@@ -10,35 +10,41 @@ import torch
 from baton.contract import Numerics, StartError
 from baton.engines.builtin.executor.kv_cache import KVCacheSpec
 from baton.engines.builtin.executor.self_check import chunks_give_the_same_bits
-from baton.engines.builtin.models.decoder import Decoder
+from baton.engines.builtin.models.model import Model
 
 logger = logging.getLogger(__name__)
 
-# A CPU's kernels are Baton's own, so there the check would only slow each start.
+# A native family's kernels on a CPU are all Baton's, so there the check would only slow each start.
 _CHECKED_DEVICES = ("cuda",)
 
 
-def check_numerics(model: Decoder, spec: KVCacheSpec, *, require_exact: bool) -> Numerics:
+def check_numerics(model: Model, spec: KVCacheSpec, *, require_exact: bool) -> Numerics:
     """Raise `StartError` if exact numerics are required and the device's kernels break them."""
     exact, device = model.backend.exact, _device_kind(model.device)
-    needs_check = exact and model.device.type in _CHECKED_DEVICES
-    if needs_check and not chunks_give_the_same_bits(model, spec):
-        problem = (
-            f"on {device} with PyTorch {torch.__version__}, a prompt gave other bits in chunks "
-            "than whole, so some kernel's order of addition follows the size of the step"
-        )
+    if exact and (problem := _problem(model, spec, device)):
         if require_exact:
             raise StartError(
                 f"--numerics exact: {problem}; use --numerics fast to serve without that promise"
             )
-        logger.warning(
+        logger.log(
+            logging.WARNING if model.config.is_native else logging.INFO,
             "This engine is not exact, and reports its numerics as fast: %s. An answer may change "
             "with its batch. --numerics fast takes the faster kernels too",
             problem,
         )
         exact = False
     dtype = str(model.dtype).removeprefix("torch.")
-    return Numerics(exact, device, dtype, **_versions(model.device))
+    return Numerics(exact, device, dtype, **_versions(model))
+
+
+def _problem(model: Model, spec: KVCacheSpec, device: str) -> str | None:
+    needs_check = model.device.type in _CHECKED_DEVICES or not model.config.is_native
+    if model.inexact_part or not needs_check or chunks_give_the_same_bits(model, spec):
+        return model.inexact_part
+    return (
+        f"on {device} with PyTorch {torch.__version__}, a prompt gave other bits in chunks "
+        "than whole, so some kernel's order of addition follows the size of the step"
+    )
 
 
 def _device_kind(device: torch.device) -> str:
@@ -47,9 +53,12 @@ def _device_kind(device: torch.device) -> str:
     return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def _versions(device: torch.device) -> dict[str, str]:
+def _versions(model: Model) -> dict[str, str]:
     versions = {"baton": _baton_version(), "torch": str(torch.__version__)}
-    if device.type == "cuda":
+    is_scaled = any(rope and rope.rope_type != "default" for rope in model.config.ropes)
+    if is_scaled or not model.config.is_native:
+        versions["transformers"] = importlib.metadata.version("transformers")
+    if model.device.type == "cuda":
         import triton  # a machine without a GPU may lack it
 
         versions |= {"triton": triton.__version__, "cuda": str(torch.version.cuda)}

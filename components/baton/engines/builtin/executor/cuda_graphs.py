@@ -11,7 +11,7 @@ from baton.engines.builtin.executor.batch import Batch, BatchBuilder, BatchShape
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.executor.padding import padded_size, padded_sizes
 from baton.engines.builtin.executor.staging import pinned_for
-from baton.engines.builtin.models.decoder import Decoder
+from baton.engines.builtin.models.model import Model
 
 # Beyond these a step is long enough to hide its own launches.
 _MAX_DECODES, MAX_GRAPH_TOKENS = 512, 2048
@@ -38,7 +38,7 @@ def graph_shapes(max_batch_size: int, max_num_tokens: int) -> list[BatchShape]:
 
 class StepGraphs:
     def __init__(
-        self, model: Decoder, cache: KVCache, max_batch_size: int, max_num_tokens: int
+        self, model: Model, cache: KVCache, max_batch_size: int, max_num_tokens: int
     ) -> None:
         self._model = model
         self._shapes = graph_shapes(max_batch_size, max_num_tokens)
@@ -48,8 +48,7 @@ class StepGraphs:
         num_tables = max(shape.num_decodes + shape.num_query_tiles for shape in self._shapes)
         capacity = max(len(idle.pack(shape)) for shape in self._shapes) + num_tables * max_table_len
         self._input = torch.zeros(capacity, dtype=torch.int32, device=model.device)
-        width = model.config.hidden_size
-        self._output = model.embed_tokens.new_empty(2, largest.num_tokens, width)
+        self._output = model.new_states(largest.num_tokens)
         self._graphs: dict[BatchShape, tuple[Batch, torch.cuda.CUDAGraph]] = {}
         memory_pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
@@ -90,7 +89,7 @@ class StepGraphs:
         self._input[: len(packed)].copy_(packed, non_blocking=True)
 
 
-def _run(model: Decoder, batch: Batch, cache: KVCache) -> tuple[torch.Tensor, ...]:
+def _run(model: Model, batch: Batch, cache: KVCache) -> tuple[torch.Tensor, ...]:
     """Few of a prefill's tokens need logits, so its graph ends where the cache is filled."""
     if batch.shape.num_query_tiles:
         return model.fill_cache(batch, cache)

@@ -21,7 +21,7 @@ from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.executor.padding import padded_size
 from baton.engines.builtin.executor.prompt_logprobs import PendingScores, score_prompts
 from baton.engines.builtin.executor.staging import Download, upload
-from baton.engines.builtin.models.decoder import Decoder, ImageEmbeddings
+from baton.engines.builtin.models.model import ImageEmbeddings, Model
 from baton.engines.builtin.sampling.logits_processing import SampleRow, process_logits
 from baton.engines.builtin.sampling.logprobs import LogprobTable, read_logprobs
 from baton.engines.builtin.sampling.noise import noise_key
@@ -53,7 +53,7 @@ class _PendingOutput:
 
 
 class ModelRunner:
-    def __init__(self, model: Decoder, cache: KVCache, graphs: StepGraphs | None = None) -> None:
+    def __init__(self, model: Model, cache: KVCache, graphs: StepGraphs | None = None) -> None:
         self._model = model
         self._cache = cache
         self._graphs = graphs

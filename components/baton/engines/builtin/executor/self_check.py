@@ -12,13 +12,13 @@ from baton.engines.builtin.core import ScheduledSequence, SchedulerOutput
 from baton.engines.builtin.executor.attention_plan import SEGMENT_STEP
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
-from baton.engines.builtin.models.decoder import Decoder
+from baton.engines.builtin.models.model import Model
 
 _LAST_CHUNKS = (50, 20, 8, 1, 1, 1, 1)  # each size takes other kernels
 
 
 @torch.inference_mode()
-def chunks_give_the_same_bits(model: Decoder, spec: KVCacheSpec) -> bool:
+def chunks_give_the_same_bits(model: Model, spec: KVCacheSpec) -> bool:
     """Compute a sequence of two segments whole, and again in ever smaller chunks."""
     length = min(SEGMENT_STEP + sum(_LAST_CHUNKS), model.config.max_model_len)
     token_ids = random.Random(0).choices(range(model.config.vocab_size), k=length)

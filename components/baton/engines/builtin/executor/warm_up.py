@@ -9,7 +9,7 @@ from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
 from baton.engines.builtin.executor.padding import padded_sizes
 from baton.engines.builtin.executor.prompt_logprobs import MAX_SCORED_ROWS
-from baton.engines.builtin.models.decoder import Decoder
+from baton.engines.builtin.models.model import Model
 
 _GREEDY = Sampling(temperature=0)
 _FILTERED = Sampling(top_k=2, top_p=0.5, min_p=0.1, logprobs=1)
@@ -20,7 +20,7 @@ _BAD_WORDS = Sampling(banned_sequences=((0,),))
 _SCORED = Sampling(temperature=0, prompt_logprobs=MAX_LOGPROBS)
 
 
-def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_tokens: int) -> None:
+def warm_up(model: Model, spec: KVCacheSpec, max_batch_size: int, max_num_tokens: int) -> None:
     """On a GPU the steps include the largest possible, which shows how much memory they take."""
     runner = ModelRunner(model, KVCache(spec, 1, model.device))
     max_len = model.config.max_model_len
@@ -56,8 +56,7 @@ def warm_up(model: Decoder, spec: KVCacheSpec, max_batch_size: int, max_num_toke
     for size in range(MAX_GRAPH_TOKENS * 3 // 2, max_num_tokens, MAX_GRAPH_TOKENS // 2):
         run_prompts(size)
     for size in padded_sizes(max_rows):
-        states = model.embed_tokens.new_zeros(2, size, model.config.hidden_size)
-        model.lm_head(model.finish(*states))
+        model.lm_head(model.finish(*model.new_states(size)))
     # A prompt is scored in pieces. These are a whole one, and the smallest.
     run_prompts(min(MAX_SCORED_ROWS + 2, max_num_tokens), _SCORED)
     for batch_size in (max_rows, 2, 1):

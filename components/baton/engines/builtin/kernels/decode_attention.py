@@ -16,7 +16,9 @@ from baton.engines.builtin.kernels.online_softmax import (
     needs_small_tiles,
     no_keys,
     normalized,
+    soft_capped,
     softmax_step,
+    with_sinks,
 )
 from baton.engines.builtin.layers.attention import Attention
 
@@ -40,6 +42,7 @@ def decode_attention(
         batch.cu_splits,
         batch.splits,
         batch.block_tables,
+        batch.positions,
         accs,
         maxima_and_sums,
         num_decodes,
@@ -52,6 +55,7 @@ def decode_attention(
         maxima_and_sums,
         batch.cu_splits,
         batch.slot_mapping,
+        layer.sinks,
         output,
         group_size,
         next_power_of_2(group_size),
@@ -68,6 +72,7 @@ def _attend_splits(
     cu_splits: tl.tensor,
     splits: tl.tensor,
     block_tables: tl.tensor,
+    positions: tl.tensor,
     accs: tl.tensor,
     maxima_and_sums: tl.tensor,
     num_decodes: tl.tensor,
@@ -84,6 +89,8 @@ def _attend_splits(
     HEAD_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     SCALE: tl.constexpr,
+    CAP_SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     """A program takes some splits of one KV head, with the query heads that share it."""
@@ -96,6 +103,9 @@ def _attend_splits(
         split = splits + index * 5
         token, block_table = tl.load(split), block_tables + tl.load(split + 1)
         start, end, number = tl.load(split + 2), tl.load(split + 3), tl.load(split + 4)
+        if WINDOW is not None:
+            first_key = tl.maximum(tl.load(positions + token) + 1 - WINDOW, 0)
+            start = tl.maximum(start, first_key // KEY_TILE * KEY_TILE)
         queries = tl.load(q + token * Q_STRIDE + heads[:, None] * HEAD_SIZE + columns, mask, 0.0)
         acc, row_max, row_sum = no_keys(GROUP_TILE, HEAD_TILE)
         # The products are transposed, since the fastest instructions want 64 rows on the left.
@@ -110,7 +120,10 @@ def _attend_splits(
                 BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE,
             )  # fmt: skip
             products = tl.trans(tl.dot(keys, tl.trans(queries), input_precision="ieee"))
-            products = tl.where((tile_start + steps < end)[None, :], products, -float("inf"))
+            visible = tile_start + steps < end
+            if WINDOW is not None:
+                visible &= tile_start + steps >= first_key
+            products = tl.where(visible[None, :], soft_capped(products, CAP_SCALE), -float("inf"))
             weights, rescale, row_max, row_sum = softmax_step(
                 products, row_max, row_sum, SCALE, True
             )
@@ -128,6 +141,7 @@ def _merge_splits(
     maxima_and_sums: tl.tensor,
     cu_splits: tl.tensor,
     slot_mapping: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
     GROUP_SIZE: tl.constexpr,
     GROUP_TILE: tl.constexpr,
@@ -157,6 +171,9 @@ def _merge_splits(
                 tl.load(maxima_and_sums + parts * 2, used, NO_MAX),
                 tl.load(maxima_and_sums + parts * 2 + 1, used, 0.0),
             )
+    if sinks is not None:
+        row_sinks = tl.load(sinks + heads, rows < GROUP_SIZE, 0.0)
+        acc, row_max, row_sum = with_sinks(acc, row_max, row_sum, row_sinks)
     output_ptrs = output + (token * num_heads + heads)[:, None] * HEAD_SIZE + columns
     mask = (rows < GROUP_SIZE)[:, None] & (columns < HEAD_SIZE)
     tl.store(output_ptrs, normalized(acc, row_sum), mask)

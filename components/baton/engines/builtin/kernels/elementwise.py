@@ -6,6 +6,7 @@ import triton.language as tl
 
 from baton.arithmetic import ceil_div, next_power_of_2
 from baton.engines.builtin.kernels.launch import launch_options, wait_for_inputs
+from baton.engines.builtin.layers.activation import Activation
 
 _GATE_TILE = 1024
 
@@ -30,11 +31,11 @@ def add_rms_norm(
     return output
 
 
-def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
+def activate_and_mul(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     output = gate_up.new_empty(rows, width)
-    _silu_and_mul[(rows, ceil_div(width, _GATE_TILE))](
-        gate_up, output, width, _GATE_TILE, **launch_options(gate_up.device)
+    _activate_and_mul[(rows, ceil_div(width, _GATE_TILE))](
+        gate_up, output, width, _GATE_TILE, *activation, **launch_options(gate_up.device)
     )
     return output
 
@@ -65,11 +66,15 @@ def _add_rms_norm(
 
 
 @triton.jit
-def _silu_and_mul(
+def _activate_and_mul(
     gate_up: tl.tensor,
     output: tl.tensor,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    OFFSET: tl.constexpr,
+    LIMIT: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     wait_for_inputs(EARLY_LAUNCH)
@@ -78,4 +83,24 @@ def _silu_and_mul(
     mask = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask, 0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, mask, 0.0).to(tl.float32)
-    tl.store(output + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask)
+    tl.store(output + row * WIDTH + columns, activated(gate, up, SLOPE, CUBIC, OFFSET, LIMIT), mask)
+
+
+@triton.jit
+def activated(
+    gate: tl.tensor,
+    up: tl.tensor,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    OFFSET: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    """The constants are the fields of an `Activation`."""
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
+    if OFFSET != 0:
+        up += OFFSET
+    exponent = gate * SLOPE
+    if CUBIC != 0:
+        exponent += gate * gate * gate * CUBIC
+    return gate * tl.sigmoid(exponent) * up

@@ -17,10 +17,14 @@ from baton.engines.builtin.layers.attention import Attention
 
 # The largest score of no keys. Being finite, it lets keys that are all masked change no bit.
 NO_MAX = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def attention_constants(layer: Attention, q: torch.Tensor, cache: KVCache) -> dict[str, float]:
+def attention_constants(
+    layer: Attention, q: torch.Tensor, cache: KVCache
+) -> dict[str, float | None]:
     """The compile-time arguments that both kernels take."""
+    cap = layer.soft_cap
     return {
         "Q_STRIDE": q.stride(0),
         "BLOCK_STRIDE": cache.strides.block,
@@ -33,7 +37,9 @@ def attention_constants(layer: Attention, q: torch.Tensor, cache: KVCache) -> di
         "HEAD_SIZE": layer.head_size,
         "HEAD_TILE": max(16, next_power_of_2(layer.head_size)),
         "KEY_TILE": 32 if needs_small_tiles(cache) else 64,
-        "SCALE": layer.scale * math.log2(math.e),
+        "SCALE": (cap or layer.scale) * _LOG2_E.value,
+        "CAP_SCALE": None if cap is None else layer.scale / cap,
+        "WINDOW": layer.window,
         **launch_options(q.device),
     }
 
@@ -69,6 +75,14 @@ def load_keys_and_values(
     if MASKED:
         mask = mask & (start + steps < end)[:, None]
     return tl.load(key_ptrs, mask, 0.0), tl.load(key_ptrs + VALUE_OFFSET, mask, 0.0)
+
+
+@triton.jit
+def soft_capped(products: tl.tensor, CAP_SCALE: tl.constexpr) -> tl.tensor:
+    """With a soft cap, the tanh of the scaled products. SCALE then holds the cap."""
+    if CAP_SCALE is not None:
+        products = 1.0 - 2.0 / (tl.exp2(products * (2 * _LOG2_E * CAP_SCALE)) + 1.0)
+    return products
 
 
 @triton.jit
@@ -115,6 +129,15 @@ def merge(
     rescale, next_rescale = tl.exp2(row_max - new_max), tl.exp2(next_max - new_max)
     acc = tl.fma(acc, rescale[:, None], next_acc * next_rescale[:, None])
     return acc, new_max, tl.fma(row_sum, rescale, next_sum * next_rescale)
+
+
+@triton.jit
+def with_sinks(
+    acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, sinks: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's sink is one more key, with that score and a value of zero."""
+    ones = tl.zeros_like(row_sum) + 1.0
+    return merge(acc, row_max, row_sum, tl.zeros_like(acc), sinks.to(tl.float32) * _LOG2_E, ones)
 
 
 @triton.jit

@@ -18,7 +18,9 @@ from baton.engines.builtin.kernels.online_softmax import (
     needs_small_tiles,
     no_keys,
     normalized,
+    soft_capped,
     softmax_step,
+    with_sinks,
 )
 from baton.engines.builtin.layers.attention import Attention
 
@@ -52,6 +54,7 @@ def prefill_attention(
         cache.layers[layer.layer_index],
         batch.query_tiles,
         batch.block_tables,
+        layer.sinks,
         output,
         EXACT=exact,
         SEGMENT_STEP=SEGMENT_STEP,
@@ -69,6 +72,7 @@ def _prefill_attention(
     kv_cache: tl.tensor,
     query_tiles: tl.tensor,
     block_tables: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
     EXACT: tl.constexpr,
     SEGMENT_STEP: tl.constexpr,
@@ -85,6 +89,8 @@ def _prefill_attention(
     HEAD_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     SCALE: tl.constexpr,
+    CAP_SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     """A program takes a few tokens of a query tile, with all the heads that share one KV head."""
@@ -107,24 +113,38 @@ def _prefill_attention(
     positions = first_position + rows // GROUP_SIZE
     unmasked_end = (first_position + first_row // GROUP_SIZE) // KEY_TILE * KEY_TILE
     end = first_position + tl.minimum(tl.cdiv(first_row + ROW_TILE, GROUP_SIZE), num_tokens)
+    first_key = 0
+    if WINDOW is not None:
+        first_key = tl.maximum(first_position + first_row // GROUP_SIZE + 1 - WINDOW, 0)
+        first_key, unmasked_end = first_key // KEY_TILE * KEY_TILE, 0
 
     if EXACT:
         acc, row_max, row_sum = no_keys(ROW_TILE, HEAD_TILE)
         start, segment_len = 0, SEGMENT_STEP
+        if WINDOW is not None:
+            while start + segment_len <= first_key:
+                start += segment_len
+                segment_len += SEGMENT_STEP
         while start < end:
             next_acc, next_max, next_sum = _attend_range(
                 queries, positions, head_cache, block_table,
-                start, unmasked_end, tl.minimum(start + segment_len, end), EXACT,
-                BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, KEY_TILE, SCALE,
+                start if WINDOW is None else tl.maximum(start, first_key),
+                unmasked_end, tl.minimum(start + segment_len, end), EXACT,
+                BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, KEY_TILE,
+                SCALE, CAP_SCALE, WINDOW,
             )  # fmt: skip
             acc, row_max, row_sum = merge(acc, row_max, row_sum, next_acc, next_max, next_sum)
             start += segment_len
             segment_len += SEGMENT_STEP
     else:
         acc, row_max, row_sum = _attend_range(
-            queries, positions, head_cache, block_table, 0, unmasked_end, end, EXACT,
-            BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, KEY_TILE, SCALE,
+            queries, positions, head_cache, block_table, first_key, unmasked_end, end, EXACT,
+            BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, KEY_TILE,
+            SCALE, CAP_SCALE, WINDOW,
         )  # fmt: skip
+    if sinks is not None:
+        row_sinks = tl.load(sinks + kv_head * GROUP_SIZE + rows % GROUP_SIZE)
+        acc, row_max, row_sum = with_sinks(acc, row_max, row_sum, row_sinks)
     output_ptrs = output + tokens * NUM_KV_HEADS * GROUP_SIZE * HEAD_SIZE + head_offsets
     tl.store(output_ptrs, normalized(acc, row_sum), mask)
 
@@ -146,6 +166,8 @@ def _attend_range(
     HEAD_SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     SCALE: tl.constexpr,
+    CAP_SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The softmax over the keys from `start` to `end`. All queries see those to `unmasked_end`."""
     HEAD_TILE: tl.constexpr = queries.shape[1]
@@ -165,8 +187,11 @@ def _attend_range(
                 BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE,
             )  # fmt: skip
             products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            products = soft_capped(products, CAP_SCALE)
             if masked:
                 visible = positions[None, :] <= query_positions[:, None]
+                if WINDOW is not None:
+                    visible &= positions[None, :] > query_positions[:, None] - WINDOW
                 products = tl.where(visible, products, -float("inf"))
             weights, rescale, row_max, row_sum = softmax_step(
                 products, row_max, row_sum, SCALE, EXACT

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from baton.engines.builtin.layers.linear import Linear
+from baton.engines.builtin.layers.linear import Linear, Transform
 from baton.engines.builtin.layers.rotary import RotaryEmbedding
 
 
@@ -38,6 +38,9 @@ class Attention:
     scale: float
     rotary: RotaryEmbedding | None = None
     qk_norm: QKNorm | None = None
+    window: int | None = None  # a query sees that many keys, its own included
+    soft_cap: float | None = None  # a score becomes `soft_cap * tanh(score / soft_cap)`
+    sinks: torch.Tensor | None = None  # for each head, a score that takes weight and has no value
 
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, context: AttentionContext
@@ -49,7 +52,15 @@ class Attention:
 class SelfAttention:
     """Attention between its projections, with those of q, k and v joined into one product."""
 
-    def __init__(self, qkv_proj: Linear, attention: Attention, o_proj: Linear) -> None:
+    def __init__(
+        self,
+        qkv_proj: Linear,
+        attention: Attention,
+        o_proj: Linear,
+        norms: tuple[Transform, Transform] | None = None,
+    ) -> None:
+        """`norms` are for all of a token's queries together, and for all of its keys."""
+        self._norms = norms
         self._qkv_proj = qkv_proj
         self._attention = attention
         self._o_proj = o_proj
@@ -58,4 +69,6 @@ class SelfAttention:
 
     def __call__(self, hidden_states: torch.Tensor, context: AttentionContext) -> torch.Tensor:
         q, k, v = torch.split_with_sizes(self._qkv_proj(hidden_states), self._sizes, dim=1)
+        if self._norms is not None:
+            q, k = self._norms[0](q), self._norms[1](k)
         return self._o_proj(self._attention(q, k, v, context))

@@ -6,8 +6,10 @@ import torch
 
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.layers.activation import Activation
 from baton.engines.builtin.layers.attention import AttentionContext
 from baton.engines.builtin.layers.linear import Linear
+from baton.engines.builtin.layers.moe import Experts, ExpertWeights, Routing
 
 
 class Backend(Protocol):
@@ -22,7 +24,14 @@ class Backend(Protocol):
     ) -> torch.Tensor:
         """Add `update` to `residual` in place, and return the sum's RMS norm."""
 
-    def silu_and_mul(self, gate_up: torch.Tensor) -> torch.Tensor: ...
+    def activate_and_mul(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor: ...
+
+    def soft_cap(self, rows: torch.Tensor, cap: float) -> torch.Tensor:
+        """`cap * tanh(rows / cap)`. It may overwrite `rows`."""
+
+    def experts(
+        self, weights: ExpertWeights, routing: Routing, activation: Activation
+    ) -> Experts: ...
 
     def attention_context(self, cache: KVCache, batch: Batch) -> AttentionContext:
         """Prepare what every attention layer of this step shares."""

@@ -11,9 +11,12 @@ from baton.engines.builtin.kernels.cpu import elementwise
 from baton.engines.builtin.kernels.cpu.attention import QueryTiles, attention, tile_queries
 from baton.engines.builtin.kernels.cpu.target import TARGET
 from baton.engines.builtin.kernels.cpu.write_kv import rotate_and_write_kv
+from baton.engines.builtin.layers.activation import Activation
 from baton.engines.builtin.layers.attention import Attention, AttentionContext
+from baton.engines.builtin.layers.cpu_experts import CpuExperts
 from baton.engines.builtin.layers.cpu_linear import CpuLinear
 from baton.engines.builtin.layers.linear import Linear
+from baton.engines.builtin.layers.moe import Experts, ExpertWeights, Routing
 from baton.engines.builtin.layers.onednn_linear import OneDnnLinear, packing_works
 
 
@@ -34,8 +37,14 @@ class CpuBackend:
     ) -> torch.Tensor:
         return elementwise.add_rms_norm(residual, update, weight, eps)
 
-    def silu_and_mul(self, gate_up: torch.Tensor) -> torch.Tensor:
-        return elementwise.silu_and_mul(gate_up)
+    def activate_and_mul(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return elementwise.activate_and_mul(gate_up, activation)
+
+    def soft_cap(self, rows: torch.Tensor, cap: float) -> torch.Tensor:
+        return elementwise.soft_cap(rows, cap)
+
+    def experts(self, weights: ExpertWeights, routing: Routing, activation: Activation) -> Experts:
+        return CpuExperts(weights, routing, activation)
 
     def attention_context(self, cache: KVCache, batch: Batch) -> AttentionContext:
         return _PagedAttention(cache, batch)

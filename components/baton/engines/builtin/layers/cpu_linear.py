@@ -8,14 +8,16 @@ from baton.engines.builtin.kernels.cpu.target import TARGET
 
 
 class CpuLinear:
+    """With a stack of weights and biases, each call says which rows take which."""
+
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         self.packed_weight = matmul.pack(_narrowest(weight))
-        self._output_size = len(weight)
-        self._padding = -len(weight) % matmul.PANEL
+        self._output_size = weight.shape[-2]
+        self._padding = -weight.shape[-2] % matmul.PANEL
         self._bias = None if bias is None else functional.pad(bias, (0, self._padding))
 
-    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        output = matmul.matmul(rows, self.packed_weight, self._bias)
+    def __call__(self, rows: torch.Tensor, blocks: torch.Tensor | None = None) -> torch.Tensor:
+        output = matmul.matmul(rows, self.packed_weight, self._bias, blocks)
         return output[:, : self._output_size].contiguous() if self._padding else output
 
 

@@ -1,6 +1,7 @@
 """The `Backend` of Triton kernels. It reads no tensor on the host, so a step can be captured."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -9,11 +10,14 @@ from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.kernels import elementwise
 from baton.engines.builtin.kernels.decode_attention import decode_attention
 from baton.engines.builtin.kernels.launch import side_by_side
+from baton.engines.builtin.kernels.moe import fused_experts
 from baton.engines.builtin.kernels.prefill_attention import prefill_attention
 from baton.engines.builtin.kernels.write_kv import rotate_and_write_kv
+from baton.engines.builtin.layers.activation import Activation
 from baton.engines.builtin.layers.attention import Attention, AttentionContext
 from baton.engines.builtin.layers.gpu_linear import GpuLinear
 from baton.engines.builtin.layers.linear import Linear
+from baton.engines.builtin.layers.moe import Experts, ExpertWeights, Routing
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,14 @@ class TritonBackend:
     ) -> torch.Tensor:
         return elementwise.add_rms_norm(residual, update, weight, eps)
 
-    def silu_and_mul(self, gate_up: torch.Tensor) -> torch.Tensor:
-        return elementwise.silu_and_mul(gate_up)
+    def activate_and_mul(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return elementwise.activate_and_mul(gate_up, activation)
+
+    def soft_cap(self, rows: torch.Tensor, cap: float) -> torch.Tensor:
+        return rows.div_(cap).tanh_().mul_(cap)
+
+    def experts(self, weights: ExpertWeights, routing: Routing, activation: Activation) -> Experts:
+        return partial(fused_experts, weights, routing, activation)
 
     def attention_context(self, cache: KVCache, batch: Batch) -> AttentionContext:
         return _PagedAttention(cache, batch, self.exact)

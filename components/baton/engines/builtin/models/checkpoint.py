@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -16,29 +17,56 @@ from baton.contract import StartError
 
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FINGERPRINT_SAMPLES = 257
-_TOWER_PREFIXES = ("model.vision_model.", "model.connector.")
+_TOWER = re.compile(r"(model\.)?(vision_model|connector|vision_tower|multi_modal_projector)\.")
+# How the names of a vision-language model's other tensors begin, and how they would alone.
+_LANGUAGE_PREFIXES = {
+    "model.text_model.": "model.",
+    "model.language_model.": "model.",
+    "language_model.": "",
+}
 
+_Types = tuple[torch.dtype, ...]
 Part = Literal["whole", "language", "tower"]  # a vision-language model has the last two
+
+
+class Fingerprint:
+    """A hash of samples of tensors, wherever they are stored."""
+
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+
+    def add(self, tensor: torch.Tensor) -> None:
+        flat = tensor.reshape(-1)
+        sample = flat[:: math.ceil(len(flat) / _FINGERPRINT_SAMPLES)]
+        self._digest.update(sample.float().cpu().numpy().tobytes())
+
+    def of(self, **fields: object) -> str:
+        """Of `fields`, and of the tensors so far."""
+        encoded = msgspec.json.encode(fields, order="sorted")
+        return hashlib.sha256(self._digest.digest() + encoded).hexdigest()[:12]
 
 
 class Checkpoint(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self._digest = hashlib.sha256()
+        self._fingerprint = Fingerprint()
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        stored = self._read(name, shape)
-        flat = stored.view(-1)
-        sample = flat[:: math.ceil(len(flat) / _FINGERPRINT_SAMPLES)]
-        self._digest.update(sample.float().cpu().numpy().tobytes())
-        # A copy, because the stored tensor may be a view of a file that can change under us.
-        return stored.to(self.device, self.dtype, copy=True)
+        return self._copy(self._read(name, shape, _FLOAT_TYPES), self.dtype)
+
+    def packed(self, name: str, *shape: int) -> torch.Tensor:
+        """The bytes of a quantized tensor."""
+        return self._copy(self._read(name, shape, (torch.uint8,)), torch.uint8)
 
     def fingerprint(self, **fields: object) -> str:
-        """A hash of `fields` and of samples of every tensor read so far, wherever it is stored."""
-        encoded = msgspec.json.encode(fields, order="sorted")
-        return hashlib.sha256(self._digest.digest() + encoded).hexdigest()[:12]
+        """A hash of `fields` and of every tensor read so far."""
+        return self._fingerprint.of(**fields)
+
+    def _copy(self, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """The stored tensor may be a view of a file that can change under us."""
+        self._fingerprint.add(stored)
+        return stored.to(self.device, dtype, copy=True)
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
@@ -48,7 +76,7 @@ class Checkpoint(ABC):
         """Refuse a checkpoint that holds more than the model has read."""
 
     @abstractmethod
-    def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor: ...
+    def _read(self, name: str, shape: tuple[int, ...], dtypes: _Types) -> torch.Tensor: ...
 
 
 class SafetensorsCheckpoint(Checkpoint):
@@ -80,12 +108,12 @@ class SafetensorsCheckpoint(Checkpoint):
                 f"account for, such as {unknown[0]}"
             )
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def _read(self, name: str, shape: tuple[int, ...], dtypes: _Types) -> torch.Tensor:
         if name not in self._unread:
             raise StartError(f"the weights in {self._folder} lack the tensor {name}")
         file, stored = self._unread.pop(name)
         tensor: torch.Tensor = file.get_tensor(stored)
-        if tensor.dtype not in _FLOAT_TYPES:
+        if tensor.dtype not in dtypes:
             raise StartError(
                 f"the weights in {self._folder} are quantized ({name} is {tensor.dtype}); "
                 "use an unquantized copy"
@@ -107,7 +135,7 @@ class DummyCheckpoint(Checkpoint):
     def close(self) -> None:
         pass
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def _read(self, name: str, shape: tuple[int, ...], dtypes: _Types) -> torch.Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(shape, generator=generator, device=self.device)
         if name.endswith("norm.weight"):
@@ -119,9 +147,12 @@ def _name_within(part: Part, name: str) -> str | None:
     """The language model's tensors get the names that they would have alone."""
     if part == "whole":
         return name
-    if name.startswith(_TOWER_PREFIXES) != (part == "tower"):
+    if bool(_TOWER.match(name)) != (part == "tower"):
         return None
-    return name.replace("model.text_model.", "model.")
+    for prefix, alone in _LANGUAGE_PREFIXES.items():
+        if name.startswith(prefix):
+            return alone + name.removeprefix(prefix)
+    return name
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -6,12 +6,18 @@ import torch
 
 from baton.engines.builtin.layers.attention import Attention, QKNorm, SelfAttention
 from baton.engines.builtin.layers.backend import Backend
-from baton.engines.builtin.layers.linear import Linear
+from baton.engines.builtin.layers.linear import Linear, Transform
 from baton.engines.builtin.layers.mlp import GatedMLP
+from baton.engines.builtin.layers.moe import ExpertWeights, MixtureOfExperts
 from baton.engines.builtin.layers.norm import RMSNorm
 from baton.engines.builtin.layers.rotary import RotaryEmbedding
 from baton.engines.builtin.models.checkpoint import Checkpoint
 from baton.engines.builtin.models.config import ModelConfig
+
+
+def norm_weight(config: ModelConfig, stored: torch.Tensor) -> torch.Tensor:
+    """16 bits would lose most of a small weight to the offset."""
+    return stored.float() + config.norm_offset if config.norm_offset else stored
 
 
 @dataclass(frozen=True)
@@ -19,36 +25,42 @@ class LayerLoader:
     config: ModelConfig
     checkpoint: Checkpoint
     backend: Backend
-    rotary: RotaryEmbedding
+    rotary: RotaryEmbedding | None
     layer_index: int
 
+    def full_name(self, name: str) -> str:
+        return f"model.layers.{self.layer_index}.{name}"
+
+    def has(self, name: str) -> bool:
+        return self.checkpoint.has(self.full_name(name))
+
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        return self.checkpoint.tensor(f"model.layers.{self.layer_index}.{name}", *shape)
+        return self.checkpoint.tensor(self.full_name(name), *shape)
 
     def linear(self, input_size: int, output_sizes: dict[str, int], bias: bool) -> Linear:
         """The named projections of one input, joined into one product."""
-        sizes = output_sizes.items()
-        weight = torch.cat(
-            [self.tensor(f"{name}.weight", size, input_size) for name, size in sizes]
-        )
-        if not bias:
-            return self.backend.linear(weight)
-        return self.backend.linear(
-            weight, torch.cat([self.tensor(f"{name}.bias", size) for name, size in sizes])
-        )
+        return self.backend.linear(*self._joined(input_size, output_sizes, bias))
 
-    def rms_norm(self, name: str) -> RMSNorm:
-        weight = self.tensor(f"{name}.weight", self.config.hidden_size)
-        return RMSNorm(weight, self.config.rms_norm_eps, self.backend)
+    def rms_norm(self, name: str, size: int | None = None) -> RMSNorm:
+        weight = self.tensor(f"{name}.weight", size or self.config.hidden_size)
+        return RMSNorm(norm_weight(self.config, weight), self.config.rms_norm_eps, self.backend)
 
     def qk_norm(self) -> QKNorm:
         names = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
         weights = torch.stack([self.tensor(name, self.config.head_size) for name in names])
-        return QKNorm(weights, self.config.rms_norm_eps)
+        return QKNorm(norm_weight(self.config, weights), self.config.rms_norm_eps)
 
     def self_attention(
-        self, *, qkv_bias: bool = False, o_bias: bool = False, qk_norm: QKNorm | None = None
+        self,
+        *,
+        qkv_bias: bool = False,
+        o_bias: bool = False,
+        is_joined: bool = False,
+        qk_norm: QKNorm | None = None,
+        norms: tuple[Transform, Transform] | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> SelfAttention:
+        """`is_joined`: the checkpoint has one projection for queries, keys and values."""
         config, head_size = self.config, self.config.head_size
         q_size, kv_size = config.num_attention_heads * head_size, config.num_kv_heads * head_size
         sizes = {
@@ -56,25 +68,77 @@ class LayerLoader:
             "self_attn.k_proj": kv_size,
             "self_attn.v_proj": kv_size,
         }
+        if is_joined:
+            sizes = {"self_attn.qkv_proj": sum(sizes.values())}
+        qkv = self._joined(config.hidden_size, sizes, qkv_bias)
+        if config.rotates_partly and self.rotary is not None:
+            for tensor in qkv:
+                heads = tensor[: q_size + kv_size].unflatten(0, (-1, head_size))
+                heads.copy_(heads[:, self.rotary.element_order])
+        window = config.windows[self.layer_index]
         attention = Attention(
             self.layer_index,
             config.num_attention_heads,
             config.num_kv_heads,
             head_size,
-            head_size**-0.5,
+            config.attention_scale,
             self.rotary,
             qk_norm,
+            window if window is not None and window < config.max_model_len else None,
+            config.attention_cap,
+            sinks,
         )
-        return SelfAttention(
-            self.linear(config.hidden_size, sizes, qkv_bias),
-            attention,
-            self.linear(q_size, {"self_attn.o_proj": config.hidden_size}, o_bias),
-        )
+        o_proj = self.linear(q_size, {"self_attn.o_proj": config.hidden_size}, o_bias)
+        return SelfAttention(self.backend.linear(*qkv), attention, o_proj, norms)
 
-    def gated_mlp(self, *, bias: bool = False) -> GatedMLP:
+    def gated_mlp(self, *, bias: bool = False, is_joined: bool = False) -> GatedMLP:
         hidden_size, size = self.config.hidden_size, self.config.intermediate_size
+        sizes = {"mlp.gate_proj": size, "mlp.up_proj": size}
         return GatedMLP(
-            self.linear(hidden_size, {"mlp.gate_proj": size, "mlp.up_proj": size}, bias),
+            self.linear(hidden_size, {"mlp.gate_up_proj": 2 * size} if is_joined else sizes, bias),
             self.linear(size, {"mlp.down_proj": hidden_size}, bias),
+            self.config.activation,
             self.backend,
         )
+
+    def mixture(
+        self, router: str, weights: ExpertWeights, *, router_bias: bool = False
+    ) -> MixtureOfExperts:
+        config, routing = self.config, self.config.routing
+        assert routing is not None
+        return MixtureOfExperts(
+            self.linear(config.hidden_size, {router: routing.num_experts}, router_bias),
+            self.backend.experts(weights, routing, config.activation),
+        )
+
+    def stacked_experts(self, gate_up: str, down: str, count: int, size: int) -> ExpertWeights:
+        hidden_size = self.config.hidden_size
+        return ExpertWeights(
+            self.tensor(gate_up, count, 2 * size, hidden_size),
+            self.tensor(down, count, hidden_size, size),
+        )
+
+    def experts(self, prefix: str, names: tuple[str, ...], count: int, size: int) -> ExpertWeights:
+        """Each has tensors with these names for gate, up and down, unless they are stacked."""
+        if self.has(f"{prefix}.gate_up_proj"):
+            return self.stacked_experts(
+                f"{prefix}.gate_up_proj", f"{prefix}.down_proj", count, size
+            )
+
+        def stack(parts: tuple[str, ...], outputs: int, inputs: int) -> torch.Tensor:
+            wanted = (f"{prefix}.{index}.{part}.weight" for index in range(count) for part in parts)
+            tensors = [self.tensor(name, outputs, inputs) for name in wanted]
+            return torch.cat(tensors).view(count, -1, inputs)
+
+        hidden_size = self.config.hidden_size
+        return ExpertWeights(
+            stack(names[:2], size, hidden_size), stack(names[2:], hidden_size, size)
+        )
+
+    def _joined(self, input_size: int, sizes: dict[str, int], bias: bool) -> list[torch.Tensor]:
+        """The weight, and the bias if there is one."""
+        parts = {"weight": (input_size,), "bias": ()} if bias else {"weight": (input_size,)}
+        return [
+            torch.cat([self.tensor(f"{name}.{part}", size, *rest) for name, size in sizes.items()])
+            for part, rest in parts.items()
+        ]

@@ -1,5 +1,6 @@
 """Loads the model that the engine's options name."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -8,19 +9,25 @@ from tqdm import tqdm
 from baton.engines.builtin.executor.device import choose_device, choose_dtype
 from baton.engines.builtin.executor.kv_cache import KV_LAYOUT
 from baton.engines.builtin.layers.backend import Backend, backend_for
+from baton.engines.builtin.layers.lm_head import LMHead
 from baton.engines.builtin.layers.norm import RMSNorm
-from baton.engines.builtin.layers.rotary import RotaryEmbedding
+from baton.engines.builtin.layers.rotary import FIXED_FREQUENCIES, RotaryEmbedding
 from baton.engines.builtin.models.checkpoint import (
     Checkpoint,
     DummyCheckpoint,
     Part,
     SafetensorsCheckpoint,
 )
+from baton.engines.builtin.models.config import ModelConfig
 from baton.engines.builtin.models.decoder import Decoder
-from baton.engines.builtin.models.layer_loader import LayerLoader
+from baton.engines.builtin.models.layer_loader import LayerLoader, norm_weight
+from baton.engines.builtin.models.model import Model
 from baton.engines.builtin.models.registry import FAMILIES, read_config
+from baton.engines.builtin.models.unsupported import refusing
 from baton.engines.builtin.options import BuiltinOptions
 from baton.runtime.hub import model_folder
+
+logger = logging.getLogger(__name__)
 
 
 def model_files(options: BuiltinOptions) -> Path:
@@ -41,36 +48,56 @@ def open_checkpoint(
     return SafetensorsCheckpoint(model_folder(options.model, options.revision), device, dtype, part)
 
 
-def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Decoder:
+def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Model:
     device = choose_device(options.device)
     backend = backend or backend_for(device, exact=options.numerics != "fast")
     # The config comes first, so that a model is refused before its weights are downloaded.
     config = read_config(model_files(options), options.model, options.max_seq_len)
     dtype = choose_dtype(options.dtype, config.checkpoint_dtype, device)
-    checkpoint = open_checkpoint(
-        options, device, dtype, "language" if config.has_tower else "whole"
-    )
+    if config.is_native:
+        part: Part = "whole" if config.vision_type is None else "language"
+        return _load_decoder(config, open_checkpoint(options, device, dtype, part), backend)
+    from baton.engines.builtin.models.fallback.loader import load_fallback  # imports transformers
 
+    is_dummy = options.load_format == "dummy"
+    folder = model_folder(options.model, options.revision, weights=not is_dummy)
+    with refusing(options.model):
+        return load_fallback(config, folder, is_dummy, device, dtype, backend)
+
+
+def _load_decoder(config: ModelConfig, checkpoint: Checkpoint, backend: Backend) -> Decoder:
     vocab_shape = (config.vocab_size, config.hidden_size)
     embed_tokens = checkpoint.tensor("model.embed_tokens.weight", *vocab_shape)
-    rotary = RotaryEmbedding(config.rope, config.head_size, config.max_model_len, device)
     decoder_layer = FAMILIES[config.model_type].decoder_layer
-    indices = range(config.num_hidden_layers)
-    with tqdm(indices, "Loading weights", unit="layer", mininterval=0.5) as progress:
+    rotaries = _rotaries(config, checkpoint.device)
+    with tqdm(rotaries, "Loading weights", unit="layer", mininterval=0.5) as progress:
         layers = [
             decoder_layer(config, LayerLoader(config, checkpoint, backend, rotary, index))
-            for index in progress
+            for index, rotary in enumerate(progress)
         ]
-    norm_weight = checkpoint.tensor("model.norm.weight", config.hidden_size)
+    final_norm = norm_weight(config, checkpoint.tensor("model.norm.weight", config.hidden_size))
     tied = config.tie_word_embeddings and not checkpoint.has("lm_head.weight")
     lm_head = embed_tokens if tied else checkpoint.tensor("lm_head.weight", *vocab_shape)
     checkpoint.close()
     return Decoder(
-        config,
-        embed_tokens,
-        layers,
-        RMSNorm(norm_weight, config.rms_norm_eps, backend),
-        backend.linear(lm_head),
-        backend,
-        checkpoint.fingerprint(**config.fingerprint_fields(), kv_layout=KV_LAYOUT),
+        config=config,
+        device=checkpoint.device,
+        dtype=checkpoint.dtype,
+        lm_head=LMHead(backend.linear(lm_head), config.logit_scale, config.logit_cap, backend),
+        backend=backend,
+        fingerprint=checkpoint.fingerprint(**config.fingerprint_fields(), kv_layout=KV_LAYOUT),
+        embed_tokens=embed_tokens,
+        layers=layers,
+        norm=RMSNorm(final_norm, config.rms_norm_eps, backend),
     )
+
+
+def _rotaries(config: ModelConfig, device: torch.device) -> list[RotaryEmbedding | None]:
+    """One for each layer. Those with equal parameters share a table."""
+    tables = {
+        rope: RotaryEmbedding(rope, config.head_size, config.max_model_len, device)
+        for rope in set(filter(None, config.ropes))
+    }
+    if any(rope.seq_len for rope in tables):
+        logger.info(FIXED_FREQUENCIES, f"{config.max_model_len:,}")
+    return [None if rope is None else tables[rope] for rope in config.ropes]

@@ -1,4 +1,4 @@
-"""The model families, and the reading of a config.json. What cannot run exactly is refused here."""
+"""The native families, and the reading of a config.json. What cannot run is refused here."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,11 +7,26 @@ from typing import Any, NamedTuple
 import msgspec
 
 from baton.contract import StartError
-from baton.engines.builtin.layers.rotary import ROPE_TYPES
-from baton.engines.builtin.models import llama, mistral, qwen2, qwen3
 from baton.engines.builtin.models.config import ModelConfig
 from baton.engines.builtin.models.decoder import DecoderLayer
+from baton.engines.builtin.models.families import (
+    gemma2,
+    gemma3,
+    gpt_oss,
+    granite,
+    granite_moe,
+    llama,
+    mistral,
+    mixtral,
+    olmo2,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    smollm3,
+)
 from baton.engines.builtin.models.layer_loader import LayerLoader
+from baton.engines.builtin.models.unsupported import UnsupportedModelError, refusing
 from baton.errors import BatonError
 from baton.runtime.hub import read_model_json
 
@@ -20,86 +35,104 @@ class Family(NamedTuple):
     architecture: str
     config_class: type[ModelConfig]
     decoder_layer: Callable[[Any, LayerLoader], DecoderLayer]
+    quantization: str | None = None  # a method whose checkpoints it expands
+
+
+class VisionModel(NamedTuple):
+    architecture: str
+    language_type: str  # unless its `text_config` names another
+    is_tied: bool  # unless its config says otherwise
 
 
 # By the `model_type` in config.json.
 FAMILIES = {
+    "gemma2": Family("Gemma2ForCausalLM", gemma2.Gemma2Config, gemma2.decoder_layer),
+    "gemma3_text": Family("Gemma3ForCausalLM", gemma3.Gemma3Config, gemma3.decoder_layer),
+    "gpt_oss": Family("GptOssForCausalLM", gpt_oss.GptOssConfig, gpt_oss.decoder_layer, "mxfp4"),
+    "granite": Family("GraniteForCausalLM", granite.GraniteConfig, granite.decoder_layer),
+    "granitemoe": Family(
+        "GraniteMoeForCausalLM", granite_moe.GraniteMoeConfig, granite_moe.decoder_layer
+    ),
     "llama": Family("LlamaForCausalLM", llama.LlamaConfig, llama.decoder_layer),
     "mistral": Family("MistralForCausalLM", mistral.MistralConfig, mistral.decoder_layer),
+    "mixtral": Family("MixtralForCausalLM", mixtral.MixtralConfig, mixtral.decoder_layer),
+    "olmo2": Family("Olmo2ForCausalLM", olmo2.Olmo2Config, olmo2.decoder_layer),
+    "phi3": Family("Phi3ForCausalLM", phi3.Phi3Config, phi3.decoder_layer),
     "qwen2": Family("Qwen2ForCausalLM", qwen2.Qwen2Config, qwen2.decoder_layer),
     "qwen3": Family("Qwen3ForCausalLM", qwen3.Qwen3Config, qwen3.decoder_layer),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen3_moe.Qwen3MoeConfig, qwen3_moe.decoder_layer),
+    "smollm3": Family("SmolLM3ForCausalLM", smollm3.SmolLM3Config, smollm3.decoder_layer),
 }
+# All of these serve text, and the first serves images too.
 VISION_TYPE, VISION_ARCHITECTURE = "idefics3", "Idefics3ForConditionalGeneration"
+_VISION_MODELS = {
+    VISION_TYPE: VisionModel(VISION_ARCHITECTURE, "llama", is_tied=False),
+    "gemma3": VisionModel("Gemma3ForConditionalGeneration", "gemma3_text", is_tied=True),
+}
 
 
 def read_config(folder: Path, name: str, max_seq_len: int | None = None) -> ModelConfig:
-    """`name` is the model as the user gave it, and `max_seq_len` shortens the context."""
+    """`name` is the model as the user gave it, and `max_seq_len` sets the context."""
     path = folder / "config.json"
     try:
         raw = read_model_json(path)
+        with refusing(name):
+            config = _choose_config(folder, raw, max_seq_len)
+            if config.max_model_len > config.longest_context:
+                raise UnsupportedModelError(
+                    f"--max-seq-len is {max_seq_len}, but its context is {config.longest_context}"
+                )
     except BatonError as error:
         raise StartError(str(error)) from None
-    if problem := _unsupported_checkpoint(raw):
-        raise _refusal(name, problem)
-    has_tower = raw["model_type"] == VISION_TYPE
-    extras = {
-        "checkpoint_dtype": raw.get("dtype") or raw.get("torch_dtype"),
-        "max_seq_len": max_seq_len,
-        "has_tower": has_tower,
-    }
-    try:
-        fields = _language_fields(raw) if has_tower else raw
-        family = FAMILIES.get(str(fields["model_type"]))
-        if family is None:
-            raise _refusal(name, f"its language model is of the type {fields['model_type']}")
-        config = msgspec.convert(fields | extras, family.config_class, strict=False)
-        problem = _unsupported_layers(config)
     except msgspec.ValidationError as error:
         raise StartError(f"{path} is not valid: {error}") from None
-    if problem:
-        raise _refusal(name, problem)
     return config
 
 
-def _refusal(name: str, problem: str) -> StartError:
-    return StartError(f"the built-in engine cannot run {name}: {problem}")
+def _choose_config(folder: Path, raw: dict[str, Any], max_seq_len: int | None) -> ModelConfig:
+    model_type = str(raw.get("model_type"))
+    known = FAMILIES.get(model_type) or _VISION_MODELS.get(model_type)
+    _refuse_quantized(raw, known.quantization if isinstance(known, Family) else None)
+    architectures = msgspec.convert(raw.get("architectures") or [], list[str])
+    extras = {
+        "checkpoint_dtype": raw.get("dtype") or raw.get("torch_dtype"),
+        "max_seq_len": max_seq_len,
+        "vision_type": model_type if isinstance(known, VisionModel) else None,
+    }
+    problem: str | None = f"the engine has no layers of its own for {model_type}"
+    if known is not None and architectures[:1] in ([], [known.architecture]):
+        fields = _language_fields(raw, known) if isinstance(known, VisionModel) else raw
+        config = _native_config(fields | extras)
+        if (problem := config.unsupported_layers()) is None:
+            return config
+        if isinstance(known, VisionModel):
+            raise UnsupportedModelError(problem)
+    from baton.engines.builtin.models.fallback.config import read_fallback_config  # takes seconds
+
+    return read_fallback_config(folder, raw, extras | {"reason": problem})
 
 
-def _language_fields(raw: dict[str, Any]) -> dict[str, Any]:
+def _native_config(fields: dict[str, Any]) -> ModelConfig:
+    if (family := FAMILIES.get(str(fields["model_type"]))) is None:
+        raise UnsupportedModelError(f"its language model is of the type {fields['model_type']}")
+    config = msgspec.convert(fields, family.config_class, strict=False)
+    if config.num_attention_heads % config.num_kv_heads:
+        raise msgspec.ValidationError("`num_key_value_heads` must divide `num_attention_heads`")
+    if (routing := config.routing) and routing.top_k > routing.num_experts:
+        raise msgspec.ValidationError("`num_experts_per_tok` is more than there are experts")
+    return config
+
+
+def _language_fields(raw: dict[str, Any], model: VisionModel) -> dict[str, Any]:
     text_config = msgspec.convert(raw.get("text_config") or {}, dict[str, Any])
-    tied = raw.get("tie_word_embeddings", False)
-    return {"model_type": "llama"} | text_config | {"tie_word_embeddings": tied}
+    tied = raw.get("tie_word_embeddings", model.is_tied)
+    return {"model_type": model.language_type} | text_config | {"tie_word_embeddings": tied}
 
 
-def _unsupported_checkpoint(raw: dict[str, Any]) -> str | None:
-    known = {model_type: family.architecture for model_type, family in FAMILIES.items()}
-    known[VISION_TYPE] = VISION_ARCHITECTURE
-    expected = known.get(str(raw.get("model_type")))
-    architecture = (raw.get("architectures") or [expected or raw.get("model_type")])[0]
-    if expected is None or architecture != expected:
-        return (
-            f"its architecture is {architecture} (model_type {raw.get('model_type')}), and the "
-            f"engine runs {', '.join(known.values())}"
-        )
+def _refuse_quantized(raw: dict[str, Any], known_method: str | None) -> None:
     if quantization := raw.get("quantization_config") or raw.get("quantization"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        return f"its weights are quantized ({method or quantization}); use an unquantized copy"
-    return None
-
-
-def _unsupported_layers(config: ModelConfig) -> str | None:
-    max_len, rope, window = config.max_model_len, config.rope, config.active_sliding_window
-    if max_len > config.max_position_embeddings:
-        return f"--max-seq-len is {max_len}, but its context is {config.max_position_embeddings}"
-    if config.hidden_act != "silu":
-        return f"its activation is {config.hidden_act}, not silu"
-    if rope.rope_type not in ROPE_TYPES:
-        return f"its RoPE scaling is {rope.rope_type}, not one of {', '.join(ROPE_TYPES)}"
-    if rope.partial_rotary_factor != 1:
-        return f"its partial_rotary_factor is {rope.partial_rotary_factor}, not 1"
-    if window is not None and window < max_len:
-        return (
-            f"its sliding window of {window} tokens is shorter than the context of {max_len}; "
-            f"pass --max-seq-len {window}"
-        )
-    return None
+        if method is None or method != known_method:
+            raise UnsupportedModelError(
+                f"its weights are quantized ({method or quantization}); use an unquantized copy"
+            )

@@ -19,6 +19,7 @@ from baton.engines.builtin.kernels.cpu.values import Value
 from baton.engines.builtin.layers.attention import Attention
 
 KEY_TILE = 48
+_NO_MAX = -1e30  # being finite, it lets keys that are all masked change no bit
 _SUM_REGISTERS = 12  # enough sums at once to keep the multipliers busy
 _SUM_QUERIES = 3 if TARGET.registers > 16 else 4  # their sums leave registers for a value
 
@@ -58,13 +59,16 @@ def attention(
     for width, rows in tiles:
         _attention(
             len(rows) * layer.num_kv_heads,
-            *(q, q.stride(0), cache.layers[layer.layer_index], batch.block_tables, rows, output),
+            *(q, q.stride(0), cache.layers[layer.layer_index], batch.block_tables, rows),
+            *(layer.sinks, output),
             num_heads=layer.num_heads,
             num_kv_heads=layer.num_kv_heads,
             head_size=layer.head_size,
             block_size=cache.spec.block_size,
             strides=cache.strides,
             scale=layer.scale,
+            soft_cap=layer.soft_cap,
+            window=layer.window,
             width=width,
         )
     return output
@@ -82,12 +86,16 @@ class _OnlineSoftmax:
         self._sums = program.scratch(width * head_size)  # [query, dim]
         self._factors = program.scratch(lanes)
         self._scores = program.scratch(KEY_TILE * lanes)  # [key, lane]
-        self._maximum = program.variable(program.full(-math.inf, lanes))
+        self._maximum = program.variable(program.full(_NO_MAX, lanes))
         self._total = program.variable(program.full(0, lanes))
         for query in program.range(0, width):
             (self._sums + query * head_size).store(program.full(0, head_size))
 
-    def score(self, keys: Pointer, count: Value) -> None:
+    def start_with(self, sinks: Value) -> None:
+        """Each lane's sink is one more key, with that score and a value of zero."""
+        self._maximum.value, self._total.value = sinks, self._program.full(1, self.lanes)
+
+    def score(self, keys: Pointer, count: Value, soft_cap: float | None) -> None:
         """It rounds `count` up, and no one reads the scores past it."""
         program, lanes = self._program, self.lanes
         for first in program.range(0, count, self._at_once):
@@ -98,16 +106,19 @@ class _OnlineSoftmax:
                     key = (keys + first * self._head_size + dim + index * self._head_size).load()
                     dot.value = queries.multiply_add(key, dot.value)
             for index, dot in enumerate(dots):
-                (self._scores + (first + index) * lanes).store(dot.value)
+                score = dot.value if soft_cap is None else (dot.value / soft_cap).tanh() * soft_cap
+                (self._scores + (first + index) * lanes).store(score)
 
-    def add(self, values: Pointer, first_position: Value, count: Value) -> None:
+    def add(self, values: Pointer, first_position: Value, count: Value, window: int | None) -> None:
         """A key that a lane may not see has a weight of 0 there, and changes no bit."""
         program, lanes = self._program, self.lanes
         previous = self._maximum.value
         for key in program.range(0, count):
             scores = self._scores + key * lanes
-            visible = (first_position + key).to_float() <= self.positions.load(lanes)
-            masked = scores.load(lanes).where(visible, -math.inf)
+            distance = self.positions.load(lanes) - (first_position + key).to_float()
+            masked = scores.load(lanes).where(distance > -1, -math.inf)
+            if window is not None:
+                masked = masked.where(distance < window, -math.inf)
             scores.store(masked)
             self._maximum.value = self._maximum.value.at_least(masked)
         rescale = (previous - self._maximum.value).exp()
@@ -164,6 +175,7 @@ def _attention(
     cache: Pointer,
     block_tables: Pointer,
     tiles: Pointer,
+    sinks: Pointer | None,
     output: Pointer,
     *,
     num_heads: int,
@@ -172,6 +184,8 @@ def _attention(
     block_size: int,
     strides: KVStrides,
     scale: float,
+    soft_cap: float | None,
+    window: int | None,
     width: int,
 ) -> None:
     group_size, kv_head = num_heads // num_kv_heads, program.id % num_kv_heads
@@ -192,19 +206,28 @@ def _attention(
             offset = block * strides.block + (start + row) % block_size * strides.position
             (rows + row * head_size).store((source + offset).load(head_size))
 
+    lane_sinks = program.scratch(lanes)
     for lane in program.range(0, lanes):
         query = (first_query + lane).at_most(end_query - 1)  # spare lanes repeat the last
         (softmax.positions + lane).store((first_position + query // group_size).to_float())
+        if sinks is not None:
+            (lane_sinks + lane).store((sinks + kv_head * group_size + query % group_size).load())
         head = head_of(q, q_stride, query)
         for dim in program.range(0, head_size):
             (softmax.queries + dim * lanes + lane).store((head + dim).load() * scale)
+    if sinks is not None:
+        softmax.start_with(lane_sinks.load(lanes))
+    first_key: Index = 0
+    if window is not None:
+        first_visible = (first_position + first_query // group_size + 1 - window).at_least(0)
+        first_key = first_visible // KEY_TILE * KEY_TILE
     keys = cache + kv_head * strides.head
     num_keys = first_position + (end_query - 1) // group_size + 1
-    for start in program.range(0, num_keys, KEY_TILE):
+    for start in program.range(first_key, num_keys, KEY_TILE):
         count = (num_keys - start).at_most(KEY_TILE)
         gather(keys, start, count)
-        softmax.score(rows, count)
+        softmax.score(rows, count, soft_cap)
         gather(keys + strides.value, start, count)
-        softmax.add(rows, start, count)
+        softmax.add(rows, start, count, window)
     for query in program.range(0, end_query - first_query):
         head_of(output, num_heads * head_size, first_query + query).store(softmax.output(query))

@@ -1,4 +1,4 @@
-"""The residual addition with its RMS norm, and the gated activation."""
+"""The residual addition with its RMS norm, the gated activation, and the soft cap."""
 
 import torch
 
@@ -6,6 +6,7 @@ from baton.arithmetic import ceil_div
 from baton.engines.builtin.kernels.cpu.launch import Kernel
 from baton.engines.builtin.kernels.cpu.program import Pointer, Program
 from baton.engines.builtin.kernels.cpu.values import Value
+from baton.engines.builtin.layers.activation import Activation
 
 PROGRAM_ROWS = 32  # fewer are not worth waking a thread for
 _LANES = 32
@@ -23,12 +24,17 @@ def add_rms_norm(
     return output
 
 
-def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
+def activate_and_mul(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
     num_rows, size = len(gate_up), gate_up.shape[1] // 2
     output = gate_up.new_empty(num_rows, size)
-    _silu_and_mul(
-        ceil_div(num_rows, PROGRAM_ROWS), gate_up.contiguous(), output, num_rows, size=size
-    )
+    num_programs, gate_up = ceil_div(num_rows, PROGRAM_ROWS), gate_up.contiguous()
+    _activate_and_mul(num_programs, gate_up, output, num_rows, size=size, activation=activation)
+    return output
+
+
+def soft_cap(rows: torch.Tensor, cap: float) -> torch.Tensor:
+    output = rows.new_empty(rows.shape)
+    _soft_cap(len(rows), rows.contiguous(), output, size=rows.shape[1], cap=cap)
     return output
 
 
@@ -59,10 +65,27 @@ def _add_rms_norm(
 
 
 @Kernel
-def _silu_and_mul(
-    program: Program, gate_up: Pointer, output: Pointer, num_rows: Value, *, size: int
+def _activate_and_mul(
+    program: Program,
+    gate_up: Pointer,
+    output: Pointer,
+    num_rows: Value,
+    *,
+    size: int,
+    activation: Activation,
 ) -> None:
+    slope, cubic, offset, limit = activation
     for row in program.share(num_rows, PROGRAM_ROWS):
         for column, lanes in program.pieces(size, _LANES // 2):
             gate, up = ((gate_up + (row * 2 + half) * size + column).load(lanes) for half in (0, 1))
-            (output + row * size + column).store(gate / ((gate * -1).exp() + 1) * up)
+            if limit is not None:
+                gate, up = gate.at_most(limit), up.at_most(limit).at_least(-limit)
+            exponent = gate * (gate * gate * -cubic - slope) if cubic else gate * -slope
+            (output + row * size + column).store(gate / (exponent.exp() + 1) * (up + offset))
+
+
+@Kernel
+def _soft_cap(program: Program, rows: Pointer, output: Pointer, *, size: int, cap: float) -> None:
+    for column, lanes in program.pieces(size, _LANES // 2):
+        at = program.id * size + column
+        (output + at).store(((rows + at).load(lanes) / cap).tanh() * cap)

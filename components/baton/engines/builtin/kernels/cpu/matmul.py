@@ -20,21 +20,37 @@ _CACHE_LINE_BYTES = 64
 
 def pack(weight: torch.Tensor) -> torch.Tensor:
     """`[output, input]` as `[panel, input, output]`, so that a product reads it front to back."""
-    padded = functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
-    return padded.view(-1, PANEL, weight.shape[1]).transpose(1, 2).contiguous()
+    padded = functional.pad(weight, (0, 0, 0, -weight.shape[-2] % PANEL))
+    return padded.unflatten(-2, (-1, PANEL)).mT.contiguous()
 
 
-def matmul(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """The result has whole panels, and so must `bias`."""
-    (num_rows, row_size), (num_panels, input_size, _) = rows.shape, packed.shape
-    assert row_size == input_size
+def row_blocks(counts: list[int]) -> torch.Tensor:
+    """For a stack of weights, each of which takes the next that many rows."""
+    blocks, start = [], 0
+    for index, count in enumerate(counts):
+        end = start + count
+        blocks += [(row, end, index) for row in range(start, end, _BLOCK_ROWS)]
+        start = end
+    return torch.tensor(blocks)
+
+
+def matmul(
+    rows: torch.Tensor,
+    packed: torch.Tensor,
+    bias: torch.Tensor | None,
+    blocks: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The result has whole panels, and so must `bias`. A stack of weights needs `row_blocks`."""
+    (num_rows, row_size), (num_panels, input_size, _) = rows.shape, packed.shape[-3:]
+    assert row_size == input_size and packed.ndim == (3 if blocks is None else 4)
     output = rows.new_empty(num_rows, num_panels * PANEL)
     wanted_blocks = _BLOCKS_PER_THREAD * torch.get_num_threads()
     block_panels = min(ceil_div(num_panels, wanted_blocks), _MAX_BLOCK_PANELS)
-    num_programs = ceil_div(num_rows, _BLOCK_ROWS) * ceil_div(num_panels, block_panels)
-    rows = rows.float().contiguous()
+    num_blocks = ceil_div(num_rows, _BLOCK_ROWS) if blocks is None else len(blocks)
     _matmul(
-        num_programs, rows, packed, bias, output, num_rows, num_panels, input_size, block_panels
+        num_blocks * ceil_div(num_panels, block_panels),
+        *(rows.float().contiguous(), packed, bias, blocks, output),
+        *(num_rows, num_panels, input_size, block_panels),
     )
     return output
 
@@ -45,6 +61,7 @@ def _matmul(
     rows: Pointer,
     packed: Pointer,
     bias: Pointer | None,
+    blocks: Pointer | None,
     output: Pointer,
     num_rows: Value,
     num_panels: Value,
@@ -52,9 +69,13 @@ def _matmul(
     block_panels: Value,
 ) -> None:
     blocks_across = (num_panels + block_panels - 1) // block_panels
-    first_row = program.id // blocks_across * _BLOCK_ROWS
-    first_panel = program.id % blocks_across * block_panels
-    end_row = (first_row + _BLOCK_ROWS).at_most(num_rows)
+    block, first_panel = program.id // blocks_across, program.id % blocks_across * block_panels
+    first_row, last_end = block * _BLOCK_ROWS, num_rows
+    if blocks is not None:
+        first_row, last_end, index = ((blocks + block * 3 + column).load() for column in range(3))
+        packed += index * num_panels * PANEL * input_size
+        bias = None if bias is None else bias + index * num_panels * PANEL
+    end_row = (first_row + _BLOCK_ROWS).at_most(last_end)
     num_tiles = (end_row - first_row + _TILE_ROWS - 1) // _TILE_ROWS
     # Each tile prefetches its share of the next panel, so that memory is read all the while.
     prefetch_step = (num_tiles + PANEL - 1) // num_tiles

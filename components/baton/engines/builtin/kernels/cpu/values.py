@@ -119,6 +119,10 @@ class Value:
             series = series.multiply_add(rest, 1 / math.factorial(degree))
         return (series * power)._replace(self < -87, 0)
 
+    def tanh(self) -> "Value":
+        power = (self * 2).exp()
+        return (power - 1) / (power + 1)
+
     def sum(self) -> "Value":
         """Of the lanes: the halves are added for as long as there are halves, then the rest."""
         if self.lanes == 1:

@@ -1,0 +1,31 @@
+"""Experts on a CPU. The tokens are sorted by expert, so that each weight is read once."""
+
+import torch
+
+from baton.engines.builtin.kernels.cpu.elementwise import activate_and_mul
+from baton.engines.builtin.kernels.cpu.matmul import row_blocks
+from baton.engines.builtin.layers.activation import Activation
+from baton.engines.builtin.layers.cpu_linear import CpuLinear
+from baton.engines.builtin.layers.moe import ExpertWeights, Routing
+
+
+class CpuExperts:
+    def __init__(self, weights: ExpertWeights, routing: Routing, activation: Activation) -> None:
+        self._gate_up = CpuLinear(weights.gate_up, weights.gate_up_bias)
+        self._down = CpuLinear(weights.down, weights.down_bias)
+        self._routing = routing
+        self._activation = activation
+
+    def __call__(self, hidden_states: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        _, top_k, normalize = self._routing
+        logits, experts = logits.float().sort(dim=1, descending=True, stable=True)
+        shares = (logits[:, :top_k] if normalize else logits).softmax(dim=1)[:, :top_k]
+        experts, order = experts[:, :top_k].flatten().sort()
+        blocks = row_blocks(experts.bincount().tolist())
+        gate_up = self._gate_up(hidden_states[order // top_k], blocks)
+        outputs = self._down(activate_and_mul(gate_up, self._activation), blocks)
+        terms = outputs[order.argsort()].unflatten(0, (-1, top_k)) * shares[:, :, None]
+        total, *others = terms.unbind(1)
+        for term in others:  # `Tensor.sum` chooses its order by the shape
+            total += term
+        return total.to(hidden_states.dtype).contiguous()

@@ -1,0 +1,1 @@
+"""Runs a decoder that has no native family on its code in `transformers`."""

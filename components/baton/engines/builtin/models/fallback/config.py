@@ -1,0 +1,74 @@
+"""Tells from its config and its class whether a model of `transformers` can use the paged cache."""
+
+import inspect
+from pathlib import Path
+from typing import Any, ClassVar
+
+import msgspec
+import transformers
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from baton.engines.builtin.models.config import FULL, SLIDING, ModelConfig
+from baton.engines.builtin.models.unsupported import UnsupportedModelError
+
+_VERSION = f"transformers {transformers.__version__}"
+
+
+class FallbackConfig(ModelConfig, frozen=True, kw_only=True):
+    """The sizes of its KV cache are filled in when the model has run once."""
+
+    is_native: ClassVar[bool] = False
+
+    reason: str  # why it has no native family
+
+
+def read_fallback_config(
+    folder: Path, raw: dict[str, Any], extras: dict[str, Any]
+) -> FallbackConfig:
+    model_type = raw.get("model_type")
+    architecture = (raw.get("architectures") or [model_type])[0]
+    about = f"its architecture is {architecture} (model_type {model_type})"
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise UnsupportedModelError(
+            f"{about}, which {_VERSION} does not know. A newer release may know it; code that "
+            "comes with a model is not run"
+        )
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each config class validates in its own way
+        raise msgspec.ValidationError(" ".join(str(error).split())) from None
+    if problem := _problem(config, raw.get("architectures")):
+        raise UnsupportedModelError(f"{about}, which {problem}")
+    context = getattr(config, "max_position_embeddings", None) or extras["max_seq_len"]
+    if context is None:
+        raise UnsupportedModelError("its config names no context; give one with --max-seq-len")
+    fields = {
+        "model_type": model_type,
+        "vocab_size": config.vocab_size,
+        "max_position_embeddings": context,
+    }
+    return msgspec.convert(fields | extras, FallbackConfig)
+
+
+def _problem(config: Any, architectures: list[str] | None) -> str | None:
+    if getattr(config, "is_encoder_decoder", False):
+        return "has an encoder and a decoder; the engine runs decoders alone"
+    if config.get_text_config() is not config:
+        return "has more than a language model; save that part as a model of its own"
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if model_class is None or (architectures and architectures[0] != model_class.__name__):
+        return "is not a decoder that predicts the next token"
+    other_layers = set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}
+    if other_layers:
+        return f"has layers of the type {min(other_layers)}; the engine runs plain attention"
+    arguments = inspect.signature(model_class.forward).parameters
+    if getattr(model_class, "_is_stateful", False) or arguments.keys() & {"state", "cache_params"}:
+        return "keeps a recurrent state; the engine's cache holds only keys and values"
+    if getattr(config, "kv_lora_rank", None):
+        return "has latent attention; the engine's cache holds only whole keys and values"
+    is_encoder = not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")
+    if is_encoder or getattr(config, "use_bidirectional_attention", False):
+        return "has bidirectional attention"
+    if not model_class._can_set_attn_implementation():
+        return f"takes no attention function in {_VERSION}"
+    return None
