@@ -53,22 +53,30 @@ def read_fallback_config(
 def _problem(config: Any, architectures: list[str] | None) -> str | None:
     if getattr(config, "is_encoder_decoder", False):
         return "has an encoder and a decoder; the engine runs decoders alone"
+    if problem := _attention_problem(config.get_text_config()):
+        return problem
     if config.get_text_config() is not config:
         return "has more than a language model; save that part as a model of its own"
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if model_class is None or (architectures and architectures[0] != model_class.__name__):
         return "is not a decoder that predicts the next token"
-    other_layers = set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}
-    if other_layers:
-        return f"has layers of the type {min(other_layers)}; the engine runs plain attention"
     arguments = inspect.signature(model_class.forward).parameters
     if getattr(model_class, "_is_stateful", False) or arguments.keys() & {"state", "cache_params"}:
         return "keeps a recurrent state; the engine's cache holds only keys and values"
-    if getattr(config, "kv_lora_rank", None):
-        return "has latent attention; the engine's cache holds only whole keys and values"
-    is_encoder = not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")
-    if is_encoder or getattr(config, "use_bidirectional_attention", False):
-        return "has bidirectional attention"
+    if not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size"):
+        return "is an encoder, with bidirectional attention"
     if not model_class._can_set_attn_implementation():
         return f"takes no attention function in {_VERSION}"
+    if not hasattr(config, "num_attention_heads"):
+        return "has no attention heads"
+    return None
+
+
+def _attention_problem(config: Any) -> str | None:
+    if others := set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}:
+        return f"has layers of the type {min(others)}; the engine runs plain attention"
+    if getattr(config, "kv_lora_rank", None):
+        return "has latent attention; the engine's cache holds only whole keys and values"
+    if getattr(config, "use_bidirectional_attention", False) in (True, "all"):
+        return "has bidirectional attention"
     return None

@@ -1,6 +1,7 @@
 """Loads a model with `transformers`, and turns it into one that runs on the paged cache."""
 
 import dataclasses
+import inspect
 import logging
 from pathlib import Path
 from typing import Any
@@ -113,6 +114,7 @@ def _adapt(
         module=module,
         attention_layers=survey.layers,
         tap=tap,
+        takes_cache_position="cache_position" in inspect.signature(module.forward).parameters,
     )
     trial.check_logits(model, expected)
     return dataclasses.replace(model, waits_for_device=trial.waits_for_device(model))

@@ -22,13 +22,17 @@ class TransformersModel(Model):
     module: Any
     attention_layers: list[Attention]
     tap: HeadTap
+    takes_cache_position: bool  # older code reads a token's position from there too
 
     def fill_cache(
         self, batch: Batch, cache: KVCache, images: ImageEmbeddings | None = None
     ) -> tuple[torch.Tensor, ...]:
         token_ids, positions = batch.token_ids.long()[None], batch.positions.long()[None]
+        inputs = {"input_ids": token_ids, "position_ids": positions}
+        if self.takes_cache_position:
+            inputs["cache_position"] = positions[0]
         with attending(Step(self.attention_layers, self.backend.attention_context(cache, batch))):
-            self.module(input_ids=token_ids, position_ids=positions, use_cache=False)
+            self.module(**inputs, use_cache=False)
         return (self.tap.hidden_states.to(self.dtype).contiguous(),)
 
     def finish(self, *states: torch.Tensor) -> torch.Tensor:
