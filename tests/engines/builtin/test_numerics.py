@@ -4,6 +4,7 @@ import importlib.metadata
 import logging
 import platform
 
+import numpy as np
 import pytest
 import torch
 
@@ -80,6 +81,7 @@ async def test_kernels_that_keep_their_order_are_exact(start, caplog, options):
         dtype="float32",
         baton=importlib.metadata.version("baton-llm"),
         torch=torch.__version__,
+        numpy=np.__version__,
     )
     assert "in float32 with exact numerics" in caplog.text
     assert warnings(caplog) == []
