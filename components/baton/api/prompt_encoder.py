@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tokenizers import Tokenizer
 
 from baton.api.json_values import to_json_value
 from baton.errors import BatonError
-from baton.runtime.hub import read_model_json
+from baton.pretrained.chat_template import no_template_message, read_templates
+from baton.pretrained.end_tokens import end_token_ids
+from baton.pretrained.tokenizer import load_tokenizer
 
 _PROBE = "a probe of the template"
 
@@ -19,14 +20,8 @@ class PromptEncoder:
     def __init__(self, model: Path, tokenizer: Path, template: Path | None) -> None:
         self._folder = tokenizer
         self._template = template.read_text(encoding="utf-8") if template else None
-        path = tokenizer / "tokenizer.json"
-        try:
-            self.tokenizer: Tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise BatonError(f"cannot read {path}: {error}; name another `tokenizer`") from None
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
-        self.eos_ids = sorted({*_model_eos_ids(model), *self._tokenizer_eos_ids()})
+        self.tokenizer = load_tokenizer(tokenizer)
+        self.eos_ids = sorted(end_token_ids(model, tokenizer, self.tokenizer))
 
     def encode(self, prompt: object) -> tuple[int, ...]:
         """Text is taken as it is written, with no token put before it."""
@@ -49,12 +44,11 @@ class PromptEncoder:
 
     def _render(self, conversation: object, variables: Mapping[str, Any] | None) -> str:
         options = {"add_generation_prompt": True, **(variables or {})}
+        template = self._templates["tool_use" if options.get("tools") else "default"]
         try:
             text = self._hf_tokenizer.apply_chat_template(
-                conversation, chat_template=self._chat_template, tokenize=False, **options
+                conversation, chat_template=template, tokenize=False, **options
             )
-        except BatonError:
-            raise
         except Exception as error:  # a template is a program, and may raise anything
             raise BatonError(f"the chat template failed: {error}") from None
         return str(text)
@@ -79,31 +73,12 @@ class PromptEncoder:
         return PreTrainedTokenizerFast.from_pretrained(self._folder)
 
     @functools.cached_property
-    def _chat_template(self) -> str | None:
-        """None is the tokenizer's own."""
-        if self._template or self._hf_tokenizer.chat_template:
-            return self._template
-        saved = read_model_json(self._folder / "chat_template.json", required=False)
-        if template := saved.get("chat_template"):
-            return str(template)
-        raise BatonError("the model has no chat template; pass `custom_jinja_template`")
-
-    def _tokenizer_eos_ids(self) -> list[int]:
-        for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            token = read_model_json(self._folder / name, required=False).get("eos_token")
-            text = token.get("content") if isinstance(token, dict) else token
-            if text and (token_id := self.tokenizer.token_to_id(text)) is not None:
-                return [token_id]
-        return []
-
-
-def _model_eos_ids(model: Path) -> list[int]:
-    config = read_model_json(model / "config.json", required=False)
-    generation = read_model_json(model / "generation_config.json", required=False)
-    for source in (generation, config, config.get("text_config")):
-        if (ids := (source or {}).get("eos_token_id")) is not None:
-            return ids if isinstance(ids, list) else [ids]
-    return []
+    def _templates(self) -> dict[str, str]:
+        if self._template:
+            return {"default": self._template, "tool_use": self._template}
+        if templates := read_templates(self._folder):
+            return templates
+        raise BatonError(no_template_message("generate()", "custom_jinja_template=FILE"))
 
 
 def _conversation(messages: object) -> list[dict[str, Any]]:

@@ -17,9 +17,9 @@ from baton.api.options import CallOptions, Options, parse_options
 from baton.api.prompt_encoder import PromptEncoder
 from baton.contract.limits import refusal
 from baton.errors import BatonError
+from baton.pretrained.tokenizer import with_tokenizer_json
 from baton.runtime.blocking_portal import BlockingPortal
-from baton.runtime.hub import model_folder
-from baton.worker.model_files import sampling_defaults
+from baton.worker.model_files import model_and_tokenizer, sampling_defaults
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +34,8 @@ class SyncEngine:
         logger.info("Using the %s engine: %s", worker.engine, worker.engine_reason)
         # These can fail in a moment, so they come before an engine that may load for minutes.
         settings = worker.settings
-        files = tokenizer = model_folder(settings.model, settings.revision, weights=False)
-        if settings.tokenizer and settings.tokenizer != settings.model:
-            tokenizer = model_folder(settings.tokenizer, weights=False)
+        files, tokenizer = model_and_tokenizer(settings)
+        tokenizer = with_tokenizer_json(tokenizer)
         self.encoder = PromptEncoder(files, tokenizer, settings.custom_jinja_template)
         self._defaults = sampling_defaults(files)
         self._host = BlockingPortal(open_engine(worker.spec, self.encoder.tokenizer), "LLM")

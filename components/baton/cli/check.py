@@ -1,12 +1,14 @@
-"""Find the mistakes in a graph, without starting or downloading anything."""
+"""Find the mistakes in a graph and its models, without starting anything."""
 
 import argparse
 import os
+import sys
 
 from baton.cli.graph_flags import add_graph_arguments, graph_from
 from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware, find_hardware
 from baton.graph.plan.launch_plan import LaunchPlan
+from baton.graph.plan.model_check import check_models
 from baton.graph.plan.validation import validate_graph
 from baton.graph.spec.graph import MAX_GPUS
 
@@ -19,6 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         metavar="N",
         help="check a graph without nodes for a machine with N GPUs (default: this one's)",
+    )
+    parser.add_argument(
+        "--online",
+        action="store_true",
+        help="fetch the config and tokenizer of a model that is not on disk, to check it too",
     )
     parser.add_argument("--schema", action="store_true", help="print the JSON Schema of graphs")
 
@@ -36,11 +43,19 @@ def run(arguments: argparse.Namespace) -> None:
     if not 0 <= (arguments.gpus or 0) <= MAX_GPUS:
         raise BatonError(f"--gpus: expected 0 to {MAX_GPUS}, got {arguments.gpus}")
     graph = graph_from(arguments)
-    if graph.nodes or arguments.gpus is not None:
-        hardware = Hardware(1, tuple(map(str, range(arguments.gpus or 0))))
-    else:
+    for_this_machine = not graph.nodes and arguments.gpus is None
+    if for_this_machine:
         hardware = find_hardware(os.environ)
-    print(_summary(validate_graph(graph, hardware, os.environ)))
+    else:
+        hardware = Hardware(1, tuple(map(str, range(arguments.gpus or 0))))
+    plan = validate_graph(graph, hardware, os.environ)
+    # The Hub's client reads these as it is imported.
+    shared = plan.context.environment(None).values
+    os.environ.update({name: shared[name] for name in shared if name.startswith("HF_")})
+    notes = check_models(plan, online=arguments.online, for_this_machine=for_this_machine)
+    print(_summary(plan))
+    for note in notes:
+        print(note, file=sys.stderr)
 
 
 def _summary(plan: LaunchPlan) -> str:

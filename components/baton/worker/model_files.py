@@ -1,42 +1,89 @@
-"""The files from which the frontend templates and tokenizes a worker's prompts."""
+"""Reads a model's small files, and refuses those from which no engine could serve."""
 
-import contextlib
-import hashlib
-import json
-import os
-import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
+from tokenizers import Tokenizer
 
 from baton.contract import Sampling
 from baton.errors import BatonError
-from baton.runtime import locks
-from baton.runtime.hub import has_tokenizer, model_folder, read_model_json
-from baton.runtime.state import private_folder, user_folder
+from baton.pretrained.chat_template import NO_TEMPLATE, check_syntax, read_template, read_templates
+from baton.pretrained.end_tokens import end_token_ids, vocab_size
+from baton.pretrained.tokenizer import (
+    OTHER_TOKENIZER,
+    is_tiktoken,
+    load_tokenizer,
+    with_tokenizer_json,
+)
+from baton.runtime.hub import file_names, has_tokenizer, model_folder, read_model_json
+from baton.runtime.model_formats import refuse_other_formats
 from baton.settings.worker import WorkerSettings
 from baton.worker.serving.dynamo_request import model_defaults
 
-_MODEL_FILES = ("config.json", "generation_config.json")
-_ANY_TOKEN_ID = 2**32
+# A tiktoken file lacks the regex that splits text. The frontend knows that of these models.
+_TIKTOKEN_TYPES = ("kimi", "deepseek_v3")
 
 
-def frontend_files(settings: WorkerSettings) -> Path:
-    """A folder with the model's config and the tokenizer that the settings ask for."""
+@dataclass(frozen=True)
+class ModelFiles:
+    model: Path
+    tokenizer_source: Path
+    tokenizer_folder: Path  # the source, or its converted copy
+    tokenizer: Tokenizer | None  # None for tiktoken's format, which only the frontend reads
+    templates: dict[str, str]  # the folder's own
+    end_ids: list[int]
+    sampling_defaults: Sampling
+    notices: list[str]
+
+
+def model_and_tokenizer(settings: WorkerSettings) -> tuple[Path, Path]:
+    """The two folders, which are mostly one. No weights are downloaded."""
     model = model_folder(settings.model, settings.revision, weights=False)
-    if not (model / "config.json").is_file():
-        raise BatonError(f"{model} has no config.json, so it is not a Hugging Face model")
-    tokenizer = model
-    if settings.tokenizer not in (None, settings.model):
-        tokenizer = model_folder(settings.tokenizer or "", weights=False)
-    if not has_tokenizer(tokenizer):
-        raise BatonError(f"{tokenizer} has no tokenizer.json; name a tokenizer with --tokenizer")
-    return _combined(model, tokenizer)
+    require_model(model, settings)
+    if settings.tokenizer and settings.tokenizer != settings.model:
+        return model, model_folder(settings.tokenizer, weights=False)
+    return model, model
+
+
+def require_model(folder: Path, settings: WorkerSettings) -> None:
+    names = file_names(folder)
+    if "config.json" not in names or not has_tokenizer(folder):
+        refuse_other_formats(settings.model, names)
+    if "config.json" not in names:
+        raise BatonError(
+            f"{folder} has no config.json, so it is not a Hugging Face model; name a folder that "
+            "save_pretrained() wrote"
+        )
+
+
+def read_model_files(model: Path, source: Path, settings: WorkerSettings) -> ModelFiles:
+    model_type = read_model_json(model / "config.json").get("model_type")
+    if not has_tokenizer(source):
+        raise BatonError(f"{source} has no tokenizer.json; name a tokenizer with --tokenizer")
+    if is_tiktoken(source) and not str(model_type).startswith(_TIKTOKEN_TYPES):
+        raise BatonError(
+            f"{source} has its tokenizer only in tiktoken's format, which does not say how to "
+            f"split text for a model of the type {model_type}; {OTHER_TOKENIZER}"
+        )
+    folder = with_tokenizer_json(source)
+    tokenizer = None if is_tiktoken(folder) else load_tokenizer(folder)
+    templates, end_ids = read_templates(folder), end_token_ids(model, folder, tokenizer)
+    notices = list(_vocabulary_notices(vocab_size(model), tokenizer, end_ids))
+    if (custom := settings.custom_jinja_template) is not None:
+        check_syntax(read_template(custom), custom)
+    elif "chat" in settings.endpoint_types:
+        for template in set(templates.values()):
+            check_syntax(template, source)
+        if not templates:
+            notices.append(f"Chat requests will be refused: {NO_TEMPLATE}")
+    defaults = sampling_defaults(model)
+    return ModelFiles(model, source, folder, tokenizer, templates, end_ids, defaults, notices)
 
 
 def sampling_defaults(folder: Path) -> Sampling:
-    path = (folder / "generation_config.json").resolve()  # an error names the user's own file
+    path = folder / "generation_config.json"
     if not path.exists():
         return Sampling()
     try:
@@ -45,27 +92,18 @@ def sampling_defaults(folder: Path) -> Sampling:
         raise BatonError(f"{path} is not a valid generation config: {error}") from None
 
 
-def _combined(model: Path, tokenizer: Path) -> Path:
-    # Dynamo takes one folder, and accepts only replicas that name the same one.
-    digest = hashlib.sha256(os.fsencode(f"{model}\0{tokenizer}")).hexdigest()[:16]
-    folder = private_folder(user_folder() / f"{_readable(model)}-{digest}")
-    files = [path for path in tokenizer.iterdir() if path.name not in _MODEL_FILES]
-    for path in [*files, model / "generation_config.json"]:
-        if path.is_file():
-            with contextlib.suppress(FileExistsError):
-                (folder / path.name).symlink_to(path)
-    draft = folder.with_suffix(f".{os.getpid()}")  # replicas write the same file side by side
-    draft.write_text(json.dumps(_frontend_config(model / "config.json")))
-    draft.replace(folder / "config.json")
-    locks.keep_from_cleaners(folder)  # a frontend that starts next month will still read it
-    return folder
-
-
-def _readable(model: Path) -> str:
-    """The end of the path, for an error that shows two of these folders' names."""
-    return re.sub(r"\W+", "-", str(model), flags=re.ASCII)[-100:].strip("-")
-
-
-def _frontend_config(path: Path) -> dict[str, Any]:
-    """The frontend refuses a token id past `vocab_size` without naming it. The worker names it."""
-    return read_model_json(path) | {"vocab_size": _ANY_TOKEN_ID}
+def _vocabulary_notices(
+    rows: int | None, tokenizer: Tokenizer | None, end_ids: list[int]
+) -> Iterator[str]:
+    if tokenizer is None:
+        return
+    if rows is not None and (tokens := tokenizer.get_vocab_size()) > rows:
+        yield (
+            f"The tokenizer has {tokens:,} tokens and the model only {rows:,}, so a prompt with "
+            "one of the others will be refused"
+        )
+    if not end_ids:
+        yield (
+            "The model has no end token, so its answers run to their limit; set eos_token_id in "
+            "its generation_config.json"
+        )

@@ -25,9 +25,10 @@ from baton.runtime.listing import DiscoveryLostError, Listing, store_of
 from baton.runtime.members import Membership
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role
+from baton.worker.frontend_files import frontend_folder, stand_by_prompt
 from baton.worker.health_check import HealthCheck, health_check_request
 from baton.worker.metrics.prometheus import WorkerMetrics
-from baton.worker.model_files import frontend_files, sampling_defaults
+from baton.worker.model_files import model_and_tokenizer, read_model_files
 from baton.worker.roles.coordinator import RoleCoordinator
 from baton.worker.roles.endpoints import RoleEndpoints
 from baton.worker.roles.manager import RoleManager
@@ -70,8 +71,12 @@ class Worker:
         self._membership = membership
         # These can fail in a moment, so they come before an engine that may load for minutes.
         check_parsers(self._settings)
-        self._model_files = frontend_files(self._settings)
-        self._defaults = sampling_defaults(self._model_files)
+        files = read_model_files(*model_and_tokenizer(self._settings), self._settings)
+        for notice in files.notices:
+            logger.warning("%s", notice)
+        self._model_files = frontend_folder(files)
+        self._defaults = files.sampling_defaults
+        self._stand_by_prompt = stand_by_prompt(files)
         self._tasks = Tasks()
         calls: dict[str, Call] = {
             "clear-cache": self._clear_cache,
@@ -201,9 +206,14 @@ class Worker:
             encode_workers = await self._runtime.endpoint(settings.encode_endpoint).client()
             encoder_client = EncoderClient(encode_workers, self._metrics.count_image_fallbacks)
         migrations = MigrationTable(self._membership.state_dir.path / "origins")
-        queue = settings.max_queued_requests
         return RequestManager(
-            client, self._defaults, migrations, queue, media_rules(settings), encoder_client
+            client,
+            self._defaults,
+            migrations,
+            settings.max_queued_requests,
+            media_rules(settings),
+            encoder_client,
+            self._stand_by_prompt,
         )
 
     def _publish_role(self, role: Role) -> None:

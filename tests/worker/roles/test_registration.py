@@ -4,10 +4,12 @@ import pytest
 from dynamo.llm import WorkerType
 from msgspec.structs import replace
 
+from baton.bench.shapes import save_byte_tokenizer
 from baton.errors import BatonError
 from baton.settings.resolve import resolve
-from baton.worker.model_files import frontend_files, sampling_defaults
+from baton.worker.model_files import sampling_defaults
 from baton.worker.roles.registration import check_parsers, roles_needed, runtime_config
+from tests.support.folders import frontend_files
 from tests.support.scripted_client import INFO
 
 
@@ -61,10 +63,12 @@ def test_the_frontend_gets_the_models_config_with_the_chosen_tokenizer(tmp_path,
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     model = folder_with(tmp_path / "model", "config.json", "tokenizer.json")
     other = folder_with(tmp_path / "other", "config.json", "tokenizer.json")
+    save_byte_tokenizer(other)
     given = settings(f"--tokenizer={other}", model=model)
     folder = frontend_files(given)
-    origins = {path.name: json.loads(path.read_text())["from"] for path in folder.iterdir()}
-    assert origins == {"config.json": "model", "tokenizer.json": "other"}
+    assert json.loads((folder / "config.json").read_text())["from"] == "model"
+    links = {path.name: path.resolve().parent for path in folder.iterdir() if path.is_symlink()}
+    assert links == {"tokenizer.json": other, "tokenizer_config.json": other}
     assert frontend_files(given) == folder, "Dynamo rejects a replica with another path"
 
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from baton.bench.workloads.workload import Segment
 from baton.errors import BatonError
+from baton.pretrained.tokenizer import with_tokenizer_json
 from baton.runtime.hub import model_folder
 
 _IN_EVERY_VOCABULARY = range(10, 256)
@@ -39,7 +40,7 @@ class PromptGenerator:
 
 
 def load_tokenizer(model: str) -> Tokenizer:
-    path = model_folder(model, weights=False) / "tokenizer.json"
+    path = with_tokenizer_json(model_folder(model, weights=False)) / "tokenizer.json"
     try:
         tokenizer: Tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower

@@ -16,6 +16,7 @@ from baton.graph.control.server import NodeControlServer
 from baton.graph.plan.compatibility import check_compatible
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
+from baton.graph.plan.model_check import download_models
 from baton.graph.supervisor import discovery_servers
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.prometheus_targets import PrometheusTargets
@@ -25,7 +26,6 @@ from baton.graph.supervisor.service import Service
 from baton.graph.supervisor.service_manager import ServiceManager
 from baton.graph.supervisor.shutdown import StopSignals, drain
 from baton.runtime.addresses import check_free
-from baton.runtime.hub import model_folder
 from baton.runtime.lifecycle import first_of, in_thread
 from baton.runtime.state import STATE_DIR_VARIABLE, StateDir
 
@@ -62,8 +62,7 @@ def run_graph(
     console.log(f"Starting {part}the graph {plan.name}, with its state in {state_dir.path}")
     check_compatible(plan)
     # Downloaded here, so that the workers do not race for the files and mix their progress bars.
-    for settings in (launch.worker.settings for launch in plan.local_launches if launch.worker):
-        model_folder(settings.model, settings.revision, weights=settings.load_format != "dummy")
+    download_models(launch.worker for launch in plan.local_launches if launch.worker)
     asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(servers, lock))
 
 

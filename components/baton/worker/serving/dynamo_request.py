@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_type_hints
 
 import msgspec
+from msgspec.structs import replace
 
 from baton.contract import Guide, Request, Sampling, Stopping
 from baton.runtime.prompt_data import PROMPT_LOGPROBS
@@ -70,6 +71,15 @@ def to_request(body: DynamoRequest, request_id: str, defaults: Sampling) -> Requ
         )
     except msgspec.ValidationError as error:
         raise RefusedError(f"an option is invalid: {error}") from None
+
+
+def without_impossible_ends(request: Request, body: DynamoRequest, vocab_size: int) -> Request:
+    """The frontend adds the tokenizer's end token, for which the model may have no row."""
+    impossible = {token for token in body.get("eos_token_ids") or () if token >= vocab_size}
+    if not impossible:
+        return request
+    ids = tuple(token for token in request.stopping.stop_token_ids if token not in impossible)
+    return replace(request, stopping=replace(request.stopping, stop_token_ids=ids))
 
 
 def image_urls(body: DynamoRequest) -> list[str]:

@@ -12,7 +12,14 @@ from msgspec.structs import replace
 from baton.contract import EngineClient, Image, Request, Sampling, Stream
 from baton.media.loader import check_images, read_images
 from baton.media.rules import MediaError, MediaRules
-from baton.worker.serving.dynamo_request import DynamoRequest, RefusedError, image_urls, to_request
+from baton.pretrained.chat_template import NO_TEMPLATE
+from baton.worker.serving.dynamo_request import (
+    DynamoRequest,
+    RefusedError,
+    image_urls,
+    to_request,
+    without_impossible_ends,
+)
 from baton.worker.serving.encoder_client import EncoderClient
 from baton.worker.serving.images import hash_images
 from baton.worker.serving.migration_table import MigrationTable, OriginalPrompt
@@ -44,8 +51,10 @@ class RequestManager:
         max_queued: int,
         media_rules: MediaRules,
         encoder_client: EncoderClient | None = None,
+        stand_by_prompt: tuple[int, ...] | None = None,
     ) -> None:
         self.client = client
+        self._stand_by_prompt = stand_by_prompt  # a chat's, if the model has no template
         self._defaults = defaults
         self._migrations = migrations
         self._media_rules = media_rules
@@ -71,6 +80,9 @@ class RequestManager:
             urls = image_urls(body)
         except RefusedError as error:
             raise InvalidArgument(str(error)) from None
+        if request.prompt == self._stand_by_prompt:
+            raise InvalidArgument(NO_TEMPLATE)
+        request = without_impossible_ends(request, body, self.client.info.vocab_size)
         # This is the frontend's max_tokens for a client that set none. The KV cache may hold less.
         if request.stopping.max_tokens == self.client.info.max_seq_len - len(request.prompt):
             request = replace(request, stopping=replace(request.stopping, max_tokens=None))

@@ -13,6 +13,8 @@ import numpy as np
 import numpy.typing as npt
 
 from baton.contract import Guide
+from baton.errors import BatonError
+from baton.pretrained.end_tokens import end_token_ids
 
 # Free whitespace between JSON tokens lets a model fill its whole answer with blanks.
 # llguidance 0.7 reads a separator as text and 1.x as a regex, so these must mean the same as both.
@@ -62,11 +64,14 @@ class GrammarCompiler:
         self._tokenizer: llguidance.LLTokenizer | str
         try:
             definition = (tokenizer / "tokenizer.json").read_text(encoding="utf-8")
-            end_ids = _end_tokens(model, vocab_size)
+            end_ids = _end_tokens(model, vocab_size) or end_token_ids(model, tokenizer)
             first_end = end_ids[0] if end_ids else None
-            self._tokenizer = llguidance.LLTokenizer(definition, vocab_size, first_end)
+            try:
+                self._tokenizer = llguidance.LLTokenizer(definition, vocab_size, first_end)
+            except ValueError:  # it has more tokens than the model, and the masks leave those out
+                self._tokenizer = llguidance.LLTokenizer(definition, None, first_end)
             self._end_ids = end_ids or [self._tokenizer.eos_token]
-        except (OSError, ValueError) as error:  # every other kind of request can still be served
+        except (OSError, ValueError, BatonError) as error:  # other requests can still be served
             self._tokenizer = getattr(error, "strerror", str(error))
 
     def compile(self, guide: Guide) -> Grammar:

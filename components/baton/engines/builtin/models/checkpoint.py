@@ -1,19 +1,18 @@
-"""Where weights come from: Hugging Face safetensors, or seeded random numbers."""
+"""Where weights come from: a Hugging Face folder, or seeded random numbers."""
 
 import hashlib
-import json
 import math
 import re
 import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
 
 from baton.contract import StartError
+from baton.engines.builtin.models.weight_files import refuse_unused, stored_tensors
 
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FINGERPRINT_SAMPLES = 257
@@ -66,7 +65,7 @@ class Checkpoint(ABC):
     def _copy(self, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """The stored tensor may be a view of a file that can change under us."""
         self._fingerprint.add(stored)
-        return stored.to(self.device, dtype, copy=True)
+        return stored.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
@@ -79,40 +78,30 @@ class Checkpoint(ABC):
     def _read(self, name: str, shape: tuple[int, ...], dtypes: _Types) -> torch.Tensor: ...
 
 
-class SafetensorsCheckpoint(Checkpoint):
+class FolderCheckpoint(Checkpoint):
     def __init__(
         self, folder: Path, device: torch.device, dtype: torch.dtype, part: Part = "whole"
     ) -> None:
         super().__init__(device, dtype)
         self._folder = folder
-        self._unread: dict[str, tuple[Any, str]] = {}  # a file, and the tensor's name there
-        for path in _weight_files(folder):
-            try:
-                file: Any = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise StartError(f"cannot read the weights in {path}: {error}") from None
-            for stored in list(file.keys()):
-                if (name := _name_within(part, stored)) is not None:
-                    self._unread[name] = file, stored
+        self._unread = {
+            name: read
+            for stored, read in stored_tensors(folder).items()
+            if (name := _name_within(part, stored)) is not None
+        }
 
     def has(self, name: str) -> bool:
         return name in self._unread
 
     def close(self) -> None:
-        # Older checkpoints store the RoPE frequencies, which follow from the config.
-        unknown = [name for name in self._unread if not name.endswith("rotary_emb.inv_freq")]
+        unused = list(self._unread)
         self._unread.clear()
-        if unknown:
-            raise StartError(
-                f"{self._folder} holds {len(unknown)} tensors that its config.json does not "
-                f"account for, such as {unknown[0]}"
-            )
+        refuse_unused(self._folder, unused)
 
     def _read(self, name: str, shape: tuple[int, ...], dtypes: _Types) -> torch.Tensor:
         if name not in self._unread:
             raise StartError(f"the weights in {self._folder} lack the tensor {name}")
-        file, stored = self._unread.pop(name)
-        tensor: torch.Tensor = file.get_tensor(stored)
+        tensor = self._unread.pop(name)()
         if tensor.dtype not in dtypes:
             raise StartError(
                 f"the weights in {self._folder} are quantized ({name} is {tensor.dtype}); "
@@ -121,7 +110,7 @@ class SafetensorsCheckpoint(Checkpoint):
         if tensor.shape != shape:
             raise StartError(
                 f"{name} in {self._folder} has the shape {tuple(tensor.shape)}, but config.json "
-                f"implies {shape}"
+                f"implies {shape}; use the config.json that was saved with these weights"
             )
         return tensor
 
@@ -153,20 +142,3 @@ def _name_within(part: Part, name: str) -> str | None:
         if name.startswith(prefix):
             return alone + name.removeprefix(prefix)
     return name
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise StartError(
-            f"{folder} has neither {single.name} nor {index.name}; convert the weights to "
-            "safetensors, or pass --load-format dummy for random ones"
-        )
-    try:
-        return sorted(
-            {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
-        )
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartError(f"{index} is not a safetensors index: {error!r}") from None

@@ -15,8 +15,8 @@ from baton.engines.builtin.layers.rotary import FIXED_FREQUENCIES, RotaryEmbeddi
 from baton.engines.builtin.models.checkpoint import (
     Checkpoint,
     DummyCheckpoint,
+    FolderCheckpoint,
     Part,
-    SafetensorsCheckpoint,
 )
 from baton.engines.builtin.models.config import ModelConfig
 from baton.engines.builtin.models.decoder import Decoder
@@ -25,6 +25,7 @@ from baton.engines.builtin.models.model import Model
 from baton.engines.builtin.models.registry import FAMILIES, read_config
 from baton.engines.builtin.models.unsupported import refusing
 from baton.engines.builtin.options import BuiltinOptions
+from baton.pretrained.tokenizer import with_tokenizer_json
 from baton.runtime.hub import model_folder
 
 logger = logging.getLogger(__name__)
@@ -36,8 +37,8 @@ def model_files(options: BuiltinOptions) -> Path:
 
 def tokenizer_files(options: BuiltinOptions) -> Path:
     if options.tokenizer is None:
-        return model_files(options)
-    return model_folder(options.tokenizer, weights=False)
+        return with_tokenizer_json(model_files(options))
+    return with_tokenizer_json(model_folder(options.tokenizer, weights=False))
 
 
 def open_checkpoint(
@@ -45,7 +46,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     if options.load_format == "dummy":
         return DummyCheckpoint(device, dtype)
-    return SafetensorsCheckpoint(model_folder(options.model, options.revision), device, dtype, part)
+    return FolderCheckpoint(model_folder(options.model, options.revision), device, dtype, part)
 
 
 def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Model:
@@ -67,7 +68,10 @@ def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Model
 
 def _load_decoder(config: ModelConfig, checkpoint: Checkpoint, backend: Backend) -> Decoder:
     vocab_shape = (config.vocab_size, config.hidden_size)
-    embed_tokens = checkpoint.tensor("model.embed_tokens.weight", *vocab_shape)
+    name = "model.embed_tokens.weight"
+    if config.tie_word_embeddings and not checkpoint.has(name) and checkpoint.has("lm_head.weight"):
+        name = "lm_head.weight"  # safetensors keeps either name of a tied pair
+    embed_tokens = checkpoint.tensor(name, *vocab_shape)
     decoder_layer = FAMILIES[config.model_type].decoder_layer
     rotaries = _rotaries(config, checkpoint.device)
     with tqdm(rotaries, "Loading weights", unit="layer", mininterval=0.5) as progress:

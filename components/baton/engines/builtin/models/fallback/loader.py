@@ -22,6 +22,7 @@ from baton.engines.builtin.models.fallback.config import FallbackConfig
 from baton.engines.builtin.models.fallback.model import TransformersModel
 from baton.engines.builtin.models.fallback.modules import HeadTap, other_matrix, use_backend
 from baton.engines.builtin.models.unsupported import UnsupportedModelError
+from baton.engines.builtin.models.weight_files import refuse_unused, stored_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ def load_fallback(
 
 
 def _pretrained(folder: Path, dtype: torch.dtype) -> Any:
+    stored_tensors(folder)  # transformers would take either of two copies that differ
     try:
         module, report = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
@@ -60,6 +62,7 @@ def _pretrained(folder: Path, dtype: torch.dtype) -> Any:
         raise StartError(f"transformers cannot load the weights in {folder}: {error}") from None
     if missing := report["missing_keys"]:  # transformers has filled them with random numbers
         raise StartError(f"the weights in {folder} lack the tensor {min(missing)}")
+    refuse_unused(folder, report["unexpected_keys"])
     for parameter in module.parameters():
         parameter.data = parameter.data.clone()  # it may be a view of a file that can change
     return module

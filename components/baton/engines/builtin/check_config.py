@@ -1,0 +1,21 @@
+"""Run in a process of its own: say why the engine would refuse a model's config."""
+
+import json
+import sys
+from pathlib import Path
+
+from baton.contract import StartError
+from baton.engines.builtin.models.registry import read_config
+
+
+def refusal(folder: str, name: str, max_seq_len: int | None) -> str | None:
+    try:
+        read_config(Path(folder), name, max_seq_len)
+    except StartError as error:
+        return str(error)
+    return None
+
+
+if __name__ == "__main__":
+    # The answer is the last line, since libraries may print their own.
+    print(f"\n{json.dumps(refusal(*json.load(sys.stdin)))}")

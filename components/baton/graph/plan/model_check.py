@@ -1,0 +1,132 @@
+"""Finds in a model's small files what would stop a worker's start, before any weights load."""
+
+import functools
+import json
+import os
+import subprocess
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from baton.errors import BatonError
+from baton.graph.plan.launch import Launch
+from baton.graph.plan.launch_plan import LaunchPlan
+from baton.runtime import hub
+from baton.runtime.model_formats import refuse_other_formats, require_weights
+from baton.runtime.process import python_command
+from baton.settings.engine_choice import builtin_reason, choose_engine
+from baton.settings.resolve import ResolvedWorker
+from baton.settings.worker import WorkerSettings
+from baton.worker.model_files import model_and_tokenizer, read_model_files, require_model
+
+_ENGINE_CHECK = "baton.engines.builtin.check_config"  # a process, since it imports torch
+
+
+def download_models(workers: Iterable[ResolvedWorker]) -> None:
+    """A model that would be refused is refused before its weights are downloaded."""
+    for worker in workers:
+        settings = worker.settings
+        weights = settings.load_format != "dummy"
+        model = hub.model_folder(settings.model, settings.revision, weights=False)
+        require_model(model, settings)
+        if weights and hub.local_folder(settings.model) is None and not hub.has_weights(model):
+            refuse_other_formats(settings.model, hub.hub_files(settings.model, settings.revision))
+            if worker.engine == "builtin":
+                _ask_builtin_engine(model, settings.model, settings.max_seq_len)
+            read_model_files(*model_and_tokenizer(settings), settings)
+        hub.model_folder(settings.model, settings.revision, weights=weights)
+
+
+def check_models(plan: LaunchPlan, *, online: bool, for_this_machine: bool) -> list[str]:
+    """Raise what a start would. Return its warnings, and what could not be checked."""
+    notes: list[str] = []
+    problems: list[str] = []
+    samples = {(launch.group, launch.node): launch for launch in plan.launches}
+    for launch in samples.values():
+        if launch.worker is None:
+            continue
+        uses_builtin = functools.partial(_uses_builtin, plan, launch, for_this_machine)
+        try:
+            notes += _check(launch.worker.settings, online, for_this_machine, uses_builtin)
+        except BatonError as error:
+            problems.append(str(error))
+    if problems:
+        raise BatonError("\n".join(dict.fromkeys(problems)))
+    return list(dict.fromkeys(notes))
+
+
+def _check(
+    settings: WorkerSettings, online: bool, is_here: bool, uses_builtin: Callable[[], bool | None]
+) -> list[str]:
+    name = settings.model
+    model = _find(name, settings.revision, online, is_here)
+    if model is None:
+        return [_skipped("the model", name)]
+    is_local = hub.local_folder(name) is not None
+    if not (is_local or online or (model / "config.json").exists()):
+        refuse_other_formats(name, hub.file_names(model))
+        return [_skipped("the model", name)]
+    require_model(model, settings)
+    notes, is_builtin = [], uses_builtin()
+    if settings.load_format != "dummy" and (is_local or online):
+        files = hub.file_names(model) if is_local else hub.hub_files(name, settings.revision)
+        (require_weights if is_builtin else refuse_other_formats)(name, files)
+        if is_builtin and is_local:
+            hub.weight_files(model)
+    if is_builtin:
+        _ask_builtin_engine(model, name, settings.max_seq_len)
+    elif is_builtin is None:
+        notes.append(
+            f"Skipped: whether the engine runs {name}, as the worker's machine chooses the "
+            "engine; set `engine: builtin` to check that one"
+        )
+    source = settings.tokenizer or name
+    tokenizer = model if source == name else _find(source, None, online, is_here)
+    is_whole = online or hub.local_folder(source) is not None  # the cache may lack some files
+    if tokenizer is None or not (is_whole or hub.has_tokenizer(tokenizer)):
+        return [*notes, _skipped("the tokenizer of", source)]
+    return notes + read_model_files(model, tokenizer, settings).notices
+
+
+def _find(name: str, revision: str | None, online: bool, is_here: bool) -> Path | None:
+    if online and (is_here or not hub.is_path(name)):
+        return hub.model_folder(name, revision, weights=False)
+    folder = hub.folder_on_disk(name, revision)
+    # An empty folder may be where the worker's machine mounts the model.
+    return folder if folder is not None and (is_here or hub.file_names(folder)) else None
+
+
+def _skipped(what: str, name: str) -> str:
+    way = "" if hub.is_path(name) else "; --online fetches what is needed to check it"
+    return f"Skipped: {what} {name}, which is not on this machine{way}"
+
+
+def _uses_builtin(plan: LaunchPlan, launch: Launch, is_here: bool) -> bool | None:
+    """None if only the worker's own machine can tell."""
+    assert launch.worker is not None
+    settings = launch.worker.settings
+    if launch.worker.engine != "builtin":
+        return False
+    if builtin_reason(settings) or plan.context.gpus(launch.node) == ():
+        return True
+    return choose_engine(settings, os.environ).name == "builtin" if is_here else None
+
+
+def _ask_builtin_engine(folder: Path, name: str, max_seq_len: int | None) -> None:
+    if problem := _builtin_refusal(folder, name, max_seq_len):
+        raise BatonError(problem)
+
+
+@functools.cache  # most groups of a graph share their model
+def _builtin_refusal(folder: Path, name: str, max_seq_len: int | None) -> str | None:
+    child = subprocess.run(
+        python_command(_ENGINE_CHECK),
+        input=json.dumps([str(folder), name, max_seq_len]),
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if child.returncode:
+        cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
+        return f"the built-in engine failed as it read the config of {name}: {cause}"
+    refusal: str | None = json.loads(child.stdout.splitlines()[-1])
+    return refusal

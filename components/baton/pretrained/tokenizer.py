@@ -1,0 +1,94 @@
+"""A folder's tokenizer as a tokenizer.json, which is the form that all of Baton reads."""
+
+import contextlib
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from baton.errors import BatonError
+from baton.runtime import locks
+from baton.runtime.hub import file_names, read_model_json
+from baton.runtime.process import python_command
+from baton.runtime.state import user_folder
+
+OTHER_TOKENIZER = "name a model or a folder that has its tokenizer.json with --tokenizer"
+
+_CONVERTER = "baton.pretrained.convert_tokenizer"  # a process, since it imports transformers
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+def is_tiktoken(folder: Path) -> bool:
+    names = file_names(folder)
+    has_ranks = any(name == "tiktoken.model" or name.endswith(".tiktoken") for name in names)
+    return has_ranks and "tokenizer.json" not in names
+
+
+def with_tokenizer_json(folder: Path) -> Path:
+    """`folder`, unless its tokenizer is in an older form. Then a copy that has it converted."""
+    names = file_names(folder)
+    is_older = "merges.txt" in names or any(name.endswith(".model") for name in names)
+    if "tokenizer.json" in names or is_tiktoken(folder) or not is_older:
+        return folder
+    paths = [path for name in names if (path := folder / name).exists()]
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    copy = user_folder() / f"tokenizer-{hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]}"
+    if not (copy / "tokenizer.json").exists():
+        _convert(folder, paths, copy)
+    locks.keep_from_cleaners(copy)
+    return copy
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise BatonError(f"cannot read {path}: {error}; {OTHER_TOKENIZER}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    """The text of `eos_token` and its like."""
+    found: dict[str, str] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):  # the last one wins
+        config = read_model_json(folder / name, required=False)
+        found |= {key: text for key in _SPECIAL_TOKENS if (text := _text(config.get(key)))}
+    return found
+
+
+def _text(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _convert(folder: Path, paths: list[Path], copy: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=copy.parent) as name:
+        draft = Path(name)
+        child = subprocess.run(
+            [*python_command(_CONVERTER), folder, draft],
+            env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if child.returncode:
+            cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
+            raise BatonError(
+                f"{folder} has no tokenizer.json, and its other tokenizer files do not convert to "
+                f"one ({cause}); {OTHER_TOKENIZER}"
+            )
+        for path in paths:
+            with contextlib.suppress(FileExistsError):
+                (draft / path.name).symlink_to(path)
+        copy.mkdir(0o700, exist_ok=True)
+        # Workers convert side by side, so the file that marks the copy as complete comes last.
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == "tokenizer.json"):
+            path.replace(copy / path.name)
