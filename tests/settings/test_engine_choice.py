@@ -115,6 +115,13 @@ def test_tensorrt_llm_refuses_exact_numerics_and_takes_the_others(worker, refusa
     assert worker("--numerics", "fast").spec == worker("--numerics", "auto").spec == worker().spec
 
 
+def test_the_code_of_transformers_needs_the_built_in_engine(install, refusal):
+    install()
+    resolved = resolve(["--model", "m", "--model-impl", "transformers"], {})
+    assert (resolved.engine, resolved.engine_args["model_impl"]) == ("builtin", "transformers")
+    assert "use --engine builtin" in refusal("--model-impl", "transformers")
+
+
 def test_without_the_package_only_a_dry_run_can_ask_for_it(worker, refusal):
     assert worker(engine="auto").engine_reason == "TensorRT-LLM is not installed"
     assert worker().engine == "trtllm"

@@ -44,19 +44,25 @@ def builtin_reason(settings: WorkerSettings) -> str | None:
         return "--device is cpu, and TensorRT-LLM needs a GPU"
     if settings.engine == "auto" and settings.numerics == "exact":
         return "--numerics is exact, which TensorRT-LLM does not offer"
+    if settings.engine == "auto" and settings.model_impl == "transformers":
+        return "--model-impl is transformers, which TensorRT-LLM does not offer"
     return None
 
 
-def check_engine_suits_numerics(settings: WorkerSettings) -> None:
+def check_engine_suits_settings(settings: WorkerSettings) -> None:
     if settings.engine == "trtllm" and settings.numerics == "exact":
         raise BatonError(
             "--numerics exact: TensorRT-LLM's logprobs and tokens can change with the batch; "
             "use --engine builtin, or --numerics fast"
         )
+    if settings.engine == "trtllm" and settings.model_impl == "transformers":
+        raise BatonError(
+            "--model-impl transformers: TensorRT-LLM runs only its own models; use --engine builtin"
+        )
 
 
 def choose_engine(settings: WorkerSettings, environ: Mapping[str, str]) -> EngineChoice:
-    check_engine_suits_numerics(settings)  # before the probe, which can take minutes
+    check_engine_suits_settings(settings)  # before the probe, which can take minutes
     if reason := builtin_reason(settings):
         return EngineChoice("builtin", reason)
     found = probe(environ)

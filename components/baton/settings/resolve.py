@@ -14,7 +14,7 @@ from baton.settings.engine_args.trtllm import trtllm_args
 from baton.settings.engine_choice import (
     EngineChoice,
     EngineName,
-    check_engine_suits_numerics,
+    check_engine_suits_settings,
     choose_engine,
 )
 from baton.settings.notices import worker_notices
@@ -55,7 +55,7 @@ def resolve(
     role = _SPLIT_ROLES.get(given.disaggregation_mode, "aggregated")
     if given.enable_multimodal or given.modality == "multimodal" or role == "encode":
         given = dataclasses.replace(given, modality="multimodal", enable_multimodal=True)
-    check_engine_suits_numerics(given)
+    check_engine_suits_settings(given)
     engine = engine or choose_engine(given, environ)
     given_fields = fields_set(WorkerSettings, argv, environ)
     merged = merge(given, given_fields, load_keywords(engine.keywords))

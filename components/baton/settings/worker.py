@@ -72,6 +72,12 @@ class WorkerSettings(RuntimeSettings):
         "built-in engine, unless its GPU fails a check at the start.",
         env=("BATON_NUMERICS",),
     )
+    model_impl: Literal["auto", "transformers"] = _model(
+        "auto",
+        "`transformers` runs the model on its code there, on the built-in engine, even if it has a "
+        "native family.",
+        env=("BATON_MODEL_IMPL",),
+    )
     load_format: str = _model(
         "auto",
         "`dummy` makes up the weights, for benchmarks.",

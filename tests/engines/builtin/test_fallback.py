@@ -62,6 +62,12 @@ def test_soft_caps_and_sinks(tmp_path, name):
     assert error_against_transformers(folder) < TOLERANCE
 
 
+def test_a_native_family_can_be_asked_to_take_this_path(tmp_path):
+    folder = save_tiny_model(tmp_path)
+    assert not decoder_for(folder, model_impl="transformers").config.is_native
+    assert error_against_transformers(folder, model_impl="transformers") < TOLERANCE
+
+
 def test_the_fingerprint_follows_the_weights_and_the_config(tmp_path):
     folder = save_named_model(tmp_path, "phi")
     prints = [decoder_for(folder).fingerprint, decoder_for(folder, load_format="dummy").fingerprint]

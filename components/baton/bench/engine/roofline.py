@@ -13,8 +13,7 @@ from baton.bench.jobs import Roofline, RooflineJob, serve_job
 from baton.engines.builtin.executor.device import choose_device, choose_dtype
 from baton.engines.builtin.layers.cpu_linear import CpuLinear
 from baton.engines.builtin.models.config import ModelConfig
-from baton.engines.builtin.models.registry import read_config
-from baton.runtime.hub import model_folder
+from baton.engines.builtin.models.loader import model_config
 
 _COPY_BYTES = {"cpu": 2**28, "cuda": 2**31}  # much larger than the last-level cache
 _MIN_SECONDS = 0.5
@@ -102,10 +101,7 @@ def _copy_rate(device: torch.device) -> float:
 @torch.inference_mode()
 def _run_job(job: RooflineJob, emit: Callable[[object], None]) -> None:
     model_options = job.model_options
-    config = read_config(
-        model_folder(model_options.model, model_options.revision, weights=False),
-        model_options.model,
-    )
+    config = model_config(model_options)
     if not config.is_native or config.routing is not None:
         return  # its products are not those of `matrix_shapes`
     device = choose_device(model_options.device)

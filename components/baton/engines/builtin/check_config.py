@@ -8,9 +8,9 @@ from baton.contract import StartError
 from baton.engines.builtin.models.registry import read_config
 
 
-def refusal(folder: str, name: str, max_seq_len: int | None) -> str | None:
+def refusal(folder: str, name: str, max_seq_len: int | None, model_impl: str) -> str | None:
     try:
-        read_config(Path(folder), name, max_seq_len)
+        read_config(Path(folder), name, max_seq_len, model_impl)
     except StartError as error:
         return str(error)
     return None

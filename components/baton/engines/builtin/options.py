@@ -15,6 +15,7 @@ class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     # "auto" runs the exact kernels too, but still starts on a GPU that fails their check.
     numerics: Literal["auto", "exact", "fast"] = "auto"
+    model_impl: Literal["auto", "transformers"] = "auto"  # "auto" prefers a native family
     load_format: Literal["auto", "dummy"] = "auto"
     block_size: int = 32
     num_blocks: int | None = None

@@ -31,7 +31,7 @@ def download_models(workers: Iterable[ResolvedWorker]) -> None:
         if weights and hub.local_folder(settings.model) is None and not hub.has_weights(model):
             refuse_other_formats(settings.model, hub.hub_files(settings.model, settings.revision))
             if worker.engine == "builtin":
-                _ask_builtin_engine(model, settings.model, settings.max_seq_len)
+                _ask_builtin_engine(model, settings)
             read_model_files(*model_and_tokenizer(settings), settings)
         hub.model_folder(settings.model, settings.revision, weights=weights)
 
@@ -73,7 +73,7 @@ def _check(
         if is_builtin and is_local:
             hub.weight_files(model)
     if is_builtin:
-        _ask_builtin_engine(model, name, settings.max_seq_len)
+        _ask_builtin_engine(model, settings)
     elif is_builtin is None:
         notes.append(
             f"Skipped: whether the engine runs {name}, as the worker's machine chooses the "
@@ -111,16 +111,17 @@ def _uses_builtin(plan: LaunchPlan, launch: Launch, is_here: bool) -> bool | Non
     return choose_engine(settings, os.environ).name == "builtin" if is_here else None
 
 
-def _ask_builtin_engine(folder: Path, name: str, max_seq_len: int | None) -> None:
-    if problem := _builtin_refusal(folder, name, max_seq_len):
+def _ask_builtin_engine(folder: Path, settings: WorkerSettings) -> None:
+    problem = _builtin_refusal(folder, settings.model, settings.max_seq_len, settings.model_impl)
+    if problem:
         raise BatonError(problem)
 
 
 @functools.cache  # most groups of a graph share their model
-def _builtin_refusal(folder: Path, name: str, max_seq_len: int | None) -> str | None:
+def _builtin_refusal(folder: Path, name: str, max_seq_len: int | None, impl: str) -> str | None:
     child = subprocess.run(
         python_command(_ENGINE_CHECK),
-        input=json.dumps([str(folder), name, max_seq_len]),
+        input=json.dumps([str(folder), name, max_seq_len, impl]),
         capture_output=True,
         text=True,
         errors="replace",

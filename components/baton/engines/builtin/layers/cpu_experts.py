@@ -24,7 +24,7 @@ class CpuExperts:
         blocks = row_blocks(experts.bincount().tolist())
         gate_up = self._gate_up(hidden_states[order // top_k], blocks)
         outputs = self._down(activate_and_mul(gate_up, self._activation), blocks)
-        terms = outputs[order.argsort()].unflatten(0, (-1, top_k)) * shares[:, :, None]
+        terms = outputs[order.argsort()].view(len(shares), top_k, -1) * shares[:, :, None]
         total, *others = terms.unbind(1)
         for term in others:  # `Tensor.sum` chooses its order by the shape
             total += term

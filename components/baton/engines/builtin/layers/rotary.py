@@ -86,4 +86,6 @@ def _frequencies(rope: RopeParameters, head_size: int) -> tuple[torch.Tensor, fl
     config.max_position_embeddings = context
     # transformers 5 reads `rope_parameters`, and 4 read the others.
     vars(config).update(fields, rope_parameters=fields, rope_scaling=fields)
-    return ROPE_INIT_FUNCTIONS[rope.rope_type](config, torch.device("cpu"), seq_len=rope.seq_len)
+    compute = ROPE_INIT_FUNCTIONS[rope.rope_type]
+    frequencies, scale = compute(config, torch.device("cpu"), seq_len=rope.seq_len)
+    return frequencies, scale

@@ -73,7 +73,7 @@ class LayerLoader:
         qkv = self._joined(config.hidden_size, sizes, qkv_bias)
         if config.rotates_partly and self.rotary is not None:
             for tensor in qkv:
-                heads = tensor[: q_size + kv_size].unflatten(0, (-1, head_size))
+                heads = torch.unflatten(tensor[: q_size + kv_size], 0, (-1, head_size))
                 heads.copy_(heads[:, self.rotary.element_order])
         window = config.windows[self.layer_index]
         attention = Attention(

@@ -35,6 +35,10 @@ def model_files(options: BuiltinOptions) -> Path:
     return model_folder(options.model, options.revision, weights=False)
 
 
+def model_config(options: BuiltinOptions) -> ModelConfig:
+    return read_config(model_files(options), options.model, options.max_seq_len, options.model_impl)
+
+
 def tokenizer_files(options: BuiltinOptions) -> Path:
     if options.tokenizer is None:
         return with_tokenizer_json(model_files(options))
@@ -53,7 +57,7 @@ def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Model
     device = choose_device(options.device)
     backend = backend or backend_for(device, exact=options.numerics != "fast")
     # The config comes first, so that a model is refused before its weights are downloaded.
-    config = read_config(model_files(options), options.model, options.max_seq_len)
+    config = model_config(options)
     dtype = choose_dtype(options.dtype, config.checkpoint_dtype, device)
     if config.is_native:
         part: Part = "whole" if config.vision_type is None else "language"

@@ -71,13 +71,15 @@ _VISION_MODELS = {
 }
 
 
-def read_config(folder: Path, name: str, max_seq_len: int | None = None) -> ModelConfig:
+def read_config(
+    folder: Path, name: str, max_seq_len: int | None = None, model_impl: str = "auto"
+) -> ModelConfig:
     """`name` is the model as the user gave it, and `max_seq_len` sets the context."""
     path = folder / "config.json"
     try:
         raw = read_model_json(path)
         with refusing(name):
-            config = _choose_config(folder, raw, max_seq_len)
+            config = _choose_config(folder, raw, max_seq_len, model_impl)
             if config.max_model_len > config.longest_context:
                 raise UnsupportedModelError(
                     f"--max-seq-len is {max_seq_len}, but its context is {config.longest_context}"
@@ -89,9 +91,14 @@ def read_config(folder: Path, name: str, max_seq_len: int | None = None) -> Mode
     return config
 
 
-def _choose_config(folder: Path, raw: dict[str, Any], max_seq_len: int | None) -> ModelConfig:
+def _choose_config(
+    folder: Path, raw: dict[str, Any], max_seq_len: int | None, model_impl: str
+) -> ModelConfig:
     model_type = str(raw.get("model_type"))
     known = FAMILIES.get(model_type) or _VISION_MODELS.get(model_type)
+    problem: str | None = f"the engine has no layers of its own for {model_type}"
+    if model_impl == "transformers":
+        known, problem = None, "--model-impl asks for it"
     _refuse_quantized(raw, known.quantization if isinstance(known, Family) else None)
     architectures = msgspec.convert(raw.get("architectures") or [], list[str])
     extras = {
@@ -99,7 +106,6 @@ def _choose_config(folder: Path, raw: dict[str, Any], max_seq_len: int | None) -
         "max_seq_len": max_seq_len,
         "vision_type": model_type if isinstance(known, VisionModel) else None,
     }
-    problem: str | None = f"the engine has no layers of its own for {model_type}"
     if known is not None and architectures[:1] in ([], [known.architecture]):
         fields = _language_fields(raw, known) if isinstance(known, VisionModel) else raw
         config = _native_config(fields | extras)

@@ -21,7 +21,7 @@ _CACHE_LINE_BYTES = 64
 def pack(weight: torch.Tensor) -> torch.Tensor:
     """`[output, input]` as `[panel, input, output]`, so that a product reads it front to back."""
     padded = functional.pad(weight, (0, 0, 0, -weight.shape[-2] % PANEL))
-    return padded.unflatten(-2, (-1, PANEL)).mT.contiguous()
+    return torch.unflatten(padded, -2, (-1, PANEL)).mT.contiguous()
 
 
 def row_blocks(counts: list[int]) -> torch.Tensor:

@@ -75,9 +75,8 @@ class Step:
     ) -> torch.Tensor:
         """From `[1, head, token, dim]` to `[1, token, head, dim]`."""
         layer = next(self._layers)
-        by_token = (each[0].transpose(0, 1).flatten(1).contiguous() for each in (q, k, v))
-        output = layer(*by_token, context=self._context)  # type: ignore[misc]
-        return output.view(1, -1, layer.num_heads, layer.head_size)
+        q, k, v = (each[0].transpose(0, 1).flatten(1).contiguous() for each in (q, k, v))
+        return layer(q, k, v, self._context).view(1, -1, layer.num_heads, layer.head_size)
 
 
 @contextlib.contextmanager

@@ -71,7 +71,7 @@ def _pretrained(folder: Path, dtype: torch.dtype) -> Any:
 
 def _dummy(folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
     with device:
-        module = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+        module = AutoModelForCausalLM.from_config(
             AutoConfig.from_pretrained(folder), dtype=dtype, attn_implementation="eager"
         )
     checkpoint = DummyCheckpoint(device, dtype)
