@@ -310,6 +310,7 @@ class LoadSnapshot(Record, frozen=True):
     images: dict[ImageSource, int] = {}  # since the start
     image_leases: int = 0  # embeddings that other engines have yet to pull
     pending_handoffs: int = 0  # tickets that may still be pulled, where `leased` is not known
+    speculative_tokens: dict[Literal["accepted", "rejected"], int] = {}  # since the start
 
 
 Frame = Tokens | End

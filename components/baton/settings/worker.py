@@ -153,6 +153,14 @@ class WorkerSettings(RuntimeSettings):
         "TensorRT-LLM needs one for structured output.",
         env=("DYN_TRTLLM_GUIDED_DECODING_BACKEND",),
     )
+    speculative_tokens: int = _engine(
+        0,
+        "The most tokens to draft for an answer in one step, from n-grams of its prompt and "
+        "itself. 0 is off.",
+        env=("BATON_SPECULATIVE_TOKENS",),
+        minimum=0,
+        maximum=32,
+    )
     logits_processor: tuple[str, ...] = _engine(
         (),
         "Code that edits the logits of every request.",

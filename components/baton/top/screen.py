@@ -26,6 +26,7 @@ _LATENCIES = {
 }
 _TEXT_COLUMNS = ("WORKER", "NODE", "ROLE", "STATE", "KV POOL")
 _WIDE_COLUMNS = ("NODE", "USED", "QUEUE", "STEP", "PULL")
+_DRAFTS = "baton_speculative_tokens_total"
 _WIDE = 110
 _MAX_BAR = 30
 _MIN_BAR = 7
@@ -46,7 +47,7 @@ def frame(
         Text(f"{warnings}\n" if warnings else "", "bold yellow"),
         _workers(workers, width, ascii_only),
         "",
-        _legend(ascii_only),
+        _legend(ascii_only, _speculate(workers)),
         Text(f"Rates are over {RATE_SECONDS} s at most; times, hits and warnings {span}.", "dim"),
     )
 
@@ -92,6 +93,7 @@ def _workers(workers: Sequence[ProcessMetrics], width: int, ascii_only: bool) ->
     has_nodes = any(worker.member.node for worker in workers)
     names = [name for name in rows[0] if width >= _WIDE or name not in _WIDE_COLUMNS]
     names = [name for name in names if has_nodes or name != "NODE"]
+    names = [name for name in names if name != "DRAFTS" or _speculate(workers)]
     gap = 2 if width >= _WIDE else 1
     taken = sum(max(len(name), *(len(row[name]) for row in rows)) + gap for name in names)
     bar_width = min(max(width - taken + len("KV POOL") + gap, _MIN_BAR), _MAX_BAR)
@@ -122,6 +124,7 @@ def _row(worker: ProcessMetrics) -> dict[str, str]:
         "HITS": format_share(window.value(prompt, source="cached"), window.value(prompt)),
         "IN/S": format_count(recent.rate(prompt, source="computed")),
         "OUT/S": format_count(recent.rate("baton_generated_tokens_total")),
+        "DRAFTS": format_share(window.value(_DRAFTS, outcome="accepted"), window.value(_DRAFTS)),
         "TRANSFER": format_speed(recent.rate("baton_kv_transfer_bytes_total")),
         "QUEUE": format_duration(window.mean("baton_queue_time_seconds")),
         "STEP": format_duration(window.mean("baton_step_time_seconds")),
@@ -131,6 +134,10 @@ def _row(worker: ProcessMetrics) -> dict[str, str]:
         measured = dict.fromkeys(measured, ABSENT)
     place = {"WORKER": member.name, "NODE": member.node or ABSENT}
     return place | {"ROLE": member.role, "STATE": member.state} | measured
+
+
+def _speculate(workers: Sequence[ProcessMetrics]) -> bool:
+    return any(_DRAFTS in worker.now.series for worker in workers)
 
 
 def _blocks(now: Scrape) -> dict[str, float]:
@@ -147,11 +154,12 @@ def _cell(state: str, ascii_only: bool, count: int = 1) -> Text:
     return Text((plain_cell if ascii_only else cell) * count, colour)
 
 
-def _legend(ascii_only: bool) -> RenderableType:
+def _legend(ascii_only: bool, has_drafts: bool) -> RenderableType:
     pool = Text("  ").join(Text.assemble(_cell(state, ascii_only), f" {state}") for state in _CELLS)
     return Group(
         Text.assemble(pool, ("   REQUESTS: waiting/transferring/running", "dim")),
         Text(
             "IN/S: prompt tokens/s computed   OUT/S: tokens/s generated   HITS: cache hits", "dim"
         ),
+        *([Text("DRAFTS: drafted tokens that were accepted", "dim")] if has_drafts else []),
     )

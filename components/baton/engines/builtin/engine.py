@@ -261,6 +261,9 @@ class BuiltinEngine:
         if self._guides is None:
             self._end(group, "error", _NO_TOKENIZER)
         elif not group.ended:
+            if speculator := self._scheduler.speculator:
+                for sequence in sequences:  # each drafted token needs a mask too
+                    speculator.prepare(sequence)
             self._guides.request_masks(group, sequences)
 
     def _on_masks(self, ready: MasksReady) -> None:
@@ -269,8 +272,8 @@ class BuiltinEngine:
         self._awaited_masks.pop(group, None)
         if ready.failure is not None:
             self._end(group, "error", ready.failure)
-        for sequence, mask in ready.masks.items():
-            sequence.mask = mask
+        for sequence, masks in ready.masks.items():
+            sequence.mask, *sequence.draft_masks = masks
             if sequence.status == "waiting_for_mask":
                 self._scheduler.requeue(sequence)
         if not group.ended and all(sequence.status == "new" for sequence in group.unfinished):
@@ -396,5 +399,6 @@ class BuiltinEngine:
                 "evictions": scheduler.pool.evictions,
                 "expired_leases": self._handoff.expired_leases,
             },
+            speculative_tokens=dict(scheduler.drafted_tokens),
         )
         return load if self._images is None else self._images.service.add_to(load)

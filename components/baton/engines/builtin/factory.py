@@ -9,7 +9,7 @@ import torch
 
 from baton.arithmetic import ceil_div
 from baton.contract import Emit, Engine, EngineInfo, Layout, StartError
-from baton.engines.builtin.core import BlockPool, Scheduler
+from baton.engines.builtin.core import BlockPool, NgramDrafter, Scheduler, Speculator
 from baton.engines.builtin.engine import BuiltinEngine, InboxItem
 from baton.engines.builtin.executor.cuda_graphs import StepGraphs
 from baton.engines.builtin.executor.device import describe, pool_size
@@ -33,6 +33,9 @@ logger = logging.getLogger(__name__)
 _DEFAULT_LIMITS = {"cpu": (64, 512), "cuda": (256, 8192)}
 _SHORT_STEP_TOKENS = 512  # about the fewest that keep a GPU's tensor cores busy
 _SHORT_STEP_EXPERT_ROWS = 128
+_MAX_DRAFT_ROWS = 128
+_FIXED_ROWS = {"cpu": 12, "cuda": 200}  # as many rows take as long as reading the weights
+_EXPERTS_FIXED_ROWS = 3  # in a small step, each row reads experts that no other needs
 _GUIDES_AHEAD = 16  # guided requests that may get ready beside a full batch
 _NO_NIXL = "NIXL cannot start ({}); check the UCX_* variables"
 
@@ -80,7 +83,8 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
     if model.waits_for_device:
         logger.info("The model's code waits for the GPU within a step, so it gets no CUDA graphs")
     elif on_gpu and options.cuda_graphs:
-        graphs = StepGraphs(model, cache, info.max_batch_size, info.max_num_tokens)
+        max_decodes = info.max_batch_size + _draft_rows(options, info.max_batch_size)
+        graphs = StepGraphs(model, cache, max_decodes, info.max_num_tokens)
     if on_gpu:
         torch.cuda.synchronize()  # NIXL must not write into the cache before it is zeroed
     inbox: Queue[InboxItem] = Queue()
@@ -103,7 +107,7 @@ def _build(options: BuiltinOptions, emit: Emit) -> BuiltinEngine:
         transport,
         inbox,
         emit,
-        overlap=on_gpu if options.overlap is None else options.overlap,
+        overlap=_overlaps(options, model),
         images=vision.image_inputs(info, inbox.put, has_nixl=problem is None) if vision else None,
         guides=guides,
     )
@@ -124,7 +128,26 @@ def _scheduler(
         info.max_num_tokens,
         options.prefix_caching,
         short_step_tokens if is_short else None,
+        _speculator(options, info, model) if options.speculative_tokens else None,
     )
+
+
+def _speculator(options: BuiltinOptions, info: EngineInfo, model: Model) -> Speculator:
+    return Speculator(
+        NgramDrafter(),
+        options.speculative_tokens,
+        _draft_rows(options, info.max_batch_size),
+        _FIXED_ROWS[model.device.type] if model.config.routing is None else _EXPERTS_FIXED_ROWS,
+        _overlaps(options, model),
+    )
+
+
+def _draft_rows(options: BuiltinOptions, max_batch_size: int) -> int:
+    return min(options.speculative_tokens * max_batch_size, _MAX_DRAFT_ROWS)
+
+
+def _overlaps(options: BuiltinOptions, model: Model) -> bool:
+    return model.device.type == "cuda" if options.overlap is None else options.overlap
 
 
 def _start_transport(
@@ -148,7 +171,7 @@ def _warm_up_and_measure(model: Model, spec: KVCacheSpec, options: BuiltinOption
     default_batch_size, default_budget = _DEFAULT_LIMITS[device.type]
     max_batch_size = options.max_batch_size or default_batch_size
     max_num_tokens = options.max_num_tokens or max(default_budget, max_batch_size)
-    warm_up(model, spec, max_batch_size, max_num_tokens)
+    warm_up(model, spec, max_batch_size + _draft_rows(options, max_batch_size), max_num_tokens)
     max_useful_blocks = max_batch_size * ceil_div(config.max_model_len, spec.block_size)
     return EngineInfo(
         layout=Layout(

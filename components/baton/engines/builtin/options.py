@@ -25,6 +25,7 @@ class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_num_tokens: int | None = None  # None picks by device
     short_steps: bool = True  # beside streams, on a GPU, unless `max_num_tokens` is given
     max_seq_len: int | None = None  # None is the model's context
+    speculative_tokens: int = 0  # the most that are drafted for a sequence in one step
     prefix_caching: bool = True
     cuda_graphs: bool = True
     overlap: bool | None = None  # launch a step before the last has ended; None: on a GPU only

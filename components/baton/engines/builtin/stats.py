@@ -70,7 +70,7 @@ def step_load(step: SchedulerOutput, scheduler: Scheduler) -> StepLoad:
         if group.request.probe:
             continue
         # The tokens that a preempted sequence computes again are prefill too.
-        if len(scheduled.token_ids) > 1 or scheduled.start < group.prompt_len:
+        if scheduled.is_prefill or scheduled.start < group.prompt_len:
             prefills.append(scheduled)
         else:
             decodes.append(scheduled)

@@ -124,6 +124,10 @@ class _LoadCollector(Collector):
         )
         if load.images:
             yield self._by_label(counter, "baton_images", "Images served.", "source", load.images)
+        if drafts := load.speculative_tokens:
+            yield self._by_label(
+                counter, "baton_speculative_tokens", "Drafted tokens.", "outcome", drafts
+            )
         yield self._counter("baton_generated_tokens", "Tokens generated.", load.generated_tokens)
         for key, value in load.totals.items():
             yield self._counter(*_TOTALS[key], value + self.own_totals[key])

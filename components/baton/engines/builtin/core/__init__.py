@@ -4,9 +4,11 @@ Code outside the engine, such as `baton plan`, uses only the public members of t
 """
 
 from baton.engines.builtin.core.block_pool import BlockPool, BlockState
+from baton.engines.builtin.core.drafter import Draft, Drafter, NgramDrafter
 from baton.engines.builtin.core.kv_source import KVSource, LoadCallback
 from baton.engines.builtin.core.scheduler import NewTokens, Scheduler
 from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
+from baton.engines.builtin.core.speculation import Speculator
 from baton.engines.builtin.core.step import (
     Executor,
     ModelOutput,
@@ -19,11 +21,14 @@ from baton.engines.builtin.core.step import (
 __all__ = [
     "BlockPool",
     "BlockState",
+    "Draft",
+    "Drafter",
     "Executor",
     "KVSource",
     "LoadCallback",
     "ModelOutput",
     "NewTokens",
+    "NgramDrafter",
     "PendingOutput",
     "SampledToken",
     "ScheduledSequence",
@@ -31,4 +36,5 @@ __all__ = [
     "SchedulerOutput",
     "Sequence",
     "SequenceGroup",
+    "Speculator",
 ]

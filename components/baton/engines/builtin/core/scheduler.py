@@ -3,11 +3,15 @@
 from collections import deque
 from collections.abc import MutableSequence
 from functools import partial
+from typing import Literal
+
+from msgspec.structs import replace
 
 from baton.arithmetic import ceil_div
 from baton.engines.builtin.core.block_pool import BlockPool
 from baton.engines.builtin.core.kv_source import KVSource
 from baton.engines.builtin.core.sequence import Sequence, SequenceGroup, SequenceStatus
+from baton.engines.builtin.core.speculation import Speculator, count_accepted
 from baton.engines.builtin.core.step import (
     ModelOutput,
     SampledToken,
@@ -31,6 +35,7 @@ class Scheduler:
         max_num_tokens: int,
         prefix_caching: bool = True,
         short_step_tokens: int | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         """With `short_step_tokens`, steps are that small while streams run and few prompts wait."""
         self.pool = pool
@@ -40,6 +45,10 @@ class Scheduler:
         self.loading: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.speculator = speculator
+        self.drafted_tokens: dict[Literal["accepted", "rejected"], int] = (
+            {} if speculator is None else {"accepted": 0, "rejected": 0}
+        )
         # The latest call of `schedule` admitted these, or found that they lack their embeddings.
         self.admitted: list[SequenceGroup] = []
         self.needing_encoder: list[SequenceGroup] = []
@@ -48,6 +57,7 @@ class Scheduler:
         self._short_step_tokens = short_step_tokens
         self._prefix_caching = prefix_caching
         self._steps_in_flight = 0
+        self._is_verifying = False  # if so, no one knows yet where its sequences will go on
         self._queues: dict[SequenceStatus, MutableSequence[Sequence]] = {
             "waiting": self.waiting,
             "loading": self.loading,
@@ -70,11 +80,12 @@ class Scheduler:
         """
         self.admitted.clear()
         self.needing_encoder.clear()
-        return self._schedule(num_reserved)
+        return None if self._is_verifying else self._schedule(num_reserved)
 
     def update_from_output(self, step: SchedulerOutput, output: ModelOutput) -> NewTokens:
         """Note that a step's KV cache is written. Return the tokens that the caller must append."""
         self._steps_in_flight -= 1
+        self._is_verifying = False
         self.pool.release([source for source, _ in step.blocks_to_copy])
         new_tokens: NewTokens = {}
         for scheduled in step.sequences:
@@ -82,6 +93,10 @@ class Scheduler:
             sequence.steps_in_flight -= 1
             if sequence.status == "finished":
                 self._release_blocks(sequence)
+                continue
+            if scheduled.num_drafts:
+                drawn = self._keep_accepted(sequence, scheduled, output[scheduled.seq_id])
+                new_tokens.setdefault(sequence.group, {})[sequence] = drawn
                 continue
             self.mark_computed(sequence, scheduled.end)
             num_scored = len(scheduled.scored_ids)
@@ -104,9 +119,7 @@ class Scheduler:
         """Its blocks now hold that many tokens. The full ones enter the prefix cache."""
         sequence.num_computed_tokens = num_tokens
         sequence.num_scheduled_tokens = max(sequence.num_scheduled_tokens, num_tokens)
-        num_full_blocks = num_tokens // self.pool.block_size
-        if sequence.num_cached_blocks < num_full_blocks and self._uses_cache(sequence.group):
-            self._cache_blocks(sequence, sequence.num_cached_blocks, num_full_blocks)
+        self._cache_full_blocks(sequence)
         if sequence.children and num_tokens >= sequence.group.prompt_len:
             self._fork(sequence)
 
@@ -116,6 +129,8 @@ class Scheduler:
         self._release_blocks(sequence)
 
     def finish(self, sequence: Sequence) -> None:
+        if sequence.status == "running":
+            self._cache_full_blocks(sequence)  # those that its last drafts filled
         if sequence.status != "finished":
             self._set_status(sequence, "finished")
             self._release_blocks(sequence)
@@ -141,6 +156,10 @@ class Scheduler:
         if ready is None:
             return None
         step, budget = SchedulerOutput(), self._token_budget(ready) - num_reserved
+        drafts = self._plan_drafts(ready, budget)
+        if drafts and self._steps_in_flight:
+            return None  # a draft has to follow on from the tokens that are still being drawn
+        budget -= sum(map(len, drafts.values()))
         for sequence in sorted(ready, key=lambda sequence: sequence.num_new_tokens > 1):
             if budget:
                 budget -= self._add_to_step(step, sequence, budget)
@@ -154,9 +173,49 @@ class Scheduler:
             return self._schedule(num_reserved)
         if not step.sequences:
             return None
-        step.sequences.sort(key=lambda scheduled: len(scheduled.token_ids) > 1)
+        if drafts:
+            self._add_drafts(step, drafts)
+        step.sequences.sort(key=lambda scheduled: scheduled.is_prefill)
         self._steps_in_flight += 1
         return step
+
+    def _plan_drafts(self, ready: list[Sequence], budget: int) -> dict[Sequence, list[int]]:
+        """They leave prompts at least half of the budget that the streams do."""
+        if self.speculator is None:
+            return {}
+        streams = [sequence for sequence in ready if sequence.num_new_tokens == 1]
+        return self.speculator.plan(streams, max(budget - len(streams), 0) // 2)
+
+    def _add_drafts(self, step: SchedulerOutput, drafts: dict[Sequence, list[int]]) -> None:
+        """They take only the blocks that are left, so they never cause a preemption."""
+        pool = self.pool
+        for index, scheduled in enumerate(step.sequences):
+            sequence = self.sequences[scheduled.seq_id]
+            table = sequence.block_table
+            room = (len(table) + pool.num_available) * pool.block_size - scheduled.end
+            if draft_ids := drafts.get(sequence, [])[:room]:
+                table += pool.allocate(pool.blocks_for(scheduled.end + len(draft_ids)) - len(table))
+                step.sequences[index] = replace(
+                    scheduled,
+                    token_ids=scheduled.token_ids + draft_ids,
+                    block_table=list(table),
+                    num_logits=1 + len(draft_ids),
+                    num_drafts=len(draft_ids),
+                )
+                self._is_verifying = True
+
+    def _keep_accepted(
+        self, sequence: Sequence, scheduled: ScheduledSequence, sampled: list[SampledToken]
+    ) -> list[SampledToken]:
+        """Return the tokens that count, and give back the blocks of the others."""
+        num_accepted = count_accepted(scheduled.draft_ids, sampled)
+        self.drafted_tokens["accepted"] += num_accepted
+        self.drafted_tokens["rejected"] += scheduled.num_drafts - num_accepted
+        self.mark_computed(sequence, scheduled.start + 1 + num_accepted)
+        num_blocks = self.pool.blocks_for(sequence.num_computed_tokens)
+        self.pool.release(sequence.block_table[num_blocks:])
+        del sequence.block_table[num_blocks:]
+        return sampled[: num_accepted + 1]
 
     def _token_budget(self, ready: list[Sequence]) -> int:
         """Short steps spare streams a pause, and longer ones keep the queue from growing."""
@@ -301,8 +360,13 @@ class Scheduler:
         else:
             self.requeue(sequence)
 
-    def _cache_blocks(self, sequence: Sequence, start: int, end: int) -> None:
+    def _cache_full_blocks(self, sequence: Sequence) -> None:
+        """Accepted drafts are computed before they are appended, so their blocks come later."""
         group, size = sequence.group, self.pool.block_size
+        start = sequence.num_cached_blocks
+        end = min(sequence.num_computed_tokens, len(sequence.token_ids)) // size
+        if start >= end or not self._uses_cache(group):
+            return
         num_published = None
         if group.images:
             # The router sees prompts unexpanded, so it would misread an image's blocks.

@@ -16,6 +16,7 @@ from baton.contract import (
     Tokens,
 )
 from baton.engines.builtin.core.block_pool import BlockHash, hash_block, root_hash
+from baton.engines.builtin.core.drafter import Draft
 from baton.engines.builtin.sampling.state import SamplingState
 from baton.engines.builtin.vision.prompt import PlacedImage
 from baton.engines.logits_processors import Processor
@@ -98,7 +99,7 @@ class SequenceGroup:
     def append(self, sequence: "Sequence", token_id: int, logprobs: Logprobs | None) -> Tokens:
         is_first = len(sequence.token_ids) == self.prompt_len
         sequence.token_ids.append(token_id)
-        sequence.mask = None
+        sequence.mask, sequence.draft, sequence.draft_masks = None, None, []
         if token_id in self.stop_token_ids:
             sequence.finish_reason = "stop"
         elif len(sequence.token_ids) - self.prompt_len >= self.max_tokens:
@@ -148,6 +149,8 @@ class Sequence:
         self.steps_in_flight = 0
         self.processors: tuple[Processor, ...] = ()
         self.mask: bytes | None = None  # a bit for each token that its guide allows next
+        self.draft: Draft | None = None  # None until the drafter is asked
+        self.draft_masks: list[bytes] = []  # the mask after each drafted token that is allowed
         self._block_hashes: list[BlockHash] = []
 
     @property

@@ -22,6 +22,15 @@ class ScheduledSequence(Struct, frozen=True):
     input_pending: bool = False
     # For prompt logprobs: the token that follows each of its first tokens in the prompt.
     scored_ids: tuple[int, ...] = ()
+    num_drafts: int = 0  # how many of its last tokens are guesses
+
+    @property
+    def is_prefill(self) -> bool:
+        return len(self.token_ids) - self.num_drafts > 1
+
+    @property
+    def draft_ids(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.num_drafts :]
 
     @property
     def end(self) -> int:
@@ -31,7 +40,7 @@ class ScheduledSequence(Struct, frozen=True):
 class SchedulerOutput(Struct, frozen=True):
     """One step. It is plain data, so it can be encoded and sent to another process."""
 
-    sequences: list[ScheduledSequence] = []  # those with one token come first
+    sequences: list[ScheduledSequence] = []  # prefills come last
     blocks_to_copy: list[tuple[int, int]] = []  # (source, target), before the forward pass
 
 

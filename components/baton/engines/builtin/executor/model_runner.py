@@ -70,8 +70,10 @@ class ModelRunner:
             num_tokens += len(scheduled.token_ids)
             pending_row = self._last_rows[scheduled.seq_id] if scheduled.input_pending else None
             for from_end in reversed(range(scheduled.num_logits)):
+                position = scheduled.end - from_end
+                draft_ids = tuple(scheduled.draft_ids[: scheduled.num_drafts - from_end])
                 for seq_id in (scheduled.seq_id, *scheduled.child_ids):
-                    rows.append(SampleRow(sequences[seq_id], scheduled.end - from_end, pending_row))
+                    rows.append(SampleRow(sequences[seq_id], position, pending_row, draft_ids))
                     token_indices.append(num_tokens - 1 - from_end)
         scores = None
         if any(scheduled.scored_ids for scheduled in step.sequences):
@@ -92,7 +94,7 @@ class ModelRunner:
         token_indices: list[int] | None = None,
     ) -> torch.Tensor:
         """Write the step's KV cache, and return the hidden states of those tokens, or of all."""
-        blocks, scheduled, graphs = self._cache.blocks, step.sequences, self._graphs
+        blocks, scheduled, graphs = self._cache.blocks, _drafts_as_decodes(step), self._graphs
         for source, target in step.blocks_to_copy:
             blocks[target].copy_(blocks[source])
         builder = BatchBuilder(scheduled, self._cache.spec.block_size, self._model.backend.exact)
@@ -146,7 +148,7 @@ class ModelRunner:
         params = [row.sequence.group.request.sampling for row in rows]
         keys = [
             None if is_greedy(sampling) else noise_key(seq.group.seed, seq.choice, position)
-            for sampling, (seq, position, _) in zip(params, rows, strict=True)
+            for sampling, (seq, position, *_) in zip(params, rows, strict=True)
         ]
         logprobs = LogprobTable.of(logits, params)
         logits, failures = process_logits(logits, rows, self._last_sampled)
@@ -160,3 +162,20 @@ class ModelRunner:
         return _PendingOutput(
             download, seq_ids, {} if logprobs is None else logprobs.rows, failures, scores
         )
+
+
+def _drafts_as_decodes(step: SchedulerOutput) -> list[ScheduledSequence]:
+    """The decodes' kernel spreads a long context over the GPU, and the prefills' would not.
+
+    Each sees the drafts before it, since a layer writes all of a step's keys before it attends.
+    """
+    spans = []
+    for scheduled in step.sequences:
+        if not scheduled.num_drafts:
+            spans.append(scheduled)
+            continue
+        for position, token_id in enumerate(scheduled.token_ids, scheduled.start):
+            spans.append(
+                ScheduledSequence(scheduled.seq_id, [token_id], position, scheduled.block_table)
+            )
+    return spans

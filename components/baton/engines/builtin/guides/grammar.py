@@ -38,8 +38,9 @@ class Grammar:
         self._consumed = 0
 
     def copy(self) -> "Grammar":
-        """Another choice's grammar. Call it before any token is consumed."""
-        return Grammar(self._matcher.deep_copy(), self._vocab_size, self._end_ids)
+        twin = Grammar(self._matcher.deep_copy(), self._vocab_size, self._end_ids)
+        twin._consumed = self._consumed
+        return twin
 
     def allowed_after(self, output_ids: Sequence[int]) -> npt.NDArray[np.bool_]:
         matcher = self._matcher

@@ -34,10 +34,13 @@ class NoProcessError(Exception):
 class MaskRequest(NamedTuple):
     guide: Guide | None  # None goes on with the last one
     new_tokens: dict[int, list[int]]  # by choice, since its last mask
+    drafts: dict[int, list[int]]  # by choice
 
 
 class MaskReply(NamedTuple):
-    masks: list[bytes]  # a bit for each token, as `numpy.packbits` writes them
+    # For each choice, the next token's mask and then some along its draft. A mask has a bit for
+    # each token, as `numpy.packbits` writes them.
+    masks: list[list[bytes]]
     problem: str | None
     reusable: bool  # False once the process has grown or lost its priority, which it may not undo
 

@@ -40,18 +40,31 @@ class _Choices:
         self._start = compiler.compile(guide)
         self._choices: dict[int, tuple[Grammar, list[int]]] = {}
 
-    def masks_after(self, new_tokens: dict[int, list[int]]) -> list[bytes]:
-        by_output: dict[tuple[int, ...], bytes] = {}  # choices often agree, and at first all do
+    def masks_after(self, request: MaskRequest) -> list[list[bytes]]:
+        by_output: dict[tuple[int, ...], list[bytes]] = {}  # choices often agree; at first all do
         masks = []
-        for choice, token_ids in new_tokens.items():
+        for choice, token_ids in request.new_tokens.items():
             if choice not in self._choices:
                 self._choices[choice] = self._start.copy(), []
             grammar, output = self._choices[choice]
             output += token_ids
-            if (key := tuple(output)) not in by_output:
-                by_output[key] = np.packbits(grammar.allowed_after(output)).tobytes()
+            draft = request.drafts.get(choice, [])
+            if (key := (len(output), *output, *draft)) not in by_output:
+                by_output[key] = _masks(grammar, output, draft)
             masks.append(by_output[key])
         return masks
+
+
+def _masks(grammar: Grammar, output: list[int], draft: list[int]) -> list[bytes]:
+    """It follows the draft while the guide allows that, and while the guide is cheap."""
+    allowed = [grammar.allowed_after(output)]
+    with contextlib.suppress(GuideError):  # the answer may not go that way
+        for index, token_id in enumerate(draft):
+            if not allowed[-1][token_id] or _credit() < _CREDIT_SECONDS / 2:
+                break
+            grammar = grammar if index else grammar.copy()
+            allowed.append(grammar.allowed_after(output + draft[: index + 1]))
+    return [np.packbits(each).tobytes() for each in allowed]
 
 
 def main(control: socket.socket, compiler: GrammarCompiler, memory_bytes: int) -> None:
@@ -114,7 +127,7 @@ def _serve_requests(connection: Connection, compiler: GrammarCompiler) -> None:
         try:
             if request.guide is not None:
                 choices = _Choices(compiler, request.guide)
-            masks = choices.masks_after(request.new_tokens)
+            masks = choices.masks_after(request)
         except GuideError as error:
             problem = str(error)
         reusable = _credit() > 0 and _peak_kib() < reusable_below

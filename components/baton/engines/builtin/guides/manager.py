@@ -24,7 +24,7 @@ _NO_PROCESS = Failure("overloaded", "no process or thread could be started to fo
 
 class MasksReady(NamedTuple):
     group: SequenceGroup
-    masks: dict[Sequence, bytes]
+    masks: dict[Sequence, list[bytes]]  # for the next token, and then those along its draft
     failure: Failure | None = None
 
 
@@ -142,14 +142,16 @@ class _GuideClient:
         if self._process is None:
             self._process, self._sent = self._processes.take(fresh), {}
             guide = self._group.request.sampling.guide
-        new_tokens = {}
+        new_tokens, drafts = {}, {}
         for sequence in sequences:  # none of them grows until it has its mask
             known = self._sent.get(sequence, self._group.output_start)
             new_tokens[sequence.choice] = sequence.token_ids[known:]
             self._sent[sequence] = len(sequence.token_ids)
+            if sequence.draft is not None and not fresh:  # a draft may be what killed the last
+                drafts[sequence.choice] = sequence.draft.token_ids
         self._set_busy(True)
         try:
-            reply = self._process.ask(MaskRequest(guide, new_tokens), self._report_overdue)
+            reply = self._process.ask(MaskRequest(guide, new_tokens, drafts), self._report_overdue)
         except ConnectionError:
             reply = None
         self._set_busy(False)

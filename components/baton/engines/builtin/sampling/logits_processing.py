@@ -29,6 +29,7 @@ class SampleRow(NamedTuple):
     position: int  # of the token to sample, counted from the start of the prompt
     # Where the sequence's last token is in the last step's samples, if the host lacks it so far.
     pending_row: int | None = None
+    draft_ids: tuple[int, ...] = ()  # those between the sequence's tokens and this one
 
 
 def needs_output_ids(sequence: Sequence) -> bool:
@@ -101,10 +102,10 @@ def _penalized_indices(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Where the tokens of the prompts, and those of the outputs, are in the flattened logits."""
     prompts, outputs, pending = [NO_TOKENS], [NO_TOKENS], []
-    for index, (sequence, _, pending_row) in enumerate(rows):
+    for index, (sequence, _, pending_row, draft_ids) in enumerate(rows):
         group, offset = sequence.group, index * vocab_size
         if _has_penalty(group.request.sampling):
-            outputs.append(offset + np.array(sequence.output_ids, np.int64))
+            outputs.append(offset + np.array([*sequence.output_ids, *draft_ids], np.int64))
             if pending_row is not None:
                 pending.append((offset, pending_row))
         if group.request.sampling.repetition_penalty != 1:
@@ -137,7 +138,7 @@ def _mask_forbidden(logits: torch.Tensor, rows: dict[int, SampleRow]) -> dict[in
     for index, row in rows.items():
         group = row.sequence.group
         if not group.guided and group.request.sampling.allowed_token_ids is None:
-            banned = np.concatenate((_bad_word_endings(row.sequence), _premature_stops(row)))
+            banned = np.concatenate((_bad_word_endings(row), _premature_stops(row)))
             if len(banned) < vocab_size:
                 listed.append(index * vocab_size + banned)
                 continue
@@ -159,23 +160,26 @@ def _mask_forbidden(logits: torch.Tensor, rows: dict[int, SampleRow]) -> dict[in
 def _allowed_mask(row: SampleRow, vocab_size: int) -> npt.NDArray[np.bool_]:
     sequence, group = row.sequence, row.sequence.group
     if group.guided:
-        assert sequence.mask is not None
-        bits = np.frombuffer(sequence.mask, np.uint8)
+        mask = (sequence.mask, *sequence.draft_masks)[len(row.draft_ids)]
+        assert mask is not None
+        bits = np.frombuffer(mask, np.uint8)
         allowed = np.unpackbits(bits, count=vocab_size).view(np.bool_)
     else:
         allowed = np.ones(vocab_size, np.bool_)
     if group.request.sampling.allowed_token_ids is not None:
         allowed &= group.sampling_state.allowed_mask(vocab_size)
-    allowed[_bad_word_endings(sequence)] = False
+    allowed[_bad_word_endings(row)] = False
     without_stops = allowed.copy()
     without_stops[_premature_stops(row)] = False
     # If the guide allows nothing but the end, that outranks min_tokens.
     return without_stops if without_stops.any() else allowed
 
 
-def _bad_word_endings(sequence: Sequence) -> TokenIds:
-    group = sequence.group
-    return group.sampling_state.bad_words.after(sequence.token_ids, group.output_start)
+def _bad_word_endings(row: SampleRow) -> TokenIds:
+    group, token_ids = row.sequence.group, row.sequence.token_ids
+    if row.draft_ids:
+        token_ids = [*token_ids, *row.draft_ids]
+    return group.sampling_state.bad_words.after(token_ids, group.output_start)
 
 
 def _premature_stops(row: SampleRow) -> TokenIds:
