@@ -33,18 +33,18 @@ def kit_for(model, **options):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_answers_keep_their_bits(model, dtype):
-    async def check():
-        kit = kit_for(model, dtype=dtype)
-        expected = await exactness.alone(kit, REQUESTS)
-        for seed in range(4 if dtype == "bfloat16" else 2):
-            assert await exactness.crowded(kit, REQUESTS, seed) == [expected, expected]
-        answers, preemptions = await exactness.preempted(kit, REQUESTS)
-        assert preemptions > 0 and answers == expected[: len(answers)]
-        assert await exactness.split(kit, REQUESTS) == expected
-        rest, resumed = await exactness.migrated(kit, REQUESTS, expected)
-        assert resumed == rest
+    kit, seeds = kit_for(model, dtype=dtype), range(4 if dtype == "bfloat16" else 2)
+    asyncio.run(exactness.assert_same_bits_in_every_way(kit, REQUESTS, seeds))
 
-    asyncio.run(check())
+
+@pytest.mark.parametrize(
+    "options", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}], ids=["bfloat16", "fp8"]
+)
+def test_so_they_do_with_speculation(model, monkeypatch, options):
+    drafts, requests = exactness.count_drafts(monkeypatch), exactness.repeating(REQUESTS)
+    kit = kit_for(model, dtype="bfloat16", speculative_tokens=4, **options)
+    asyncio.run(exactness.assert_same_bits_in_every_way(kit, requests, range(3)))
+    assert min(drafts["accepted"], drafts["rejected"]) > 50
 
 
 def test_under_fast_numerics_they_do_not(model):

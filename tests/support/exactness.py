@@ -2,10 +2,12 @@
 
 import asyncio
 import random
+from collections import Counter
 
 from msgspec.structs import replace
 
 from baton.contract import Sampling
+from baton.engines.builtin.core import scheduler
 from tests.support.engines import answer, request, running, split_answer
 from tests.support.tiny_models import VOCAB_SIZE
 
@@ -32,6 +34,12 @@ def draw_requests(seed, lengths=(1, 2, 31, 64, 130, 245, 300, 760), vocab_size=V
     return requests
 
 
+def repeating(requests):
+    """The same requests with only three tokens to choose from, so that drafts are often right."""
+    few = {"allowed_token_ids": (5, 6, 7)}
+    return [replace(each, sampling=replace(each.sampling, **few)) for each in requests]
+
+
 def draw_limits(seed, requests):
     """An engine's options, with a pool that holds little more than the longest request."""
     pick = random.Random(seed)
@@ -53,8 +61,9 @@ def bits(response):
 
 
 async def alone(kit, requests):
-    """Each in one chunk, with no other request and no cache."""
-    async with running(kit.spec(prefix_caching=False, max_num_tokens=1024)) as engine:
+    """Each in one chunk, with no other request, no cache and no drafts."""
+    spec = kit.spec(prefix_caching=False, max_num_tokens=1024, speculative_tokens=0)
+    async with running(spec) as engine:
         return [bits(await answer(engine, each)) for each in requests]
 
 
@@ -100,3 +109,27 @@ async def migrated(kit, requests, answers, cut=9):
             resumed.append(request(prompt, ANSWER_TOKENS - cut, asked.sampling, resumed_tokens=cut))
     async with running(kit.spec()) as engine:
         return expected, await together(engine, resumed, 0)
+
+
+def count_drafts(monkeypatch):
+    """How many the engines of this process accept and reject from now on."""
+    counts, count_accepted = Counter(), scheduler.count_accepted
+
+    def counting(draft_ids, sampled):
+        accepted = count_accepted(draft_ids, sampled)
+        counts.update(accepted=accepted, rejected=len(draft_ids) - accepted)
+        return accepted
+
+    monkeypatch.setattr(scheduler, "count_accepted", counting)
+    return counts
+
+
+async def assert_same_bits_in_every_way(kit, requests, seeds):
+    expected = await alone(kit, requests)
+    for seed in seeds:
+        assert await crowded(kit, requests, seed) == [expected, expected]
+    answers, preemptions = await preempted(kit, requests)
+    assert preemptions > 0 and answers == expected[: len(answers)]
+    assert await split(kit, requests) == expected
+    rest, resumed = await migrated(kit, requests, expected)
+    assert resumed == rest

@@ -7,12 +7,22 @@ import torch
 from torch.nn import functional
 
 from baton.engines.builtin.layers.activation import GELU_TANH, SILU
+from baton.engines.builtin.layers.fp8 import FP8, Fp8Weight, expanded
 
 exact = False
 
 
 def linear(weight, bias=None):
-    return functools.partial(functional.linear, weight=weight, bias=bias)
+    """With a weight in FP8 it rounds the rows to FP8 too, as a GPU does."""
+    matrix = expanded(weight)
+    if isinstance(weight, Fp8Weight):
+        return lambda rows: functional.linear(_rounded_to_fp8(rows), matrix, bias)
+    return functools.partial(functional.linear, weight=matrix, bias=bias)
+
+
+def _rounded_to_fp8(rows):
+    scales = (rows.float().abs().amax(dim=-1, keepdim=True) / 448).log2().ceil().clamp(-60).exp2()
+    return ((rows / scales).to(FP8).float() * scales).to(rows.dtype)
 
 
 def add_rms_norm(residual, update, weight, eps):
@@ -38,8 +48,8 @@ def soft_cap(rows, cap):
 def experts(weights, routing, activation):
     def expert(index, row):
         gate_up, down, *biases = (None if each is None else each[index] for each in weights)
-        inner = activate_and_mul(functional.linear(row, gate_up, biases[0]), activation)
-        return functional.linear(inner, down, biases[1])
+        inner = activate_and_mul(linear(gate_up, biases[0])(row), activation)
+        return linear(down, biases[1])(inner)
 
     def mix(row, logits):
         chosen = sorted(range(len(logits)), key=lambda index: -logits[index])[: routing.top_k]
@@ -62,7 +72,10 @@ def _attend(cache, batch, layer, q, k, v):
         q, k = (_rotate(each, layer.rotary.cos_sin[batch.positions, None]) for each in (q, k))
     pages, block_size = cache.layers[layer.layer_index], cache.spec.block_size
     slots = batch.slot_mapping.long()
-    pages[slots // block_size, :, :, slots % block_size] = torch.stack((k, v), dim=2)
+    scales = 1 if layer.kv_scales is None else layer.kv_scales.T[:, :, None]
+    new = torch.stack((k, v), dim=2) / scales
+    new = new.clamp(-448, 448) if pages.dtype == FP8 else new
+    pages[slots // block_size, :, :, slots % block_size] = new.to(pages.dtype)
 
     outputs = []
     for queries, length, table_start in zip(
@@ -70,7 +83,8 @@ def _attend(cache, batch, layer, q, k, v):
     ):
         positions = torch.arange(length)
         blocks = batch.block_tables[table_start + positions // block_size].long()
-        keys, values = pages[blocks, :, :, positions % block_size].permute(2, 1, 0, 3)
+        stored = pages[blocks, :, :, positions % block_size].to(q.dtype)
+        keys, values = (stored * scales).permute(2, 1, 0, 3)
         distances = positions[-len(queries) :, None] - positions
         visible = (distances >= 0) & (distances < (layer.window or length))
         output = _weighted_values(layer, queries.transpose(0, 1), keys, values, visible)

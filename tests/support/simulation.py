@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import msgspec
 
 from baton.contract import EngineInfo, Layout, Logprobs, Peer
-from baton.engines.builtin.core import BlockPool, SampledToken, Scheduler, SchedulerOutput
+from baton.engines.builtin.core import BlockPool, Draft, SampledToken, Scheduler, SchedulerOutput
 from baton.engines.builtin.engine import BuiltinEngine
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 from baton.transfer.lease_words import LeaseWords
@@ -60,6 +60,23 @@ def expected_tokens(request, choice):
             break
         entries.append(_entry(entries, output[-1]))
     return output
+
+
+class FallibleDrafter:
+    """It knows the answers, and gets one token in four wrong."""
+
+    def __init__(self, pick):
+        self._pick = pick
+
+    def propose(self, sequence, max_tokens):
+        entries, token_ids = [], []
+        for token_id in sequence.token_ids:
+            entries.append(_entry(entries, token_id))
+        for _ in range(max_tokens):
+            is_wrong = self._pick.random() < 0.25
+            token_ids.append((_next_token(entries, sequence.choice) + is_wrong) % VOCAB_SIZE)
+            entries.append(_entry(entries, token_ids[-1]))
+        return Draft(token_ids, [self._pick.random()] * max_tokens)
 
 
 class World:
@@ -137,9 +154,10 @@ class Node:
             for position, token_id in enumerate(scheduled.scored_ids, scheduled.start + 1):
                 token = SampledToken(token_id, _score(entries[:position], token_id))
                 scores.setdefault(scheduled.seq_id, []).append(token)
-            if scheduled.num_logits:
+            for end in range(scheduled.end - scheduled.num_logits, scheduled.end):
                 for seq_id in (scheduled.seq_id, *scheduled.child_ids):
-                    output[seq_id] = self._sample(list(entries), choices[seq_id])
+                    sampled = self._sample(entries[: end + 1], choices[seq_id])
+                    output.setdefault(seq_id, []).extend(sampled)
         self._last_output = output
         return output | {seq_id: each + output.get(seq_id, []) for seq_id, each in scores.items()}
 

@@ -15,7 +15,7 @@ from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.yaml_file import read_text
 
 _SHIPPED = Path(__file__).with_name("profiles")
-_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 
 
 @dataclass(frozen=True)

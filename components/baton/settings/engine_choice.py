@@ -20,6 +20,33 @@ _ABSENT = "is not installed"
 _LAST_OUTPUT_CHARACTERS = 600
 
 
+class _BuiltinOnly(NamedTuple):
+    flag: str
+    value: str
+    refusal: str
+
+
+_BUILTIN_ONLY = {
+    "numerics": _BuiltinOnly(
+        "--numerics",
+        "exact",
+        "TensorRT-LLM's logprobs and tokens can change with the batch; "
+        "use --engine builtin, or --numerics fast",
+    ),
+    "model_impl": _BuiltinOnly(
+        "--model-impl",
+        "transformers",
+        "TensorRT-LLM runs only its own models; use --engine builtin",
+    ),
+    "quantization": _BuiltinOnly(
+        "--quantization",
+        "fp8",
+        "TensorRT-LLM takes its quantization from the checkpoint; serve one that is in FP8 "
+        "without the flag, or use --engine builtin",
+    ),
+}
+
+
 class Installation(msgspec.Struct, frozen=True):
     """What the probe found out about TensorRT-LLM."""
 
@@ -42,23 +69,19 @@ def builtin_reason(settings: WorkerSettings) -> str | None:
         return "--engine asks for it"
     if settings.engine == "auto" and settings.device == "cpu":
         return "--device is cpu, and TensorRT-LLM needs a GPU"
-    if settings.engine == "auto" and settings.numerics == "exact":
-        return "--numerics is exact, which TensorRT-LLM does not offer"
-    if settings.engine == "auto" and settings.model_impl == "transformers":
-        return "--model-impl is transformers, which TensorRT-LLM does not offer"
+    if settings.engine == "auto" and (asked := _builtin_only(settings)):
+        return f"{asked.flag} is {asked.value}, which TensorRT-LLM does not offer"
     return None
 
 
 def check_engine_suits_settings(settings: WorkerSettings) -> None:
-    if settings.engine == "trtllm" and settings.numerics == "exact":
-        raise BatonError(
-            "--numerics exact: TensorRT-LLM's logprobs and tokens can change with the batch; "
-            "use --engine builtin, or --numerics fast"
-        )
-    if settings.engine == "trtllm" and settings.model_impl == "transformers":
-        raise BatonError(
-            "--model-impl transformers: TensorRT-LLM runs only its own models; use --engine builtin"
-        )
+    if settings.engine == "trtllm" and (asked := _builtin_only(settings)):
+        raise BatonError(f"{asked.flag} {asked.value}: {asked.refusal}")
+
+
+def _builtin_only(settings: WorkerSettings) -> _BuiltinOnly | None:
+    given = (each for name, each in _BUILTIN_ONLY.items() if getattr(settings, name) == each.value)
+    return next(given, None)
 
 
 def choose_engine(settings: WorkerSettings, environ: Mapping[str, str]) -> EngineChoice:

@@ -65,6 +65,12 @@ class WorkerSettings(RuntimeSettings):
         choices=("auto", "float32", "bfloat16", "float16"),
         env=("BATON_DTYPE",),
     )
+    quantization: Literal["fp8"] | None = _model(
+        None,
+        "Quantize the weights as they load, on the built-in engine. A checkpoint that is in FP8 "
+        "already needs no flag.",
+        env=("BATON_QUANTIZATION",),
+    )
     numerics: Literal["auto", "exact", "fast"] = _model(
         "auto",
         "`exact` gives a request the same tokens and logprobs, bit for bit, however it is run, and "
@@ -121,7 +127,7 @@ class WorkerSettings(RuntimeSettings):
     engine: Literal["auto", "trtllm", "builtin"] = _engine(
         "auto",
         "`auto` takes TensorRT-LLM when it imports and a GPU is present, "
-        "unless `--numerics` is `exact`.",
+        "unless another flag asks for what only the built-in engine offers.",
         env=("BATON_ENGINE",),
     )
     engine_client: Literal["child-process", "in-process"] = _engine(
@@ -202,6 +208,13 @@ class WorkerSettings(RuntimeSettings):
         env=("DYN_TRTLLM_KV_BLOCK_SIZE",),
         builtin_option="block_size",
         minimum=1,
+    )
+    kv_cache_dtype: str = _memory(
+        "auto",
+        "`fp8` halves the KV cache of a 16-bit model. `auto` is the model's type. "
+        "Prefill and decode must agree.",
+        choices=("auto", "fp8"),
+        env=("BATON_KV_CACHE_DTYPE",),
     )
     num_kv_blocks: int | None = _memory(
         None,

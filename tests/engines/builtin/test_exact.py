@@ -44,6 +44,21 @@ async def test_after_a_migration(kit, expected):
     assert resumed == rest
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "bfloat16", "quantization": "fp8", "kv_cache_dtype": "fp8"},
+        pytest.param({"dtype": "float32"}, marks=pytest.mark.slow),
+    ],
+    ids=["fp8", "float32"],
+)
+async def test_with_speculation(tiny_model, monkeypatch, options):
+    drafts = exactness.count_drafts(monkeypatch)
+    kit = BuiltinKit(tiny_model, max_batch_size=16, speculative_tokens=4, **options)
+    await exactness.assert_same_bits_in_every_way(kit, exactness.repeating(REQUESTS), range(3))
+    assert min(drafts["accepted"], drafts["rejected"]) > 50
+
+
 @pytest.mark.slow
 async def test_each_check_fails_where_the_order_of_addition_is_free(tiny_model, monkeypatch):
     monkeypatch.setattr(loader, "backend_for", lambda device, exact: reference_backend)

@@ -13,9 +13,10 @@ from baton.engines.builtin.executor.cuda_graphs import graph_shapes
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.padding import padded_size, padded_sizes
 from baton.engines.builtin.layers.attention import Attention
+from baton.engines.builtin.layers.fp8 import FP8
 from baton.engines.builtin.layers.triton_backend import TritonBackend
-from tests.support.interpreter import quick_interpreter  # noqa: F401
-from tests.support.kernel_cases import ATTENTION_VARIANTS, experts_case, with_variant
+from tests.support.interpreter import fp8_as_on_a_gpu, quick_interpreter  # noqa: F401
+from tests.support.kernel_cases import ATTENTION_VARIANTS, experts_case, fp8_weight, with_variant
 from tests.support.paged import batch_of, scattered_tables, scheduled
 
 ON_GPU = torch.cuda.is_available()
@@ -32,8 +33,13 @@ def _products_in_order(monkeypatch):
         return
     from triton.runtime import interpreter
 
+    def floats(handle):
+        is_fp8 = handle.data.dtype == np.uint8
+        values = torch.tensor(handle.data)
+        return (values.view(FP8) if is_fp8 else values).float().numpy()
+
     def dot(_, left, right, acc, *precision):
-        terms = left.data.astype(np.float32)[:, :, None] * right.data.astype(np.float32)
+        terms = floats(left)[:, :, None] * floats(right)
         total = np.concatenate((acc.data[:, None], terms), axis=1).cumsum(axis=1)[:, -1]
         return interpreter.TensorHandle(total, acc.dtype.scalar)
 
@@ -44,7 +50,8 @@ def attend_in_chunks(qkv, ends, block_size, exact, variant):
     """The output of each token. The decodes of other sequences share each step."""
     pick = random.Random(block_size)
     (table, *others), num_blocks = scattered_tables([LENGTH] * 3, block_size)
-    cache = KVCache(KVCacheSpec(1, KV_HEADS, HEAD_SIZE, block_size, qkv.dtype), num_blocks, DEVICE)
+    dtype = FP8 if "kv_scales" in variant else qkv.dtype
+    cache = KVCache(KVCacheSpec(1, KV_HEADS, HEAD_SIZE, block_size, dtype), num_blocks, DEVICE)
     layer, outputs = Attention(0, HEADS, KV_HEADS, HEAD_SIZE, HEAD_SIZE**-0.5), []
     layer = with_variant(layer, DEVICE, **variant)
     for start, end in itertools.pairwise([0, *ends]):
@@ -84,10 +91,18 @@ def test_so_it_is_with_a_window(name):
 
 
 @pytest.mark.slow
+def test_so_it_is_with_a_cache_in_fp8():
+    scales = [[0.3] * KV_HEADS, [0.07] * KV_HEADS]
+    assert torch.equal(*whole_and_in_chunks(DTYPES[0], 0, exact=True, kv_scales=scales))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fp8", [None, "rows", "blocks"])
 @pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float16], ids=str)
-def test_a_tokens_experts_give_the_same_bits_in_every_tiling(dtype):
+def test_a_tokens_experts_give_the_same_bits_in_every_tiling(dtype, fp8):
     torch.manual_seed(0)
-    case, backend = experts_case("crowded", dtype), TritonBackend(exact=True)
+    sizes = (144, 32) if fp8 else ()
+    case, backend = experts_case("crowded", dtype, *sizes, fp8=fp8), TritonBackend(exact=True)
     whole = case.run(backend, DEVICE)
     for tokens in (slice(7, 8), slice(2, 50)):
         assert torch.equal(case.run(backend, DEVICE, tokens=tokens), whole[tokens])
@@ -107,6 +122,19 @@ def test_a_rows_product_is_equal_in_every_tiling(dtype):
     linear = TritonBackend(exact=True).linear(weight, weight[:, 0].clone())
     whole = linear(rows)
     for count in (1, 17, 33):
+        assert torch.equal(linear(rows[-count:]), whole[-count:])
+
+
+@pytest.mark.parametrize("blocks", [False, True], ids=["rows", "blocks"])
+def test_so_it_is_in_fp8(blocks):
+    torch.manual_seed(0)
+    dtype, (num_rows, width) = (
+        (torch.bfloat16, (700, 4096)) if ON_GPU else (torch.float16, (70, 272))
+    )
+    rows = torch.randn(num_rows, width).to(DEVICE, dtype)
+    linear = TritonBackend(exact=True).linear(fp8_weight(80, width, blocks=blocks)(DEVICE, dtype))
+    whole = linear(rows)
+    for count in (1, 17, 33, *((100, 129, 300) if ON_GPU else ())):
         assert torch.equal(linear(rows[-count:]), whole[-count:])
 
 

@@ -8,8 +8,16 @@ from msgspec.structs import replace
 
 from baton.contract import Abort, BlocksStored, End, Request, Sampling, Stopping
 from baton.contract.limits import refusal
+from baton.engines.builtin.core import Speculator
 from baton.engines.builtin.core.block_pool import event_hash
-from tests.support.simulation import VOCAB_SIZE, Node, World, expected_scores, expected_tokens
+from tests.support.simulation import (
+    VOCAB_SIZE,
+    FallibleDrafter,
+    Node,
+    World,
+    expected_scores,
+    expected_tokens,
+)
 
 REQUESTS = 40
 
@@ -132,6 +140,26 @@ def test_every_answer_is_right_and_every_block_comes_back(fault_rate):
                 seen["ahead"] += any(seq.input_pending for seq in step.sequences)
     assert min(seen[each] for each in ("ok", "cancelled", "preempted", "copied", "ahead")) > 50
     assert seen["recomputed"] > 50 if fault_rate else seen["recomputed"] == 0
+
+
+def test_so_it_is_with_drafts():
+    seen = Counter()
+    for seed in range(40):
+        traffic = Traffic(seed, fault_rate=seed % 3 * 0.05)
+        drafter = FallibleDrafter(traffic.random)
+        for node in traffic.world.nodes.values():
+            node.scheduler.speculator = Speculator(drafter, 1 + seed % 7, 9, 10, seed % 2 == 0)
+        try:
+            traffic.run()
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+        for node in traffic.world.nodes.values():
+            seen += Counter(node.scheduler.drafted_tokens, preempted=node.scheduler.preemptions)
+            for step in node.steps:
+                assert sum(len(seq.token_ids) for seq in step.sequences) <= node.info.max_num_tokens
+                assert sum(seq.num_drafts for seq in step.sequences) <= 9
+                seen["ahead"] += any(seq.input_pending for seq in step.sequences)
+    assert min(seen[each] for each in ("accepted", "rejected", "preempted", "ahead")) > 50
 
 
 @pytest.mark.parametrize("tokens_per_step", [2, 6])

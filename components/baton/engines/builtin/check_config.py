@@ -3,14 +3,15 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from baton.contract import StartError
 from baton.engines.builtin.models.registry import read_config
 
 
-def refusal(folder: str, name: str, max_seq_len: int | None, model_impl: str) -> str | None:
+def refusal(folder: str, *arguments: Any) -> str | None:
     try:
-        read_config(Path(folder), name, max_seq_len, model_impl)
+        read_config(Path(folder), *arguments)
     except StartError as error:
         return str(error)
     return None

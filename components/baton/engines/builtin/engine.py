@@ -399,6 +399,6 @@ class BuiltinEngine:
                 "evictions": scheduler.pool.evictions,
                 "expired_leases": self._handoff.expired_leases,
             },
-            speculative_tokens=dict(scheduler.drafted_tokens),
+            speculative_tokens=dict(scheduler.drafted_tokens) if scheduler.speculator else {},
         )
         return load if self._images is None else self._images.service.add_to(load)

@@ -17,6 +17,7 @@ from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
 from baton.engines.builtin.executor.warm_up import warm_up
 from baton.engines.builtin.guides.guide_process import GuideProcesses
+from baton.engines.builtin.layers.fp8 import FP8
 from baton.engines.builtin.models.loader import load_model, model_files, tokenizer_files
 from baton.engines.builtin.models.model import Model
 from baton.engines.builtin.numerics import check_numerics
@@ -173,11 +174,17 @@ def _warm_up_and_measure(model: Model, spec: KVCacheSpec, options: BuiltinOption
     max_num_tokens = options.max_num_tokens or max(default_budget, max_batch_size)
     warm_up(model, spec, max_batch_size + _draft_rows(options, max_batch_size), max_num_tokens)
     max_useful_blocks = max_batch_size * ceil_div(config.max_model_len, spec.block_size)
+    name, dtype = (
+        f"{config.model_type}-{model.fingerprint}",
+        str(model.dtype).removeprefix("torch."),
+    )
+    if spec.dtype == FP8:  # a layout's type is the cache's, which then does not tell the model's
+        name, dtype = f"{name}-{dtype}", "fp8"
     return EngineInfo(
         layout=Layout(
             engine="builtin",
-            model=f"{config.model_type}-{model.fingerprint}",
-            dtype=str(spec.dtype).removeprefix("torch."),
+            model=name,
+            dtype=dtype,
             block_size=spec.block_size,
             layers=spec.num_layers,
             kv_heads=spec.num_kv_heads,
@@ -199,12 +206,13 @@ def _warm_up_and_measure(model: Model, spec: KVCacheSpec, options: BuiltinOption
 def _log_summary(info: EngineInfo, cache_bytes: int) -> None:
     tokens = (info.num_blocks or 0) * info.layout.block_size
     logger.info(
-        "Built-in engine on %s in %s with %s numerics; the KV cache holds %s tokens (%.1f GiB)",
+        "Built-in engine on %s in %s with %s numerics; the KV cache holds %s tokens (%.1f GiB%s)",
         info.device,
-        info.layout.dtype,
+        info.numerics and info.numerics.dtype,
         info.numerics_mode,
         f"{tokens:,}",
         cache_bytes / 2**30,
+        " of FP8" if info.layout.dtype == "fp8" else "",
     )
     if tokens < info.max_seq_len:
         logger.warning(

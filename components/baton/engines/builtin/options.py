@@ -13,6 +13,8 @@ class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tokenizer: str | None = None  # only structured output needs it; None is the model's own
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantization: Literal["fp8"] | None = None  # None takes the weights as they are stored
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     # "auto" runs the exact kernels too, but still starts on a GPU that fails their check.
     numerics: Literal["auto", "exact", "fast"] = "auto"
     model_impl: Literal["auto", "transformers"] = "auto"  # "auto" prefers a native family

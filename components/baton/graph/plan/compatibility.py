@@ -15,7 +15,13 @@ from baton.settings.resolve import ResolvedWorker
 Traits = dict[str, object]
 
 _UNKNOWN = object()  # only the worker's own machine can tell
-_KV_CACHE_TRAITS = ("kv-block-size", "logits-processor", "max-seq-len")
+_KV_CACHE_TRAITS = (
+    "quantization",
+    "kv-cache-dtype",
+    "kv-block-size",
+    "logits-processor",
+    "max-seq-len",
+)
 # Dynamo sends no traffic to a worker that differs in these from the first of its endpoint.
 _ENDPOINT_TRAITS = ("role", "max-seq-len", "tokenizer", "custom-jinja-template")
 
@@ -74,6 +80,8 @@ def _traits(launch: Launch, worker: ResolvedWorker, runs_here: bool) -> Traits:
         "revision": _UNKNOWN,
         "load-format": settings.load_format,
         "dtype": auto_dtype if settings.dtype == "auto" else settings.dtype,
+        "quantization": settings.quantization or "none",
+        "kv-cache-dtype": settings.kv_cache_dtype,
         "kv-block-size": settings.kv_block_size,
         "logits-processor": list(settings.logits_processor),
         "modality": settings.modality,

@@ -112,16 +112,16 @@ def _uses_builtin(plan: LaunchPlan, launch: Launch, is_here: bool) -> bool | Non
 
 
 def _ask_builtin_engine(folder: Path, settings: WorkerSettings) -> None:
-    problem = _builtin_refusal(folder, settings.model, settings.max_seq_len, settings.model_impl)
-    if problem:
+    options = (settings.max_seq_len, settings.model_impl, settings.quantization)
+    if problem := _builtin_refusal(folder, settings.model, options):
         raise BatonError(problem)
 
 
 @functools.cache  # most groups of a graph share their model
-def _builtin_refusal(folder: Path, name: str, max_seq_len: int | None, impl: str) -> str | None:
+def _builtin_refusal(folder: Path, name: str, options: tuple[object, ...]) -> str | None:
     child = subprocess.run(
         python_command(_ENGINE_CHECK),
-        input=json.dumps([str(folder), name, max_seq_len, impl]),
+        input=json.dumps([str(folder), name, *options]),
         capture_output=True,
         text=True,
         errors="replace",

@@ -41,13 +41,13 @@ _TURNED_OFF_BY = {
     "cuda_graphs": ("cuda_graph_config", None),
     "overlap": ("disable_overlap_scheduler", True),
 }
+_KV_CACHE_DTYPES = ("auto", "fp8")
 # Values that describe what the built-in engine does in any case.
 _ALREADY_SO: dict[str, tuple[Any, ...]] = {
     "backend": ("pytorch",),
     "trust_remote_code": (False,),
     "enable_chunked_prefill": (True,),
     "guided_decoding_backend": ("llguidance",),
-    "kv_cache_config.dtype": ("auto",),
     "cache_transceiver_config.backend": ("NIXL", "DEFAULT"),
 }
 
@@ -82,6 +82,8 @@ def _checked(merged: MergedArgs, option: str) -> Any:
     """An engine file can name more types and load formats than the built-in engine has."""
     name = _SETTINGS[option]
     value = getattr(merged.settings, name)
+    if option == "kv_cache_dtype" and value not in _KV_CACHE_DTYPES:
+        return None  # it is listed as unused
     try:
         if value is not None and name in TRTLLM_NAMES:
             msgspec.convert({"model": "", option: value}, BuiltinOptions)
@@ -108,6 +110,8 @@ def _unused(args: dict[str, Any]) -> Iterator[str]:
     used |= {
         key for name, key in (TRTLLM_NAMES | OTHER_UNITS).items() if name in _SETTINGS.values()
     }
+    if args.get("kv_cache_config.dtype") not in _KV_CACHE_DTYPES:
+        used.remove("kv_cache_config.dtype")
     for key, value in args.items():
         if key not in used and value not in (None, {}, *_ALREADY_SO.get(key, ())):
             yield key

@@ -27,6 +27,7 @@ TRTLLM_NAMES = {
     "max_seq_len": "max_seq_len",
     "max_beam_width": "max_beam_width",
     "kv_block_size": "kv_cache_config.tokens_per_block",
+    "kv_cache_dtype": "kv_cache_config.dtype",
     "free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
     "tensor_parallel_size": "tensor_parallel_size",
     "pipeline_parallel_size": "pipeline_parallel_size",

@@ -9,19 +9,21 @@ from baton.engines.trtllm.options import TrtllmOptions
 from baton.errors import BatonError
 from baton.settings.engine_args import entries
 from baton.settings.engine_args.merge import MergedArgs
-from baton.settings.worker import Role, WorkerSettings
+from baton.settings.worker import Role
 
 _HANDOFF_ROLES = ("prefill", "decode")
+_ANSWERING_ROLES = ("decode", "aggregated")
+_NGRAM_SIZE = 4
 _TRANSFER_TIMEOUT_SECONDS = 60
 _EVENT_BUFFER_SIZE = 100_000
 # A model's own default for one of these applies only if the argument is not passed at all.
-_MODEL_DEFAULTS = ("kv_cache_config.tokens_per_block",)
+_MODEL_DEFAULTS = ("kv_cache_config.tokens_per_block", "kv_cache_config.dtype")
 
 
 def trtllm_args(merged: MergedArgs, role: Role) -> tuple[dict[str, Any], list[str]]:
     """The keywords, and notices about them."""
     settings = merged.settings
-    args = _defaults(settings, role)
+    args = _defaults(merged, role)
     passed = (
         entry
         for entry in entries.flatten(merged.args, "")
@@ -39,7 +41,14 @@ def trtllm_args(merged: MergedArgs, role: Role) -> tuple[dict[str, Any], list[st
     return args, notices
 
 
-def _defaults(settings: WorkerSettings, role: Role) -> dict[str, Any]:
+def _drafts(merged: MergedArgs, role: Role) -> bool:
+    """An engine file's own kind of speculation wins over the flag."""
+    has_own = any(entry.path[0] == "speculative_config" for entry in merged.written)
+    return bool(merged.settings.speculative_tokens) and role in _ANSWERING_ROLES and not has_own
+
+
+def _defaults(merged: MergedArgs, role: Role) -> dict[str, Any]:
+    settings = merged.settings
     args: dict[str, Any] = {
         "backend": "pytorch",
         # Some releases refuse context-only requests under the overlap scheduler.
@@ -52,6 +61,14 @@ def _defaults(settings: WorkerSettings, role: Role) -> dict[str, Any]:
         args["kv_cache_config"]["event_buffer_max_size"] = _EVENT_BUFFER_SIZE
     if settings.num_kv_blocks:
         args["kv_cache_config"]["max_tokens"] = settings.num_kv_blocks * settings.kv_block_size
+    if _drafts(merged, role):
+        args["disable_overlap_scheduler"] = True  # its n-gram drafter needs the last token
+        args["speculative_config"] = {
+            "decoding_type": "NGram",
+            "max_draft_len": settings.speculative_tokens,
+            "max_matching_ngram_size": _NGRAM_SIZE,
+            "is_public_pool": False,  # or one client's text would speed up another's
+        }
     if role in _HANDOFF_ROLES:
         seconds = settings.kv_transfer_timeout_seconds or _TRANSFER_TIMEOUT_SECONDS
         args["cache_transceiver_config"] = {
@@ -93,6 +110,8 @@ def _notices(merged: MergedArgs, args: dict[str, Any], role: Role) -> Iterator[s
     settings = merged.settings
     if args.get("num_postprocess_workers"):
         yield f"{merged.where('num_postprocess_workers')} is left out: the frontend detokenizes"
+    if settings.speculative_tokens and role in _ANSWERING_ROLES and not _drafts(merged, role):
+        yield f"{merged.where('speculative_config')} overrules --speculative-tokens"
     if settings.kv_lease_seconds:
         yield (
             "--kv-lease-seconds has no effect on TensorRT-LLM, "

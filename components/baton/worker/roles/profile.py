@@ -35,10 +35,10 @@ def profile_of(
         "modality": settings.modality,
         "mm-processor-kwargs": settings.mm_processor_kwargs or {},
         "engine": info.layout.engine,
-        "dtype": info.layout.dtype,
     }
     if worker.role != "encode":  # an encoder has no model card and no KV cache
         handoff |= msgspec.structs.asdict(info.layout)
+        handoff["kv-cache-dtype"] = "fp8" if info.layout.dtype == "fp8" else "auto"
         card |= {
             "model and tokenizer path": model_files.name,
             "block_size": info.layout.block_size,
@@ -47,6 +47,8 @@ def profile_of(
             "serving alone": worker.role == "decode" and info.prefills_whole_context,
             "having a metrics port": serves_files,
         }
+    # An encoder must match the model's own type, which is not always that of its cache.
+    handoff["dtype"] = info.numerics.dtype if info.numerics else info.layout.dtype
     answers = worker.role in ("decode", "aggregated") and settings.endpoint_types != "none"
     name = worker.served_model_name
     numerics = msgspec.structs.asdict(info.numerics) if info.numerics else {}

@@ -46,9 +46,10 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.speculator = speculator
-        self.drafted_tokens: dict[Literal["accepted", "rejected"], int] = (
-            {} if speculator is None else {"accepted": 0, "rejected": 0}
-        )
+        self.drafted_tokens: dict[Literal["accepted", "rejected"], int] = {
+            "accepted": 0,
+            "rejected": 0,
+        }
         # The latest call of `schedule` admitted these, or found that they lack their embeddings.
         self.admitted: list[SequenceGroup] = []
         self.needing_encoder: list[SequenceGroup] = []

@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from baton.contract import StartError
+from baton.engines.builtin.layers.fp8 import FP8, has_fp8
 from baton.engines.builtin.options import BuiltinOptions
 
 DEFAULT_CPU_POOL_BYTES = 2**30
@@ -34,6 +35,15 @@ def choose_dtype(name: str, checkpoint_dtype: str | None, device: torch.device) 
     if device.type == "cpu":
         return torch.float32
     return _DTYPES.get(checkpoint_dtype or "", torch.float32)
+
+
+def choose_kv_dtype(name: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    if name == "fp8" and not has_fp8(device):
+        raise StartError(
+            f"--kv-cache-dtype is fp8, which needs compute capability 8.9; {describe(device)} is "
+            "older, so use auto"
+        )
+    return FP8 if name == "fp8" else dtype
 
 
 def describe(device: torch.device) -> str:

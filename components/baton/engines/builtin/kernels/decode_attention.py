@@ -48,7 +48,7 @@ def decode_attention(
         num_decodes,
         GROUP_TILE=max(16, next_power_of_2(group_size)),
         **constants,
-        num_stages=2 if needs_small_tiles(cache) else 3,
+        num_stages=2 if needs_small_tiles(layer, q) else 3,
     )
     _merge_splits[(num_kv_heads, num_decodes)](
         accs,
@@ -56,6 +56,7 @@ def decode_attention(
         batch.cu_splits,
         batch.slot_mapping,
         layer.sinks,
+        layer.kv_scales,
         output,
         group_size,
         next_power_of_2(group_size),
@@ -116,7 +117,7 @@ def _attend_splits(
             tile_blocks, ahead = blocks, tile_start + KEY_TILE + steps
             blocks = tl.load(block_table + ahead // BLOCK_SIZE, ahead < end, 0)
             keys, values = load_keys_and_values(
-                kv_cache + kv_head * HEAD_STRIDE, tile_blocks, tile_start, end, True,
+                kv_cache + kv_head * HEAD_STRIDE, tile_blocks, tile_start, end, True, queries.dtype,
                 BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE,
             )  # fmt: skip
             products = tl.trans(tl.dot(keys, tl.trans(queries), input_precision="ieee"))
@@ -142,6 +143,7 @@ def _merge_splits(
     cu_splits: tl.tensor,
     slot_mapping: tl.tensor,
     sinks: tl.tensor,
+    kv_scales: tl.tensor,
     output: tl.tensor,
     GROUP_SIZE: tl.constexpr,
     GROUP_TILE: tl.constexpr,
@@ -174,6 +176,8 @@ def _merge_splits(
     if sinks is not None:
         row_sinks = tl.load(sinks + heads, rows < GROUP_SIZE, 0.0)
         acc, row_max, row_sum = with_sinks(acc, row_max, row_sum, row_sinks)
+    if kv_scales is not None:
+        acc *= tl.load(kv_scales + tl.num_programs(0) + tl.program_id(0))
     output_ptrs = output + (token * num_heads + heads)[:, None] * HEAD_SIZE + columns
     mask = (rows < GROUP_SIZE)[:, None] & (columns < HEAD_SIZE)
     tl.store(output_ptrs, normalized(acc, row_sum), mask)

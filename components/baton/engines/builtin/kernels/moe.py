@@ -14,7 +14,10 @@ import triton.language as tl
 from baton.arithmetic import ceil_div, next_power_of_2
 from baton.engines.builtin.kernels.elementwise import activated
 from baton.engines.builtin.kernels.launch import launch_options, limits, wait_for_inputs
+from baton.engines.builtin.kernels.matmul import multiply, scaled
+from baton.engines.builtin.kernels.quantize import operands
 from baton.engines.builtin.layers.activation import Activation
+from baton.engines.builtin.layers.fp8 import BLOCK_SIZE, Weight
 from baton.engines.builtin.layers.moe import ExpertWeights, Routing
 
 
@@ -50,21 +53,21 @@ def fused_experts(
         num_warps=1, **options,
     )  # fmt: skip
 
-    tiling = _choose_tiling(num_assignments / num_experts, hidden_states.itemsize)
-    # Each expert that has an assignment may leave its last tile partly empty.
-    max_tiles = min(num_assignments, num_assignments // tiling.rows + num_experts)
-
     def product(
-        rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool
+        rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None, gated: bool
     ) -> torch.Tensor:
         parts = 2 if gated else 1
         num_outputs, num_inputs = weight.shape[1] // parts, weight.shape[2]
-        stage_bytes = (tiling.rows + parts * tiling.outputs) * tiling.inputs * rows.itemsize
         result = rows.new_empty(num_assignments, num_outputs)
+        rows, weight, *scales, num_blocks = operands(rows, weight)
+        tiling = _choose_tiling(num_assignments / num_experts, rows.itemsize)
+        # Each expert that has an assignment may leave its last tile partly empty.
+        max_tiles = min(num_assignments, num_assignments // tiling.rows + num_experts)
+        stage_bytes = (tiling.rows + parts * tiling.outputs) * tiling.inputs * rows.itemsize
         _grouped_matmul[(ceil_div(num_outputs, tiling.outputs), max_tiles)](
-            rows, weight, bias, counts, assignments, result, num_tokens,
-            num_experts, expert_tile, top_k, num_outputs, num_inputs, gated, *activation,
-            tiling.rows, tiling.outputs, tiling.inputs,
+            rows, weight, *scales, bias, counts, assignments, result, num_tokens,
+            num_experts, expert_tile, top_k, num_outputs, num_inputs, num_blocks,
+            gated, *activation, tiling.rows, tiling.outputs, tiling.inputs,
             num_warps=tiling.warps,
             num_stages=min(limits(rows.device).shared_memory // stage_bytes, _MAX_STAGES),
             **options,
@@ -84,7 +87,8 @@ def _choose_tiling(rows_per_expert: float, itemsize: int) -> Tiling:
     """The smallest that holds most experts' rows, since a second tile reads the weight again."""
     if itemsize == 4:
         return _FLOAT32_TILING
-    return next((each for each in TILINGS if rows_per_expert * 1.5 <= each.rows), TILINGS[-1])
+    tiling = next((each for each in TILINGS if rows_per_expert * 1.5 <= each.rows), TILINGS[-1])
+    return tiling._replace(inputs=BLOCK_SIZE) if itemsize == 1 else tiling
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -127,6 +131,8 @@ def _route(
 def _grouped_matmul(
     rows: tl.tensor,
     weight: tl.tensor,
+    row_scales: tl.tensor,
+    weight_scales: tl.tensor,
     bias: tl.tensor,
     counts: tl.tensor,
     assignments: tl.tensor,
@@ -137,6 +143,7 @@ def _grouped_matmul(
     TOP_K: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    NUM_BLOCKS: tl.constexpr,
     GATED: tl.constexpr,
     SLOPE: tl.constexpr,
     CUBIC: tl.constexpr,
@@ -163,7 +170,8 @@ def _grouped_matmul(
     outputs = tl.program_id(0) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     weight_rows = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + outputs % OUTPUTS
     columns = tl.arange(0, INPUT_TILE)[None, :]
-    row_ptrs = rows + (numbers // TOP_K if GATED else numbers)[:, None] * INPUTS + columns
+    row_indices = (numbers // TOP_K if GATED else numbers)[:, None]
+    row_ptrs = rows + row_indices * INPUTS + columns
     weight_ptrs = weight + weight_rows[:, None] * INPUTS + columns
     # The fastest instructions want 64 rows in their left operand, which only the weight may have.
     TRANSPOSED: tl.constexpr = ROW_TILE < 64
@@ -171,35 +179,34 @@ def _grouped_matmul(
         acc = tl.zeros((OUTPUT_TILE, ROW_TILE), tl.float32)
     else:
         acc = tl.zeros((ROW_TILE, OUTPUT_TILE), tl.float32)
-    up = acc
+    up, up_rows = acc, weight_rows + OUTPUTS
     for start in range(0, INPUTS, INPUT_TILE):
         mask = columns < (INPUT_TILE if INPUTS % INPUT_TILE == 0 else INPUTS - start)
-        row_tile = tl.load(row_ptrs + start, mask, 0.0)
-        acc = _multiply(row_tile, tl.load(weight_ptrs + start, mask, 0.0), acc, TRANSPOSED)
+        row_tile, block = tl.load(row_ptrs + start, mask, 0.0), start // INPUT_TILE
+        weights = tl.load(weight_ptrs + start, mask, 0.0)
+        acc = multiply(
+            row_tile, weights, acc, weight_scales, weight_rows, block, NUM_BLOCKS, TRANSPOSED
+        )
         if GATED:
-            up_tile = tl.load(weight_ptrs + OUTPUTS * INPUTS + start, mask, 0.0)
-            up = _multiply(row_tile, up_tile, up, TRANSPOSED)
+            weights = tl.load(weight_ptrs + OUTPUTS * INPUTS + start, mask, 0.0)
+            up = multiply(
+                row_tile, weights, up, weight_scales, up_rows, block, NUM_BLOCKS, TRANSPOSED
+            )
     if TRANSPOSED:
         acc, up = tl.trans(acc), tl.trans(up)
+    if row_scales is not None:
+        factors = tl.load(row_scales + row_indices)
+        acc = scaled(acc, factors, weight_scales, weight_rows, NUM_BLOCKS)
+        if GATED:
+            up = scaled(up, factors, weight_scales, up_rows, NUM_BLOCKS)
     if bias is not None:
         acc += tl.load(bias + weight_rows).to(tl.float32)[None, :]
         if GATED:
-            up += tl.load(bias + OUTPUTS + weight_rows).to(tl.float32)[None, :]
+            up += tl.load(bias + up_rows).to(tl.float32)[None, :]
     if GATED:
         acc = activated(acc, up, SLOPE, CUBIC, OFFSET, LIMIT)
     result_ptrs = result + numbers[:, None] * OUTPUTS + outputs[None, :]
     tl.store(result_ptrs, acc, used[:, None] & (outputs < OUTPUTS)[None, :])
-
-
-@triton.jit
-def _multiply(
-    rows: tl.tensor, weight: tl.tensor, acc: tl.tensor, TRANSPOSED: tl.constexpr
-) -> tl.tensor:
-    if TRANSPOSED:
-        acc = tl.dot(weight, tl.trans(rows), acc, input_precision="ieee")
-    else:
-        acc = tl.dot(rows, tl.trans(weight), acc, input_precision="ieee")
-    return acc
 
 
 @triton.jit

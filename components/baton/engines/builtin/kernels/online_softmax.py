@@ -36,7 +36,7 @@ def attention_constants(
         "GROUP_SIZE": layer.num_heads // layer.num_kv_heads,
         "HEAD_SIZE": layer.head_size,
         "HEAD_TILE": max(16, next_power_of_2(layer.head_size)),
-        "KEY_TILE": 32 if needs_small_tiles(cache) else 64,
+        "KEY_TILE": 32 if needs_small_tiles(layer, q) else 64,
         "SCALE": (cap or layer.scale) * _LOG2_E.value,
         "CAP_SCALE": None if cap is None else layer.scale / cap,
         "WINDOW": layer.window,
@@ -44,10 +44,9 @@ def attention_constants(
     }
 
 
-def needs_small_tiles(cache: KVCache) -> bool:
+def needs_small_tiles(layer: Attention, q: torch.Tensor) -> bool:
     """Whether a head takes so many bytes that the usual tiles do not fit in shared memory."""
-    spec = cache.spec
-    return spec.head_size * spec.dtype.itemsize > 256 or spec.dtype == torch.float32
+    return layer.head_size * q.itemsize > 256 or q.dtype == torch.float32
 
 
 @triton.jit
@@ -57,6 +56,7 @@ def load_keys_and_values(
     start: tl.tensor,
     end: tl.tensor,
     MASKED: tl.constexpr,
+    DTYPE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     POSITION_STRIDE: tl.constexpr,
     VALUE_OFFSET: tl.constexpr,
@@ -64,7 +64,10 @@ def load_keys_and_values(
     HEAD_SIZE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile at `start`, given each position's block. If MASKED, it has zeros from `end` on."""
+    """The tile at `start`, given each position's block. If MASKED, it has zeros from `end` on.
+
+    FP8 is widened, since the tensor cores add its products with too few bits for a long context.
+    """
     KEY_TILE: tl.constexpr = blocks.shape[0]
     steps, columns = tl.arange(0, KEY_TILE), tl.arange(0, HEAD_TILE)[None, :]
     # In the usual case the offsets are the same in every tile, and leave the loop.
@@ -74,7 +77,8 @@ def load_keys_and_values(
     mask = columns < HEAD_SIZE
     if MASKED:
         mask = mask & (start + steps < end)[:, None]
-    return tl.load(key_ptrs, mask, 0.0), tl.load(key_ptrs + VALUE_OFFSET, mask, 0.0)
+    keys, values = tl.load(key_ptrs, mask, 0.0), tl.load(key_ptrs + VALUE_OFFSET, mask, 0.0)
+    return keys.to(DTYPE), values.to(DTYPE)
 
 
 @triton.jit

@@ -46,7 +46,7 @@ def prefill_attention(
     exact: bool,
 ) -> None:
     """Fill the prefills' rows of `output`. Their keys are in the cache already."""
-    tiling = SMALL_TILING if needs_small_tiles(cache) else TILING
+    tiling = SMALL_TILING if needs_small_tiles(layer, q) else TILING
     rows_per_query_tile = QUERY_TILE_TOKENS * layer.num_heads // layer.num_kv_heads
     programs_per_head = ceil_div(rows_per_query_tile, tiling.rows)
     _prefill_attention[(programs_per_head * layer.num_kv_heads, batch.shape.num_query_tiles)](
@@ -55,6 +55,7 @@ def prefill_attention(
         batch.query_tiles,
         batch.block_tables,
         layer.sinks,
+        layer.kv_scales,
         output,
         EXACT=exact,
         SEGMENT_STEP=SEGMENT_STEP,
@@ -73,6 +74,7 @@ def _prefill_attention(
     query_tiles: tl.tensor,
     block_tables: tl.tensor,
     sinks: tl.tensor,
+    kv_scales: tl.tensor,
     output: tl.tensor,
     EXACT: tl.constexpr,
     SEGMENT_STEP: tl.constexpr,
@@ -145,6 +147,8 @@ def _prefill_attention(
     if sinks is not None:
         row_sinks = tl.load(sinks + kv_head * GROUP_SIZE + rows % GROUP_SIZE)
         acc, row_max, row_sum = with_sinks(acc, row_max, row_sum, row_sinks)
+    if kv_scales is not None:
+        acc *= tl.load(kv_scales + NUM_KV_HEADS + kv_head)
     output_ptrs = output + tokens * NUM_KV_HEADS * GROUP_SIZE * HEAD_SIZE + head_offsets
     tl.store(output_ptrs, normalized(acc, row_sum), mask)
 
@@ -183,7 +187,7 @@ def _attend_range(
             else:
                 blocks = tl.load(block_table + positions // BLOCK_SIZE)
             keys, values = load_keys_and_values(
-                head_cache, blocks, tile_start, end, masked,
+                head_cache, blocks, tile_start, end, masked, queries.dtype,
                 BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE,
             )  # fmt: skip
             products = tl.dot(queries, tl.trans(keys), input_precision="ieee")

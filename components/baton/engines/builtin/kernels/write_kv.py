@@ -21,7 +21,7 @@ def rotate_and_write_kv(
     cache: KVCache,
     batch: Batch,
 ) -> None:
-    """`q` is changed in place."""
+    """`q` is changed in place. A number that is too large for an FP8 cache becomes its largest."""
     group_size = layer.num_heads // layer.num_kv_heads
     norm_weights, eps = layer.qk_norm or (None, 0.0)
     _rotate_and_write_kv[(ceil_div(len(q), _TOKEN_TILE), layer.num_kv_heads)](
@@ -29,6 +29,7 @@ def rotate_and_write_kv(
         k,
         v,
         norm_weights,
+        layer.kv_scales,
         None if layer.rotary is None else layer.rotary.cos_sin,
         batch.positions,
         batch.slot_mapping,
@@ -100,6 +101,7 @@ def _rotate_and_write_kv(
     k: tl.tensor,
     v: tl.tensor,
     norm_weights: tl.tensor,
+    kv_scales: tl.tensor,
     cos_sin: tl.tensor,
     positions: tl.tensor,
     slot_mapping: tl.tensor,
@@ -147,6 +149,12 @@ def _rotate_and_write_kv(
     v_first, v_second = tl.load(v_ptrs, mask, 0.0), tl.load(v_ptrs + HALF, mask, 0.0)
     k_first, v_first = _move_overflow_to_keys(k_first, v_first)
     k_second, v_second = _move_overflow_to_keys(k_second, v_second)
+    if kv_scales is not None:  # the queries take the keys' scale, which spares attention a product
+        k_scale = tl.load(kv_scales + kv_head)
+        v_scale = tl.load(kv_scales + tl.num_programs(1) + kv_head)
+        q_first, q_second = q_first * k_scale, q_second * k_scale
+        k_first, k_second = k_first / k_scale, k_second / k_scale
+        v_first, v_second = v_first / v_scale, v_second / v_scale
 
     tl.store(q_ptrs, q_first, q_mask)
     tl.store(q_ptrs + HALF, q_second, q_mask)

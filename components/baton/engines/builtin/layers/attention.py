@@ -41,6 +41,8 @@ class Attention:
     window: int | None = None  # a query sees that many keys, its own included
     soft_cap: float | None = None  # a score becomes `soft_cap * tanh(score / soft_cap)`
     sinks: torch.Tensor | None = None  # for each head, a score that takes weight and has no value
+    # `[key or value, KV head]`. An FP8 cache holds each divided by its scale, which is 1 if None.
+    kv_scales: torch.Tensor | None = None
 
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, context: AttentionContext

@@ -8,6 +8,7 @@ from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.layers.activation import Activation
 from baton.engines.builtin.layers.attention import AttentionContext
+from baton.engines.builtin.layers.fp8 import Weight
 from baton.engines.builtin.layers.linear import Linear
 from baton.engines.builtin.layers.moe import Experts, ExpertWeights, Routing
 
@@ -17,7 +18,7 @@ class Backend(Protocol):
     def exact(self) -> bool:
         """Whether a token's bits depend on its sequence alone, and not on the batch or chunk."""
 
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Linear: ...
+    def linear(self, weight: Weight, bias: torch.Tensor | None = None) -> Linear: ...
 
     def add_rms_norm(
         self, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float

@@ -15,6 +15,7 @@ from baton.engines.builtin.layers.activation import Activation
 from baton.engines.builtin.layers.attention import Attention, AttentionContext
 from baton.engines.builtin.layers.cpu_experts import CpuExperts
 from baton.engines.builtin.layers.cpu_linear import CpuLinear
+from baton.engines.builtin.layers.fp8 import Weight, expanded
 from baton.engines.builtin.layers.linear import Linear
 from baton.engines.builtin.layers.moe import Experts, ExpertWeights, Routing
 from baton.engines.builtin.layers.onednn_linear import OneDnnLinear, packing_works
@@ -24,7 +25,8 @@ from baton.engines.builtin.layers.onednn_linear import OneDnnLinear, packing_wor
 class CpuBackend:
     exact: bool
 
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Linear:
+    def linear(self, weight: Weight, bias: torch.Tensor | None = None) -> Linear:
+        weight = expanded(weight)
         if weight.dtype == torch.float16 and not TARGET.has_float16:
             raise StartError("float16 needs a processor with AVX2; use --dtype float32 or bfloat16")
         # oneDNN multiplies in bfloat16 on processors that have instructions for it.

@@ -6,13 +6,14 @@ from baton.engines.builtin.kernels.cpu.elementwise import activate_and_mul
 from baton.engines.builtin.kernels.cpu.matmul import row_blocks
 from baton.engines.builtin.layers.activation import Activation
 from baton.engines.builtin.layers.cpu_linear import CpuLinear
+from baton.engines.builtin.layers.fp8 import expanded
 from baton.engines.builtin.layers.moe import ExpertWeights, Routing
 
 
 class CpuExperts:
     def __init__(self, weights: ExpertWeights, routing: Routing, activation: Activation) -> None:
-        self._gate_up = CpuLinear(weights.gate_up, weights.gate_up_bias)
-        self._down = CpuLinear(weights.down, weights.down_bias)
+        self._gate_up = CpuLinear(expanded(weights.gate_up), weights.gate_up_bias)
+        self._down = CpuLinear(expanded(weights.down), weights.down_bias)
         self._routing = routing
         self._activation = activation
 

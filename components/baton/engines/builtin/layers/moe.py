@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from baton.engines.builtin.layers.fp8 import Weight
 from baton.engines.builtin.layers.linear import Linear
 
 
@@ -18,8 +19,8 @@ class Routing(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    gate_up: torch.Tensor  # [expert, the gate's outputs and then those of `up`, input]
-    down: torch.Tensor  # [expert, output, input]
+    gate_up: Weight  # [expert, the gate's outputs and then those of `up`, input]
+    down: Weight  # [expert, output, input]
     gate_up_bias: torch.Tensor | None = None  # [expert, output]
     down_bias: torch.Tensor | None = None
 

@@ -15,7 +15,8 @@ from baton.engines.builtin.kernels.prefill_attention import prefill_attention
 from baton.engines.builtin.kernels.write_kv import rotate_and_write_kv
 from baton.engines.builtin.layers.activation import Activation
 from baton.engines.builtin.layers.attention import Attention, AttentionContext
-from baton.engines.builtin.layers.gpu_linear import GpuLinear
+from baton.engines.builtin.layers.fp8 import Fp8Weight, Weight, expanded, has_fp8
+from baton.engines.builtin.layers.gpu_linear import Fp8Linear, GpuLinear
 from baton.engines.builtin.layers.linear import Linear
 from baton.engines.builtin.layers.moe import Experts, ExpertWeights, Routing
 
@@ -24,7 +25,9 @@ from baton.engines.builtin.layers.moe import Experts, ExpertWeights, Routing
 class TritonBackend:
     exact: bool
 
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Linear:
+    def linear(self, weight: Weight, bias: torch.Tensor | None = None) -> Linear:
+        if isinstance(weight := _as_multiplied(weight), Fp8Weight):
+            return Fp8Linear(weight, bias, self.exact)
         return GpuLinear(weight, bias, self.exact)
 
     def add_rms_norm(
@@ -39,10 +42,21 @@ class TritonBackend:
         return rows.div_(cap).tanh_().mul_(cap)
 
     def experts(self, weights: ExpertWeights, routing: Routing, activation: Activation) -> Experts:
-        return partial(fused_experts, weights, routing, activation)
+        gate_up, down = _as_multiplied(weights.gate_up), _as_multiplied(weights.down)
+        return partial(
+            fused_experts, weights._replace(gate_up=gate_up, down=down), routing, activation
+        )
 
     def attention_context(self, cache: KVCache, batch: Batch) -> AttentionContext:
         return _PagedAttention(cache, batch, self.exact)
+
+
+def _as_multiplied(weight: Weight) -> Weight:
+    """FP8 products need a card that has them, and sides that are multiples of 16."""
+    is_aligned = not any(size % 16 for size in weight.shape[-2:])
+    if isinstance(weight, Fp8Weight) and is_aligned and has_fp8(weight.bits.device):
+        return weight
+    return expanded(weight)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import msgspec
 import torch
 
 from baton.contract import StartError
+from baton.engines.builtin.layers.fp8 import FP8
 from baton.engines.builtin.models.weight_files import refuse_unused, stored_tensors
 
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -24,6 +25,7 @@ _LANGUAGE_PREFIXES = {
     "language_model.": "",
 }
 
+_Shape = tuple[int, ...] | None  # None is any
 _Types = tuple[torch.dtype, ...]
 Part = Literal["whole", "language", "tower"]  # a vision-language model has the last two
 
@@ -54,6 +56,14 @@ class Checkpoint(ABC):
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         return self._copy(self._read(name, shape, _FLOAT_TYPES), self.dtype)
 
+    def tensor_or_fp8(self, name: str, *shape: int) -> torch.Tensor:
+        stored = self._read(name, shape, (*_FLOAT_TYPES, FP8))
+        return self._copy(stored, FP8 if stored.dtype == FP8 else self.dtype)
+
+    def numbers(self, name: str) -> torch.Tensor:
+        """A tensor of any shape, flattened and in float32."""
+        return self._copy(self._read(name, None, _FLOAT_TYPES), torch.float32).flatten()
+
     def packed(self, name: str, *shape: int) -> torch.Tensor:
         """The bytes of a quantized tensor."""
         return self._copy(self._read(name, shape, (torch.uint8,)), torch.uint8)
@@ -75,7 +85,7 @@ class Checkpoint(ABC):
         """Refuse a checkpoint that holds more than the model has read."""
 
     @abstractmethod
-    def _read(self, name: str, shape: tuple[int, ...], dtypes: _Types) -> torch.Tensor: ...
+    def _read(self, name: str, shape: _Shape, dtypes: _Types) -> torch.Tensor: ...
 
 
 class FolderCheckpoint(Checkpoint):
@@ -98,16 +108,16 @@ class FolderCheckpoint(Checkpoint):
         self._unread.clear()
         refuse_unused(self._folder, unused)
 
-    def _read(self, name: str, shape: tuple[int, ...], dtypes: _Types) -> torch.Tensor:
+    def _read(self, name: str, shape: _Shape, dtypes: _Types) -> torch.Tensor:
         if name not in self._unread:
             raise StartError(f"the weights in {self._folder} lack the tensor {name}")
         tensor = self._unread.pop(name)()
         if tensor.dtype not in dtypes:
             raise StartError(
-                f"the weights in {self._folder} are quantized ({name} is {tensor.dtype}); "
-                "use an unquantized copy"
+                f"the weights in {self._folder} are quantized ({name} is {tensor.dtype}) in a way "
+                "that its config.json does not describe; use an unquantized copy"
             )
-        if tensor.shape != shape:
+        if shape is not None and tensor.shape != shape:
             raise StartError(
                 f"{name} in {self._folder} has the shape {tuple(tensor.shape)}, but config.json "
                 f"implies {shape}; use the config.json that was saved with these weights"
@@ -124,7 +134,8 @@ class DummyCheckpoint(Checkpoint):
     def close(self) -> None:
         pass
 
-    def _read(self, name: str, shape: tuple[int, ...], dtypes: _Types) -> torch.Tensor:
+    def _read(self, name: str, shape: _Shape, dtypes: _Types) -> torch.Tensor:
+        assert shape is not None
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(shape, generator=generator, device=self.device)
         if name.endswith("norm.weight"):

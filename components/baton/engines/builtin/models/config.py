@@ -10,6 +10,7 @@ import msgspec
 from baton.engines.builtin.layers.activation import ACTIVATIONS, Activation
 from baton.engines.builtin.layers.moe import Routing
 from baton.engines.builtin.layers.rotary import ROPE_TYPES, RopeParameters
+from baton.engines.builtin.models.quantization import WeightFormat
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Scale = Annotated[float, msgspec.Meta(gt=0)]
@@ -58,8 +59,9 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     rope_scaling: dict[str, Any] | None = None
     rope_theta: float = 10000.0
     partial_rotary_factor: float | None = None
-    # These three do not come from the file under their names.
+    # These four do not come from the file under their names.
     checkpoint_dtype: str | None = None
+    weight_format: WeightFormat | None = None
     max_seq_len: int | None = None
     vision_type: str | None = None  # of the vision-language model whose language half this is
 
@@ -70,6 +72,10 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def has_fp8_weights(self) -> bool:
+        return self.weight_format in ("fp8", "fp8-blocks")
 
     @property
     def max_model_len(self) -> int:

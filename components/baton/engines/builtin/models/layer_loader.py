@@ -6,6 +6,7 @@ import torch
 
 from baton.engines.builtin.layers.attention import Attention, QKNorm, SelfAttention
 from baton.engines.builtin.layers.backend import Backend
+from baton.engines.builtin.layers.fp8 import Weight, joined, quantized
 from baton.engines.builtin.layers.linear import Linear, Transform
 from baton.engines.builtin.layers.mlp import GatedMLP
 from baton.engines.builtin.layers.moe import ExpertWeights, MixtureOfExperts
@@ -13,6 +14,7 @@ from baton.engines.builtin.layers.norm import RMSNorm
 from baton.engines.builtin.layers.rotary import RotaryEmbedding
 from baton.engines.builtin.models.checkpoint import Checkpoint
 from baton.engines.builtin.models.config import ModelConfig
+from baton.engines.builtin.models.fp8_tensors import read_kv_scales, read_weight
 
 
 def norm_weight(config: ModelConfig, stored: torch.Tensor) -> torch.Tensor:
@@ -27,6 +29,8 @@ class LayerLoader:
     backend: Backend
     rotary: RotaryEmbedding | None
     layer_index: int
+    quantizes: bool  # the weights of every product but the router's
+    has_fp8_cache: bool
 
     def full_name(self, name: str) -> str:
         return f"model.layers.{self.layer_index}.{name}"
@@ -36,6 +40,12 @@ class LayerLoader:
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         return self.checkpoint.tensor(self.full_name(name), *shape)
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        return self.as_served(self._stored_weight(name, *shape))
+
+    def as_served(self, weight: Weight) -> Weight:
+        return quantized(weight) if self.quantizes else weight
 
     def linear(self, input_size: int, output_sizes: dict[str, int], bias: bool) -> Linear:
         """The named projections of one input, joined into one product."""
@@ -70,11 +80,13 @@ class LayerLoader:
         }
         if is_joined:
             sizes = {"self_attn.qkv_proj": sum(sizes.values())}
-        qkv = self._joined(config.hidden_size, sizes, qkv_bias)
+        qkv, bias = self._joined(config.hidden_size, sizes, qkv_bias)
         if config.rotates_partly and self.rotary is not None:
-            for tensor in qkv:
-                heads = torch.unflatten(tensor[: q_size + kv_size], 0, (-1, head_size))
-                heads.copy_(heads[:, self.rotary.element_order])
+            order = torch.arange(qkv.shape[0], device=self.checkpoint.device)
+            heads = order[: q_size + kv_size].view(-1, head_size)
+            heads.copy_(heads[:, self.rotary.element_order])
+            qkv, bias = qkv[order], None if bias is None else bias[order]
+        scales = read_kv_scales(self.checkpoint, self.full_name("self_attn"), config.num_kv_heads)
         window = config.windows[self.layer_index]
         attention = Attention(
             self.layer_index,
@@ -87,9 +99,10 @@ class LayerLoader:
             window if window is not None and window < config.max_model_len else None,
             config.attention_cap,
             sinks,
+            scales if self.has_fp8_cache else None,
         )
         o_proj = self.linear(q_size, {"self_attn.o_proj": config.hidden_size}, o_bias)
-        return SelfAttention(self.backend.linear(*qkv), attention, o_proj, norms)
+        return SelfAttention(self.backend.linear(qkv, bias), attention, o_proj, norms)
 
     def gated_mlp(self, *, bias: bool = False, is_joined: bool = False) -> GatedMLP:
         hidden_size, size = self.config.hidden_size, self.config.intermediate_size
@@ -106,16 +119,18 @@ class LayerLoader:
     ) -> MixtureOfExperts:
         config, routing = self.config, self.config.routing
         assert routing is not None
+        weight = self._stored_weight(f"{router}.weight", routing.num_experts, config.hidden_size)
+        bias = self.tensor(f"{router}.bias", routing.num_experts) if router_bias else None
         return MixtureOfExperts(
-            self.linear(config.hidden_size, {router: routing.num_experts}, router_bias),
+            self.backend.linear(weight, bias),
             self.backend.experts(weights, routing, config.activation),
         )
 
     def stacked_experts(self, gate_up: str, down: str, count: int, size: int) -> ExpertWeights:
         hidden_size = self.config.hidden_size
         return ExpertWeights(
-            self.tensor(gate_up, count, 2 * size, hidden_size),
-            self.tensor(down, count, hidden_size, size),
+            self.weight(gate_up, count, 2 * size, hidden_size),
+            self.weight(down, count, hidden_size, size),
         )
 
     def experts(self, prefix: str, names: tuple[str, ...], count: int, size: int) -> ExpertWeights:
@@ -125,20 +140,24 @@ class LayerLoader:
                 f"{prefix}.gate_up_proj", f"{prefix}.down_proj", count, size
             )
 
-        def stack(parts: tuple[str, ...], outputs: int, inputs: int) -> torch.Tensor:
-            wanted = (f"{prefix}.{index}.{part}.weight" for index in range(count) for part in parts)
-            tensors = [self.tensor(name, outputs, inputs) for name in wanted]
-            return torch.cat(tensors).view(count, -1, inputs)
+        def stack(parts: tuple[str, ...], outputs: int, inputs: int) -> Weight:
+            def expert(index: int) -> Weight:
+                wanted = (f"{prefix}.{index}.{part}.weight" for part in parts)
+                return joined([self.weight(name, outputs, inputs) for name in wanted])
+
+            return joined([expert(index)[None] for index in range(count)])
 
         hidden_size = self.config.hidden_size
         return ExpertWeights(
             stack(names[:2], size, hidden_size), stack(names[2:], hidden_size, size)
         )
 
-    def _joined(self, input_size: int, sizes: dict[str, int], bias: bool) -> list[torch.Tensor]:
-        """The weight, and the bias if there is one."""
-        parts = {"weight": (input_size,), "bias": ()} if bias else {"weight": (input_size,)}
-        return [
-            torch.cat([self.tensor(f"{name}.{part}", size, *rest) for name, size in sizes.items()])
-            for part, rest in parts.items()
-        ]
+    def _stored_weight(self, name: str, *shape: int) -> Weight:
+        return read_weight(self.config, self.checkpoint, self.full_name(name), *shape)
+
+    def _joined(
+        self, input_size: int, sizes: dict[str, int], bias: bool
+    ) -> tuple[Weight, torch.Tensor | None]:
+        weights = [self.weight(f"{name}.weight", size, input_size) for name, size in sizes.items()]
+        biases = [self.tensor(f"{name}.bias", size) for name, size in sizes.items() if bias]
+        return joined(weights), torch.cat(biases) if bias else None

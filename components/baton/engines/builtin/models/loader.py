@@ -1,14 +1,16 @@
 """Loads the model that the engine's options name."""
 
+import dataclasses
 import logging
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from baton.engines.builtin.executor.device import choose_device, choose_dtype
+from baton.engines.builtin.executor.device import choose_device, choose_dtype, choose_kv_dtype
 from baton.engines.builtin.executor.kv_cache import KV_LAYOUT
 from baton.engines.builtin.layers.backend import Backend, backend_for
+from baton.engines.builtin.layers.fp8 import FP8, has_fp8
 from baton.engines.builtin.layers.lm_head import LMHead
 from baton.engines.builtin.layers.norm import RMSNorm
 from baton.engines.builtin.layers.rotary import FIXED_FREQUENCIES, RotaryEmbedding
@@ -20,6 +22,7 @@ from baton.engines.builtin.models.checkpoint import (
 )
 from baton.engines.builtin.models.config import ModelConfig
 from baton.engines.builtin.models.decoder import Decoder
+from baton.engines.builtin.models.fp8_tensors import read_weight
 from baton.engines.builtin.models.layer_loader import LayerLoader, norm_weight
 from baton.engines.builtin.models.model import Model
 from baton.engines.builtin.models.registry import FAMILIES, read_config
@@ -36,7 +39,8 @@ def model_files(options: BuiltinOptions) -> Path:
 
 
 def model_config(options: BuiltinOptions) -> ModelConfig:
-    return read_config(model_files(options), options.model, options.max_seq_len, options.model_impl)
+    choices = (options.max_seq_len, options.model_impl, options.quantization)
+    return read_config(model_files(options), options.model, *choices)
 
 
 def tokenizer_files(options: BuiltinOptions) -> Path:
@@ -59,18 +63,36 @@ def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Model
     # The config comes first, so that a model is refused before its weights are downloaded.
     config = model_config(options)
     dtype = choose_dtype(options.dtype, config.checkpoint_dtype, device)
+    kv_dtype = choose_kv_dtype(options.kv_cache_dtype, dtype, device)
     if config.is_native:
         part: Part = "whole" if config.vision_type is None else "language"
-        return _load_decoder(config, open_checkpoint(options, device, dtype, part), backend)
+        checkpoint = open_checkpoint(options, device, dtype, part)
+        quantizes = _quantizes(config, options, device)
+        return _load_decoder(config, checkpoint, backend, quantizes, kv_dtype)
     from baton.engines.builtin.models.fallback.loader import load_fallback  # imports transformers
 
     is_dummy = options.load_format == "dummy"
     folder = model_folder(options.model, options.revision, weights=not is_dummy)
     with refusing(options.model):
-        return load_fallback(config, folder, is_dummy, device, dtype, backend)
+        model = load_fallback(config, folder, is_dummy, device, dtype, backend)
+    return dataclasses.replace(model, kv_dtype=kv_dtype)
 
 
-def _load_decoder(config: ModelConfig, checkpoint: Checkpoint, backend: Backend) -> Decoder:
+def _quantizes(config: ModelConfig, options: BuiltinOptions, device: torch.device) -> bool:
+    """What an FP8 checkpoint has left unquantized stays so."""
+    is_fp8 = config.has_fp8_weights or options.quantization == "fp8"
+    if is_fp8 and not (device.type == "cuda" and has_fp8(device)):
+        logger.info("%s has no FP8 products, so the FP8 weights are expanded as they load", device)
+    return is_fp8 and (options.load_format == "dummy" or not config.has_fp8_weights)
+
+
+def _load_decoder(
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    quantizes: bool,
+    kv_dtype: torch.dtype,
+) -> Decoder:
     vocab_shape = (config.vocab_size, config.hidden_size)
     name = "model.embed_tokens.weight"
     if config.tie_word_embeddings and not checkpoint.has(name) and checkpoint.has("lm_head.weight"):
@@ -80,20 +102,27 @@ def _load_decoder(config: ModelConfig, checkpoint: Checkpoint, backend: Backend)
     rotaries = _rotaries(config, checkpoint.device)
     with tqdm(rotaries, "Loading weights", unit="layer", mininterval=0.5) as progress:
         layers = [
-            decoder_layer(config, LayerLoader(config, checkpoint, backend, rotary, index))
+            decoder_layer(
+                config,
+                LayerLoader(config, checkpoint, backend, rotary, index, quantizes, kv_dtype == FP8),
+            )
             for index, rotary in enumerate(progress)
         ]
     final_norm = norm_weight(config, checkpoint.tensor("model.norm.weight", config.hidden_size))
     tied = config.tie_word_embeddings and not checkpoint.has("lm_head.weight")
-    lm_head = embed_tokens if tied else checkpoint.tensor("lm_head.weight", *vocab_shape)
+    lm_head = (
+        embed_tokens if tied else read_weight(config, checkpoint, "lm_head.weight", *vocab_shape)
+    )
     checkpoint.close()
+    fields = config.fingerprint_fields() | ({"quantization": "fp8"} if quantizes else {})
     return Decoder(
         config=config,
         device=checkpoint.device,
         dtype=checkpoint.dtype,
+        kv_dtype=kv_dtype,
         lm_head=LMHead(backend.linear(lm_head), config.logit_scale, config.logit_cap, backend),
         backend=backend,
-        fingerprint=checkpoint.fingerprint(**config.fingerprint_fields(), kv_layout=KV_LAYOUT),
+        fingerprint=checkpoint.fingerprint(**fields, kv_layout=KV_LAYOUT),
         embed_tokens=embed_tokens,
         layers=layers,
         norm=RMSNorm(final_norm, config.rms_norm_eps, backend),

@@ -27,6 +27,7 @@ class Model(ABC):
     config: ModelConfig
     device: torch.device
     dtype: torch.dtype
+    kv_dtype: torch.dtype
     lm_head: LMHead
     backend: Backend
     fingerprint: str  # equal for models whose KV cache is interchangeable
@@ -35,9 +36,8 @@ class Model(ABC):
 
     def kv_cache_spec(self, block_size: int) -> KVCacheSpec:
         config = self.config
-        return KVCacheSpec(
-            config.num_hidden_layers, config.num_kv_heads, config.head_size, block_size, self.dtype
-        )
+        sizes = (config.num_hidden_layers, config.num_kv_heads, config.head_size, block_size)
+        return KVCacheSpec(*sizes, self.kv_dtype)
 
     def new_states(self, num_tokens: int) -> torch.Tensor:
         """Zeros in the shape of what `fill_cache` returns."""

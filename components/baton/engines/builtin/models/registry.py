@@ -26,6 +26,7 @@ from baton.engines.builtin.models.families import (
     smollm3,
 )
 from baton.engines.builtin.models.layer_loader import LayerLoader
+from baton.engines.builtin.models.quantization import refuse_scheme, weight_format
 from baton.engines.builtin.models.unsupported import UnsupportedModelError, refusing
 from baton.errors import BatonError
 from baton.runtime.hub import read_model_json
@@ -35,7 +36,6 @@ class Family(NamedTuple):
     architecture: str
     config_class: type[ModelConfig]
     decoder_layer: Callable[[Any, LayerLoader], DecoderLayer]
-    quantization: str | None = None  # a method whose checkpoints it expands
 
 
 class VisionModel(NamedTuple):
@@ -48,7 +48,7 @@ class VisionModel(NamedTuple):
 FAMILIES = {
     "gemma2": Family("Gemma2ForCausalLM", gemma2.Gemma2Config, gemma2.decoder_layer),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma3.Gemma3Config, gemma3.decoder_layer),
-    "gpt_oss": Family("GptOssForCausalLM", gpt_oss.GptOssConfig, gpt_oss.decoder_layer, "mxfp4"),
+    "gpt_oss": Family("GptOssForCausalLM", gpt_oss.GptOssConfig, gpt_oss.decoder_layer),
     "granite": Family("GraniteForCausalLM", granite.GraniteConfig, granite.decoder_layer),
     "granitemoe": Family(
         "GraniteMoeForCausalLM", granite_moe.GraniteMoeConfig, granite_moe.decoder_layer
@@ -72,7 +72,11 @@ _VISION_MODELS = {
 
 
 def read_config(
-    folder: Path, name: str, max_seq_len: int | None = None, model_impl: str = "auto"
+    folder: Path,
+    name: str,
+    max_seq_len: int | None = None,
+    model_impl: str = "auto",
+    quantization: str | None = None,
 ) -> ModelConfig:
     """`name` is the model as the user gave it, and `max_seq_len` sets the context."""
     path = folder / "config.json"
@@ -80,6 +84,11 @@ def read_config(
         raw = read_model_json(path)
         with refusing(name):
             config = _choose_config(folder, raw, max_seq_len, model_impl)
+            if not config.is_native and (scheme := config.weight_format or quantization):
+                raise UnsupportedModelError(
+                    f"it runs on its code in transformers, which takes no weights in {scheme}; "
+                    "serve an unquantized copy, without --quantization"
+                )
             if config.max_model_len > config.longest_context:
                 raise UnsupportedModelError(
                     f"--max-seq-len is {max_seq_len}, but its context is {config.longest_context}"
@@ -99,10 +108,13 @@ def _choose_config(
     problem: str | None = f"the engine has no layers of its own for {model_type}"
     if model_impl == "transformers":
         known, problem = None, "--model-impl asks for it"
-    _refuse_quantized(raw, known.quantization if isinstance(known, Family) else None)
+    stored_as = weight_format(folder, raw)
+    if stored_as == "mxfp4" and known is not FAMILIES["gpt_oss"]:
+        refuse_scheme(stored_as)
     architectures = msgspec.convert(raw.get("architectures") or [], list[str])
     extras = {
         "checkpoint_dtype": raw.get("dtype") or raw.get("torch_dtype"),
+        "weight_format": stored_as,
         "max_seq_len": max_seq_len,
         "vision_type": model_type if isinstance(known, VisionModel) else None,
     }
@@ -133,12 +145,3 @@ def _language_fields(raw: dict[str, Any], model: VisionModel) -> dict[str, Any]:
     text_config = msgspec.convert(raw.get("text_config") or {}, dict[str, Any])
     tied = raw.get("tie_word_embeddings", model.is_tied)
     return {"model_type": model.language_type} | text_config | {"tie_word_embeddings": tied}
-
-
-def _refuse_quantized(raw: dict[str, Any], known_method: str | None) -> None:
-    if quantization := raw.get("quantization_config") or raw.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        if method is None or method != known_method:
-            raise UnsupportedModelError(
-                f"its weights are quantized ({method or quantization}); use an unquantized copy"
-            )

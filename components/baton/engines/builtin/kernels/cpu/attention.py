@@ -60,7 +60,7 @@ def attention(
         _attention(
             len(rows) * layer.num_kv_heads,
             *(q, q.stride(0), cache.layers[layer.layer_index], batch.block_tables, rows),
-            *(layer.sinks, output),
+            *(layer.sinks, layer.kv_scales, output),
             num_heads=layer.num_heads,
             num_kv_heads=layer.num_kv_heads,
             head_size=layer.head_size,
@@ -176,6 +176,7 @@ def _attention(
     block_tables: Pointer,
     tiles: Pointer,
     sinks: Pointer | None,
+    kv_scales: Pointer | None,
     output: Pointer,
     *,
     num_heads: int,
@@ -200,11 +201,15 @@ def _attention(
         token, head = first_token + query // group_size, kv_head * group_size + query % group_size
         return tensor + token * token_stride + head * head_size
 
-    def gather(source: Pointer, start: Value, count: Value) -> None:
+    def gather(half: int, start: Value, count: Value) -> None:
+        source = cache + kv_head * strides.head + half * strides.value
         for row in program.range(0, count):
             block = (block_tables + table_start + (start + row) // block_size).load()
             offset = block * strides.block + (start + row) % block_size * strides.position
-            (rows + row * head_size).store((source + offset).load(head_size))
+            vector = (source + offset).load(head_size)
+            if kv_scales is not None:
+                vector *= (kv_scales + half * num_kv_heads + kv_head).load()
+            (rows + row * head_size).store(vector)
 
     lane_sinks = program.scratch(lanes)
     for lane in program.range(0, lanes):
@@ -221,13 +226,12 @@ def _attention(
     if window is not None:
         first_visible = (first_position + first_query // group_size + 1 - window).at_least(0)
         first_key = first_visible // KEY_TILE * KEY_TILE
-    keys = cache + kv_head * strides.head
     num_keys = first_position + (end_query - 1) // group_size + 1
     for start in program.range(first_key, num_keys, KEY_TILE):
         count = (num_keys - start).at_most(KEY_TILE)
-        gather(keys, start, count)
+        gather(0, start, count)
         softmax.score(rows, count, soft_cap)
-        gather(keys + strides.value, start, count)
+        gather(1, start, count)
         softmax.add(rows, start, count, window)
     for query in program.range(0, end_query - first_query):
         head_of(output, num_heads * head_size, first_query + query).store(softmax.output(query))

@@ -1,5 +1,6 @@
 """The memory and the control flow of a kernel."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,19 +11,23 @@ from llvmlite import ir
 
 from baton.engines.builtin.kernels.cpu.target import TARGET
 from baton.engines.builtin.kernels.cpu.values import FLOAT, INT, INT32, Value, call, vector_of
+from baton.engines.builtin.layers.fp8 import FP8, FP8_MAX
 
 Index = Value | int
 
 POINTER = ir.PointerType()
-_INT16 = ir.IntType(16)
+_INT8, _INT16 = ir.IntType(8), ir.IntType(16)
 _ELEMENTS = {
     torch.float32: FLOAT,
     torch.float16: ir.HalfType(),
     torch.bfloat16: _INT16,
+    FP8: _INT8,
     torch.int32: INT32,
     torch.int64: INT,
 }
-_BFLOAT16_NAN = 0x7FC0
+_BFLOAT16_NAN, _FP8_NAN = 0x7FC0, 0x7F
+# FP8 has 20 fewer bits of mantissa than float32, and the bias of its exponent is 120 less.
+_FP8_SHIFT, _FP8_REBIAS = 20, 120 << 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Pointer:
         value = Value(self.builder, self.builder.load(self.ir, align=self.dtype.itemsize, typ=kind))
         if self.dtype == torch.bfloat16:
             return (value.cast("zext", INT32) << 16).cast("bitcast", FLOAT)
+        if self.dtype == FP8:
+            return _from_fp8(value.cast("zext", INT32))
         return (
             value.cast("fpext", FLOAT) if self.dtype.is_floating_point else value.cast("sext", INT)
         )
@@ -53,6 +60,8 @@ class Pointer:
             bits = value.cast("bitcast", INT32)
             rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
             value = rounded.where(value.equals(value), _BFLOAT16_NAN).cast("trunc", _INT16)
+        elif self.dtype == FP8:
+            value = _to_fp8(value).cast("trunc", _INT8)
         else:
             value = value.cast("fptrunc", _ELEMENTS[self.dtype])
         self.builder.store(value.ir, self.ir, align=self.dtype.itemsize)
@@ -61,6 +70,25 @@ class Pointer:
         """Start to read this address into the cache. It need not be a valid one."""
         read, level_2, data = INT32(0), INT32(2), INT32(1)
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [self.ir, read, level_2, data])
+
+
+def _from_fp8(bits: Value) -> Value:
+    code = bits & 0x7F
+    normal = ((code + _FP8_REBIAS) << _FP8_SHIFT).cast("bitcast", FLOAT)
+    magnitude = normal.where(code > 7, code.to_float() * 2**-9).where(code < _FP8_NAN, math.nan)
+    return (magnitude.cast("bitcast", INT32) + (bits >> 7 << 31)).cast("bitcast", FLOAT)
+
+
+def _to_fp8(value: Value) -> Value:
+    """A number that is too large becomes the largest."""
+    signed = value.cast("bitcast", INT32)
+    magnitude = (signed & 0x7FFFFFFF).cast("bitcast", FLOAT).at_most(FP8_MAX)
+    bits = magnitude.cast("bitcast", INT32)
+    normal = ((bits + 0x7FFFF + ((bits >> _FP8_SHIFT) & 1)) >> _FP8_SHIFT) - _FP8_REBIAS
+    # The last place of 2**14 is worth the smallest number, so the addition rounds to a multiple.
+    subnormal = (magnitude + 2**14).cast("bitcast", INT32) & 0xF
+    code = subnormal.where(magnitude < 2**-6, normal).where(value.equals(value), _FP8_NAN)
+    return code + (signed >> 31 << 7)
 
 
 class Variable:

@@ -33,6 +33,7 @@ def rotate_and_write_kv(
         batch.slot_mapping,
         None if layer.rotary is None else layer.rotary.cos_sin,
         norm_weights,
+        layer.kv_scales,
         len(q),
         num_heads=layer.num_heads,
         num_kv_heads=layer.num_kv_heads,
@@ -57,6 +58,7 @@ def _rotate_and_write_kv(
     slot_mapping: Pointer,
     cos_sin: Pointer | None,
     norm_weights: Pointer | None,
+    kv_scales: Pointer | None,
     num_tokens: Value,
     *,
     num_heads: int,
@@ -66,7 +68,7 @@ def _rotate_and_write_kv(
     strides: KVStrides,
     eps: float,
 ) -> None:
-    half = head_size // 2
+    half, rotated = head_size // 2, program.scratch(head_size)
 
     def halves(head: Pointer) -> tuple[Value, Value]:
         return head.load(half), (head + half).load(head_size - half)
@@ -92,11 +94,15 @@ def _rotate_and_write_kv(
         with program.when(slot > -1):
             keys = cache + slot // block_size * strides.block + slot % block_size * strides.position
             for head in program.range(0, num_kv_heads):
-                key = keys + head * strides.head
-                transform(k + token * k_stride + head * head_size, key, position, 1)
+                transform(k + token * k_stride + head * head_size, rotated, position, 1)
+                key = rotated.load(head_size)
                 value = (v + token * v_stride + head * head_size).load(head_size)
+                if kv_scales is not None:
+                    key /= (kv_scales + head).load()
+                    value /= (kv_scales + num_kv_heads + head).load()
                 # A masked value has a weight of 0, but 0 times infinity is NaN and would spoil
                 # earlier tokens. So an overflow moves to the key, which is never used if masked.
                 is_finite = (value - value).equals(0)
-                key.store(key.load(head_size).where(is_finite, math.nan))
-                (key + strides.value).store(value.where(is_finite, 0))
+                target = keys + head * strides.head
+                target.store(key.where(is_finite, math.nan))
+                (target + strides.value).store(value.where(is_finite, 0))

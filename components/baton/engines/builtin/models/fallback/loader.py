@@ -110,6 +110,7 @@ def _adapt(
         ),
         device=device,
         dtype=dtype,
+        kv_dtype=dtype,  # for the trial, which FP8's rounding would fail
         lm_head=LMHead(backend.linear(head.weight.data, bias), scale, cap, backend),
         backend=backend,
         fingerprint=fingerprint,

@@ -80,4 +80,4 @@ def _experts(config: GptOssConfig, load: LayerLoader) -> ExpertWeights:
         for alternating in weight_and_bias("mlp.experts.gate_up_proj", 2 * size, hidden)
     )
     down, down_bias = weight_and_bias("mlp.experts.down_proj", hidden, size)
-    return ExpertWeights(gate_up, down, gate_up_bias, down_bias)
+    return ExpertWeights(load.as_served(gate_up), load.as_served(down), gate_up_bias, down_bias)

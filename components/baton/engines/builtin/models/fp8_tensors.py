@@ -1,0 +1,69 @@
+"""Reads FP8 weights and the KV cache's scales, under each name and shape that they are saved in."""
+
+import math
+
+import torch
+
+from baton.arithmetic import ceil_div
+from baton.contract import StartError
+from baton.engines.builtin.layers.fp8 import BLOCK_SIZE, FP8, Fp8Weight, Weight
+from baton.engines.builtin.models.checkpoint import Checkpoint
+from baton.engines.builtin.models.config import ModelConfig
+
+# A token's activations get a scale of their own as it runs, and queries stay in 16 bits.
+_STATIC_SCALES = ("input_scale", "activation_scale")
+_ATTENTION_SCALES = ("q_scale", "q_proj.q_scale")
+# Those of compressed-tensors, of ModelOpt, and of early checkpoints, which had one for both.
+_KV_SCALES = (("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale",))
+
+
+def read_weight(config: ModelConfig, checkpoint: Checkpoint, name: str, *shape: int) -> Weight:
+    """A checkpoint may leave any matrix unquantized, so each is taken as it was stored."""
+    if not config.has_fp8_weights:
+        return checkpoint.tensor(name, *shape)
+    stored = checkpoint.tensor_or_fp8(name, *shape)
+    if stored.dtype != FP8:
+        return stored
+    # In spite of its name, the second is a factor too.
+    scale_name = f"{name}_scale_inv" if checkpoint.has(f"{name}_scale_inv") else f"{name}_scale"
+    scales = _by_output(checkpoint.numbers(scale_name), shape, config.weight_format == "fp8-blocks")
+    if scales is None:
+        raise StartError(
+            f"{scale_name} has no scale for each tensor, output or block of a weight of the shape "
+            f"{shape}; use the config.json that was saved with these weights"
+        )
+    module = f"{name.removesuffix('.weight')}." if name.endswith(".weight") else f"{name}_"
+    _drop(checkpoint, [module + each for each in _STATIC_SCALES])
+    return Fp8Weight(stored.view(torch.uint8), scales, checkpoint.dtype)
+
+
+def read_kv_scales(checkpoint: Checkpoint, attention: str, num_heads: int) -> torch.Tensor | None:
+    """`[key or value, KV head]`, if the checkpoint has them for the module of that name."""
+    _drop(checkpoint, [f"{attention}.{each}" for each in _ATTENTION_SCALES])
+    for parts in _KV_SCALES:
+        names = [f"{attention}.{part}" for part in parts]
+        if checkpoint.has(names[0]):
+            scales = [checkpoint.numbers(name) for name in names]
+            for name, each in zip(names, scales, strict=True):
+                if len(each) not in (1, num_heads) or not (each.isfinite() & (each > 0)).all():
+                    raise StartError(f"{name} must be one positive number, or one for each KV head")
+            return torch.stack([scales[0].expand(num_heads), scales[-1].expand(num_heads)])
+    return None
+
+
+def _by_output(
+    scales: torch.Tensor, shape: tuple[int, ...], has_blocks: bool
+) -> torch.Tensor | None:
+    *stack, outputs, inputs = shape
+    count, grid = math.prod(stack), (ceil_div(outputs, BLOCK_SIZE), ceil_div(inputs, BLOCK_SIZE))
+    if has_blocks and len(scales) == count * math.prod(grid):
+        by_row = scales.view(*stack, *grid).repeat_interleave(BLOCK_SIZE, dim=-2)
+        return by_row[..., :outputs, :].contiguous()
+    if len(scales) not in (1, count, count * outputs):
+        return None
+    return scales.repeat_interleave(count * outputs // len(scales)).view(*stack, outputs, 1)
+
+
+def _drop(checkpoint: Checkpoint, names: list[str]) -> None:
+    for name in filter(checkpoint.has, names):
+        checkpoint.numbers(name)
