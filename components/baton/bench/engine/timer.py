@@ -26,6 +26,7 @@ TOP_P = Sampling(temperature=0.8, top_p=0.9)
 
 _ROUNDS = 3
 _MAX_STEPS = 1024
+_SPARE_STEPS = (4, 16, 64)
 _SETTLING_STEPS = 4  # before a prompt joins the streams
 
 
@@ -41,18 +42,18 @@ class EngineTimer:
         self, batch: int, context: int, steps: int, sampling: Sampling
     ) -> float:
         """The mean of `steps` steps in a row, from when every prompt has been computed."""
-        prefill_steps = 2 * batch * context // self._client.info.max_num_tokens + 4
-        self._arrivals.clear()
-        await self._run(
-            self._random_requests([context] * batch, prefill_steps + steps + 1), sampling
+        output = 2 * batch * context // self._client.info.max_num_tokens + steps + 1
+        # The first requests get a head start while the others are sent, and more so on a busy host.
+        for spare in _SPARE_STEPS:
+            self._arrivals.clear()
+            await self._run(self._random_requests([context] * batch, output + spare), sampling)
+            times = [when for when, tokens in self._arrivals if tokens == batch][1 : steps + 2]
+            if len(times) > steps:
+                return (times[-1] - times[0]) / steps * 1e3
+        raise BatonError(
+            f"{batch} requests of {context} tokens did not run side by side; "
+            "lower --batch or --context"
         )
-        times = [when for when, tokens in self._arrivals if tokens == batch][1 : steps + 2]
-        if len(times) <= steps:
-            raise BatonError(
-                f"{batch} requests of {context} tokens did not run side by side; "
-                "lower --batch or --context"
-            )
-        return (times[-1] - times[0]) / steps * 1e3
 
     async def prompt_step_ms(self, tokens: int, streams: int, context: int) -> float:
         """The median time of a step that computes a whole prompt beside running streams."""
