@@ -70,7 +70,9 @@ class PromptEncoder:
     def _hf_tokenizer(self) -> Any:
         from transformers import PreTrainedTokenizerFast  # slow, and only a chat needs it
 
-        return PreTrainedTokenizerFast.from_pretrained(self._folder)
+        # The folder may keep its templates in a form that only Dynamo reads.
+        template = self._templates["default"]
+        return PreTrainedTokenizerFast.from_pretrained(self._folder, chat_template=template)
 
     @functools.cached_property
     def _templates(self) -> dict[str, str]:

@@ -13,7 +13,8 @@ from baton.bench.jobs import Roofline, RooflineJob, serve_job
 from baton.engines.builtin.executor.device import choose_device, choose_dtype
 from baton.engines.builtin.layers.cpu_linear import CpuLinear
 from baton.engines.builtin.models.config import ModelConfig
-from baton.engines.builtin.models.loader import model_config
+from baton.engines.builtin.models.registry import read_config
+from baton.runtime.hub import model_folder
 
 _COPY_BYTES = {"cpu": 2**28, "cuda": 2**31}  # much larger than the last-level cache
 _MIN_SECONDS = 0.5
@@ -101,7 +102,8 @@ def _copy_rate(device: torch.device) -> float:
 @torch.inference_mode()
 def _run_job(job: RooflineJob, emit: Callable[[object], None]) -> None:
     model_options = job.model_options
-    config = model_config(model_options)
+    folder = model_folder(model_options.model, model_options.revision, weights=False)
+    config = read_config(folder, model_options.model)
     if not config.is_native or config.routing is not None:
         return  # its products are not those of `matrix_shapes`
     device = choose_device(model_options.device)

@@ -136,8 +136,9 @@ def with_sinks(
     acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, sinks: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each row's sink is one more key, with that score and a value of zero."""
-    ones = tl.zeros_like(row_sum) + 1.0
-    return merge(acc, row_max, row_sum, tl.zeros_like(acc), sinks.to(tl.float32) * _LOG2_E, ones)
+    scores, ones = sinks.to(tl.float32) * _LOG2_E, tl.zeros_like(row_sum) + 1.0
+    acc, row_max, row_sum = merge(acc, row_max, row_sum, tl.zeros_like(acc), scores, ones)
+    return acc, row_max, row_sum
 
 
 @triton.jit

@@ -64,7 +64,7 @@ def other_matrix(model: nn.Module) -> str | None:
         if not isinstance(module, nn.Embedding):
             for name, parameter in module.named_parameters(prefix, recurse=False):
                 if parameter.ndim > 1 and "norm" not in name:
-                    return name
+                    return str(name)
     return None
 
 
