@@ -12,6 +12,7 @@ from baton.engines.builtin.kernels.online_softmax import (
     NO_MAX,
     attention_constants,
     load_keys_and_values,
+    load_queries,
     merge,
     needs_small_tiles,
     no_keys,
@@ -107,7 +108,8 @@ def _attend_splits(
         if WINDOW is not None:
             first_key = tl.maximum(tl.load(positions + token) + 1 - WINDOW, 0)
             start = tl.maximum(start, first_key // KEY_TILE * KEY_TILE)
-        queries = tl.load(q + token * Q_STRIDE + heads[:, None] * HEAD_SIZE + columns, mask, 0.0)
+        query_ptrs = q + token * Q_STRIDE + heads[:, None] * HEAD_SIZE + columns
+        queries = load_queries(query_ptrs, mask, kv_cache)
         acc, row_max, row_sum = no_keys(GROUP_TILE, HEAD_TILE)
         # The products are transposed, since the fastest instructions want 64 rows on the left.
         acc = tl.trans(acc)

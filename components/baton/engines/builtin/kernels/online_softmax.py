@@ -50,6 +50,15 @@ def needs_small_tiles(layer: Attention, q: torch.Tensor) -> bool:
 
 
 @triton.jit
+def load_queries(pointers: tl.tensor, mask: tl.tensor, kv_cache: tl.tensor) -> tl.tensor:
+    """FP8 becomes float16 in one instruction and bfloat16 in three, so its queries follow it."""
+    queries = tl.load(pointers, mask, 0.0)
+    if kv_cache.dtype.element_ty == tl.float8e4nv and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)
+    return queries
+
+
+@triton.jit
 def load_keys_and_values(
     head_cache: tl.tensor,
     blocks: tl.tensor,

@@ -14,6 +14,7 @@ from baton.engines.builtin.kernels.launch import wait_for_inputs
 from baton.engines.builtin.kernels.online_softmax import (
     attention_constants,
     load_keys_and_values,
+    load_queries,
     merge,
     needs_small_tiles,
     no_keys,
@@ -111,7 +112,7 @@ def _prefill_attention(
     tokens = (first_token + rows // GROUP_SIZE).to(tl.int64)[:, None]
     head_offsets = (kv_head * GROUP_SIZE + rows % GROUP_SIZE)[:, None] * HEAD_SIZE + columns
     mask = (rows < num_tokens * GROUP_SIZE)[:, None] & (columns < HEAD_SIZE)
-    queries = tl.load(q + tokens * Q_STRIDE + head_offsets, mask, 0.0)
+    queries = load_queries(q + tokens * Q_STRIDE + head_offsets, mask, kv_cache)
     positions = first_position + rows // GROUP_SIZE
     unmasked_end = (first_position + first_row // GROUP_SIZE) // KEY_TILE * KEY_TILE
     end = first_position + tl.minimum(tl.cdiv(first_row + ROW_TILE, GROUP_SIZE), num_tokens)
