@@ -65,6 +65,7 @@ def test_a_tensorrt_llm_file_applies_where_it_can_and_one_notice_lists_the_rest(
     resolved = worker("--disaggregation-mode", "prefill", engine="builtin", file=file)
     assert options(resolved) == BuiltinOptions(
         "org/model",
+        kv_cache_dtype="fp8",
         num_blocks=20,
         prefix_caching=False,
         cuda_graphs=False,
@@ -74,7 +75,6 @@ def test_a_tensorrt_llm_file_applies_where_it_can_and_one_notice_lists_the_rest(
     (notice,) = resolved.notices
     assert set(notice.partition(": ")[2].split(", ")) == {
         "print_iter_log",
-        "kv_cache_config.dtype",
         "cache_transceiver_config.backend",
     }
 

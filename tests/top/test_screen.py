@@ -39,6 +39,14 @@ def test_rates_come_from_the_growth_between_scrapes():
     assert row.split()[7:11] == ["0", "123", "42", "MB/s"]
 
 
+def test_the_acceptance_rate_is_shown_where_a_worker_drafts():
+    drafts = 'baton_speculative_tokens_total{outcome="%s"} %d\n'
+    screen = shown(IDLE + drafts % ("accepted", 30) + drafts % ("rejected", 10))
+    row = next(line for line in screen.split("\n") if "decode-0" in line)
+    assert "75%" in row and "DRAFTS: " in screen
+    assert "DRAFTS" not in shown(IDLE)
+
+
 def test_a_restarted_worker_starts_afresh():
     history = History()
     history.add([DECODE], [Scrape.parse("baton_generated_tokens_total 900\n", 0)])

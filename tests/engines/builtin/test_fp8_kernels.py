@@ -107,3 +107,13 @@ def test_attention_on_a_cache_in_fp8(backend, device, kv_scales):
     expected, expected_blocks = attend(reference_backend, case, batch, case.qkv, None)
     assert (blocks != expected_blocks).float().mean() < 1e-4
     assert relative_error(actual, expected) < 2 * TOLERANCE
+
+
+def test_attention_to_32000_keys_loses_nothing_but_their_rounding():
+    backend = TRITON if ON_GPU else CpuBackend(True)
+    case = attention_case([(31_999, 1), (31_990, 10)], 4, 1, 128, 32, DTYPE, fp8=True)
+    case.blocks += 1  # sums that only grow show a lack of bits
+    qkv = case.qkv.to(DEVICE, DTYPE, copy=True)
+    actual, _ = attend(backend, case, batch_of(case.spans, 32, DEVICE), qkv, None)
+    expected, _ = attend(reference_backend, case, batch_of(case.spans, 32, CPU), case.qkv, None)
+    assert relative_error(actual, expected) < TOLERANCE

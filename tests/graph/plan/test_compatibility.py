@@ -45,6 +45,8 @@ def check(tmp_path, monkeypatch):
         ({"extra-engine-args": "other.yaml"}, "prefill", "model is m for the first and another"),
         ({"revision": "v2"}, "prefill", "revision is abc for the first and def"),
         ({"dtype": "bfloat16"}, "prefill", "dtype is float32 for the first and bfloat16"),
+        ({"quantization": "fp8"}, "prefill", "quantization is none for the first and fp8"),
+        ({"kv-cache-dtype": "fp8"}, "prefill", "kv-cache-dtype is auto for the first and fp8"),
         ({"kv-block-size": 16}, "prefill", "kv-block-size is 32 for the first and 16"),
         ({"engine": "trtllm"}, "prefill", "engine is builtin for the first and trtllm"),
         ({"load-format": "dummy"}, "prefill", "load-format is auto for the first and dummy"),

@@ -114,7 +114,10 @@ def write(name, family, shape, quantize, *arguments):
         plain = load(source)
     assert not plain.load_state_dict(weights, strict=False).missing_keys
     logits = plain(torch.tensor([PROMPT])).logits[0, -1]
-    expected = {"logits": logits.tolist(), "kv_scales": [each.flatten().tolist() for each in scales]}
+    expected = {
+        "logits": logits.tolist(),
+        "kv_scales": [each.flatten().tolist() for each in scales],
+    }
     (target / "expected.json").write_text(json.dumps(expected))
     (target / "generation_config.json").unlink(missing_ok=True)
 
