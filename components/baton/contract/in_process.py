@@ -16,6 +16,7 @@ _JOIN_SECONDS = 30
 
 class InProcessClient(EngineClient):
     _engine: Engine | None = None
+    _has_loaded = False
 
     async def _launch(self, spec: EngineSpec) -> None:
         self._loop = asyncio.get_running_loop()
@@ -27,7 +28,7 @@ class InProcessClient(EngineClient):
         self._engine = None  # a closed client must not keep the weights alive
 
     def _set_engine(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self._has_loaded = engine, True
         if self._ended.is_set():  # closed while it was loading
             engine.send(Shutdown())
 
@@ -56,8 +57,9 @@ class InProcessClient(EngineClient):
                 engine.send(Shutdown())
 
     async def _join(self) -> None:
-        if self._engine is None:  # loading cannot be interrupted, so it is not waited for
+        if not self._has_loaded:  # loading cannot be interrupted, so it is not waited for
             return
+        # A process that exits while the thread is still freeing tensors is aborted.
         # Polled, since a join on another thread would hold up the exit if the engine hangs.
         deadline = self._loop.time() + _JOIN_SECONDS
         while self._thread.is_alive() and self._loop.time() < deadline:

@@ -1,6 +1,6 @@
-"""Tells from the names of a model's files whether, and in which format, it has weights. Pure."""
+"""Tells from a model's config and the names of its files in which format it has weights. Pure."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatch
 
 from baton.errors import BatonError
@@ -14,7 +14,7 @@ WEIGHT_FILES = (
 )
 # These leave out the second copy that some repositories keep.
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
-_TOKENIZER_PATTERNS = ("tokenizer.json", "merges.txt", "*.model", "*.tiktoken")
+_TOKENIZER_PATTERNS = ("tokenizer.json", "*.model", "*.tiktoken")
 
 
 def weights_pattern(files: Collection[str]) -> str | None:
@@ -23,7 +23,14 @@ def weights_pattern(files: Collection[str]) -> str | None:
 
 
 def lists_tokenizer(files: Collection[str]) -> bool:
-    return any(_any_match(files, pattern) for pattern in _TOKENIZER_PATTERNS)
+    has_pair = "vocab.json" in files and "merges.txt" in files
+    return has_pair or any(_any_match(files, pattern) for pattern in _TOKENIZER_PATTERNS)
+
+
+def checkpoint_dtype(config: Mapping[str, object]) -> str:
+    """Some quantized models, gpt-oss among them, name none. Their other weights are in bfloat16."""
+    default = "bfloat16" if config.get("quantization_config") else "float32"
+    return str(config.get("dtype") or config.get("torch_dtype") or default)
 
 
 def refuse_other_formats(name: str, files: Collection[str]) -> None:

@@ -29,7 +29,7 @@ SCORED = Sampling(temperature=0, prompt_logprobs=1)
 async def score(spec, pieces):
     async with running(spec) as engine:
         responses = [await answer(engine, request(piece, 1, SCORED)) for piece in pieces]
-    return [position for response in responses for position in response.prompt_logprobs]
+    return [position for response in responses for position in response.choices[0].prompt_logprobs]
 
 
 async def main(arguments):

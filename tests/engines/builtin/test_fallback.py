@@ -11,7 +11,7 @@ from baton.contract import InProcessClient, StartError
 from baton.engines.builtin.models.registry import read_config
 from tests.support import exactness
 from tests.support.engines import BuiltinKit, answer, outcome, request, running, split_answer
-from tests.support.paged import decoder_for, random_prompts
+from tests.support.paged import decoder_for, paged_logits, random_prompts
 from tests.support.tiny_families import (
     FALLBACK,
     LONGROPE,
@@ -102,6 +102,22 @@ class TestNumerics:
         monkeypatch.setattr(GemmaMLP, "forward", lambda mlp, x: forward(mlp, x) + 1e-8 * x.shape[1])
         await self.refuses_exact(save_named_model(tmp_path, "gemma"), "other bits in chunks")
 
+    def test_however_threads_divide_an_activation(self, tmp_path):
+        model = decoder_for(save_named_model(tmp_path, "cohere2", intermediate_size=8192))
+        prompts, num_threads = random_prompts([22], VOCAB_SIZE), torch.get_num_threads()
+        torch.set_num_threads(4)
+        try:
+            with torch.inference_mode():
+                (single,), (chunked,) = (paged_logits(model, prompts, 16, [n]) for n in (1, 11))
+        finally:
+            torch.set_num_threads(num_threads)
+        assert torch.equal(single, chunked) and model.inexact_part is None
+
+    async def test_not_if_its_code_calls_an_activation_itself(self, tmp_path, monkeypatch):
+        forward = GemmaMLP.forward
+        monkeypatch.setattr(GemmaMLP, "forward", lambda mlp, x: forward(mlp, x).sigmoid())
+        await self.refuses_exact(save_named_model(tmp_path, "gemma"), "PyTorch's sigmoid")
+
     async def test_not_if_pytorch_multiplies_by_its_experts(self, tmp_path):
         await self.refuses_exact(save_named_model(tmp_path, "olmoe"), "with PyTorch's kernels")
 
@@ -129,6 +145,22 @@ def test_what_cannot_work_is_refused_by_its_config(tmp_path, model_type, archite
     ) as no:
         read_config(tmp_path, "it")
     assert no.match(words)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "words"),
+    [("falcon", {"alibi": True}, "ALiBi"), ("gemma4_text", {}, "heads of several sizes")],
+)
+def test_so_is_attention_of_another_kind(tmp_path, model_type, fields, words):
+    AutoConfig.for_model(model_type, **fields).save_pretrained(tmp_path)
+    with pytest.raises(StartError, match=words):
+        read_config(tmp_path, "it")
+
+
+def test_yarn_stretches_the_context(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    folder = save_named_model(tmp_path, "gemma", max_position_embeddings=64, rope_scaling=yarn)
+    assert error_against_transformers(folder, max_seq_len=200) < TOLERANCE
 
 
 def test_tokens_that_meet_outside_attention_are_found_out(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Gemma3ForConditionalG
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from baton.contract import StartError
-from baton.engines.builtin.models.registry import FAMILIES
+from baton.engines.builtin.models.registry import FAMILIES, read_config
 from tests.support import exactness
 from tests.support.engines import BuiltinKit
 from tests.support.paged import decoder_for
@@ -54,6 +54,8 @@ def test_a_familys_defaults_are_those_of_transformers(model_type):
     # transformers fills these in from other fields.
     derived = {"num_key_value_heads": ours.num_kv_heads, "head_dim": ours.head_size}
     derived |= {"partial_rotary_factor": ours.ropes[0].partial_rotary_factor}
+    key = "original_max_position_embeddings"
+    derived[key] = getattr(ours, key) or getattr(ours.ropes[0], key)
     fields = msgspec.structs.asdict(ours) | derived
     lists = {"rope_parameters", "rope_scaling", "layer_types", "no_rope_layers", "mlp_only_layers"}
     if routing := ours.routing:
@@ -160,3 +162,28 @@ def test_dummy_weights_need_only_a_config(tmp_path, name):
     (tmp_path / "model.safetensors").unlink()
     first, second = (decoder_for(folder, load_format="dummy") for _ in range(2))
     assert first.fingerprint == second.fingerprint
+
+
+YARN_OF_128 = {"rope_type": "yarn", "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"architectures": ["LLaMAForCausalLM"]},
+        {"original_max_position_embeddings": 64, "rope_scaling": YARN_OF_128 | {"factor": 4.0}},
+        {"rope_scaling": YARN_OF_128 | {"factor": None}},
+    ],
+    ids=["old-spelling", "outer-context", "no-factor"],
+)
+def test_a_config_as_older_tools_wrote_it(tmp_path, changes):
+    folder = save_named_model(tmp_path, "llama")
+    edit_config(folder, rope_parameters=None, rope_theta=10000.0, **changes)
+    assert decoder_for(folder).config.is_native
+    assert error_against_transformers(folder) < 1e-5
+
+
+def test_gpt_oss_as_published_names_no_type_and_is_in_bfloat16(tmp_path):
+    config = '{"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}'
+    (tmp_path / "config.json").write_text(config)
+    assert read_config(tmp_path, "it").checkpoint_dtype == "bfloat16"

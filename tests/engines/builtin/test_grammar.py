@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from baton.bench.shapes import save_byte_tokenizer
 from baton.contract import Guide
-from baton.engines.builtin.guides.grammar import GrammarCompiler, GuideError
+from baton.engines.builtin.guides.grammar import GrammarCompiler
 from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE
 
 A, B = 67, 68  # the letters a and b
@@ -60,9 +60,8 @@ def test_an_end_token_that_is_also_text_can_be_written_inside_the_guide(compile_
 
 
 @pytest.mark.parametrize("ends", [VOCAB_SIZE, [2, VOCAB_SIZE], -1], ids=str)
-def test_an_end_token_outside_the_vocabulary_is_named(compile_guide, ends):
-    with pytest.raises(GuideError, match=f"end token {np.ravel(ends)[-1]} is outside"):
-        compile_guide("regex", "a", ends)
+def test_an_end_token_outside_the_vocabulary_is_left_out(compile_guide, ends):
+    assert allowed(compile_guide("regex", "a", ends), [A]) == {2}
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=["array", "object"])

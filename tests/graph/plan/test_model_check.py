@@ -15,6 +15,7 @@ from baton.graph.plan.validation import validate_graph
 from baton.graph.spec.loader import parse_graph
 from baton.runtime.addresses import free_port
 from baton.runtime.hub import model_folder
+from baton.runtime.model_formats import lists_tokenizer
 from tests.support.folders import copy_model, edit_json
 from tests.support.processes import run_module
 from tests.support.tiny_models import edit_config
@@ -36,6 +37,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, files = self.path.partition("?")[0], self.server.files
+        self.server.asked = True
         if "/resolve/" in path:
             data = files[path.rpartition("/")[2]]
             self.server.fetched.add(path.rpartition("/")[2])
@@ -64,7 +66,7 @@ def hub(tmp_path, tiny_model):
     """Its `run` runs a command on the graph of that model, with an empty cache at first."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in Path(tiny_model).iterdir()}
-        server.fetched = set()
+        server.fetched, server.asked = set(), False
         env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_CACHE": tmp_path / "cache",
@@ -76,14 +78,14 @@ def hub(tmp_path, tiny_model):
         server.shutdown()
 
 
-def plan_for(model, engine="builtin", gpus=()):
-    workers = {"w": {"role": "aggregated", "args": {"engine": engine}}}
+def plan_for(model, engine="builtin", gpus=(), **args):
+    workers = {"w": {"role": "aggregated", "args": {"engine": engine} | args}}
     graph = parse_graph(json.dumps({"model": str(model), "workers": workers}), Path("g.yaml"), {})
     return validate_graph(graph, Hardware(1, gpus), {})
 
 
-def check(model, **options):
-    return check_models(plan_for(model, **options), online=False, for_this_machine=False)
+def check(model, is_here=False, **options):
+    return check_models(plan_for(model, **options), online=False, for_this_machine=is_here)
 
 
 @pytest.mark.parametrize(("files", "words"), OTHER_FORMATS, ids=NAMES)
@@ -118,7 +120,18 @@ def test_a_folder_gets_the_warnings_and_the_refusals_of_a_start(tiny_model, tmp_
     assert note.startswith("Chat requests will be refused")
     (folder / "model.safetensors").unlink()
     with pytest.raises(BatonError, match=r"neither model\.safetensors nor"):
-        check(folder)
+        check(folder, is_here=True)
+    assert check(folder) == [note], "another machine may have the weights"
+
+
+@pytest.mark.slow
+def test_images_need_a_tower(tiny_model):
+    with pytest.raises(BatonError, match="has no vision tower"):
+        check(tiny_model, modality="multimodal")
+
+
+def test_an_interrupted_download_has_no_tokenizer():
+    assert not lists_tokenizer(["config.json", "tokenizer_config.json", "merges.txt"])
 
 
 def test_only_a_group_that_would_use_the_builtin_engine_asks_it(tiny_model, tmp_path):
@@ -138,11 +151,12 @@ def test_a_model_on_the_hub_is_skipped_until_it_is_asked_for_or_cached(hub):
     command = ("baton", "check", "agg", "--model=maker/model", "--gpus=0")
     skipped = hub.run(*command)
     assert skipped.returncode == 0 and "Skipped: the model maker/model" in skipped.stderr
-    assert not hub.fetched
+    assert not hub.asked
     online = hub.run(*command, "--online")
     assert "config.json" in hub.fetched and "model.safetensors" not in hub.fetched
-    hub.files = {}
+    hub.asked = False
     for done in (online, hub.run(*command)):
+        assert not hub.asked
         assert done.returncode == 1
         assert "cannot run maker/model: its weights are quantized" in done.stderr
 

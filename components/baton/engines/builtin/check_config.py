@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from baton.contract import StartError
-from baton.engines.builtin.models.registry import read_config
+from baton.engines.builtin.models.registry import read_config, require_vision_tower
 
 
-def refusal(folder: str, *arguments: Any) -> str | None:
+def refusal(folder: str, name: str, multimodal: bool, *arguments: Any) -> str | None:
     try:
-        read_config(Path(folder), *arguments)
+        config = read_config(Path(folder), name, *arguments)
+        if multimodal:
+            require_vision_tower(config, name)
     except StartError as error:
         return str(error)
     return None

@@ -9,6 +9,7 @@ from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.spec.problems import Problems
 from baton.runtime.hub import model_folder, read_model_json
+from baton.runtime.model_formats import checkpoint_dtype
 from baton.settings.engine_choice import builtin_reason
 from baton.settings.resolve import ResolvedWorker
 
@@ -111,7 +112,7 @@ def _dtype(launch: Launch, worker: ResolvedWorker, config: Traits) -> object:
     has_gpu = launch.env.get("CUDA_VISIBLE_DEVICES") or settings.device.startswith("cuda")
     if worker.engine == "builtin" and (settings.device == "cpu" or not has_gpu):
         return "float32"
-    return config.get("dtype") or config.get("torch_dtype") or "float32"
+    return checkpoint_dtype(config)
 
 
 def _config(folder: Path) -> Traits:

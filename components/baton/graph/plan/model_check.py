@@ -67,7 +67,9 @@ def _check(
         return [_skipped("the model", name)]
     require_model(model, settings)
     notes, is_builtin = [], uses_builtin()
-    if settings.load_format != "dummy" and (is_local or online):
+    if is_local and not is_here:  # the worker's machine may have more in that folder
+        refuse_other_formats(name, hub.file_names(model))
+    elif settings.load_format != "dummy" and (is_local or online):
         files = hub.file_names(model) if is_local else hub.hub_files(name, settings.revision)
         (require_weights if is_builtin else refuse_other_formats)(name, files)
         if is_builtin and is_local:
@@ -112,7 +114,8 @@ def _uses_builtin(plan: LaunchPlan, launch: Launch, is_here: bool) -> bool | Non
 
 
 def _ask_builtin_engine(folder: Path, settings: WorkerSettings) -> None:
-    options = (settings.max_seq_len, settings.model_impl, settings.quantization)
+    multimodal = settings.modality == "multimodal"
+    options = (multimodal, settings.max_seq_len, settings.model_impl, settings.quantization)
     if problem := _builtin_refusal(folder, settings.model, options):
         raise BatonError(problem)
 

@@ -3,7 +3,6 @@
 The engine runs this only in other processes: see `guide_process`.
 """
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -65,7 +64,7 @@ class GrammarCompiler:
         self._tokenizer: llguidance.LLTokenizer | str
         try:
             definition = (tokenizer / "tokenizer.json").read_text(encoding="utf-8")
-            end_ids = _end_tokens(model, vocab_size) or end_token_ids(model, tokenizer)
+            end_ids = [each for each in end_token_ids(model, tokenizer) if each < vocab_size]
             first_end = end_ids[0] if end_ids else None
             try:
                 self._tokenizer = llguidance.LLTokenizer(definition, vocab_size, first_end)
@@ -94,19 +93,6 @@ def _definition(guide: Guide) -> str:
     if guide.kind == "json":
         return llguidance.LLMatcher.grammar_from_json_schema(guide.source, defaults=_JSON_STYLE)
     return llguidance.grammar_from(guide.kind, guide.source)
-
-
-def _end_tokens(model: Path, vocab_size: int) -> list[int]:
-    for path in (model / "generation_config.json", model / "config.json"):
-        if path.exists() and (ids := json.loads(path.read_bytes()).get("eos_token_id")) is not None:
-            end_ids: list[int] = ids if isinstance(ids, list) else [ids]
-            for token_id in end_ids:
-                if not 0 <= token_id < vocab_size:  # llguidance 0.7 would panic at the guide's end
-                    raise ValueError(
-                        f"{path.name}'s end token {token_id} is outside the {vocab_size} tokens"
-                    )
-            return end_ids
-    return []
 
 
 def _brief(problem: str) -> str:

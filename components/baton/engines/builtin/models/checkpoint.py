@@ -110,7 +110,10 @@ class FolderCheckpoint(Checkpoint):
 
     def _read(self, name: str, shape: _Shape, dtypes: _Types) -> torch.Tensor:
         if name not in self._unread:
-            raise StartError(f"the weights in {self._folder} lack the tensor {name}")
+            raise StartError(
+                f"the weights in {self._folder} lack the tensor {name}; save the whole model, with "
+                "its output layer, by save_pretrained()"
+            )
         tensor = self._unread.pop(name)()
         if tensor.dtype not in dtypes:
             raise StartError(

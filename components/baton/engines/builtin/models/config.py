@@ -52,6 +52,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     head_dim: Size | None = None
     hidden_act: str = "silu"
     max_position_embeddings: Size = 2048
+    original_max_position_embeddings: Size | None = None  # it overrules that of the scaling
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     # transformers 5 writes `rope_parameters`, and 4 wrote the other three.
@@ -145,7 +146,10 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
             "partial_rotary_factor": self.partial_rotary_factor or 1,
         } | given
         if fields["rope_type"] in ("llama3", "yarn", "longrope"):
-            fields.setdefault("original_max_position_embeddings", context)
+            key = "original_max_position_embeddings"
+            fields[key] = self.original_max_position_embeddings or fields.get(key) or context
+            if fields["rope_type"] == "yarn" and fields.get("factor", 1) is None:
+                fields["factor"] = context / msgspec.convert(fields[key], Size)
         elif fields["rope_type"] == "dynamic":
             fields["original_max_position_embeddings"] = context
             fields["seq_len"] = max(self.max_model_len, context)

@@ -30,6 +30,7 @@ from baton.engines.builtin.models.quantization import refuse_scheme, weight_form
 from baton.engines.builtin.models.unsupported import UnsupportedModelError, refusing
 from baton.errors import BatonError
 from baton.runtime.hub import read_model_json
+from baton.runtime.model_formats import checkpoint_dtype
 
 
 class Family(NamedTuple):
@@ -100,6 +101,14 @@ def read_config(
     return config
 
 
+def require_vision_tower(config: ModelConfig, name: str) -> None:
+    if config.vision_type != VISION_TYPE:
+        raise StartError(
+            f"{name} has no vision tower that the built-in engine can run (it runs "
+            f"{VISION_ARCHITECTURE}); leave --modality multimodal out"
+        )
+
+
 def _choose_config(
     folder: Path, raw: dict[str, Any], max_seq_len: int | None, model_impl: str
 ) -> ModelConfig:
@@ -113,12 +122,14 @@ def _choose_config(
         refuse_scheme(stored_as)
     architectures = msgspec.convert(raw.get("architectures") or [], list[str])
     extras = {
-        "checkpoint_dtype": raw.get("dtype") or raw.get("torch_dtype"),
+        "checkpoint_dtype": checkpoint_dtype(raw),
         "weight_format": stored_as,
         "max_seq_len": max_seq_len,
         "vision_type": model_type if isinstance(known, VisionModel) else None,
     }
-    if known is not None and architectures[:1] in ([], [known.architecture]):
+    if known is not None and all(
+        name.lower() == known.architecture.lower() for name in architectures[:1]
+    ):
         fields = _language_fields(raw, known) if isinstance(known, VisionModel) else raw
         config = _native_config(fields | extras)
         if (problem := config.unsupported_layers()) is None:

@@ -6,11 +6,11 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from baton.contract import Emit, EngineInfo, Layout, StartError
+from baton.contract import Emit, EngineInfo, Layout
 from baton.contract.limits import LANGUAGE_ROLES
 from baton.engines.builtin.executor.device import choose_device, choose_dtype, describe
 from baton.engines.builtin.models.loader import model_files, open_checkpoint, tokenizer_files
-from baton.engines.builtin.models.registry import VISION_ARCHITECTURE, VISION_TYPE, read_config
+from baton.engines.builtin.models.registry import read_config, require_vision_tower
 from baton.engines.builtin.options import BuiltinOptions
 from baton.engines.builtin.vision.cache import EmbeddingCache
 from baton.engines.builtin.vision.embedder import Embedder
@@ -33,11 +33,7 @@ class Vision:
         self._options = options
         folder, device = model_files(options), choose_device(options.device)
         self.language = read_config(folder, options.model, options.max_seq_len)
-        if self.language.vision_type != VISION_TYPE:
-            raise StartError(
-                f"{options.model} has no vision tower that the built-in engine can run (it runs "
-                f"{VISION_ARCHITECTURE}); leave --modality multimodal out"
-            )
+        require_vision_tower(self.language, options.model)
         config: Any = AutoConfig.from_pretrained(folder)
         self._processor = ImageProcessor(
             folder, tokenizer_files(options), config, options.mm_processor_kwargs

@@ -47,6 +47,9 @@ def read_fallback_config(
         "vocab_size": config.vocab_size,
         "max_position_embeddings": context,
     }
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    if rope.get("rope_type") in ("yarn", "dynamic"):  # these stretch the context
+        fields["rope_parameters"] = rope
     return msgspec.convert(fields | extras, FallbackConfig)
 
 
@@ -77,6 +80,15 @@ def _attention_problem(config: Any) -> str | None:
         return f"has layers of the type {min(others)}; the engine runs plain attention"
     if getattr(config, "kv_lora_rank", None):
         return "has latent attention; the engine's cache holds only whole keys and values"
+    if getattr(config, "alibi", False):
+        return "has ALiBi; the engine's attention adds no bias to its scores"
+    if _has_unequal_heads(config.to_dict()):
+        return "has heads of several sizes; the engine's cache holds one size"
     if getattr(config, "use_bidirectional_attention", False) in (True, "all"):
         return "has bidirectional attention"
     return None
+
+
+def _has_unequal_heads(fields: dict[str, Any]) -> bool:
+    sizes = [layer.get("head_dim") for layer in (fields.get("per_layer_config") or {}).values()]
+    return len({fields.get("head_dim"), fields.get("global_head_dim"), *sizes} - {None}) > 1

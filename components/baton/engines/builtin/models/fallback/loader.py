@@ -21,7 +21,12 @@ from baton.engines.builtin.models.fallback import trial
 from baton.engines.builtin.models.fallback.attention import PAGED, SURVEY, Survey, attending
 from baton.engines.builtin.models.fallback.config import FallbackConfig
 from baton.engines.builtin.models.fallback.model import TransformersModel
-from baton.engines.builtin.models.fallback.modules import HeadTap, other_matrix, use_backend
+from baton.engines.builtin.models.fallback.modules import (
+    HeadTap,
+    UnevenCalls,
+    other_matrix,
+    use_backend,
+)
 from baton.engines.builtin.models.unsupported import UnsupportedModelError
 from baton.engines.builtin.models.weight_files import refuse_unused, stored_tensors
 
@@ -50,7 +55,10 @@ def load_fallback(
         raise
     except Exception as error:  # its code does something with a mask or a weight that is unforeseen
         logger.debug("The model failed its first steps", exc_info=True)
-        raise UnsupportedModelError(f"its code fails on the paged cache with {error!r}") from None
+        raise UnsupportedModelError(
+            "its code needs more of attention than the paged cache gives, such as a mask to edit, "
+            f"and fails with {error!r}; TensorRT-LLM may have this model"
+        ) from None
 
 
 def _pretrained(folder: Path, dtype: torch.dtype) -> Any:
@@ -97,7 +105,8 @@ def _adapt(
     if not survey.layers:
         raise UnsupportedModelError("its code never calls the attention function that it is given")
     module.config._attn_implementation = PAGED
-    use_backend(module, backend)
+    by_row = backend.exact and device.type == "cpu"
+    use_backend(module, backend, by_row)
 
     matrix, bias = other_matrix(module), None if head.bias is None else head.bias.data
     model = TransformersModel(
@@ -120,7 +129,11 @@ def _adapt(
         tap=tap,
         takes_cache_position="cache_position" in inspect.signature(module.forward).parameters,
     )
-    trial.check_logits(model, expected)
+    with UnevenCalls() as calls:
+        trial.check_logits(model, expected)
+    if by_row and calls.names and not matrix:
+        problem = f"its code calls PyTorch's {min(calls.names)}, whose bits follow the batch"
+        model = dataclasses.replace(model, inexact_part=problem)
     return dataclasses.replace(model, waits_for_device=trial.waits_for_device(model))
 
 

@@ -1,15 +1,46 @@
 """Puts the backend's kernels in place of a model's matrix products and RMS norms."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers.activations import ACT2CLS
 from transformers.pytorch_utils import Conv1D
 
 from baton.engines.builtin.layers.backend import Backend
 from baton.engines.builtin.layers.linear import Transform
 from baton.engines.builtin.layers.norm import RMSNorm
+
+_ACTIVATIONS = tuple(each[0] if isinstance(each, tuple) else each for each in ACT2CLS.values())
+# On a CPU these round otherwise at the end of a thread's share, which moves with the batch.
+_UNEVEN_FUNCTIONS = {"silu", "gelu", "sigmoid", "softplus", "mish", "elu"}
+
+
+class _OneRowAtATime(nn.Module):
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self._activation = activation
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        rows = [self._activation(row) for row in inputs.flatten(0, -2)]
+        return torch.stack(rows).view(inputs.shape) if rows else inputs
+
+
+class UnevenCalls(TorchFunctionMode):
+    """Notes each such function that a model calls on several rows at once, within its block."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in _UNEVEN_FUNCTIONS and args and args[0].ndim > 1:
+            self.names.add(func.__name__)
+        return func(*args, **kwargs or {})
 
 
 class _RowWise(nn.Module):
@@ -50,12 +81,15 @@ class HeadTap(nn.Module):
         return scale, large if large < scale * self._LARGE / 2 else None
 
 
-def use_backend(model: nn.Module, backend: Backend) -> None:
+def use_backend(model: nn.Module, backend: Backend, by_row: bool) -> None:
+    """With `by_row`, its activations take one row at a time."""
     for parent in [module for module in model.modules() if any(module.children())]:
         for name in [name for name, _ in parent.named_children()]:
             child = getattr(parent, name)
             if (replacement := _linear(child, backend) or _norm(child, backend)) is not None:
                 setattr(parent, name, replacement)
+            elif by_row and isinstance(child, _ACTIVATIONS):
+                setattr(parent, name, _OneRowAtATime(child))
 
 
 def other_matrix(model: nn.Module) -> str | None:

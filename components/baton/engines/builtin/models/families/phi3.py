@@ -15,14 +15,13 @@ class Phi3Config(WindowedConfig, frozen=True, kw_only=True):
     hidden_size: Size = 3072
     intermediate_size: Size = 8192
     max_position_embeddings: Size = 4096
-    original_max_position_embeddings: Size = 4096
+    original_max_position_embeddings: Size | None = 4096
     rms_norm_eps: float = 1e-5
 
     def read_rope(self, given: dict[str, Any] | None) -> RopeParameters:
         # The first checkpoints had two other names for LongRoPE.
         if given and given.get("rope_type", given.get("type")) in ("longrope", "su", "yarn"):
-            original = self.original_max_position_embeddings
-            given = given | {"rope_type": "longrope", "original_max_position_embeddings": original}
+            given = given | {"rope_type": "longrope"}
         return super().read_rope(given)
 
 
