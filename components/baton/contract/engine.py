@@ -58,7 +58,7 @@ def host_engine(
     on_imported: Callable[[], None] = lambda: None,
 ) -> bool:
     """Build and run an engine on this thread. Return whether it ended cleanly."""
-    ended = threading.Event()
+    ended, heart = threading.Event(), None
 
     def fail(error: BaseException) -> None:
         logger.error("The engine failed", exc_info=error)
@@ -74,7 +74,7 @@ def host_engine(
         engine: Engine = factory(spec.options, report)
         on_built(engine)
         report(engine.info)
-        start_thread("heartbeat", lambda: _send_heartbeats(engine, report, ended), stop)
+        heart = start_thread("heartbeat", lambda: _send_heartbeats(engine, report, ended), stop)
         engine.run()
     except StartError as error:
         report(EngineFailed(str(error)))
@@ -84,6 +84,8 @@ def host_engine(
         return True
     finally:
         ended.set()
+        if heart is not None:  # or it could be the one to free the engine, after this has returned
+            heart.join(_HEARTBEAT_SECONDS * 4)
     return False
 
 

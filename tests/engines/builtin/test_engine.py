@@ -1,12 +1,14 @@
 """The engine with a real model: answers must not depend on how they were scheduled."""
 
 import asyncio
+import time
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from baton.contract import Sampling
+from baton.contract import engine as contract_engine
 from baton.engines.builtin.executor.device import DEFAULT_CPU_POOL_BYTES, pool_size
 from baton.engines.builtin.options import BuiltinOptions
 from tests.support.engines import BuiltinKit, answer, outcome, request, running, until_idle
@@ -75,3 +77,19 @@ def test_the_default_cpu_pool_is_modest():
     options, cpu = BuiltinOptions("any"), torch.device("cpu")
     assert pool_size(options, cpu, 2**20, max_useful=10**6) == DEFAULT_CPU_POOL_BYTES // 2**20
     assert pool_size(options, cpu, 2**20, max_useful=10) == 10
+
+
+async def test_a_closed_client_leaves_no_thread_that_could_free_tensors_as_python_exits(
+    tiny_model, monkeypatch
+):
+    send, ended = contract_engine._send_heartbeats, []
+
+    def linger(*arguments):
+        send(*arguments)
+        time.sleep(0.1)
+        ended.append(True)
+
+    monkeypatch.setattr(contract_engine, "_send_heartbeats", linger)
+    async with running(BuiltinKit(tiny_model).spec()):
+        pass
+    assert ended

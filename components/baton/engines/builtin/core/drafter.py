@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 _MIN_MATCH, _MAX_MATCH = 2, 32
 # A match of n tokens goes on with the chance n / (n + _DOUBT + recent misses).
-_DOUBT = 2
+_DOUBT = 3
 _MISS_DECAY = 0.9  # with each token
 _NUM_CHARACTERS = 0x110000
 
