@@ -90,6 +90,14 @@ def test_the_frontends_folder_follows_the_models_and_never_writes_to_it(folder):
     assert (folder / "tokenizer_config.json").read_bytes() == config
 
 
+def test_the_frontend_gets_files_from_windows_as_plain_text(folder):
+    files = {"chat_template.jinja": "A\nB", "generation_config.json": '{"eos_token_id": [2]}\n'}
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    served = frontend_files(settings_for(folder))
+    assert {name: (served / name).read_bytes().decode() for name in files} == files
+
+
 @pytest.mark.parametrize(
     ("config", "generation", "expected"),
     [

@@ -9,7 +9,7 @@ import msgspec
 
 from baton.api.json_values import to_json_value
 from baton.errors import BatonError
-from baton.pretrained.chat_template import no_template_message, read_templates
+from baton.pretrained.chat_template import no_template_message, read_templates, read_text
 from baton.pretrained.end_tokens import end_token_ids
 from baton.pretrained.tokenizer import load_tokenizer
 
@@ -19,7 +19,7 @@ _PROBE = "a probe of the template"
 class PromptEncoder:
     def __init__(self, model: Path, tokenizer: Path, template: Path | None) -> None:
         self._folder = tokenizer
-        self._template = template.read_text(encoding="utf-8") if template else None
+        self._template = read_text(template) if template else None
         self.tokenizer = load_tokenizer(tokenizer)
         self.eos_ids = sorted(end_token_ids(model, tokenizer, self.tokenizer))
 

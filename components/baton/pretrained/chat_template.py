@@ -35,9 +35,9 @@ def read_templates(folder: Path) -> dict[str, str]:
 
 def stored_templates(folder: Path) -> str | dict[str, str]:
     """One template, or several by name. The first place that has any counts."""
-    named = {path.stem: read_template(path) for path in folder.glob(f"{_NAMED_FOLDER}/*.jinja")}
+    named = {path.stem: read_text(path) for path in folder.glob(f"{_NAMED_FOLDER}/*.jinja")}
     if (path := folder / "chat_template.jinja").exists():
-        stored: str | dict[str, str] = read_template(path)
+        stored: str | dict[str, str] = read_text(path)
     else:
         stored = _in_json(folder / "chat_template.json")
         stored = stored or _in_json(folder / "tokenizer_config.json")
@@ -46,11 +46,11 @@ def stored_templates(folder: Path) -> str | dict[str, str]:
     return ({"default": stored} if isinstance(stored, str) else stored) | named
 
 
-def read_template(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise BatonError(f"cannot read the chat template {path} as UTF-8 text: {error}") from None
+        raise BatonError(f"cannot read {path} as UTF-8 text: {error}") from None
 
 
 def check_syntax(template: str, place: Path) -> None:

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from baton.pretrained.chat_template import TEMPLATE_FILES, stored_templates
+from baton.pretrained.chat_template import TEMPLATE_FILES, read_text, stored_templates
 from baton.pretrained.end_tokens import configured_end_ids
 from baton.pretrained.tokenizer import special_tokens
 from baton.runtime import locks
@@ -16,6 +16,7 @@ from baton.runtime.hub import read_model_json
 from baton.runtime.state import private_folder, user_folder
 from baton.worker.model_files import ModelFiles
 
+_EDITED_FILES = {*TEMPLATE_FILES, "generation_config.json", "tokenizer_config.json"}
 _ANY_TOKEN_ID = 2**32
 # The frontend lists no model without a template, and passes on only a worker's errors. So a model
 # that has none gets this one, which turns every chat into a prompt that the worker refuses.
@@ -39,9 +40,26 @@ def frontend_folder(files: ModelFiles) -> Path:
     if (tokenizer_config := _tokenizer_config(files)) is not None:
         contents["tokenizer_config.json"] = tokenizer_config
         sources = {name: path for name, path in sources.items() if name not in TEMPLATE_FILES}
-    _fill(folder, {name: path for name, path in sources.items() if path.is_file()}, contents)
+    sources = {name: path for name, path in sources.items() if path.is_file()}
+    sources |= {name: as_plain_text(sources[name]) for name in sources.keys() & _EDITED_FILES}
+    _fill(folder, sources, contents)
     locks.keep_from_cleaners(folder)  # a frontend that starts next month will still read it
     return folder
+
+
+def as_plain_text(path: Path) -> Path:
+    """The file, or a copy without the byte order mark and the line ends that Windows may add.
+
+    The frontend would put those into every prompt, or fail to read the file.
+    """
+    text = read_text(path).encode()
+    if text == path.read_bytes():
+        return path
+    folder = private_folder(user_folder() / f"text-{hashlib.sha256(text).hexdigest()[:16]}")
+    draft = folder.with_suffix(f".{os.getpid()}")
+    draft.write_bytes(text)
+    locks.keep_from_cleaners(folder)
+    return draft.replace(folder / path.name)
 
 
 def stand_by_prompt(files: ModelFiles) -> tuple[int, ...] | None:

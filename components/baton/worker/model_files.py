@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from baton.contract import Sampling
 from baton.errors import BatonError
-from baton.pretrained.chat_template import NO_TEMPLATE, check_syntax, read_template, read_templates
+from baton.pretrained.chat_template import NO_TEMPLATE, check_syntax, read_templates, read_text
 from baton.pretrained.end_tokens import end_token_ids, vocab_size
 from baton.pretrained.tokenizer import (
     OTHER_TOKENIZER,
@@ -72,7 +72,7 @@ def read_model_files(model: Path, source: Path, settings: WorkerSettings) -> Mod
     templates, end_ids = read_templates(folder), end_token_ids(model, folder, tokenizer)
     notices = list(_vocabulary_notices(vocab_size(model), tokenizer, end_ids))
     if (custom := settings.custom_jinja_template) is not None:
-        check_syntax(read_template(custom), custom)
+        check_syntax(read_text(custom), custom)
     elif "chat" in settings.endpoint_types:
         for template in set(templates.values()):
             check_syntax(template, source)

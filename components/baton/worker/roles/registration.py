@@ -22,6 +22,7 @@ from baton.contract import EngineInfo
 from baton.errors import BatonError
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role, WorkerSettings
+from baton.worker.frontend_files import as_plain_text
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,9 @@ async def register_model_card(
             needs=roles_needed(worker.role, info),
             kv_cache_block_size=info.layout.block_size,
             runtime_config=runtime_config(settings, info),
-            custom_template_path=None if template is None else str(template.absolute()),
+            custom_template_path=None
+            if template is None
+            else str(as_plain_text(template.absolute())),
         )
     except Exception as error:  # Dynamo raises no narrower type
         raise BatonError(f"Dynamo cannot register the model in {model_files}: {error}") from None
