@@ -21,6 +21,8 @@ def test_tensorrt_llm_gets_its_own_settings(worker):
     args = worker(*FLAGS).engine_args
     assert args["kv_cache_config"]["dtype"] == "fp8" and args["disable_overlap_scheduler"]
     assert args["speculative_config"].items() >= {("decoding_type", "NGram"), ("max_draft_len", 4)}
+    overruled = worker(*FLAGS, "--trtllm.disable_overlap_scheduler", "false")
+    assert overruled.engine_args["disable_overlap_scheduler"]
     assert "dtype" not in worker().engine_args["kv_cache_config"]
     prefill = worker(*FLAGS, "--disaggregation-mode", "prefill")
     assert "speculative_config" not in prefill.engine_args

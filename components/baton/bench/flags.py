@@ -21,6 +21,8 @@ def add_shared_flags(parser: argparse.ArgumentParser, *, needs_model: bool) -> N
     source.add_argument("--model", help="a Hugging Face name or a folder")
     source.add_argument("--shape", choices=SHAPES, help="a model's shape, with random weights")
     parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"))
+    parser.add_argument("--quantization", choices=["fp8"])
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"))
     parser.add_argument("--numerics", choices=("auto", "exact", "fast"))
     parser.add_argument("--device", type=_flag_type(to_device), help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--peer", choices=["transformers"], help="also time its `generate`")

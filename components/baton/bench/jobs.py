@@ -33,12 +33,15 @@ class ModelOptions(msgspec.Struct, frozen=True):
     dtype: str = "auto"
     load_format: str = "auto"
     numerics: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
 
     @classmethod
     def from_flags(cls, arguments: argparse.Namespace, model: str) -> Self:
         device, dtype = arguments.device or "auto", arguments.dtype or "auto"
         load_format = "dummy" if arguments.shape else "auto"
-        return cls(model, None, device, dtype, load_format, arguments.numerics or "auto")
+        fp8 = arguments.quantization, arguments.kv_cache_dtype or "auto"
+        return cls(model, None, device, dtype, load_format, arguments.numerics or "auto", *fp8)
 
 
 class BaselineJob(msgspec.Struct, frozen=True):

@@ -27,9 +27,15 @@ def lists_tokenizer(files: Collection[str]) -> bool:
     return has_pair or any(_any_match(files, pattern) for pattern in _TOKENIZER_PATTERNS)
 
 
+def quantization_config(config: Mapping[str, object]) -> object:
+    """Older releases of compressed-tensors wrote the second key, and MLX writes the third."""
+    keys = ("quantization_config", "compression_config", "quantization")
+    return next(filter(None, map(config.get, keys)), None)
+
+
 def checkpoint_dtype(config: Mapping[str, object]) -> str:
     """Some quantized models, gpt-oss among them, name none. Their other weights are in bfloat16."""
-    default = "bfloat16" if config.get("quantization_config") else "float32"
+    default = "bfloat16" if quantization_config(config) else "float32"
     return str(config.get("dtype") or config.get("torch_dtype") or default)
 
 

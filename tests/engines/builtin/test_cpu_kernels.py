@@ -304,3 +304,33 @@ class TestCompiledCode:
     def test_it_runs_where_nothing_can_be_kept(self, compiles, tmp_path):
         (tmp_path / "baton").touch()
         assert [compiles(1), compiles(1)] == [True, True]
+
+
+_FIRST_AND_LAST_LAUNCHES = """
+import threading, torch
+from baton.engines.builtin.kernels.cpu.elementwise import soft_cap
+
+def launch():
+    rows = torch.ones(512, 8)
+    start.wait()
+    for _ in range(50):
+        soft_cap(rows, 2.0)
+    threading.main_thread().join()
+    threading.Event().wait(0.05)  # for the helpers to go to sleep
+    print(soft_cap(rows, 2.0).gt(0).all().item(), flush=True)
+
+torch.set_num_threads(2)
+soft_cap(torch.ones(1, 8), 2.0)
+start = threading.Barrier(3)
+for _ in range(2):
+    threading.Thread(target=launch).start()
+start.wait()
+threading.Event().wait(0.2)
+"""
+
+
+@pytest.mark.slow
+def test_two_threads_may_launch_first_together_and_last_after_the_main_thread_has_ended():
+    command = [sys.executable, "-c", _FIRST_AND_LAST_LAUNCHES]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout.count("True")) == (0, 2), done.stderr

@@ -60,6 +60,24 @@ def test_an_older_modelopt_checkpoint_has_its_scheme_in_a_file_of_its_own(tmp_pa
     assert torch.equal(logits_of(folder), logits_of(FOLDER / "modelopt-static"))
 
 
+def test_an_older_checkpoint_of_compressed_tensors_has_other_names(tmp_path):
+    def rename(tensors):
+        for each in "kv":
+            scale = tensors.pop(f"{ATTENTION}.{each}_scale")
+            tensors[f"{ATTENTION}.{each}_proj.output_scale"] = scale
+
+    edit_weights(folder := copy_model(STATIC, tmp_path / "model"), rename)
+    scheme = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, quantization_config=None, compression_config=scheme)
+    assert torch.equal(*(logits_of(each, kv_cache_dtype="fp8") for each in (folder, STATIC)))
+
+
+def test_a_cache_that_is_not_in_fp8_has_no_use_for_scales(tmp_path):
+    folder = copy_model(STATIC, tmp_path / "model")
+    edit_weights(folder, lambda tensors: tensors[f"{ATTENTION}.k_scale"].zero_())
+    assert torch.equal(logits_of(folder), logits_of(STATIC))
+
+
 def test_the_flag_leaves_such_a_checkpoint_as_it_is():
     folder = FOLDER / "transformers-blocks"
     assert decoder_for(folder, quantization="fp8").fingerprint == decoder_for(folder).fingerprint
@@ -108,7 +126,7 @@ def compressed(weights=(), **fields):
         ({"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8 as e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, r"blocks of \[1, 32\]"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "nvfp4"}, "ModelOpt's NVFP4"),
         (compressed({"type": "int", "num_bits": 4}), "compressed-tensors, int4"),
         (compressed({"num_bits": 4}), "compressed-tensors, float4"),
         (compressed({"strategy": "group"}), "scales by group"),

@@ -117,6 +117,12 @@ async def test_what_the_older_sampler_would_ignore_is_refused(start, option):
     assert (served.failure is None) == (option != "logprobs")
 
 
+@pytest.mark.parametrize("release", [LEGACY, "1.3.0rc29"])
+async def test_each_release_gets_speculation_in_the_form_that_it_takes(start):
+    adapter = await start(speculative_config={"decoding_type": "NGram", "max_draft_len": 4})
+    assert (await adapter.answer()).failure is None
+
+
 _LLGUIDANCE = {"guided_decoding_backend": "llguidance"}
 _DRAFTS = {"speculative_config": {"decoding_type": "MTP"}}
 

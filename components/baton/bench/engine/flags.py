@@ -67,7 +67,16 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    shared = ("model", "shape", "dtype", "numerics", "device", "peer")
+    shared = (
+        "model",
+        "shape",
+        "dtype",
+        "quantization",
+        "kv_cache_dtype",
+        "numerics",
+        "device",
+        "peer",
+    )
     names = (*shared, *_DEFAULTS["cpu"], "generate", "rounds")
     return {name: getattr(arguments, name) for name in names}
 

@@ -104,7 +104,8 @@ def _run_job(job: RooflineJob, emit: Callable[[object], None]) -> None:
     model_options = job.model_options
     folder = model_folder(model_options.model, model_options.revision, weights=False)
     config = read_config(folder, model_options.model)
-    if not config.is_native or config.routing is not None:
+    is_fp8 = config.has_fp8_weights or model_options.quantization
+    if is_fp8 or not config.is_native or config.routing is not None:
         return  # its products are not those of `matrix_shapes`
     device = choose_device(model_options.device)
     dtype = choose_dtype(model_options.dtype, config.checkpoint_dtype, device)

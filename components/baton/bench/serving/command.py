@@ -59,8 +59,9 @@ def _check_flags(arguments: argparse.Namespace, workload: Workload) -> None:
     for name in ("shape", "dtype", "device"):
         if getattr(arguments, name) and not (arguments.graph or arguments.peer):
             raise BatonError(f"--{name} is for --graph and --peer; a running server has its own")
-    if arguments.numerics and not arguments.graph:
-        raise BatonError("--numerics is for --graph; a running server has its own")
+    for name in ("numerics", "quantization", "kv-cache-dtype"):
+        if getattr(arguments, name.replace("-", "_")) and not arguments.graph:
+            raise BatonError(f"--{name} is for --graph; a running server has its own")
     check_outputs(arguments.json, arguments.plot, {"--trace": arguments.trace})
 
 

@@ -55,6 +55,8 @@ def _graph_target(name: str, arguments: argparse.Namespace, model: str | None) -
         "DYN_TRTLLM_LOAD_FORMAT": "dummy" if arguments.shape else None,
         "BATON_DTYPE": arguments.dtype,
         "BATON_NUMERICS": arguments.numerics,
+        "BATON_QUANTIZATION": arguments.quantization,
+        "BATON_KV_CACHE_DTYPE": arguments.kv_cache_dtype,
         "BATON_DEVICE": arguments.device,
     }
     env = {variable: value for variable, value in wanted.items() if value}

@@ -41,11 +41,12 @@ def adjust_arguments(args: dict[str, Any], *, has_processors: bool) -> list[str]
         )
     if (args.get("kv_cache_config") or {}).pop("kv_events_config", None):
         notices.append("kv_cache_config.kv_events_config is left out: the worker publishes events")
-    if has_processors and not args.get("disable_overlap_scheduler"):
+    speculation = args.get("speculative_config")
+    has_ngrams = isinstance(speculation, dict) and speculation.get("decoding_type") == "NGram"
+    if (has_processors or has_ngrams) and not args.get("disable_overlap_scheduler"):
         args["disable_overlap_scheduler"] = True
-        notices.append(
-            "The overlap scheduler is off: it hides the last token from logits processors"
-        )
+        reader = "logits processors" if has_processors else "the n-gram drafter"
+        notices.append(f"The overlap scheduler is off: it hides the last token from {reader}")
     return notices
 
 
@@ -65,6 +66,13 @@ def adapt_arguments(options: TrtllmOptions, library: Library) -> dict[str, Any]:
         )
     for notice in adjust_arguments(args, has_processors=bool(options.logits_processors)):
         logger.warning("%s", notice)
+    if library.decoding_config_from_dict and args.get("speculative_config"):
+        try:
+            args["speculative_config"] = library.decoding_config_from_dict(
+                args["speculative_config"]
+            )
+        except (ValueError, TypeError, AttributeError) as error:
+            raise StartError(f"TensorRT-LLM refuses speculative_config: {error}") from None
     return args
 
 

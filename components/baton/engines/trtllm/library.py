@@ -17,6 +17,7 @@ class Library:
             import tensorrt_llm
             from tensorrt_llm import llmapi
             from tensorrt_llm.executor.result import Logprob
+            from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig
             from tensorrt_llm.metrics import MetricsCollector
             from tensorrt_llm.scheduling_params import SchedulingParams
         except (ImportError, OSError, RuntimeError) as error:  # the last two: CUDA or MPI is absent
@@ -35,6 +36,8 @@ class Library:
         self.Logprob: Any = Logprob
         self.MetricsCollector: Any = MetricsCollector
         self.RequestError: type[Exception] = llmapi.RequestError
+        # A release that has this takes `speculative_config` only as an object.
+        self.decoding_config_from_dict: Any = getattr(DecodingBaseConfig, "from_dict", None)
         self.SharedTensorContainer: Any = None
         with contextlib.suppress(ImportError):  # it is private, and only frees unused embeddings
             from tensorrt_llm._torch.shared_tensor import SharedTensorContainer

@@ -119,7 +119,9 @@ def write(name, family, shape, quantize, *arguments):
         "kv_scales": [each.flatten().tolist() for each in scales],
     }
     (target / "expected.json").write_text(json.dumps(expected))
-    (target / "generation_config.json").unlink(missing_ok=True)
+    for pattern in ("generation_config.json", "recipe.yaml", "tokenizer*"):
+        for path in target.glob(pattern):
+            path.unlink()
 
 
 if __name__ == "__main__":

@@ -48,6 +48,10 @@ def declared(name):
     ]
 
 
+def describe(name, kind):
+    _known[name] = kind
+
+
 def enumeration(name):
     if name in _LISTING:
         _known[name] = enum.StrEnum(name, {member: value for member, _, value in declared(name)})

@@ -40,8 +40,8 @@ def choose_dtype(name: str, checkpoint_dtype: str | None, device: torch.device) 
 def choose_kv_dtype(name: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
     if name == "fp8" and not has_fp8(device):
         raise StartError(
-            f"--kv-cache-dtype is fp8, which needs compute capability 8.9; {describe(device)} is "
-            "older, so use auto"
+            f"an FP8 cache needs compute capability 8.9, and {describe(device)} is older; remove "
+            "--kv-cache-dtype, or kv_cache_config.dtype from the engine file"
         )
     return FP8 if name == "fp8" else dtype
 

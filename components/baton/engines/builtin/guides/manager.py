@@ -147,12 +147,16 @@ class _GuideClient:
             known = self._sent.get(sequence, self._group.output_start)
             new_tokens[sequence.choice] = sequence.token_ids[known:]
             self._sent[sequence] = len(sequence.token_ids)
-            if sequence.draft is not None and not fresh:  # a draft may be what killed the last
+            if sequence.draft is not None and not fresh:  # a draft may be what stopped the last
                 drafts[sequence.choice] = sequence.draft.token_ids
         self._set_busy(True)
         try:
             reply = self._process.ask(MaskRequest(guide, new_tokens, drafts), self._report_overdue)
         except ConnectionError:
+            reply = None
+        except TimeoutError:
+            if not any(drafts.values()):
+                raise
             reply = None
         self._set_busy(False)
         if reply is None:

@@ -1,5 +1,6 @@
 """Reads FP8 weights and the KV cache's scales, under each name and shape that they are saved in."""
 
+import itertools
 import math
 
 import torch
@@ -13,8 +14,13 @@ from baton.engines.builtin.models.config import ModelConfig
 # A token's activations get a scale of their own as it runs, and queries stay in 16 bits.
 _STATIC_SCALES = ("input_scale", "activation_scale")
 _ATTENTION_SCALES = ("q_scale", "q_proj.q_scale")
-# Those of compressed-tensors, of ModelOpt, and of early checkpoints, which had one for both.
-_KV_SCALES = (("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale",))
+# Those of compressed-tensors, of ModelOpt, and of two kinds of early checkpoint.
+_KV_SCALES = (
+    ("k_scale", "v_scale"),
+    ("k_proj.k_scale", "v_proj.v_scale"),
+    ("k_proj.output_scale", "v_proj.output_scale"),
+    ("kv_scale",),
+)
 
 
 def read_weight(config: ModelConfig, checkpoint: Checkpoint, name: str, *shape: int) -> Weight:
@@ -39,7 +45,6 @@ def read_weight(config: ModelConfig, checkpoint: Checkpoint, name: str, *shape: 
 
 def read_kv_scales(checkpoint: Checkpoint, attention: str, num_heads: int) -> torch.Tensor | None:
     """`[key or value, KV head]`, if the checkpoint has them for the module of that name."""
-    _drop(checkpoint, [f"{attention}.{each}" for each in _ATTENTION_SCALES])
     for parts in _KV_SCALES:
         names = [f"{attention}.{part}" for part in parts]
         if checkpoint.has(names[0]):
@@ -49,6 +54,11 @@ def read_kv_scales(checkpoint: Checkpoint, attention: str, num_heads: int) -> to
                     raise StartError(f"{name} must be one positive number, or one for each KV head")
             return torch.stack([scales[0].expand(num_heads), scales[-1].expand(num_heads)])
     return None
+
+
+def drop_kv_scales(checkpoint: Checkpoint, attention: str) -> None:
+    parts = itertools.chain(_ATTENTION_SCALES, *_KV_SCALES)
+    _drop(checkpoint, [f"{attention}.{part}" for part in parts])
 
 
 def _by_output(

@@ -14,7 +14,7 @@ from baton.engines.builtin.layers.norm import RMSNorm
 from baton.engines.builtin.layers.rotary import RotaryEmbedding
 from baton.engines.builtin.models.checkpoint import Checkpoint
 from baton.engines.builtin.models.config import ModelConfig
-from baton.engines.builtin.models.fp8_tensors import read_kv_scales, read_weight
+from baton.engines.builtin.models.fp8_tensors import drop_kv_scales, read_kv_scales, read_weight
 
 
 def norm_weight(config: ModelConfig, stored: torch.Tensor) -> torch.Tensor:
@@ -86,7 +86,6 @@ class LayerLoader:
             heads = order[: q_size + kv_size].view(-1, head_size)
             heads.copy_(heads[:, self.rotary.element_order])
             qkv, bias = qkv[order], None if bias is None else bias[order]
-        scales = read_kv_scales(self.checkpoint, self.full_name("self_attn"), config.num_kv_heads)
         window = config.windows[self.layer_index]
         attention = Attention(
             self.layer_index,
@@ -99,7 +98,7 @@ class LayerLoader:
             window if window is not None and window < config.max_model_len else None,
             config.attention_cap,
             sinks,
-            scales if self.has_fp8_cache else None,
+            self._kv_scales(),
         )
         o_proj = self.linear(q_size, {"self_attn.o_proj": config.hidden_size}, o_bias)
         return SelfAttention(self.backend.linear(qkv, bias), attention, o_proj, norms)
@@ -151,6 +150,13 @@ class LayerLoader:
         return ExpertWeights(
             stack(names[:2], size, hidden_size), stack(names[2:], hidden_size, size)
         )
+
+    def _kv_scales(self) -> torch.Tensor | None:
+        name, scales = self.full_name("self_attn"), None
+        if self.has_fp8_cache:
+            scales = read_kv_scales(self.checkpoint, name, self.config.num_kv_heads)
+        drop_kv_scales(self.checkpoint, name)
+        return scales
 
     def _stored_weight(self, name: str, *shape: int) -> Weight:
         return read_weight(self.config, self.checkpoint, self.full_name(name), *shape)

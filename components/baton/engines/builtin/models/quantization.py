@@ -12,6 +12,7 @@ import msgspec
 from baton.engines.builtin.layers.fp8 import BLOCK_SIZE
 from baton.engines.builtin.models.unsupported import UnsupportedModelError
 from baton.runtime.hub import read_model_json
+from baton.runtime.model_formats import quantization_config
 
 # "fp8" has a scale for each tensor or each output. With "fp8-blocks", some are for square blocks.
 WeightFormat = Literal["fp8", "fp8-blocks", "mxfp4"]
@@ -58,7 +59,7 @@ class _CompressedTensors(msgspec.Struct):
 
 
 def weight_format(folder: Path, raw_config: dict[str, Any]) -> WeightFormat | None:
-    given = raw_config.get("quantization_config") or raw_config.get("quantization")
+    given = quantization_config(raw_config)
     method = given.get("quant_method") if isinstance(given, dict) else None
     if method == "fp8":
         return _transformers_format(msgspec.convert(given, _Transformers))
@@ -86,11 +87,12 @@ def _transformers_format(config: _Transformers) -> WeightFormat:
 
 
 def _modelopt_format(config: _ModelOpt) -> WeightFormat | None:
-    if config.quant_algo not in _MODELOPT_FORMATS:
-        refuse_scheme(f"ModelOpt's {config.quant_algo}")
-    if config.kv_cache_quant_algo not in (None, "FP8"):
+    algorithm = config.quant_algo and config.quant_algo.upper()
+    if algorithm not in _MODELOPT_FORMATS:
+        refuse_scheme(f"ModelOpt's {algorithm}")
+    if (config.kv_cache_quant_algo or "FP8").upper() != "FP8":
         refuse_scheme(f"ModelOpt's {config.kv_cache_quant_algo} for the KV cache")
-    return _MODELOPT_FORMATS[config.quant_algo]
+    return _MODELOPT_FORMATS[algorithm]
 
 
 def _compressed_tensors_format(config: _CompressedTensors) -> WeightFormat | None:

@@ -1,7 +1,6 @@
 """Compiles a kernel for its arguments' types, and runs it on as many threads as PyTorch uses."""
 
 import ctypes
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -16,7 +15,7 @@ from baton.engines.builtin.kernels.cpu.values import INT, Value
 Argument = torch.Tensor | int | None
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_team = functools.cache(Team)
+_team = Team()
 
 
 class Kernel:
@@ -46,7 +45,7 @@ class Kernel:
         address, _ = self._compiled[key]
         job = (ctypes.c_int64 * (len(words) + 1))(address, *words)
         if (num_threads := min(torch.get_num_threads(), num_programs)) > 1:
-            _team().run(job, num_threads)
+            _team.run(job, num_threads)
         else:
             _ENTRY(address)(job)
 

@@ -4,6 +4,7 @@ OpenMP makes a launch wait for every thread of its team, also for one whose core
 has. Here the caller starts alone, and waits only for the helpers that came in time to take part.
 """
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -92,7 +93,9 @@ class Team:
     def run(self, job: Any, num_threads: int) -> None:
         """Engines of one process take turns, since each launch can use every core."""
         with self._lock:
-            while self._num_woken - self._board[_ASLEEP] < num_threads - 1:
-                self._helpers.submit(self._help, self._board)
-                self._num_woken += 1
+            # Once the main thread has ended, pools take no work, and the caller runs alone.
+            with contextlib.suppress(RuntimeError):
+                while self._num_woken - self._board[_ASLEEP] < num_threads - 1:
+                    self._helpers.submit(self._help, self._board)
+                    self._num_woken += 1
             self._run(self._board, job)
