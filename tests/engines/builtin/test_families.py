@@ -2,6 +2,7 @@
 
 import json
 import logging
+from importlib.metadata import version
 
 import msgspec
 import pytest
@@ -81,6 +82,8 @@ def test_a_config_that_lists_no_layers_has_the_same_windows_and_ropes(tmp_path, 
 
 @pytest.mark.parametrize("name", ["granitemoe", "mixtral", "qwen3_moe"])
 def test_experts_that_were_saved_as_transformers_holds_them(tmp_path, name):
+    if name == "granitemoe" and version("transformers").startswith("5.5."):
+        pytest.skip("this release holds them under the names that it saves")
     folder = save_named_model(tmp_path, name)
     model = AutoModelForCausalLM.from_pretrained(folder)
     tensors = {key: each.clone() for key, each in model.state_dict().items()}

@@ -21,6 +21,7 @@ _TOWER = re.compile(r"(model\.)?(vision_model|connector|vision_tower|multi_modal
 # How the names of a vision-language model's other tensors begin, and how they would alone.
 _LANGUAGE_PREFIXES = {
     "model.text_model.": "model.",
+    "model.language_model.model.": "model.",  # as transformers 5.5 saves Gemma 3
     "model.language_model.": "model.",
     "language_model.": "",
 }
