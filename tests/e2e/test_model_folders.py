@@ -5,9 +5,15 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from tests.support.folders import copy_model, edit_json, take_tensors, to_vocab_and_merges
+from tests.support.folders import copy_model, take_tensors, to_vocab_and_merges
 from tests.support.graphs import LETTERS, running_graph, split, unsplit
-from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, edit_config, save_tiny_model
+from tests.support.tiny_models import (
+    EOS_TOKEN_ID,
+    VOCAB_SIZE,
+    edit_config,
+    edit_json,
+    save_tiny_model,
+)
 
 A, B, PADDED = 67, 68, VOCAB_SIZE + 5
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}

@@ -10,7 +10,8 @@ from baton.bench.shapes import save_byte_tokenizer
 from baton.errors import BatonError
 from baton.pretrained.chat_template import read_templates
 from baton.pretrained.end_tokens import end_token_ids
-from tests.support.folders import edit_json, frontend_files, model_files, settings_for
+from tests.support.folders import frontend_files, model_files, settings_for
+from tests.support.tiny_models import edit_json
 
 HI = [{"role": "user", "content": "Hi"}]
 NAMED = [{"name": "tool_use", "template": "T"}, {"name": "default", "template": "D"}]

@@ -2,17 +2,14 @@ import json
 import re
 import subprocess
 import sys
-import threading
-from hashlib import sha1
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from baton.errors import BatonError
 from baton.runtime.hub import model_folder
+from tests.support.hub import COMMIT, serving_hub
 from tests.support.processes import environment
 
-COMMIT = "a" * 40
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]
 
 
@@ -54,45 +51,12 @@ def test_a_name_that_is_nothing_is_refused(name):
         model_folder(name)
 
 
-class LaggingMirror(BaseHTTPRequestHandler):
-    """Its files are those of COMMIT, but it lists `main` at an older commit that it has lost."""
-
-    FILES = ("config.json", "tokenizer.json")
-
-    def do_GET(self):
-        path, status, body = self.path.partition("?")[0], 200, {}
-        if "/tree/" in path:
-            status = 200 if COMMIT in path else 404
-            body = [{"type": "file", "path": name, "size": 2, "oid": name} for name in self.FILES]
-        elif path.startswith("/api/"):
-            files = [{"rfilename": name} for name in self.FILES]
-            sha = COMMIT if COMMIT in path else "b" * 40
-            body = {"id": "maker/model", "sha": sha, "siblings": files}
-        data = json.dumps(body).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", len(data))
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", sha1(path.rpartition("/")[2].encode()).hexdigest())
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(data)
-
-    do_HEAD = do_GET
-
-
 def test_a_download_takes_the_commit_of_the_files_and_is_found_again(tmp_path):
     code = "from baton.runtime.hub import *; print(model_folder('maker/model', weights=False))"
-    with ThreadingHTTPServer(("127.0.0.1", 0), LaggingMirror) as mirror:
-        threading.Thread(target=mirror.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HUB_CACHE": tmp_path}
-        try:
-            printed = subprocess.check_output(
-                [sys.executable, "-c", code],
-                env=environment(env | {"HF_HUB_OFFLINE": 0}),
-                text=True,
-            )
-        finally:
-            mirror.shutdown()
+    files = {"config.json": b"{}", "tokenizer.json": b"{}"}
+    with serving_hub(files, tmp_path, listed_commit="b" * 40) as mirror:
+        env = environment(mirror.env)
+        printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     folder = model_folder("maker/model", weights=False)
     assert printed.strip() == str(folder) and folder.name == COMMIT
-    assert sorted(file.name for file in folder.iterdir()) == list(LaggingMirror.FILES)
+    assert sorted(file.name for file in folder.iterdir()) == list(files)

@@ -9,16 +9,11 @@ from tokenizers import Tokenizer
 from baton.settings.resolve import resolve
 from baton.worker.frontend_files import frontend_folder
 from baton.worker.model_files import model_and_tokenizer, read_model_files
+from tests.support.tiny_models import edit_json
 
 
 def copy_model(model, folder):
     return Path(shutil.copytree(model, folder))
-
-
-def edit_json(path, **changes):
-    """A value of None removes its key. A file that is missing is made."""
-    content = (json.loads(path.read_text()) if path.exists() else {}) | changes
-    path.write_text(json.dumps({key: value for key, value in content.items() if value is not None}))
 
 
 def to_vocab_and_merges(folder):

@@ -38,11 +38,14 @@ def save_tiny_model(folder, family="llama", seed=0, shard_size="1GB", **override
     return str(folder)
 
 
+def edit_json(path, **changes):
+    """A value of None removes its key. A file that is missing is made."""
+    content = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not None}))
+
+
 def edit_config(folder, **changes):
-    """A value of None removes its key."""
-    path = Path(folder, "config.json")
-    config = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+    edit_json(Path(folder, "config.json"), **changes)
 
 
 def edit_weights(folder, edit):

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from tokenizers import Tokenizer
 from baton.errors import BatonError
 from baton.runtime import locks
 from baton.runtime.hub import file_names, read_model_json
-from baton.runtime.process import python_command
+from baton.runtime.process import ModuleError, module_output
 from baton.runtime.state import user_folder
 
 OTHER_TOKENIZER = "name a model or a folder that has its tokenizer.json with --tokenizer"
@@ -71,20 +70,13 @@ def _text(token: Any) -> str | None:
 def _convert(folder: Path, paths: list[Path], copy: Path) -> None:
     with tempfile.TemporaryDirectory(dir=copy.parent) as name:
         draft = Path(name)
-        child = subprocess.run(
-            [*python_command(_CONVERTER), folder, draft],
-            env=os.environ | {"HF_HUB_OFFLINE": "1"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if child.returncode:
-            cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
+        try:
+            module_output(_CONVERTER, (str(folder), name), os.environ | {"HF_HUB_OFFLINE": "1"})
+        except ModuleError as cause:
             raise BatonError(
                 f"{folder} has no tokenizer.json, and its other tokenizer files do not convert to "
                 f"one ({cause}); {OTHER_TOKENIZER}"
-            )
+            ) from None
         for path in paths:
             with contextlib.suppress(FileExistsError):
                 (draft / path.name).symlink_to(path)

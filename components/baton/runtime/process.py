@@ -168,6 +168,27 @@ async def running_module(
             await process.wait()
 
 
+class ModuleError(BatonError):
+    """Its message is the last line that a module wrote to stderr, or else its status."""
+
+
+def module_output(
+    module: str, argv: Sequence[str] = (), environ: Mapping[str, str] | None = None, stdin: str = ""
+) -> str:
+    """Runs `python -m module` to its end, and returns what it printed."""
+    child = subprocess.run(
+        (*python_command(module), *argv),
+        env=environ,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if child.returncode:
+        raise ModuleError(child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}")
+    return child.stdout
+
+
 def output_lines(
     command: Sequence[str], seconds: float, environ: Mapping[str, str] | None = None
 ) -> list[str]:

@@ -1,9 +1,6 @@
 """What `baton check` and `baton up` find in a model before its weights load."""
 
 import json
-import threading
-from hashlib import sha1
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -16,11 +13,11 @@ from baton.graph.spec.loader import parse_graph
 from baton.runtime.addresses import free_port
 from baton.runtime.hub import model_folder
 from baton.runtime.model_formats import lists_tokenizer
-from tests.support.folders import copy_model, edit_json
+from tests.support.folders import copy_model
+from tests.support.hub import serving_hub
 from tests.support.processes import run_module
-from tests.support.tiny_models import edit_config
+from tests.support.tiny_models import edit_config, edit_json
 
-COMMIT = "c" * 40
 ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"."}
 GGUF = {"model.Q4_K_M.gguf": b"GGUF"}
 CONFIG = {"config.json": b'{"model_type": "llama"}'}
@@ -32,50 +29,13 @@ OTHER_FORMATS = [
 NAMES = ["adapter", "gguf", "gguf-and-config"]
 
 
-class Hub(BaseHTTPRequestHandler):
-    """It has one model, whose files are `server.files`."""
-
-    def do_GET(self):
-        path, files = self.path.partition("?")[0], self.server.files
-        self.server.asked = True
-        if "/resolve/" in path:
-            data = files[path.rpartition("/")[2]]
-            self.server.fetched.add(path.rpartition("/")[2])
-        elif "/tree/" in path:
-            tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
-            data = json.dumps(tree).encode()
-        else:
-            siblings = [{"rfilename": name} for name in files]
-            data = json.dumps({"id": "maker/model", "sha": COMMIT, "siblings": siblings}).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", len(data))
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", sha1(path.rpartition("/")[2].encode()).hexdigest())
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(data)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path, tiny_model):
     """Its `run` runs a command on the graph of that model, with an empty cache at first."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = {path.name: path.read_bytes() for path in Path(tiny_model).iterdir()}
-        server.fetched, server.asked = set(), False
-        env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HUB_CACHE": tmp_path / "cache",
-            "HF_HUB_OFFLINE": 0,
-        }
-        server.run = lambda module, *words: run_module(module, *words, env=env)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    files = {path.name: path.read_bytes() for path in Path(tiny_model).iterdir()}
+    with serving_hub(files, tmp_path / "cache") as server:
+        server.run = lambda module, *words: run_module(module, *words, env=server.env)
         yield server
-        server.shutdown()
 
 
 def plan_for(model, engine="builtin", gpus=(), **args):

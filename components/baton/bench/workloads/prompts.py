@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from baton.bench.workloads.workload import Segment
 from baton.errors import BatonError
-from baton.pretrained.tokenizer import with_tokenizer_json
+from baton.pretrained import tokenizer as tokenizer_files
 from baton.runtime.hub import model_folder
 
 _IN_EVERY_VOCABULARY = range(10, 256)
@@ -40,14 +40,8 @@ class PromptGenerator:
 
 
 def load_tokenizer(model: str) -> Tokenizer:
-    path = with_tokenizer_json(model_folder(model, weights=False)) / "tokenizer.json"
-    try:
-        tokenizer: Tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise BatonError(f"cannot read {path}: {error}; name another with --tokenizer") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    folder = tokenizer_files.with_tokenizer_json(model_folder(model, weights=False))
+    return tokenizer_files.load_tokenizer(folder)
 
 
 def _plain_ids(tokenizer: Tokenizer) -> list[int]:

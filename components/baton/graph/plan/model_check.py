@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import subprocess
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.runtime import hub
 from baton.runtime.model_formats import refuse_other_formats, require_weights
-from baton.runtime.process import python_command
+from baton.runtime.process import ModuleError, module_output
 from baton.settings.engine_choice import builtin_reason, choose_engine
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import WorkerSettings
@@ -122,15 +121,9 @@ def _ask_builtin_engine(folder: Path, settings: WorkerSettings) -> None:
 
 @functools.cache  # most groups of a graph share their model
 def _builtin_refusal(folder: Path, name: str, options: tuple[object, ...]) -> str | None:
-    child = subprocess.run(
-        python_command(_ENGINE_CHECK),
-        input=json.dumps([str(folder), name, *options]),
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if child.returncode:
-        cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
+    try:
+        output = module_output(_ENGINE_CHECK, stdin=json.dumps([str(folder), name, *options]))
+    except ModuleError as cause:
         return f"the built-in engine failed as it read the config of {name}: {cause}"
-    refusal: str | None = json.loads(child.stdout.splitlines()[-1])
+    refusal: str | None = json.loads(output.splitlines()[-1])
     return refusal

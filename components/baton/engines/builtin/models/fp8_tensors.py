@@ -30,7 +30,7 @@ def read_weight(config: ModelConfig, checkpoint: Checkpoint, name: str, *shape: 
     stored = checkpoint.tensor_or_fp8(name, *shape)
     if stored.dtype != FP8:
         return stored
-    # In spite of its name, the second is a factor too.
+    # In spite of its name, `_scale_inv` is a factor too.
     scale_name = f"{name}_scale_inv" if checkpoint.has(f"{name}_scale_inv") else f"{name}_scale"
     scales = _by_output(checkpoint.numbers(scale_name), shape, config.weight_format == "fp8-blocks")
     if scales is None:
