@@ -11,7 +11,7 @@ import statistics
 import time
 
 from baton.api.prompt_encoder import PromptEncoder
-from baton.contract import Sampling
+from baton.contract import ChildProcessClient, Sampling
 from baton.runtime.hub import model_folder
 from tests.support.engines import GREEDY, BuiltinKit, answer, outcome, request, running, until_idle
 
@@ -73,8 +73,10 @@ async def main(arguments):
     folder = model_folder(arguments.model)
     kit = BuiltinKit(folder, device=arguments.device, num_blocks=512, max_batch_size=64)
     async with (
-        running(kit.spec()) as plain,
-        running(kit.spec(speculative_tokens=arguments.speculative_tokens)) as drafting,
+        running(kit.spec(), ChildProcessClient) as plain,
+        running(
+            kit.spec(speculative_tokens=arguments.speculative_tokens), ChildProcessClient
+        ) as drafting,
     ):
         print(f"{arguments.model} on {plain.info.device}")
         for name, workload in workloads(PromptEncoder(folder, folder, None)).items():

@@ -87,6 +87,12 @@ class TestPlan:
 
         assert plan(overlaps=False) and not plan(overlaps=True)
 
+    def test_a_large_batch_with_no_drafts_is_searched_only_now_and_then(self):
+        planner, streams = speculator(fixed_rows=200), [sequence_of(PASSAGE, [1])] * 12
+        assert planner.plan(streams, 512) == {}
+        copying = [sequence_of(PASSAGE, PASSAGE[:30])]
+        assert [bool(planner.plan(copying, 512)) for _ in range(5)] == [False] * 3 + [True] * 2
+
     def test_a_users_processor_sees_no_draft(self):
         sequence = sequence_of(PASSAGE, PASSAGE[:30])
         sequence.processors = (print,)

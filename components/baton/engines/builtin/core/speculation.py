@@ -10,6 +10,9 @@ from baton.engines.builtin.core.step import SampledToken
 _KEYS_PER_ROW = 1000  # attention to this many costs about as much as a row's matrix products
 # A step with drafts cannot overlap with its neighbours, which costs about this share of its time.
 _OVERLAP_SHARE = 0.25
+# Looking for drafts takes the host's time. If a large batch has none, it rests a step for each
+# that many streams.
+_STREAMS_PER_REST, _MAX_REST = 4, 16
 
 
 @dataclass
@@ -22,6 +25,7 @@ class Speculator:
     fixed_rows: float  # as many rows take as long as what every step pays: reading the weights
     overlaps: bool
     _tokens_per_row: float = field(default=0.0, init=False)  # that the last step gave for its time
+    _resting_steps: int = field(default=0, init=False)
 
     def prepare(self, sequence: Sequence) -> Draft:
         """Its draft, which stands until its next token."""
@@ -36,6 +40,15 @@ class Speculator:
 
     def plan(self, streams: list[Sequence], budget: int) -> dict[Sequence, list[int]]:
         """The drafts for a step in which each of `streams` has one token."""
+        if self._resting_steps:
+            self._resting_steps -= 1
+            return {}
+        drafts = self._best_drafts(streams, budget)
+        if not drafts:
+            self._resting_steps = min(len(streams) // _STREAMS_PER_REST, _MAX_REST)
+        return drafts
+
+    def _best_drafts(self, streams: list[Sequence], budget: int) -> dict[Sequence, list[int]]:
         self._tokens_per_row = len(streams) / (self.fixed_rows + sum(map(_rows_worth, streams)))
         offers: list[tuple[float, Sequence]] = []
         for sequence in streams:
