@@ -24,6 +24,7 @@ class TransformersModel(Model):
     tap: HeadTap
     takes_cache_position: bool  # older code reads a token's position from there too
 
+    @torch.inference_mode()  # its parameters were made in this mode, and ask for gradients
     def fill_cache(
         self, batch: Batch, cache: KVCache, images: ImageEmbeddings | None = None
     ) -> tuple[torch.Tensor, ...]:
