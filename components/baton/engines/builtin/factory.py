@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 # (batch size, token budget). On a CPU a larger budget would stall running streams for seconds.
 _DEFAULT_LIMITS = {"cpu": (64, 512), "cuda": (256, 8192)}
 _SHORT_STEP_TOKENS = 512  # about the fewest that keep a GPU's tensor cores busy
-_SHORT_STEP_EXPERT_ROWS = 128
 _MAX_DRAFT_ROWS = 128
 _FIXED_ROWS = {"cpu": 12, "cuda": 200}  # as many rows take as long as reading the weights
 _EXPERTS_FIXED_ROWS = 3  # in a small step, each row reads experts that no other needs
@@ -120,9 +119,8 @@ def _scheduler(
     is_short = options.short_steps and model.device.type == "cuda" and not options.max_num_tokens
     short_step_tokens = _SHORT_STEP_TOKENS
     if (routing := model.config.routing) is not None:
-        # Each step reads nearly every expert, which only pays with enough rows for each.
-        expert_tokens = _SHORT_STEP_EXPERT_ROWS * routing.num_experts // routing.top_k
-        short_step_tokens = max(short_step_tokens, expert_tokens)
+        # Each step reads nearly every expert, so each of those needs as many rows.
+        short_step_tokens *= routing.num_experts // routing.top_k
     return Scheduler(
         pool,
         info.max_batch_size,

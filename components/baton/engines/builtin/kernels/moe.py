@@ -26,11 +26,19 @@ class Tiling(NamedTuple):
     outputs: int
     inputs: int
     warps: int
+    stages: int
 
 
-TILINGS = (Tiling(16, 64, 128, 4), Tiling(64, 64, 64, 4), Tiling(128, 128, 64, 8))
-_FLOAT32_TILING = Tiling(16, 32, 32, 4)
-_MAX_STAGES = 4
+TILINGS = (
+    Tiling(8, 64, 128, 4, 3),
+    Tiling(16, 128, 128, 4, 3),
+    Tiling(32, 128, 64, 4, 4),
+    Tiling(64, 256, 64, 4, 4),
+    Tiling(128, 256, 64, 8, 4),
+)
+_FLOAT32_TILING = Tiling(16, 32, 32, 4, 4)
+_MAX_OUTPUTS = 256  # whose sums fit in a program's registers
+_SMALLEST_TILE_ROWS = 2  # up to this many for each expert, few tiles have to fill the GPU
 _SUM_TILE = 1024
 
 
@@ -60,7 +68,9 @@ def fused_experts(
         num_outputs, num_inputs = weight.shape[1] // parts, weight.shape[2]
         result = rows.new_empty(num_assignments, num_outputs)
         rows, weight, *scales, num_blocks = operands(rows, weight)
-        tiling = _choose_tiling(num_assignments / num_experts, rows.itemsize)
+        # Each block of inputs has a sum of its own too.
+        num_sums = parts * min(num_blocks, 2)
+        tiling = _choose_tiling(num_assignments / num_experts, rows.itemsize, num_sums)
         # Each expert that has an assignment may leave its last tile partly empty.
         max_tiles = min(num_assignments, num_assignments // tiling.rows + num_experts)
         stage_bytes = (tiling.rows + parts * tiling.outputs) * tiling.inputs * rows.itemsize
@@ -69,7 +79,7 @@ def fused_experts(
             num_experts, expert_tile, top_k, num_outputs, num_inputs, num_blocks,
             gated, *activation, tiling.rows, tiling.outputs, tiling.inputs,
             num_warps=tiling.warps,
-            num_stages=min(limits(rows.device).shared_memory // stage_bytes, _MAX_STAGES),
+            num_stages=min(limits(rows.device).shared_memory // stage_bytes, tiling.stages),
             **options,
         )  # fmt: skip
         return result
@@ -83,12 +93,19 @@ def fused_experts(
     return output
 
 
-def _choose_tiling(rows_per_expert: float, itemsize: int) -> Tiling:
+def _choose_tiling(rows_per_expert: float, itemsize: int, sums_per_output: int) -> Tiling:
     """The smallest that holds most experts' rows, since a second tile reads the weight again."""
     if itemsize == 4:
         return _FLOAT32_TILING
-    tiling = next((each for each in TILINGS if rows_per_expert * 1.5 <= each.rows), TILINGS[-1])
-    return tiling._replace(inputs=BLOCK_SIZE) if itemsize == 1 else tiling
+    tiling = TILINGS[0]
+    # Under 16 rows Triton multiplies FP8 with another instruction, which gives other bits.
+    if rows_per_expert > _SMALLEST_TILE_ROWS or itemsize == 1:
+        fitting = (each for each in TILINGS[1:] if rows_per_expert * 1.5 <= each.rows)
+        tiling = next(fitting, TILINGS[-1])
+    return tiling._replace(
+        outputs=min(tiling.outputs, _MAX_OUTPUTS // sums_per_output),
+        inputs=BLOCK_SIZE if itemsize == 1 else tiling.inputs,
+    )
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
