@@ -21,8 +21,8 @@ def linear(weight, bias=None):
 
 
 def _rounded_to_fp8(rows):
-    scales = (rows.float().abs().amax(dim=-1, keepdim=True) / 448).log2().ceil().clamp(-60).exp2()
-    return ((rows / scales).to(FP8).float() * scales).to(rows.dtype)
+    largest = rows.float().abs().amax(dim=-1, keepdim=True).clamp(2**-60)
+    return ((rows * (largest.new_tensor(448) / largest)).to(FP8).float() * (largest / 448)).to(rows)
 
 
 def add_rms_norm(residual, update, weight, eps):
@@ -71,6 +71,9 @@ def _attend(cache, batch, layer, q, k, v):
     if layer.rotary is not None:
         q, k = (_rotate(each, layer.rotary.cos_sin[batch.positions, None]) for each in (q, k))
     pages, block_size = cache.layers[layer.layer_index], cache.spec.block_size
+    if pages.dtype == FP8:
+        mixing = _hadamard_matrix(layer.head_size).to(q)
+        q, k = q @ mixing, k @ mixing
     slots = batch.slot_mapping.long()
     scales = 1 if layer.kv_scales is None else layer.kv_scales.T[:, :, None]
     new = torch.stack((k, v), dim=2) / scales
@@ -90,6 +93,13 @@ def _attend(cache, batch, layer, q, k, v):
         output = _weighted_values(layer, queries.transpose(0, 1), keys, values, visible)
         outputs.append(output.transpose(0, 1).flatten(1))
     return torch.cat(outputs)
+
+
+def _hadamard_matrix(head_size):
+    pair, groups, inner = torch.tensor([[1, 1], [1, -1]]) / 2**0.5, head_size // 2, torch.eye(1)
+    while groups % 2 == 0:
+        groups, inner = groups // 2, torch.kron(pair, inner)
+    return torch.kron(pair, torch.kron(torch.eye(groups), inner))
 
 
 def _weighted_values(layer, queries, keys, values, visible):

@@ -12,6 +12,7 @@ from baton.engines.builtin.executor.batch import BatchBuilder
 from baton.engines.builtin.executor.cuda_graphs import graph_shapes
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.padding import padded_size, padded_sizes
+from baton.engines.builtin.kernels import widened_cache
 from baton.engines.builtin.layers.attention import Attention
 from baton.engines.builtin.layers.fp8 import FP8
 from baton.engines.builtin.layers.triton_backend import TritonBackend
@@ -22,7 +23,7 @@ from tests.support.paged import batch_of, scattered_tables, scheduled
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32] if ON_GPU else [torch.float32]
-HEADS, KV_HEADS, HEAD_SIZE = (12, 2, 128) if ON_GPU else (2, 1, 16)
+HEADS, KV_HEADS, HEAD_SIZE = (12, 2, 128) if ON_GPU else (2, 1, 32)
 LENGTH = 3000 if ON_GPU else 300
 
 
@@ -91,9 +92,51 @@ def test_so_it_is_with_a_window(name):
 
 
 @pytest.mark.slow
-def test_so_it_is_with_a_cache_in_fp8():
+def test_so_it_is_with_a_cache_in_fp8(monkeypatch):
+    """The whole and the longer chunks attend to a widened copy of the cache."""
+    monkeypatch.setattr(widened_cache, "MIN_QUERIES", 40)
+    monkeypatch.setattr(widened_cache, "COPY_BYTES", 2**23)
     scales = [[0.3] * KV_HEADS, [0.07] * KV_HEADS]
-    assert torch.equal(*whole_and_in_chunks(DTYPES[0], 0, exact=True, kv_scales=scales))
+    assert torch.equal(*whole_and_in_chunks(DTYPES[0], 1, exact=True, kv_scales=scales))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "context", "queries", "is_widened"),
+    [
+        (FP8, 1000, 1024, True),
+        (FP8, 1025, 1024, False),
+        (FP8, 0, 1023, False),
+        (torch.bfloat16, 0, 1024, False),
+    ],
+)
+def test_a_long_prefill_gets_a_widened_cache_if_it_fits(
+    monkeypatch, dtype, context, queries, is_widened
+):
+    monkeypatch.setattr(widened_cache, "COPY_BYTES", 2048 * 2 * 32 * 2)
+    cache, table = KVCache(KVCacheSpec(3, 1, 32, 32, dtype), 1, DEVICE), [0] * 999
+    spans = [scheduled([0], 9000, table, 32), scheduled([0] * queries, context, table, 32)]
+    copy = widened_cache.WidenedCache.if_faster(cache, batch_of(spans, 32, DEVICE), torch.bfloat16)
+    assert (copy is not None) == is_widened
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
+def test_decodes_that_fill_the_gpu_get_the_bits_of_prefills(dtype):
+    """Programs then share multiprocessors and take several splits each, which shows a race."""
+    torch.manual_seed(0)
+    count, length, layer = 300, 1100, Attention(0, 32, 8, 128, 128**-0.5)
+    tables, num_blocks = scattered_tables([length] * count, 32)
+    cache = KVCache(KVCacheSpec(1, 8, 128, 32, dtype), num_blocks, DEVICE)
+    cache.blocks.copy_(torch.randn_like(cache.blocks, dtype=torch.bfloat16))
+    qkv = torch.randn(count, 2, 48 * 128, device=DEVICE).bfloat16()
+
+    def last_outputs(size):
+        spans = [scheduled([0] * size, length - size, table, 32) for table in tables]
+        context = TritonBackend(exact=True).attention_context(cache, batch_of(spans, 32, DEVICE))
+        rows = qkv[:, -size:].flatten(0, 1).clone()
+        return layer(*rows.split([4096, 1024, 1024], dim=1), context)[size - 1 :: size]
+
+    assert torch.equal(last_outputs(2), last_outputs(1))
 
 
 @pytest.mark.slow
@@ -104,7 +147,7 @@ def test_a_tokens_experts_give_the_same_bits_in_every_tiling(dtype, fp8):
     sizes = (144, 32) if fp8 else ()
     case, backend = experts_case("crowded", dtype, *sizes, fp8=fp8), TritonBackend(exact=True)
     whole = case.run(backend, DEVICE)
-    for tokens in (slice(7, 8), slice(2, 50)):
+    for tokens in (slice(7, 8), slice(2, 12), slice(2, 30), slice(2, 50)):
         assert torch.equal(case.run(backend, DEVICE, tokens=tokens), whole[tokens])
 
 

@@ -57,13 +57,13 @@ def test_a_weights_error_is_within_half_a_place_of_each_outputs_own_size():
     assert error.any()
 
 
-def test_each_row_gets_the_least_power_of_two_that_holds_it():
+def test_each_rows_largest_number_keeps_its_value():
     rows = torch.randn(5, 300) * torch.tensor([1e-3, 1, 50, 3000, 0])[:, None]
     rows = rows.to(DEVICE, DTYPE)
     values, scales = quantize_rows(rows)
-    largest = (rows / scales).abs().amax(dim=1)[:4]
-    assert ((largest > 224) & (largest <= 448)).all() and (scales.frexp().mantissa == 0.5).all()
-    assert_same_numbers(values, (rows / scales).to(FP8))
+    restored, rows = values.float() * scales, rows.float()
+    torch.testing.assert_close(restored.abs().amax(1), rows.abs().amax(1), rtol=1e-6, atol=0)
+    assert ((restored - rows).abs() <= rows.abs() / 16 + scales * 2**-10).all()
 
 
 @pytest.mark.parametrize("blocks", [False, True], ids=["rows", "blocks"])
@@ -109,6 +109,29 @@ def test_attention_on_a_cache_in_fp8(backend, device, kv_scales):
     assert relative_error(actual, expected) < 2 * TOLERANCE
 
 
+@pytest.mark.parametrize("head_size", [16, 80])
+def test_so_it_is_with_heads_that_need_padding(head_size):
+    case = attention_case([(70, 1), (20, 9)], 2, 1, head_size, 16, DTYPE, fp8=True)
+    qkv = case.qkv.to(DEVICE, DTYPE, copy=True)
+    actual, _ = attend(TRITON, case, batch_of(case.spans, 16, DEVICE), qkv, None)
+    expected, _ = attend(reference_backend, case, batch_of(case.spans, 16, CPU), case.qkv, None)
+    assert relative_error(actual, expected) < 2 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("backend", "device"), [(TRITON, DEVICE), (CpuBackend(True), CPU)], ids=["triton", "cpu"]
+)
+def test_a_large_column_of_keys_and_queries_keeps_most_of_its_bits(backend, device):
+    """Rounded as it is, that column alone would move a score by up to 2."""
+    case = attention_case([(0, 40)], 1, 1, 128, 16, DTYPE, rotates=False)
+    case.qkv[:, [5, 128 + 5]] += 18
+    batch = batch_of(case.spans, 16, CPU)
+    expected, _ = attend(reference_backend, case, batch, case.qkv, None)
+    case.fp8, qkv = True, case.qkv.to(device, DTYPE, copy=True)
+    actual, _ = attend(backend, case, batch_of(case.spans, 16, device), qkv, None)
+    assert relative_error(actual, expected) < 0.15
+
+
 def test_attention_to_32000_keys_loses_nothing_but_their_rounding():
     backend = TRITON if ON_GPU else CpuBackend(True)
     case = attention_case([(31_999, 1), (31_990, 10)], 4, 1, 128, 32, DTYPE, fp8=True)
@@ -116,4 +139,5 @@ def test_attention_to_32000_keys_loses_nothing_but_their_rounding():
     qkv = case.qkv.to(DEVICE, DTYPE, copy=True)
     actual, _ = attend(backend, case, batch_of(case.spans, 32, DEVICE), qkv, None)
     expected, _ = attend(reference_backend, case, batch_of(case.spans, 32, CPU), case.qkv, None)
+    print(f"relative error: {relative_error(actual, expected):.1e}")
     assert relative_error(actual, expected) < TOLERANCE

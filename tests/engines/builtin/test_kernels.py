@@ -155,11 +155,12 @@ def test_each_head_of_a_block_is_one_piece_of_memory():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN
 def test_a_value_that_overflows_spoils_no_earlier_token():
-    case = attention_case([(130, 20)], 4, 2, 16, 128, torch.float16)
+    dtype = list(TOLERANCES)[1]
+    case = attention_case([(130, 20)], 4, 2, 16, 128, dtype)
     batch = batch_of(case.spans, 128, DEVICE)
-    assert_attention_matches(case, batch, torch.float16)
+    assert_attention_matches(case, batch, dtype)
     case.qkv[12, -1] = torch.inf
-    output, _ = attend(TritonBackend(True), case, batch, on_device(case.qkv, torch.float16), None)
+    output, _ = attend(TritonBackend(True), case, batch, on_device(case.qkv, dtype), None)
     assert output.isfinite().all(dim=1).tolist() == [True] * 12 + [False] * 8
 
 

@@ -11,19 +11,21 @@ from baton.engines.builtin.kernels.launch import launch_options, limits, wait_fo
 from baton.engines.builtin.kernels.online_softmax import (
     NO_MAX,
     attention_constants,
-    load_keys_and_values,
     load_queries,
+    load_tile,
     merge,
     needs_small_tiles,
     no_keys,
     normalized,
     soft_capped,
     softmax_step,
+    tile_offsets,
     with_sinks,
 )
 from baton.engines.builtin.layers.attention import Attention
 
-_PROGRAMS_PER_SM = 8  # more would cost a step with few decodes their launches
+# A graph with prefills may hold few decodes, and then pays for the launch of idle programs.
+_PROGRAMS_PER_SM, _PROGRAMS_PER_SM_BESIDE_PREFILLS = 32, 8
 _SPLITS_PER_LOAD = tl.constexpr(8)
 
 
@@ -31,12 +33,13 @@ def decode_attention(
     layer: Attention, q: torch.Tensor, cache: KVCache, batch: Batch, output: torch.Tensor
 ) -> None:
     """Fill the decodes' rows of `output`, and zero those of padding that would be decodes."""
-    _, num_decodes, num_splits, _ = batch.shape
+    _, num_decodes, num_splits, num_query_tiles = batch.shape
     constants = attention_constants(layer, q, cache)
     num_kv_heads, group_size = layer.num_kv_heads, layer.num_heads // layer.num_kv_heads
     accs = q.new_empty((num_splits, layer.num_heads, layer.head_size), dtype=torch.float32)
     maxima_and_sums = accs.new_empty((num_splits, layer.num_heads, 2))
-    max_programs = max(1, limits(q.device).num_sms * _PROGRAMS_PER_SM // num_kv_heads)
+    per_sm = _PROGRAMS_PER_SM_BESIDE_PREFILLS if num_query_tiles else _PROGRAMS_PER_SM
+    max_programs = max(1, limits(q.device).num_sms * per_sm // num_kv_heads)
     _attend_splits[(num_kv_heads, min(num_splits, max_programs))](
         q,
         cache.layers[layer.layer_index],
@@ -47,7 +50,8 @@ def decode_attention(
         accs,
         maxima_and_sums,
         num_decodes,
-        GROUP_TILE=max(16, next_power_of_2(group_size)),
+        GROUP_TILE=max(8, next_power_of_2(group_size)),
+        HAS_PTX=q.is_cuda,
         **constants,
         num_stages=2 if needs_small_tiles(layer, q) else 3,
     )
@@ -79,6 +83,7 @@ def _attend_splits(
     maxima_and_sums: tl.tensor,
     num_decodes: tl.tensor,
     GROUP_TILE: tl.constexpr,
+    HAS_PTX: tl.constexpr,
     Q_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
@@ -101,6 +106,15 @@ def _attend_splits(
     rows, columns = tl.arange(0, GROUP_TILE), tl.arange(0, HEAD_TILE)[None, :]
     heads, steps = kv_head * GROUP_SIZE + rows, tl.arange(0, KEY_TILE)
     mask = (rows < GROUP_SIZE)[:, None] & (columns < HEAD_SIZE)
+    # Tiles reach the tensor cores quickly only as 16-bit numbers. So FP8 is read in pairs, and the
+    # even and the odd columns take a product each.
+    PAIRED: tl.constexpr = kv_cache.dtype.element_ty == tl.float8e4nv
+    PACKING: tl.constexpr = 2 if PAIRED else 1
+    WIDTH: tl.constexpr = HEAD_SIZE // PACKING
+    TILE: tl.constexpr = HEAD_TILE // PACKING
+    head_cache = kv_cache + kv_head * HEAD_STRIDE
+    if PAIRED:
+        head_cache = head_cache.to(tl.pointer_type(tl.uint16))
     for index in range(tl.program_id(1), tl.load(cu_splits + num_decodes), tl.num_programs(1)):
         split = splits + index * 5
         token, block_table = tl.load(split), block_tables + tl.load(split + 1)
@@ -110,32 +124,66 @@ def _attend_splits(
             start = tl.maximum(start, first_key // KEY_TILE * KEY_TILE)
         query_ptrs = q + token * Q_STRIDE + heads[:, None] * HEAD_SIZE + columns
         queries = load_queries(query_ptrs, mask, kv_cache)
-        acc, row_max, row_sum = no_keys(GROUP_TILE, HEAD_TILE)
-        # The products are transposed, since the fastest instructions want 64 rows on the left.
-        acc = tl.trans(acc)
+        if PAIRED:
+            queries, odd_queries = tl.split(queries.reshape(GROUP_TILE, TILE, 2))
+        acc, row_max, row_sum = no_keys(GROUP_TILE, TILE)
+        odd_acc = acc
         blocks = tl.load(block_table + (start + steps) // BLOCK_SIZE, start + steps < end, 0)
         for tile_start in range(start, end, KEY_TILE):
             # With the next tile's blocks known a turn ahead, Triton loads two tiles at a time.
             tile_blocks, ahead = blocks, tile_start + KEY_TILE + steps
             blocks = tl.load(block_table + ahead // BLOCK_SIZE, ahead < end, 0)
-            keys, values = load_keys_and_values(
-                kv_cache + kv_head * HEAD_STRIDE, tile_blocks, tile_start, end, True, queries.dtype,
-                BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE,
-            )  # fmt: skip
-            products = tl.trans(tl.dot(keys, tl.trans(queries), input_precision="ieee"))
             visible = tile_start + steps < end
+            key_rows = head_cache + tile_offsets(
+                tile_blocks, tile_start,
+                BLOCK_STRIDE // PACKING, POSITION_STRIDE // PACKING, BLOCK_SIZE,
+            )  # fmt: skip
+            keys = load_tile(key_rows, visible, WIDTH, TILE)
+            values = load_tile(key_rows + VALUE_OFFSET // PACKING, visible, WIDTH, TILE)
+            if PAIRED:
+                keys, odd_keys = _unpaired(keys, queries.dtype, HAS_PTX)
+                values, odd_values = _unpaired(values, queries.dtype, HAS_PTX)
+            products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            if PAIRED:
+                products = tl.dot(odd_queries, tl.trans(odd_keys), products, input_precision="ieee")
             if WINDOW is not None:
                 visible &= tile_start + steps >= first_key
             products = tl.where(visible[None, :], soft_capped(products, CAP_SCALE), -float("inf"))
             weights, rescale, row_max, row_sum = softmax_step(
                 products, row_max, row_sum, SCALE, True
             )
-            weights = tl.trans(weights.to(values.dtype))
-            acc = tl.dot(tl.trans(values), weights, acc * rescale[None, :], input_precision="ieee")
+            weights, rescale = weights.to(values.dtype), rescale[:, None]
+            acc = tl.dot(weights, values, acc * rescale, input_precision="ieee")
+            if PAIRED:
+                odd_acc = tl.dot(weights, odd_values, odd_acc * rescale, input_precision="ieee")
         parts = number.to(tl.int64) * NUM_KV_HEADS * GROUP_SIZE + heads
-        tl.store(accs + parts[:, None] * HEAD_SIZE + columns, tl.trans(acc), mask)
+        total = tl.interleave(acc, odd_acc) if PAIRED else acc
+        tl.store(accs + parts[:, None] * HEAD_SIZE + columns, total, mask)
         tl.store(maxima_and_sums + parts * 2, row_max, rows < GROUP_SIZE)
         tl.store(maxima_and_sums + parts * 2 + 1, row_sum, rows < GROUP_SIZE)
+
+
+@triton.jit
+def _unpaired(
+    pairs: tl.tensor, DTYPE: tl.constexpr, HAS_PTX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The PTX widens four numbers in three instructions. Triton's interpreter cannot run it."""
+    if HAS_PTX:
+        even, odd = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 sorted;
+            .reg .b16 even, odd;
+            prmt.b32 sorted, $2, 0, 0x3120;
+            mov.b32 {even, odd}, sorted;
+            cvt.rn.f16x2.e4m3x2 $0, even;
+            cvt.rn.f16x2.e4m3x2 $1, odd;
+            }""",
+            "=r,=r,r", [pairs], (tl.float16, tl.float16), is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        even = pairs.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+        odd = (pairs >> 8).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+    return even.to(DTYPE), odd.to(DTYPE)
 
 
 @triton.jit

@@ -78,9 +78,10 @@ def _choose_tiling(
     else:
         fitting = (t for t in _MANY_ROWS if t.num_programs(num_rows, num_outputs) <= num_sms)
         tiling = next(fitting, _MANY_ROWS[-1 if num_rows > _MANY_ROWS[-2].rows else -2])
-    if itemsize == 1:
-        tiling = tiling._replace(inputs=BLOCK_SIZE if has_blocks else 2 * tiling.inputs)
     programs_per_sm = 1 if tiling.num_programs(num_rows, num_outputs) <= num_sms else 2
+    if itemsize == 1:
+        factor = 4 if tiling.rows == 16 and programs_per_sm == 1 else 2
+        tiling = tiling._replace(inputs=BLOCK_SIZE if has_blocks else factor * tiling.inputs)
     stage_bytes = (tiling.rows + tiling.outputs) * tiling.inputs * itemsize
     stages = (shared_memory - _SPARE_SHARED_MEMORY) // programs_per_sm // stage_bytes
     return tiling, min(max(stages, 2), _MAX_STAGES)
@@ -169,6 +170,5 @@ def scaled(
     NUM_BLOCKS: tl.constexpr,
 ) -> tl.tensor:
     """The `[row, output]` sums of FP8 products, with the scales that `multiply` has not applied."""
-    if NUM_BLOCKS == 1:
-        acc *= tl.load(weight_scales + weight_rows)[None, :]
-    return acc * row_scales
+    factors = tl.load(weight_scales + weight_rows)[None, :] if NUM_BLOCKS == 1 else 1.0
+    return acc * factors * row_scales  # in the order of `torch._scaled_mm`

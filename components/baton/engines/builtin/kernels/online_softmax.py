@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 
 from baton.arithmetic import next_power_of_2
-from baton.engines.builtin.executor.kv_cache import KVCache
+from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.kernels.launch import launch_options
 from baton.engines.builtin.layers.attention import Attention
+from baton.engines.builtin.layers.fp8 import FP8
 
 # The largest score of no keys. Being finite, it lets keys that are all masked change no bit.
 NO_MAX = tl.constexpr(-1e30)
@@ -35,7 +36,7 @@ def attention_constants(
         "NUM_KV_HEADS": layer.num_kv_heads,
         "GROUP_SIZE": layer.num_heads // layer.num_kv_heads,
         "HEAD_SIZE": layer.head_size,
-        "HEAD_TILE": max(16, next_power_of_2(layer.head_size)),
+        "HEAD_TILE": head_tile(cache.spec),
         "KEY_TILE": 32 if needs_small_tiles(layer, q) else 64,
         "SCALE": (cap or layer.scale) * _LOG2_E.value,
         "CAP_SCALE": None if cap is None else layer.scale / cap,
@@ -44,50 +45,68 @@ def attention_constants(
     }
 
 
+def head_tile(spec: KVCacheSpec) -> int:
+    """A product takes at least 16 columns, and with FP8 a decode's takes every other one."""
+    return max(32 if spec.dtype == FP8 else 16, next_power_of_2(spec.head_size))
+
+
 def needs_small_tiles(layer: Attention, q: torch.Tensor) -> bool:
     """Whether a head takes so many bytes that the usual tiles do not fit in shared memory."""
     return layer.head_size * q.itemsize > 256 or q.dtype == torch.float32
 
 
+def product_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What an FP8 cache is widened to in a model of that type, as `load_queries` explains."""
+    return torch.float16 if dtype == torch.bfloat16 else dtype
+
+
 @triton.jit
 def load_queries(pointers: tl.tensor, mask: tl.tensor, kv_cache: tl.tensor) -> tl.tensor:
-    """FP8 becomes float16 in one instruction and bfloat16 in three, so its queries follow it."""
+    """In the type that keys and values are multiplied in.
+
+    FP8 is widened, since the tensor cores add its products with too few bits for a long context.
+    It becomes float16 in one instruction and bfloat16 in three, so its queries follow it.
+    """
     queries = tl.load(pointers, mask, 0.0)
-    if kv_cache.dtype.element_ty == tl.float8e4nv and queries.dtype == tl.bfloat16:
+    if queries.dtype == tl.bfloat16 and kv_cache.dtype.element_ty != tl.bfloat16:
         queries = queries.to(tl.float16)
     return queries
 
 
 @triton.jit
-def load_keys_and_values(
-    head_cache: tl.tensor,
+def tile_offsets(
     blocks: tl.tensor,
     start: tl.tensor,
-    end: tl.tensor,
-    MASKED: tl.constexpr,
-    DTYPE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     POSITION_STRIDE: tl.constexpr,
-    VALUE_OFFSET: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    HEAD_TILE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The tile at `start`, given each position's block. If MASKED, it has zeros from `end` on.
-
-    FP8 is widened, since the tensor cores add its products with too few bits for a long context.
-    """
+) -> tl.tensor:
+    """Where each position of the tile at `start` lies in a head's cache, given its block."""
     KEY_TILE: tl.constexpr = blocks.shape[0]
-    steps, columns = tl.arange(0, KEY_TILE), tl.arange(0, HEAD_TILE)[None, :]
-    # In the usual case the offsets are the same in every tile, and leave the loop.
-    offsets = (steps if KEY_TILE % BLOCK_SIZE == 0 else start + steps) % BLOCK_SIZE
-    rows = blocks.to(tl.int64) * BLOCK_STRIDE + offsets * POSITION_STRIDE
-    key_ptrs = head_cache + rows[:, None] + columns
-    mask = columns < HEAD_SIZE
-    if MASKED:
-        mask = mask & (start + steps < end)[:, None]
-    keys, values = tl.load(key_ptrs, mask, 0.0), tl.load(key_ptrs + VALUE_OFFSET, mask, 0.0)
-    return keys.to(DTYPE), values.to(DTYPE)
+    steps = tl.arange(0, KEY_TILE)
+    # In the usual case the places are the same in every tile, and leave the loop.
+    places = (steps if KEY_TILE % BLOCK_SIZE == 0 else start + steps) % BLOCK_SIZE
+    return blocks.to(tl.int64) * BLOCK_STRIDE + places * POSITION_STRIDE
+
+
+@triton.jit
+def load_tile(
+    rows: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """The keys or values at those pointers. Unless `exists` is None, the others are zeros."""
+    columns = tl.arange(0, TILE)[None, :]
+    mask = columns < WIDTH
+    if exists is not None:
+        mask = mask & exists[:, None]
+    return tl.load(rows[:, None] + columns, mask, 0.0)
+
+
+@triton.jit
+def even_columns_first(tile: tl.tensor) -> tl.tensor:
+    """The order in which a decode adds the columns of FP8 keys, so a prefill must too."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLUMNS: tl.constexpr = tile.shape[1]
+    return tile.reshape(ROWS, COLUMNS // 2, 2).permute(0, 2, 1).reshape(ROWS, COLUMNS)
 
 
 @triton.jit

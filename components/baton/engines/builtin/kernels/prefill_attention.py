@@ -13,17 +13,20 @@ from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.kernels.launch import wait_for_inputs
 from baton.engines.builtin.kernels.online_softmax import (
     attention_constants,
-    load_keys_and_values,
+    even_columns_first,
     load_queries,
+    load_tile,
     merge,
     needs_small_tiles,
     no_keys,
     normalized,
     soft_capped,
     softmax_step,
+    tile_offsets,
     with_sinks,
 )
 from baton.engines.builtin.layers.attention import Attention
+from baton.engines.builtin.layers.fp8 import FP8
 
 
 class Tiling(NamedTuple):
@@ -35,6 +38,7 @@ class Tiling(NamedTuple):
 # Two programs then fit on a multiprocessor, and one multiplies while the other takes exponentials.
 # The total of the earlier segments is spilled, but only outside the inner loop.
 TILING = Tiling(rows=128, warps=8, max_registers=128)
+FP8_TILING = Tiling(rows=128, warps=4, max_registers=None)  # widening a tile takes registers
 SMALL_TILING = Tiling(rows=32, warps=4, max_registers=None)
 
 
@@ -45,9 +49,12 @@ def prefill_attention(
     batch: Batch,
     output: torch.Tensor,
     exact: bool,
+    is_widened: bool = False,
 ) -> None:
     """Fill the prefills' rows of `output`. Their keys are in the cache already."""
-    tiling = SMALL_TILING if needs_small_tiles(layer, q) else TILING
+    tiling = FP8_TILING if cache.spec.dtype == FP8 else TILING
+    if needs_small_tiles(layer, q):
+        tiling = SMALL_TILING
     rows_per_query_tile = QUERY_TILE_TOKENS * layer.num_heads // layer.num_kv_heads
     programs_per_head = ceil_div(rows_per_query_tile, tiling.rows)
     _prefill_attention[(programs_per_head * layer.num_kv_heads, batch.shape.num_query_tiles)](
@@ -59,6 +66,7 @@ def prefill_attention(
         layer.kv_scales,
         output,
         EXACT=exact,
+        FROM_FP8=is_widened or cache.spec.dtype == FP8,
         SEGMENT_STEP=SEGMENT_STEP,
         ROW_TILE=tiling.rows,
         **attention_constants(layer, q, cache),
@@ -78,6 +86,7 @@ def _prefill_attention(
     kv_scales: tl.tensor,
     output: tl.tensor,
     EXACT: tl.constexpr,
+    FROM_FP8: tl.constexpr,
     SEGMENT_STEP: tl.constexpr,
     ROW_TILE: tl.constexpr,
     Q_STRIDE: tl.constexpr,
@@ -113,6 +122,8 @@ def _prefill_attention(
     head_offsets = (kv_head * GROUP_SIZE + rows % GROUP_SIZE)[:, None] * HEAD_SIZE + columns
     mask = (rows < num_tokens * GROUP_SIZE)[:, None] & (columns < HEAD_SIZE)
     queries = load_queries(q + tokens * Q_STRIDE + head_offsets, mask, kv_cache)
+    if FROM_FP8:
+        queries = even_columns_first(queries)
     positions = first_position + rows // GROUP_SIZE
     unmasked_end = (first_position + first_row // GROUP_SIZE) // KEY_TILE * KEY_TILE
     end = first_position + tl.minimum(tl.cdiv(first_row + ROW_TILE, GROUP_SIZE), num_tokens)
@@ -184,13 +195,18 @@ def _attend_range(
         ):
             positions = tile_start + tl.arange(0, KEY_TILE)
             if masked:
-                blocks = tl.load(block_table + positions // BLOCK_SIZE, positions < end, 0)
+                exists = positions < end
+                blocks = tl.load(block_table + positions // BLOCK_SIZE, exists, 0)
             else:
+                exists = None
                 blocks = tl.load(block_table + positions // BLOCK_SIZE)
-            keys, values = load_keys_and_values(
-                head_cache, blocks, tile_start, end, masked, queries.dtype,
-                BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, HEAD_TILE,
-            )  # fmt: skip
+            rows = head_cache + tile_offsets(
+                blocks, tile_start, BLOCK_STRIDE, POSITION_STRIDE, BLOCK_SIZE
+            )
+            keys = load_tile(rows, exists, HEAD_SIZE, HEAD_TILE).to(queries.dtype)
+            values = load_tile(rows + VALUE_OFFSET, exists, HEAD_SIZE, HEAD_TILE).to(queries.dtype)
+            if head_cache.dtype.element_ty == tl.float8e4nv:
+                keys = even_columns_first(keys)
             products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
             products = soft_capped(products, CAP_SCALE)
             if masked:

@@ -31,7 +31,7 @@ def operands(rows: torch.Tensor, weight: Weight) -> Operands:
 
 
 def quantize_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A scale is a power of two, so it changes no bit wherever a product applies it."""
+    """A row's largest number becomes FP8's largest, so an outlier loses nothing."""
     num_rows, width = rows.shape
     values = rows.new_empty(rows.shape, dtype=FP8)
     scales = rows.new_empty((num_rows, 1), dtype=torch.float32)
@@ -62,8 +62,6 @@ def _quantize_rows(
     wait_for_inputs(EARLY_LAUNCH)
     index, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     row = tl.load(rows + index * STRIDE + columns, columns < WIDTH, 0.0).to(tl.float32)
-    least_scale = tl.maximum(tl.max(tl.abs(row)) * (1 / _FP8_MAX), 2.0**-60)
-    exponent = (least_scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000  # rounded up
-    inverse = (0x7F000000 - exponent).to(tl.float32, bitcast=True)
-    tl.store(values + index * WIDTH + columns, row * inverse, columns < WIDTH)
-    tl.store(scales + index, exponent.to(tl.float32, bitcast=True))
+    largest = tl.maximum(tl.max(tl.abs(row)), 2.0**-60)
+    tl.store(values + index * WIDTH + columns, row * tl.div_rn(_FP8_MAX, largest), columns < WIDTH)
+    tl.store(scales + index, largest * (1 / _FP8_MAX))

@@ -9,8 +9,10 @@ from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.kernels.launch import launch_options, wait_for_inputs
 from baton.engines.builtin.layers.attention import Attention
+from baton.engines.builtin.layers.fp8 import FP8, hadamard_size
 
 _TOKEN_TILE = 8
+_MAX_STAGES = tl.constexpr(10)  # of butterflies, for heads of up to 2,048
 
 
 def rotate_and_write_kv(
@@ -49,6 +51,7 @@ def rotate_and_write_kv(
         GROUP_TILE=next_power_of_2(group_size),
         HALF=layer.head_size // 2,
         HALF_TILE=next_power_of_2(layer.head_size // 2),
+        HADAMARD_SIZE=hadamard_size(layer.head_size) if cache.spec.dtype == FP8 else None,
         num_warps=8,
         **launch_options(q.device),
     )
@@ -82,6 +85,26 @@ def _load_rotated(
         sin = tl.load(cos_ptrs + HALF, columns < HALF, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
     return first, second
+
+
+@triton.jit
+def _hadamard(
+    first: tl.tensor, second: tl.tensor, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    first, second = (first + second) * SIZE**-0.5, (first - second) * SIZE**-0.5
+    for stage in tl.static_range(_MAX_STAGES):
+        if 2 << stage < SIZE:
+            first, second = _butterflies(first, 1 << stage), _butterflies(second, 1 << stage)
+    return first, second
+
+
+@triton.jit
+def _butterflies(tile: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """Each pair of columns that far apart becomes its sum and its difference."""
+    pairs = tile.reshape(tile.shape[0], tile.shape[1] // (2 * DISTANCE), 2, DISTANCE)
+    sums = tl.sum(pairs, 2, keep_dims=True)
+    factors = (tl.arange(0, 2) * -2.0)[None, None, :, None]
+    return tl.fma(pairs, factors, sums).reshape(tile.shape)
 
 
 @triton.jit
@@ -121,6 +144,7 @@ def _rotate_and_write_kv(
     GROUP_TILE: tl.constexpr,
     HALF: tl.constexpr,
     HALF_TILE: tl.constexpr,
+    HADAMARD_SIZE: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     """A program takes a few tokens of one KV head, with the query heads that share it."""
@@ -146,6 +170,9 @@ def _rotate_and_write_kv(
     k_first, k_second = _load_rotated(
         k_ptrs, mask, norm_weights, 1, eps, cos_sin, k_positions, HALF, HALF_TILE
     )
+    if HADAMARD_SIZE is not None:
+        q_first, q_second = _hadamard(q_first, q_second, HADAMARD_SIZE)
+        k_first, k_second = _hadamard(k_first, k_second, HADAMARD_SIZE)
     v_first, v_second = tl.load(v_ptrs, mask, 0.0), tl.load(v_ptrs + HALF, mask, 0.0)
     k_first, v_first = _move_overflow_to_keys(k_first, v_first)
     k_second, v_second = _move_overflow_to_keys(k_second, v_second)

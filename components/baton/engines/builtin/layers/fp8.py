@@ -1,4 +1,4 @@
-"""Weights in FP8 (e4m3), each with the scales that restore it."""
+"""Numbers in FP8 (e4m3): weights, each with the scales that restore it, and keys."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,6 +67,16 @@ def joined(weights: Sequence[Weight]) -> Weight:
         return torch.cat([expanded(weight) for weight in weights])
     bits, scales = torch.cat([p.bits for p in parts]), torch.cat([p.scales for p in parts])
     return Fp8Weight(bits, scales, parts[0].dtype)
+
+
+def hadamard_size(head_size: int) -> int:
+    """How many of a head's columns are mixed before its keys are rounded to FP8.
+
+    A few columns of a key are far larger than the rest, and so are their errors. A Hadamard
+    transform spreads them, and since the queries get it too, it changes no score. Its butterflies
+    join a head's two halves, and then columns that are 1, 2, 4 and so on apart.
+    """
+    return head_size & -head_size
 
 
 def has_fp8(device: torch.device) -> bool:

@@ -13,7 +13,7 @@ from baton.engines.builtin.kernels.matrix_vector import matrix_vector
 from baton.engines.builtin.kernels.quantize import quantize_rows
 from baton.engines.builtin.layers.fp8 import Fp8Weight, quantized
 
-_FEW_FP8_ROWS = 128  # up to here Baton's kernel is faster than PyTorch's
+_FEW_FP8_ROWS = 256  # up to here Baton's kernel is faster than PyTorch's
 # For each kind of product, whether cuBLAS adds in order at each padded number of rows.
 _in_order: defaultdict[object, dict[int, bool]] = defaultdict(dict)
 
@@ -89,7 +89,8 @@ def _is_in_order(
         return False
     known = _in_order[weight.shape, weight.dtype, weight.device, has_bias, _cublas_settings()]
     if size not in known:
-        sizes = [each for each in padded_sizes(size) if each > FEW_ROWS and each not in known]
+        few = _FEW_FP8_ROWS if weight.itemsize == 1 else FEW_ROWS
+        sizes = [each for each in padded_sizes(size) if each > few and each not in known]
         known |= trial(weight, has_bias, sizes)
         torch.cuda.empty_cache()  # or the trial's memory would count as a step's
     return known[size]

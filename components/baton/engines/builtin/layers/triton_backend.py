@@ -1,7 +1,7 @@
 """The `Backend` of Triton kernels. It reads no tensor on the host, so a step can be captured."""
 
+import functools
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -12,6 +12,7 @@ from baton.engines.builtin.kernels.decode_attention import decode_attention
 from baton.engines.builtin.kernels.launch import side_by_side
 from baton.engines.builtin.kernels.moe import fused_experts
 from baton.engines.builtin.kernels.prefill_attention import prefill_attention
+from baton.engines.builtin.kernels.widened_cache import WidenedCache
 from baton.engines.builtin.kernels.write_kv import rotate_and_write_kv
 from baton.engines.builtin.layers.activation import Activation
 from baton.engines.builtin.layers.attention import Attention, AttentionContext
@@ -43,7 +44,7 @@ class TritonBackend:
 
     def experts(self, weights: ExpertWeights, routing: Routing, activation: Activation) -> Experts:
         gate_up, down = _as_multiplied(weights.gate_up), _as_multiplied(weights.down)
-        return partial(
+        return functools.partial(
             fused_experts, weights._replace(gate_up=gate_up, down=down), routing, activation
         )
 
@@ -59,26 +60,36 @@ def _as_multiplied(weight: Weight) -> Weight:
     return expanded(weight)
 
 
-@dataclass(frozen=True)
 class _PagedAttention:
-    cache: KVCache
-    batch: Batch
-    exact: bool
+    def __init__(self, cache: KVCache, batch: Batch, exact: bool) -> None:
+        self._cache = cache
+        self._batch = batch
+        self._exact = exact
+        self._widened = functools.cache(functools.partial(WidenedCache.if_faster, cache, batch))
 
     def attend(
         self, layer: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
     ) -> torch.Tensor:
-        cache, batch = self.cache, self.batch
+        cache, batch, widened = self._cache, self._batch, self._widened(q.dtype)
         rotate_and_write_kv(layer, q, k, v, cache, batch)
         output = q.new_empty(q.shape)
-        if not batch.shape.num_query_tiles:
+
+        def decodes() -> None:
             decode_attention(layer, q, cache, batch, output)
+
+        def prefills() -> None:
+            if widened is None:
+                prefill_attention(layer, q, cache, batch, output, self._exact)
+            else:
+                copied = widened.fill(layer)
+                prefill_attention(
+                    copied, q, widened.cache, widened.batch, output, self._exact, is_widened=True
+                )
+
+        if not batch.shape.num_query_tiles:
+            decodes()
         elif not batch.shape.num_decodes:
-            prefill_attention(layer, q, cache, batch, output, self.exact)
+            prefills()
         else:  # decodes wait for memory and prefills for the tensor cores, so they overlap well
-            side_by_side(
-                q.device,
-                lambda: decode_attention(layer, q, cache, batch, output),
-                lambda: prefill_attention(layer, q, cache, batch, output, self.exact),
-            )
+            side_by_side(q.device, decodes, prefills)
         return output

@@ -136,6 +136,12 @@ class Value:
         )
         return sum(others, first)
 
+    def butterflies(self, distance: int) -> "Value":
+        """Each pair of lanes that far apart becomes its sum and its difference."""
+        lanes = range(self.lanes)
+        signs = ir.VectorType(FLOAT, self.lanes)([-1 if lane & distance else 1 for lane in lanes])
+        return self._pick([lane ^ distance for lane in lanes]) + self * Value(self.builder, signs)
+
     def _replace(self, condition: "Value", other: "Operand") -> "Value":
         mine, theirs = self.aligned(other)
         return Value(self.builder, self.builder.select(condition.ir, theirs, mine))

@@ -12,6 +12,7 @@ from baton.engines.builtin.kernels.cpu.launch import Kernel
 from baton.engines.builtin.kernels.cpu.program import Pointer, Program
 from baton.engines.builtin.kernels.cpu.values import Value
 from baton.engines.builtin.layers.attention import Attention
+from baton.engines.builtin.layers.fp8 import FP8, hadamard_size
 
 
 def rotate_and_write_kv(
@@ -83,6 +84,10 @@ def _rotate_and_write_kv(
         if cos_sin is not None:
             cos, sin = halves(cos_sin + position * head_size)
             first, second = first * cos - second * sin, second * cos + first * sin
+        if cache.dtype == FP8 and (size := hadamard_size(head_size)) > 1:
+            first, second = (first + second) * size**-0.5, (first - second) * size**-0.5
+            for stage in range(size.bit_length() - 2):
+                first, second = first.butterflies(1 << stage), second.butterflies(1 << stage)
         target.store(first)
         (target + half).store(second)
 
