@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from baton.contract import StartError
-from baton.engines.builtin.layers.fp8 import FP8
+from baton.engines.builtin.layers.fp8 import FP8, KEY_HEADROOM
 from baton.engines.builtin.layers.triton_backend import TritonBackend
 from baton.engines.builtin.models.registry import read_config
 from tests.engines.builtin.fp8_checkpoints.write import CHECKPOINTS, FOLDER, PROMPT
@@ -26,7 +26,7 @@ from tests.support.folders import copy_model
 from tests.support.interpreter import fp8_as_on_a_gpu, quick_interpreter  # noqa: F401
 from tests.support.paged import decoder_for, paged_logits, random_prompts, relative_error
 from tests.support.tiny_families import save_named_model
-from tests.support.tiny_models import VOCAB_SIZE, edit_config, edit_weights
+from tests.support.tiny_models import VOCAB_SIZE, edit_config, edit_weights, save_tiny_model
 
 PROMPTS = random_prompts([3, 40], VOCAB_SIZE)
 STATIC = FOLDER / "compressed-tensors-static"
@@ -51,7 +51,13 @@ def test_a_checkpoint_means_what_it_does_to_the_library_that_wrote_it(name):
     assert relative_error(logits[-1], torch.tensor(expected["logits"])) < 1e-5
     if expected["kv_scales"]:
         scales = torch.tensor(expected["kv_scales"]).expand(2, 2)
-        torch.testing.assert_close(kv_scales_of(FOLDER / name), scales)
+        headroom = torch.tensor([[KEY_HEADROOM], [1]])
+        torch.testing.assert_close(kv_scales_of(FOLDER / name), scales * headroom)
+
+
+def test_a_model_that_attends_twice_with_the_same_queries(tmp_path):
+    folder = save_tiny_model(tmp_path, "diffllama")
+    assert 0 < relative_error(logits_of(folder, kv_cache_dtype="fp8"), logits_of(folder)) < 0.2
 
 
 def test_an_older_modelopt_checkpoint_has_its_scheme_in_a_file_of_its_own(tmp_path):

@@ -120,7 +120,7 @@ def _scheduler(
     short_step_tokens = _SHORT_STEP_TOKENS
     if (routing := model.config.routing) is not None:
         # Each step reads nearly every expert, so each of those needs as many rows.
-        short_step_tokens *= routing.num_experts // routing.top_k
+        short_step_tokens = short_step_tokens * routing.num_experts // routing.top_k
     return Scheduler(
         pool,
         info.max_batch_size,
@@ -177,7 +177,7 @@ def _warm_up_and_measure(model: Model, spec: KVCacheSpec, options: BuiltinOption
         str(model.dtype).removeprefix("torch."),
     )
     if spec.dtype == FP8:  # a layout's type is the cache's, which then does not tell the model's
-        name, dtype = f"{name}-{dtype}", "fp8"
+        name, dtype = f"{name}-{dtype}-hadamard", "fp8"
     return EngineInfo(
         layout=Layout(
             engine="builtin",

@@ -74,6 +74,9 @@ def fused_experts(
         # Each expert that has an assignment may leave its last tile partly empty.
         max_tiles = min(num_assignments, num_assignments // tiling.rows + num_experts)
         stage_bytes = (tiling.rows + parts * tiling.outputs) * tiling.inputs * rows.itemsize
+        if 2 * stage_bytes > limits(rows.device).shared_memory:  # loads would not overlap products
+            tiling = tiling._replace(outputs=tiling.outputs // 2)
+            stage_bytes -= parts * tiling.outputs * tiling.inputs * rows.itemsize
         _grouped_matmul[(ceil_div(num_outputs, tiling.outputs), max_tiles)](
             rows, weight, *scales, bias, counts, assignments, result, num_tokens,
             num_experts, expert_tile, top_k, num_outputs, num_inputs, num_blocks,

@@ -7,6 +7,8 @@ import torch
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+# A checkpoint's scales fit keys without the Hadamard transform, which can raise the largest one.
+KEY_HEADROOM = 2
 BLOCK_SIZE = 128  # the inputs that share a scale, unless all of an output's do
 
 

@@ -6,7 +6,7 @@ import torch
 
 from baton.engines.builtin.layers.attention import Attention, QKNorm, SelfAttention
 from baton.engines.builtin.layers.backend import Backend
-from baton.engines.builtin.layers.fp8 import Weight, joined, quantized
+from baton.engines.builtin.layers.fp8 import KEY_HEADROOM, Weight, joined, quantized
 from baton.engines.builtin.layers.linear import Linear, Transform
 from baton.engines.builtin.layers.mlp import GatedMLP
 from baton.engines.builtin.layers.moe import ExpertWeights, MixtureOfExperts
@@ -155,6 +155,8 @@ class LayerLoader:
         name, scales = self.full_name("self_attn"), None
         if self.has_fp8_cache:
             scales = read_kv_scales(self.checkpoint, name, self.config.num_kv_heads)
+        if scales is not None:
+            scales[0] *= KEY_HEADROOM
         drop_kv_scales(self.checkpoint, name)
         return scales
 

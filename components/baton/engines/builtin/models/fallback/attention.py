@@ -66,8 +66,11 @@ class Survey:
 
 
 class Step:
-    def __init__(self, layers: list[Attention], context: AttentionContext) -> None:
+    def __init__(
+        self, layers: list[Attention], context: AttentionContext, has_fp8_cache: bool
+    ) -> None:
         self._layers = iter(layers)
+        self._has_fp8_cache = has_fp8_cache
         self._context = context
 
     def attend(
@@ -76,6 +79,8 @@ class Step:
         """From `[1, head, token, dim]` to `[1, token, head, dim]`."""
         layer = next(self._layers)
         q, k, v = (each[0].transpose(0, 1).flatten(1).contiguous() for each in (q, k, v))
+        if self._has_fp8_cache:  # the queries are then changed, and a model may use them again
+            q = q.clone()
         return layer(q, k, v, self._context).view(1, -1, layer.num_heads, layer.head_size)
 
 

@@ -8,6 +8,7 @@ import torch
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.layers.attention import Attention
+from baton.engines.builtin.layers.fp8 import FP8
 from baton.engines.builtin.models.fallback.attention import Step, attending
 from baton.engines.builtin.models.fallback.modules import HeadTap
 from baton.engines.builtin.models.model import ImageEmbeddings, Model
@@ -32,7 +33,8 @@ class TransformersModel(Model):
         inputs = {"input_ids": token_ids, "position_ids": positions}
         if self.takes_cache_position:
             inputs["cache_position"] = positions[0]
-        with attending(Step(self.attention_layers, self.backend.attention_context(cache, batch))):
+        context = self.backend.attention_context(cache, batch)
+        with attending(Step(self.attention_layers, context, cache.spec.dtype == FP8)):
             self.module(**inputs, use_cache=False)
         return (self.tap.hidden_states.to(self.dtype).contiguous(),)
 
