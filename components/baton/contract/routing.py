@@ -5,9 +5,12 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Literal, Self
 
-from baton.contract.messages import Abort, Command, End, Failure, Frame, Release
+from msgspec.structs import replace
+
+from baton.contract.messages import Abort, Command, End, Failure, Frame, Release, Tokens
 
 MAX_UNREAD_FRAMES = 2**16
+MIN_BACKLOG = 4  # unread frames, from which on a reader counts as behind
 
 Watcher = Callable[[Frame], None]
 
@@ -37,6 +40,19 @@ class Stream:
             self._arrived.clear()
             await self._arrived.wait()
         return self._frames.popleft()
+
+    def with_backlog(self, frame: Tokens) -> Tokens:
+        """If the reader is behind, add the waiting tokens to the frame that it has just read."""
+        if len(self._frames) < MIN_BACKLOG or frame.logprobs is not None:
+            return frame
+        token_ids, last = list(frame.token_ids), frame
+        while self._frames and isinstance(waiting := self._frames[0], Tokens):
+            if waiting.choice != frame.choice:
+                break
+            self._frames.popleft()
+            token_ids += waiting.token_ids
+            last = waiting
+        return replace(frame, token_ids=tuple(token_ids), finish=last.finish)
 
     def abort(self) -> None:
         """Give the request up. It still ends in one `End`. Safe at any time, and twice."""

@@ -42,6 +42,30 @@ async def test_frames_become_chunks_with_usage_on_the_first_and_the_last():
     assert (last["finish_reason"], last["completion_usage"]["total_tokens"]) == ("stop", 7)
 
 
+@pytest.mark.parametrize(
+    ("stop", "logprobs", "choices", "sizes"),
+    [
+        (None, None, [0] * 8, [1, 7]),
+        (None, None, [0, 0, 0, 1, 1, 1, 1, 1], [1, 2, 5]),
+        (None, None, [0] * 4, [1] * 4),
+        (["end"], None, [0] * 8, [1] * 8),
+        (None, (Logprobs(-1.0),), [0] * 8, [1] * 8),
+    ],
+)
+async def test_a_worker_that_lags_joins_a_choices_waiting_tokens(stop, logprobs, choices, sizes):
+    bench, count = Bench("aggregated"), len(choices)
+    request, chunks = await bench.begin(BODY | {"stop_conditions": {"stop": stop}})
+    name, finishes = request.request_id, [None] * (count - 1) + ["stop"]
+    frames = [Tokens(name, n, (n,), choices[n], logprobs, finishes[n]) for n in range(count)]
+    bench.client.emit(*frames, End(name, count, "stop"))
+    outputs = await chunks
+    assert [len(each["token_ids"]) for each in outputs] == sizes
+    sent = [(each["index"], token) for each in outputs for token in each["token_ids"]]
+    assert sent == list(zip(choices, range(count), strict=True))
+    assert (outputs[-1]["finish_reason"], outputs[-1]["stop_reason"]) == ("stop", count - 1)
+    assert outputs[-1]["completion_usage"]["completion_tokens"] == count
+
+
 @pytest.mark.parametrize("role", CHANGEABLE_ROLES)
 @pytest.mark.parametrize(
     ("kind", "error"),

@@ -125,6 +125,9 @@ class Handler(ABC):
         if request.ticket is None:
             request = await self._requests.fetch_embeddings(request, context)
         builder, echo, num_tokens = None, has_annotation(body, ECHO), 0
+        # An output costs far more than a token, so a worker that lags sends fewer of them. But the
+        # frontend would count the tokens that follow a stop string in the same output.
+        may_join = not (body.get("stop_conditions") or {}).get("stop")
         with self._requests.submit(request, context) as stream:
             async for frame in stream:
                 if isinstance(frame, Tokens):
@@ -134,6 +137,8 @@ class Handler(ABC):
                         )
                         data = await self._prompts.describe(request, frame.prompt_logprobs, echo)
                         builder = OutputBuilder(request, original, frame.added_tokens, data)
+                    elif may_join:
+                        frame = stream.with_backlog(frame)
                     num_tokens += len(frame.token_ids)
                     yield builder.build(frame.choice, frame)
                 elif frame.reason in ("cancelled", "error") and not context.is_stopped():
