@@ -47,7 +47,10 @@ def soft_cap(rows, cap):
 
 def experts(weights, routing, activation):
     def expert(index, row):
-        gate_up, down, *biases = (None if each is None else each[index] for each in weights)
+        index -= weights.first_expert
+        if not 0 <= index < weights.down.shape[0]:
+            return torch.zeros_like(row)
+        gate_up, down, *biases = (None if each is None else each[index] for each in weights[:4])
         inner = activate_and_mul(linear(gate_up, biases[0])(row), activation)
         return linear(down, biases[1])(inner)
 

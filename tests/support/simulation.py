@@ -207,7 +207,7 @@ class Transport:
             self._post(ended)
         self._puller.poll()
 
-    def read_blocks(self, peer, sources, targets):
+    def read_blocks(self, peer, sources, targets, part):
         def land():
             for source, target in zip(sources, targets, strict=True):
                 self.memory[target][:] = self._source(peer).memory[source]

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.contract import InProcessClient, StartError
-from baton.engines.builtin import factory
+from baton.engines.builtin import start
 from baton.transfer.nixl_agent import NixlError
 from tests.support.engines import (
     BuiltinKit,
@@ -53,7 +53,7 @@ async def test_only_an_engine_that_need_not_split_starts_without_nixl(tiny_model
     def broken(*_):
         raise NixlError("no such device")
 
-    monkeypatch.setattr(factory, "TransferAgent", broken)
+    monkeypatch.setattr(start, "TransferAgent", broken)
     kit = BuiltinKit(tiny_model)
     async with running(kit.spec(handoff="if-possible")) as engine:
         assert (await answer(engine, request([5]))).reason == "length"

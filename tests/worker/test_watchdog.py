@@ -67,7 +67,7 @@ async def test_a_stalled_transfer_thread_ends_an_idle_engine(tiny_model):
     async with running(BuiltinKit(tiny_model).spec("decode")) as client:
         watching = asyncio.create_task(watch_engine(client, Watchdog(0, 1)))
         wake = threading.Event()
-        client._engine._transport._tasks.put(wake.wait)
+        client._engine._transport.agent._tasks.put(wake.wait)
         try:
             await asyncio.wait_for(watching, 20)
         finally:

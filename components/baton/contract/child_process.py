@@ -58,7 +58,7 @@ class ChildProcessClient(EngineClient):
             self._end(f"the engine broke the protocol: {error}")
             process.kill()
         status = await _wait_or_kill(process)
-        self._end(f"the engine process {_describe_end(status)}")
+        self._end(f"the engine process {describe_end(status)}")
 
     def _send(self, command: Command) -> None:
         if self._writer is not None and not self._writer.is_closing():
@@ -88,7 +88,7 @@ async def _wait(process: subprocess.Popen[bytes], seconds: float) -> int | None:
     return process.returncode
 
 
-def _describe_end(status: int | None) -> str:
+def describe_end(status: int | None) -> str:
     if status is None:
         return "does not end"
     if status >= 0:

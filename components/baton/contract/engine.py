@@ -20,7 +20,7 @@ from baton.contract.messages import (
 
 logger = logging.getLogger(__name__)
 
-Emit = Callable[[OutputBatch], None]
+Emit = Callable[[OutputBatch | EngineFailed], None]
 
 _HEARTBEAT_SECONDS = 0.25
 
@@ -33,7 +33,8 @@ class Engine(Protocol):
     """What a factory `(options: dict, emit: Emit) -> Engine` returns, loaded and warm.
 
     `emit` may be called from any thread once `run` or `send` has been; batches arrive in the order
-    of the calls. Requests have passed `limits.refusal`, and no two open ones share an id.
+    of the calls. Requests have passed `limits.refusal`, and no two open ones share an id. An engine
+    that knows itself lost, and whose `run` may never return, emits `EngineFailed` at any time.
 
     An engine with threads beside `run`'s may also have `thread_progress() -> dict[str, int]`, which
     says of each by name what `progress` says of the steps, and leaves out those that are idle.

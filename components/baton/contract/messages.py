@@ -71,6 +71,13 @@ class Peer(Record, frozen=True):
     ipc_handle: bytes = b""  # of a GPU pool, for peers on the same host
 
 
+class RankPool(Record, frozen=True):
+    """One more rank's share of a lease's blocks, and where that rank has the lease's word."""
+
+    peer: Peer
+    word_address: int
+
+
 class Lease(Record, frozen=True):
     """`blocks` hold the prompt for as long as `word` can be read at `word_address`."""
 
@@ -79,6 +86,7 @@ class Lease(Record, frozen=True):
     word_address: int
     seconds: float
     blocks: tuple[int, ...]
+    other_ranks: tuple[RankPool, ...] = ()  # from rank 1 on; `peer` is rank 0
 
 
 class EncodedImage(Record, frozen=True):
@@ -336,13 +344,16 @@ class Numerics(Record, frozen=True):
     exact: bool  # whether a token's bits depend on its sequence alone
     device: str  # a GPU's name, or a CPU's architecture and instruction set
     dtype: str
-    # The rest are versions. Those that the device or the model does not use are empty.
+    # These are versions. Those that the device or the model does not use are empty.
     baton: str
     torch: str
     triton: str = ""
     cuda: str = ""
     numpy: str = ""
     transformers: str = ""
+    # Each way to divide a model adds in another order.
+    tensor_parallel_size: int = 1
+    expert_parallel_size: int = 1
 
 
 class EngineInfo(Tagged, frozen=True):

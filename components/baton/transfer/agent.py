@@ -39,7 +39,10 @@ class TransferAgent:
         post: Callable[[TransferEvent | TransferCrashed], None],
         lease_seconds: float,
         timeout_seconds: float,
+        words_descriptor: int | None = None,
+        max_parts: int = 1,
     ) -> None:
+        """An engine's ranks share one file of words. A block may come in `max_parts` pulls."""
         self._pool = pool  # NIXL holds only its address
         self._post = post
         memory = PoolMemory(
@@ -50,8 +53,11 @@ class TransferAgent:
             device_index=pool.device.index or 0,
         )
         # Each lease and each pull has a block of its own, so neither outnumbers the blocks.
-        granted_words, pulled_words = LeaseWords(len(pool)), LeaseWords(len(pool))
+        granted_words = LeaseWords(len(pool), words_descriptor)
+        pulled_words = LeaseWords(len(pool) * max_parts)
+        self._shared_words = None if words_descriptor is None else granted_words
         self._nixl = NixlAgent(memory, [granted_words, pulled_words])
+        self.peer, self.words_address = self._nixl.peer, granted_words.address
         self._leases = LeaseTable(self._nixl.peer, granted_words, lease_seconds)
         self._leases_lock = threading.Lock()
         self._puller = Puller(self._nixl, pulled_words, timeout_seconds, post, time.monotonic)
@@ -68,8 +74,12 @@ class TransferAgent:
         """Lease out blocks whose writes are complete. They come back in a `LeaseEnded`."""
         with self._leases_lock:
             lease = self._leases.grant(blocks, time.monotonic())
-        self._tasks.put(lambda: None)  # wakes the thread, for the pull that follows
+        self.expect_reads()
         return lease
+
+    def expect_reads(self) -> None:
+        """Wake the thread, for the pull that follows a grant."""
+        self._tasks.put(lambda: None)
 
     def keep(self, lease: Lease) -> None:
         """Renew a peer's lease until `release`."""
@@ -105,7 +115,8 @@ class TransferAgent:
     def _poll_seconds(self) -> float:
         if self._puller.busy or time.monotonic() < self._busy_until:
             return _BUSY_POLL_SECONDS
-        return _LEASED_POLL_SECONDS if self._leases or self._renewals else _IDLE_POLL_SECONDS
+        is_leased = self._leases or (self._shared_words is not None and self._shared_words.any())
+        return _LEASED_POLL_SECONDS if is_leased or self._renewals else _IDLE_POLL_SECONDS
 
     def _poll(self) -> None:
         for notification in self._nixl.take_notifications():

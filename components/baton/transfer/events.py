@@ -5,6 +5,16 @@ from dataclasses import dataclass
 from baton.contract import Lease
 
 
+@dataclass(frozen=True)
+class BlockPart:
+    """The bytes that are copied of each block, where the two sides' blocks hold other heads."""
+
+    remote_block_bytes: int
+    remote_offset: int
+    local_offset: int
+    num_bytes: int
+
+
 @dataclass(frozen=True, eq=False)
 class Pull:
     """Copy some of a lease's blocks into this engine's pool."""
@@ -13,6 +23,8 @@ class Pull:
     remote_blocks: tuple[int, ...]
     local_blocks: tuple[int, ...]
     peer_role: str = "prefill"  # of the worker that granted the lease, for messages
+    part: BlockPart | None = None  # None is whole blocks
+    number: int = 0  # by which a joint pull knows its part, even from another process
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ import torch
 
 from baton.contract import Peer
 from baton.transfer import cuda_ipc
+from baton.transfer.events import BlockPart
 from baton.transfer.lease_words import WORD_BYTES, LeaseWords
 
 logger = logging.getLogger(__name__)
@@ -96,17 +97,34 @@ class NixlAgent:
         self._notifications: list[bytes] = []
         self._next_sweep = self._next_ping = 0.0
 
-    def read_blocks(self, peer: Peer, sources: Sequence[int], targets: Sequence[int]) -> Read:
+    def read_blocks(
+        self,
+        peer: Peer,
+        sources: Sequence[int],
+        targets: Sequence[int],
+        part: BlockPart | None = None,
+    ) -> Read:
         pool = self.pool
-        runs = np.array(merged_runs(sources, targets), np.uint64) * np.uint64(pool.block_bytes)
+        part = part or BlockPart(pool.block_bytes, 0, 0, pool.block_bytes)
+        if part.num_bytes == part.remote_block_bytes == pool.block_bytes:
+            runs = np.array(merged_runs(sources, targets), np.uint64)
+        else:
+            runs = np.array([sources, targets, [1] * len(sources)], np.uint64).T
+        lengths = runs[:, 2] * np.uint64(part.num_bytes)
 
         def descriptors(offsets: Any, address: int, device_index: int, memory: str) -> Any:
             devices = np.full(len(runs), device_index, np.uint64)
-            pieces = np.stack((offsets + np.uint64(address), runs[:, 2], devices), axis=1)
+            pieces = np.stack((offsets + np.uint64(address), lengths, devices), axis=1)
             return self._agent.get_xfer_descs(pieces, memory)
 
-        local = descriptors(runs[:, 1], pool.address, pool.device_index, pool.memory)
-        remote = descriptors(runs[:, 0], peer.pool_address, peer.device_index, peer.memory)
+        local = descriptors(
+            runs[:, 1] * np.uint64(pool.block_bytes),
+            *(pool.address + part.local_offset, pool.device_index, pool.memory),
+        )
+        remote = descriptors(
+            runs[:, 0] * np.uint64(part.remote_block_bytes),
+            *(peer.pool_address + part.remote_offset, peer.device_index, peer.memory),
+        )
         return self._read(peer, local, remote)
 
     def read_word(self, peer: Peer, source: int, target: int) -> Read:

@@ -120,7 +120,7 @@ class Puller:
             return True
         if state.read is None:
             state.read = nixl_agent.read_blocks(
-                pull.lease.peer, pull.remote_blocks, pull.local_blocks
+                pull.lease.peer, pull.remote_blocks, pull.local_blocks, pull.part
             )
         if not nixl_agent.is_done(state.read):
             return False
@@ -151,6 +151,8 @@ class Puller:
     def _report(self, state: _OpenPull, failure: str | None) -> None:
         if not state.reported:
             state.reported = True
-            num_bytes = len(state.pull.local_blocks) * self._nixl.pool.block_bytes
+            part = state.pull.part
+            block_bytes = self._nixl.pool.block_bytes if part is None else part.num_bytes
+            num_bytes = len(state.pull.local_blocks) * block_bytes
             seconds = self._clock() - state.started
             self._post(PullEnded(state.pull, failure, num_bytes, seconds))

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from baton.contract import Tokens
 from baton.contract.limits import MAX_CHOICES
-from baton.engines.builtin import factory
+from baton.engines.builtin import start
 from baton.engines.builtin.executor import prompt_logprobs
 from baton.engines.builtin.sampling.logprobs import token_ranks, top_tokens
 from tests.support.engines import (
@@ -60,13 +60,13 @@ def check(tiny_model):
 
 def wrap_lm_head(monkeypatch, wrapper):
     """Engines that start later call `wrapper(lm_head, rows)` instead."""
-    load_model = factory.load_model
+    load_model = start.load_model
 
-    def load(options):
-        model = load_model(options)
+    def load(options, ranks):
+        model = load_model(options, ranks=ranks)
         return dataclasses.replace(model, lm_head=lambda rows: wrapper(model.lm_head, rows))
 
-    monkeypatch.setattr(factory, "load_model", load)
+    monkeypatch.setattr(start, "load_model", load)
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_a_tied_matrix_under_either_name_or_both(folder, names):
     matrix = tensors.pop(EMBEDDING)
     torch.save(tensors | dict.fromkeys(names, matrix), folder / BIN)
     model, hidden = decoder_for(folder), torch.eye(matrix.shape[1])
-    assert torch.equal(model.embed_tokens, matrix)
+    assert torch.equal(model.embed_tokens.weight, matrix)
     assert torch.equal(model.lm_head(hidden), matrix.T)
 
 

@@ -78,8 +78,11 @@ class BuiltinEngine:
         overlap: bool,
         images: "ImageInputs | None" = None,
         guides: GuideProcesses | None = None,
+        resources: contextlib.ExitStack | None = None,
     ) -> None:
+        """`resources` are closed last, when `run` ends."""
         self.info = info
+        self._resources = resources or contextlib.ExitStack()
         self._scheduler = scheduler
         self._executor = executor
         self._processor_builder = processor_builder
@@ -117,6 +120,10 @@ class BuiltinEngine:
                 self._inbox.put(command)
 
     def run(self) -> None:
+        with self._resources:
+            self._serve()
+
+    def _serve(self) -> None:
         try:
             self._report()
             while not self._stopping:

@@ -3,6 +3,7 @@
 import importlib.metadata
 import logging
 import platform
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,9 @@ logger = logging.getLogger(__name__)
 _CHECKED_DEVICES = ("cuda",)
 
 
-def check_numerics(model: Model, spec: KVCacheSpec, *, require_exact: bool) -> Numerics:
+def check_numerics(
+    model: Model, spec: KVCacheSpec, *, require_exact: bool, expert_groups: int = 1
+) -> Numerics:
     """Raise `StartError` if exact numerics are required and the device's kernels break them."""
     exact, device = model.backend.exact, _device_kind(model.device)
     if exact and (problem := _problem(model, spec, device)):
@@ -34,7 +37,14 @@ def check_numerics(model: Model, spec: KVCacheSpec, *, require_exact: bool) -> N
         )
         exact = False
     dtype = str(model.dtype).removeprefix("torch.")
-    return Numerics(exact, device, dtype, **_versions(model))
+    return Numerics(
+        exact,
+        device,
+        dtype,
+        **_versions(model),
+        tensor_parallel_size=model.ranks.size,
+        expert_parallel_size=expert_groups,
+    )
 
 
 def _problem(model: Model, spec: KVCacheSpec, device: str) -> str | None:
@@ -53,7 +63,7 @@ def _device_kind(device: torch.device) -> str:
     return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def _versions(model: Model) -> dict[str, str]:
+def _versions(model: Model) -> dict[str, Any]:
     versions = {"baton": _baton_version(), "torch": str(torch.__version__)}
     is_scaled = any(rope and rope.rope_type != "default" for rope in model.config.ropes)
     if is_scaled or not model.config.is_native:

@@ -12,6 +12,10 @@ class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     revision: str | None = None
     tokenizer: str | None = None  # only structured output needs it; None is the model's own
     device: str = "auto"  # auto, cpu, cuda or cuda:N
+    tensor_parallel_size: int = 1  # on GPUs, the ranks take `device` and those that follow it
+    expert_parallel_size: int = 1
+    ranks_share_device: bool = False  # it gains nothing, but lets one GPU try several ranks
+    engine_freeze_seconds: float = 5.0  # for the ranks from 1 on; 0 is no limit
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Literal["fp8"] | None = None  # None takes the weights as they are stored
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"

@@ -29,7 +29,7 @@ def mismatch_warning(own: WorkerProfile, other: WorkerProfile, worker_id: int) -
     else:
         effect = (
             "Both serve, but a request's tokens and logprobs may depend on which of them computes "
-            "it. Exact numerics need the same kind of device and the same software"
+            "it. Exact numerics need the same kind of device, software and parallel sizes"
         )
     return f"This worker differs from the {other.role} worker {worker_id}: {found}. {effect}."
 

@@ -29,6 +29,19 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def rank_devices(options: BuiltinOptions) -> list[str]:
+    """The name of each rank's device."""
+    first, size = choose_device(options.device), options.tensor_parallel_size
+    if first.type == "cpu" or options.ranks_share_device:
+        return [str(first)] * size
+    if first.index + size > (count := torch.cuda.device_count()):
+        raise StartError(
+            f"--tensor-parallel-size is {size}, which takes the GPUs {first.index} to "
+            f"{first.index + size - 1}, but PyTorch sees {count}; check CUDA_VISIBLE_DEVICES"
+        )
+    return [f"cuda:{first.index + rank}" for rank in range(size)]
+
+
 def choose_dtype(name: str, checkpoint_dtype: str | None, device: torch.device) -> torch.dtype:
     if name != "auto":
         return _DTYPES[name]
@@ -60,6 +73,8 @@ def pool_size(
     `max_useful` is as many blocks as a full batch could fill.
     """
     free_bytes = _free_bytes(options, device)
+    if device.type == "cpu" or options.ranks_share_device:
+        block_bytes *= options.tensor_parallel_size
     if options.num_blocks is not None:
         blocks = options.num_blocks
     elif device.type == "cuda":

@@ -1,7 +1,7 @@
 """Runs a step on the device. Nothing here waits for the device until the output is asked for."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +19,11 @@ from baton.engines.builtin.executor.batch import Batch, BatchBuilder
 from baton.engines.builtin.executor.cuda_graphs import StepGraphs
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.executor.padding import padded_size
-from baton.engines.builtin.executor.prompt_logprobs import PendingScores, score_prompts
+from baton.engines.builtin.executor.prompt_logprobs import (
+    PendingScores,
+    score_prompts,
+    scored_states,
+)
 from baton.engines.builtin.executor.staging import Download, upload
 from baton.engines.builtin.models.model import ImageEmbeddings, Model
 from baton.engines.builtin.sampling.logits_processing import SampleRow, process_logits
@@ -54,6 +58,8 @@ class _PendingOutput:
 
 class ModelRunner:
     def __init__(self, model: Model, cache: KVCache, graphs: StepGraphs | None = None) -> None:
+        # Rank 0 calls it with each step and its number of image rows, for the others to `follow`.
+        self.announce: Callable[[SchedulerOutput, int], None] | None = None
         self._model = model
         self._cache = cache
         self._graphs = graphs
@@ -65,27 +71,38 @@ class ModelRunner:
     @torch.inference_mode()
     def execute(self, step: SchedulerOutput, sequences: Mapping[int, Sequence]) -> _PendingOutput:
         images = self._image_embeddings(step, sequences)
-        rows, token_indices, num_tokens = [], [], 0
+        if self.announce is not None:
+            self.announce(step, 0 if images is None else len(images.token_indices))
+        rows = []
         for scheduled in step.sequences:
-            num_tokens += len(scheduled.token_ids)
             pending_row = self._last_rows[scheduled.seq_id] if scheduled.input_pending else None
             for from_end in reversed(range(scheduled.num_logits)):
                 position = scheduled.end - from_end
                 draft_ids = tuple(scheduled.draft_ids[: scheduled.num_drafts - from_end])
                 for seq_id in (scheduled.seq_id, *scheduled.child_ids):
                     rows.append(SampleRow(sequences[seq_id], position, pending_row, draft_ids))
-                    token_indices.append(num_tokens - 1 - from_end)
+        hidden_states, all_states = self._hidden_states(step, images)
         scores = None
-        if any(scheduled.scored_ids for scheduled in step.sequences):
-            all_states = self.forward(step, images)
+        if all_states is not None:
             scores = score_prompts(self._model.lm_head, all_states, step, sequences)
-            hidden_states = all_states[upload(token_indices, np.int64, self._device)]
-        else:
-            hidden_states = self.forward(step, images, token_indices or [0])  # kernels need a row
         if not rows:
             nothing = self._last_sampled[:0]
             return _PendingOutput(Download(self._device, nothing, nothing), [], {}, {}, scores)
         return self._sample(self._model.lm_head(hidden_states), rows, scores)
+
+    @torch.inference_mode()
+    def follow(self, step: SchedulerOutput, num_image_rows: int) -> None:
+        """Take part in each collective of rank 0's `execute`."""
+        model, images = self._model, None
+        if num_image_rows:
+            indices = torch.empty(num_image_rows, dtype=torch.int64, device=self._device)
+            images = ImageEmbeddings(indices, model.new_states(num_image_rows)[0])
+        hidden_states, all_states = self._hidden_states(step, images)
+        if all_states is not None:
+            for states in scored_states(all_states, step):
+                model.lm_head(states)
+        if any(scheduled.num_logits for scheduled in step.sequences):
+            model.lm_head(hidden_states)
 
     def forward(
         self,
@@ -113,13 +130,32 @@ class ModelRunner:
         indices = upload(wanted, np.int64, self._device)
         return self._model.finish(*(each.index_select(0, indices) for each in states))
 
+    def _hidden_states(
+        self, step: SchedulerOutput, images: ImageEmbeddings | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """A row for each token to sample, and every token's if the step scores a prompt."""
+        for tensor in images or ():  # only rank 0 has the vision tower
+            self._model.ranks.broadcast(tensor)
+        token_indices, end = [], 0
+        for scheduled in step.sequences:
+            end += len(scheduled.token_ids)
+            for index in range(end - scheduled.num_logits, end):
+                token_indices += [index] * (1 + len(scheduled.child_ids))
+        if not any(scheduled.scored_ids for scheduled in step.sequences):
+            return self.forward(step, images, token_indices or [0]), None  # kernels need a row
+        all_states = self.forward(step, images)
+        return all_states[upload(token_indices, np.int64, self._device)], all_states
+
     def _fill_pending_inputs(self, batch: Batch, sequences: list[ScheduledSequence]) -> None:
         """Copy the previous step's tokens on the device, so that the host need not wait."""
         targets = [row for row, scheduled in enumerate(sequences) if scheduled.input_pending]
-        if targets:
+        if not targets:
+            return
+        if self._model.ranks.rank == 0:
             sources = [self._last_rows[sequences[row].seq_id] for row in targets]
             target_rows, source_rows = upload([targets, sources], np.int64, self._device)
             batch.token_ids.index_copy_(0, target_rows, self._last_sampled[source_rows].int())
+        self._model.ranks.broadcast(batch.token_ids)
 
     def _image_embeddings(
         self, step: SchedulerOutput, sequences: Mapping[int, Sequence]

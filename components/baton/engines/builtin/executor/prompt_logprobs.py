@@ -1,7 +1,7 @@
 """Scores the prompt tokens of a step, from the hidden states that the step computes anyway."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,22 +45,33 @@ def score_prompts(
 ) -> PendingScores:
     """Launch the work for the step's `scored_ids`, of which it has some."""
     rows: list[tuple[int, int, int]] = []
-    token_indices: list[int] = []
-    offset = 0
     for scheduled in step.sequences:
         if scheduled.scored_ids:
             count = sequences[scheduled.seq_id].group.request.sampling.prompt_logprobs or 0
             rows += ((scheduled.seq_id, token_id, count) for token_id in scheduled.scored_ids)
-            token_indices += range(offset, offset + len(scheduled.scored_ids))
-        offset += len(scheduled.token_ids)
     _, token_ids, counts = zip(*rows, strict=True)
     device, num_top = hidden_states.device, max(counts)
-    table = upload([token_indices, token_ids], np.int64, device)
     pieces = [
-        _score(lm_head(hidden_states[indices]), targets, num_top)
-        for indices, targets in torch.split(table, MAX_SCORED_ROWS, dim=1)
+        _score(lm_head(states), targets, num_top)
+        for states, targets in zip(
+            scored_states(hidden_states, step),
+            torch.split(upload(token_ids, np.int64, device), MAX_SCORED_ROWS),
+            strict=True,
+        )
     ]
     return PendingScores(Download(device, *map(torch.cat, zip(*pieces, strict=True))), rows)
+
+
+def scored_states(hidden_states: torch.Tensor, step: SchedulerOutput) -> Iterator[torch.Tensor]:
+    """The rows that come before the step's `scored_ids`, a piece at a time."""
+    token_indices: list[int] = []
+    offset = 0
+    for scheduled in step.sequences:
+        token_indices += range(offset, offset + len(scheduled.scored_ids))
+        offset += len(scheduled.token_ids)
+    all_indices = upload(token_indices, np.int64, hidden_states.device)
+    for indices in torch.split(all_indices, MAX_SCORED_ROWS):
+        yield hidden_states[indices]
 
 
 def _score(logits: torch.Tensor, token_ids: torch.Tensor, num_top: int) -> tuple[torch.Tensor, ...]:

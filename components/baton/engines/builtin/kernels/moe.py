@@ -52,14 +52,16 @@ def fused_experts(
     """No size depends on the routing, so the host does not wait and a graph can hold it."""
     (num_tokens, width), (num_experts, top_k, normalize) = hidden_states.shape, routing
     options, expert_tile = launch_options(logits.device), next_power_of_2(num_experts)
-    num_assignments = num_tokens * top_k
+    num_assignments, num_held = num_tokens * top_k, weights.down.shape[0]
+    first, end = weights.first_expert, weights.first_expert + num_held
     counts = logits.new_zeros(num_experts, dtype=torch.int32)
     assignments = counts.new_empty(num_experts, num_tokens)
     shares = logits.new_empty(num_assignments, dtype=torch.float32)
     _route[(num_tokens,)](
         logits, counts, assignments, shares, num_tokens, num_experts, expert_tile, top_k, normalize,
-        num_warps=1, **options,
+        first, end, num_warps=1, **options,
     )  # fmt: skip
+    counts, assignments = counts[first:end], assignments[first:end]
 
     def product(
         rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None, gated: bool
@@ -72,14 +74,14 @@ def fused_experts(
         num_sums = parts * min(num_blocks, 2)
         tiling = _choose_tiling(num_assignments / num_experts, rows.itemsize, num_sums)
         # Each expert that has an assignment may leave its last tile partly empty.
-        max_tiles = min(num_assignments, num_assignments // tiling.rows + num_experts)
+        max_tiles = min(num_assignments, num_assignments // tiling.rows + num_held)
         stage_bytes = (tiling.rows + parts * tiling.outputs) * tiling.inputs * rows.itemsize
         if 2 * stage_bytes > limits(rows.device).shared_memory:  # loads would not overlap products
             tiling = tiling._replace(outputs=tiling.outputs // 2)
             stage_bytes -= parts * tiling.outputs * tiling.inputs * rows.itemsize
         _grouped_matmul[(ceil_div(num_outputs, tiling.outputs), max_tiles)](
             rows, weight, *scales, bias, counts, assignments, result, num_tokens,
-            num_experts, expert_tile, top_k, num_outputs, num_inputs, num_blocks,
+            num_held, next_power_of_2(num_held), top_k, num_outputs, num_inputs, num_blocks,
             gated, *activation, tiling.rows, tiling.outputs, tiling.inputs,
             num_warps=tiling.warps,
             num_stages=min(limits(rows.device).shared_memory // stage_bytes, tiling.stages),
@@ -122,6 +124,8 @@ def _route(
     EXPERT_TILE: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    FIRST_HELD: tl.constexpr,
+    END_HELD: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     """One program for each token."""
@@ -142,12 +146,13 @@ def _route(
     if NORMALIZE:
         weights = tl.where(chosen, weights, 0.0)
     numbers = token * TOP_K + ranks
-    tl.store(shares + numbers, weights / tl.sum(weights), chosen)
+    is_held = (experts >= FIRST_HELD) & (experts < END_HELD)
+    tl.store(shares + numbers, tl.where(is_held, weights / tl.sum(weights), 0.0), chosen)
     places = tl.atomic_add(counts + experts, 1, chosen, sem="relaxed")
     tl.store(assignments + experts * num_tokens + places, numbers, chosen)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["assignments"])
 def _grouped_matmul(
     rows: tl.tensor,
     weight: tl.tensor,
@@ -246,5 +251,7 @@ def _weighted_sum(
     for rank in tl.static_range(TOP_K):
         number = token * TOP_K + rank
         term = tl.load(terms + number * WIDTH + columns, columns < WIDTH, 0.0)
-        total += term.to(tl.float32) * tl.load(shares + number)
+        share = tl.load(shares + number)
+        # Nothing has written the term of an expert that another rank holds.
+        total += tl.where(share == 0, 0.0, term.to(tl.float32) * share)
     tl.store(output + token * WIDTH + columns, total, columns < WIDTH)

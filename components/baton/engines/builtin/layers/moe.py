@@ -23,6 +23,7 @@ class ExpertWeights(NamedTuple):
     down: Weight  # [expert, output, input]
     gate_up_bias: torch.Tensor | None = None  # [expert, output]
     down_bias: torch.Tensor | None = None
+    first_expert: int = 0  # a rank may hold only some, and the others then add nothing to its sum
 
 
 # From hidden states and the router's logits to the weighted sum of each token's experts.

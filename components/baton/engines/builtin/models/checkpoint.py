@@ -13,6 +13,7 @@ import torch
 
 from baton.contract import StartError
 from baton.engines.builtin.layers.fp8 import FP8
+from baton.engines.builtin.models.slices import Extent, selected, whole_shape
 from baton.engines.builtin.models.weight_files import refuse_unused, stored_tensors
 
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -54,29 +55,32 @@ class Checkpoint(ABC):
         self.dtype = dtype
         self._fingerprint = Fingerprint()
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        return self._copy(self._read(name, shape, _FLOAT_TYPES), self.dtype)
+    def tensor(self, name: str, *shape: Extent) -> torch.Tensor:
+        return self._copy(self._read(name, whole_shape(shape), _FLOAT_TYPES), self.dtype, shape)
 
-    def tensor_or_fp8(self, name: str, *shape: int) -> torch.Tensor:
-        stored = self._read(name, shape, (*_FLOAT_TYPES, FP8))
-        return self._copy(stored, FP8 if stored.dtype == FP8 else self.dtype)
+    def tensor_or_fp8(self, name: str, *shape: Extent) -> torch.Tensor:
+        stored = self._read(name, whole_shape(shape), (*_FLOAT_TYPES, FP8))
+        return self._copy(stored, FP8 if stored.dtype == FP8 else self.dtype, shape)
 
     def numbers(self, name: str) -> torch.Tensor:
         """A tensor of any shape, flattened and in float32."""
         return self._copy(self._read(name, None, _FLOAT_TYPES), torch.float32).flatten()
 
-    def packed(self, name: str, *shape: int) -> torch.Tensor:
+    def packed(self, name: str, *shape: Extent) -> torch.Tensor:
         """The bytes of a quantized tensor."""
-        return self._copy(self._read(name, shape, (torch.uint8,)), torch.uint8)
+        return self._copy(self._read(name, whole_shape(shape), (torch.uint8,)), torch.uint8, shape)
 
     def fingerprint(self, **fields: object) -> str:
         """A hash of `fields` and of every tensor read so far."""
         return self._fingerprint.of(**fields)
 
-    def _copy(self, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _copy(
+        self, stored: torch.Tensor, dtype: torch.dtype, shape: tuple[Extent, ...] = ()
+    ) -> torch.Tensor:
         """The stored tensor may be a view of a file that can change under us."""
-        self._fingerprint.add(stored)
-        return stored.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+        self._fingerprint.add(stored)  # of the whole, so that it is the same for any rank's share
+        share = selected(stored, shape)
+        return share.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     @abstractmethod
     def has(self, name: str) -> bool: ...

@@ -105,6 +105,10 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return None
 
     @property
+    def narrowest_mlp(self) -> int:
+        return self.intermediate_size
+
+    @property
     def embedding_scale(self) -> float:
         return 1
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch.nn import functional
 
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.layers.attention import AttentionContext, SelfAttention
 from baton.engines.builtin.layers.linear import Transform
 from baton.engines.builtin.layers.norm import RMSNorm
+from baton.engines.builtin.layers.sharded import Embedding
 from baton.engines.builtin.models.model import ImageEmbeddings, Model
 
 AddAndNorm = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -47,7 +47,7 @@ class DecoderLayer:
 class Decoder(Model):
     num_states: ClassVar[int] = 2
 
-    embed_tokens: torch.Tensor
+    embed_tokens: Embedding
     layers: list[DecoderLayer]
     norm: RMSNorm
 
@@ -55,7 +55,7 @@ class Decoder(Model):
         self, batch: Batch, cache: KVCache, images: ImageEmbeddings | None = None
     ) -> tuple[torch.Tensor, ...]:
         context = self.backend.attention_context(cache, batch)
-        residual = functional.embedding(batch.token_ids, self.embed_tokens)
+        residual = self.embed_tokens(batch.token_ids)
         if self.config.embedding_scale != 1:
             residual *= self.config.embedding_scale
         if images is not None:

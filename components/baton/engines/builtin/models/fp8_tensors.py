@@ -10,6 +10,7 @@ from baton.contract import StartError
 from baton.engines.builtin.layers.fp8 import BLOCK_SIZE, FP8, Fp8Weight, Weight
 from baton.engines.builtin.models.checkpoint import Checkpoint
 from baton.engines.builtin.models.config import ModelConfig
+from baton.engines.builtin.models.slices import Extent, Slice, selected, whole_shape
 
 # A token's activations get a scale of their own as it runs, and queries stay in 16 bits.
 _STATIC_SCALES = ("input_scale", "activation_scale")
@@ -23,7 +24,7 @@ _KV_SCALES = (
 )
 
 
-def read_weight(config: ModelConfig, checkpoint: Checkpoint, name: str, *shape: int) -> Weight:
+def read_weight(config: ModelConfig, checkpoint: Checkpoint, name: str, *shape: Extent) -> Weight:
     """A checkpoint may leave any matrix unquantized, so each is taken as it was stored."""
     if not config.has_fp8_weights:
         return checkpoint.tensor(name, *shape)
@@ -32,14 +33,24 @@ def read_weight(config: ModelConfig, checkpoint: Checkpoint, name: str, *shape: 
         return stored
     # In spite of its name, `_scale_inv` is a factor too.
     scale_name = f"{name}_scale_inv" if checkpoint.has(f"{name}_scale_inv") else f"{name}_scale"
-    scales = _by_output(checkpoint.numbers(scale_name), shape, config.weight_format == "fp8-blocks")
+    whole = whole_shape(shape)
+    scales = _by_output(checkpoint.numbers(scale_name), whole, config.weight_format == "fp8-blocks")
     if scales is None:
         raise StartError(
             f"{scale_name} has no scale for each tensor, output or block of a weight of the shape "
-            f"{shape}; use the config.json that was saved with these weights"
+            f"{whole}; use the config.json that was saved with these weights"
         )
     module = f"{name.removesuffix('.weight')}." if name.endswith(".weight") else f"{name}_"
     _drop(checkpoint, [module + each for each in _STATIC_SCALES])
+    scales, inputs = selected(scales, shape[:-1]), shape[-1]
+    if isinstance(inputs, Slice) and scales.shape[-1] > 1:
+        if inputs.start % BLOCK_SIZE:  # the kernels' blocks would not be the checkpoint's
+            by_input = scales.repeat_interleave(BLOCK_SIZE, -1).narrow(
+                -1, inputs.start, len(inputs)
+            )
+            return stored.float().mul_(by_input).to(checkpoint.dtype)
+        scales = selected(scales, (*scales.shape[:-1], inputs.groups(BLOCK_SIZE)))
+    scales = scales.clone(memory_format=torch.contiguous_format)
     return Fp8Weight(stored.view(torch.uint8), scales, checkpoint.dtype)
 
 

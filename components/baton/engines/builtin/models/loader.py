@@ -14,6 +14,7 @@ from baton.engines.builtin.layers.fp8 import FP8, has_fp8
 from baton.engines.builtin.layers.lm_head import LMHead
 from baton.engines.builtin.layers.norm import RMSNorm
 from baton.engines.builtin.layers.rotary import FIXED_FREQUENCIES, RotaryEmbedding
+from baton.engines.builtin.layers.sharded import Embedding, gathered
 from baton.engines.builtin.models.checkpoint import (
     Checkpoint,
     DummyCheckpoint,
@@ -26,8 +27,10 @@ from baton.engines.builtin.models.fp8_tensors import read_weight
 from baton.engines.builtin.models.layer_loader import LayerLoader, norm_weight
 from baton.engines.builtin.models.model import Model
 from baton.engines.builtin.models.registry import FAMILIES, read_config
+from baton.engines.builtin.models.sharding import Sharding
 from baton.engines.builtin.models.unsupported import refusing
 from baton.engines.builtin.options import BuiltinOptions
+from baton.engines.builtin.ranks.group import ALONE, RankGroup
 from baton.pretrained.tokenizer import with_tokenizer_json
 from baton.runtime.hub import model_folder
 
@@ -40,7 +43,8 @@ def model_files(options: BuiltinOptions) -> Path:
 
 def model_config(options: BuiltinOptions) -> ModelConfig:
     choices = (options.max_seq_len, options.model_impl, options.quantization)
-    return read_config(model_files(options), options.model, *choices)
+    sizes = (options.tensor_parallel_size, options.expert_parallel_size)
+    return read_config(model_files(options), options.model, *choices, *sizes)
 
 
 def tokenizer_files(options: BuiltinOptions) -> Path:
@@ -57,7 +61,11 @@ def open_checkpoint(
     return FolderCheckpoint(model_folder(options.model, options.revision), device, dtype, part)
 
 
-def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Model:
+def load_model(
+    options: BuiltinOptions, backend: Backend | None = None, ranks: RankGroup = ALONE
+) -> Model:
+    """One rank's share of it. `ranks` must have the size that the options name."""
+    assert ranks.size == options.tensor_parallel_size
     device = choose_device(options.device)
     backend = backend or backend_for(device, exact=options.numerics != "fast")
     # The config comes first, so that a model is refused before its weights are downloaded.
@@ -68,7 +76,8 @@ def load_model(options: BuiltinOptions, backend: Backend | None = None) -> Model
         part: Part = "whole" if config.vision_type is None else "language"
         checkpoint = open_checkpoint(options, device, dtype, part)
         quantizes = _quantizes(config, options, device)
-        return _load_decoder(config, checkpoint, backend, quantizes, kv_dtype)
+        sharding = Sharding(config, ranks, options.expert_parallel_size)
+        return _load_decoder(sharding, checkpoint, backend, quantizes, kv_dtype)
     from baton.engines.builtin.models.fallback.loader import load_fallback  # imports transformers
 
     is_dummy = options.load_format == "dummy"
@@ -87,25 +96,24 @@ def _quantizes(config: ModelConfig, options: BuiltinOptions, device: torch.devic
 
 
 def _load_decoder(
-    config: ModelConfig,
+    sharding: Sharding,
     checkpoint: Checkpoint,
     backend: Backend,
     quantizes: bool,
     kv_dtype: torch.dtype,
 ) -> Decoder:
-    vocab_shape = (config.vocab_size, config.hidden_size)
+    config, ranks = sharding.config, sharding.ranks
+    vocab_shape = (sharding.vocabulary, config.hidden_size)
     name = "model.embed_tokens.weight"
     if config.tie_word_embeddings and not checkpoint.has(name) and checkpoint.has("lm_head.weight"):
         name = "lm_head.weight"  # safetensors keeps either name of a tied pair
     embed_tokens = checkpoint.tensor(name, *vocab_shape)
     decoder_layer = FAMILIES[config.model_type].decoder_layer
     rotaries = _rotaries(config, checkpoint.device)
+    choices = (quantizes, kv_dtype == FP8, sharding)
     with tqdm(rotaries, "Loading weights", unit="layer", mininterval=0.5) as progress:
         layers = [
-            decoder_layer(
-                config,
-                LayerLoader(config, checkpoint, backend, rotary, index, quantizes, kv_dtype == FP8),
-            )
+            decoder_layer(config, LayerLoader(config, checkpoint, backend, rotary, index, *choices))
             for index, rotary in enumerate(progress)
         ]
     final_norm = norm_weight(config, checkpoint.tensor("model.norm.weight", config.hidden_size))
@@ -115,15 +123,18 @@ def _load_decoder(
     )
     checkpoint.close()
     fields = config.fingerprint_fields() | ({"quantization": "fp8"} if quantizes else {})
+    logits = gathered(backend.linear(lm_head), config.vocab_size, ranks)
     return Decoder(
         config=config,
         device=checkpoint.device,
         dtype=checkpoint.dtype,
         kv_dtype=kv_dtype,
-        lm_head=LMHead(backend.linear(lm_head), config.logit_scale, config.logit_cap, backend),
+        lm_head=LMHead(logits, config.logit_scale, config.logit_cap, backend),
         backend=backend,
         fingerprint=checkpoint.fingerprint(**fields, kv_layout=KV_LAYOUT),
-        embed_tokens=embed_tokens,
+        ranks=ranks,
+        waits_for_device=ranks.waits_for_device,
+        embed_tokens=Embedding(embed_tokens, sharding.vocabulary.start, ranks),
         layers=layers,
         norm=RMSNorm(final_norm, config.rms_norm_eps, backend),
     )

@@ -11,6 +11,8 @@ from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.layers.backend import Backend
 from baton.engines.builtin.layers.lm_head import LMHead
 from baton.engines.builtin.models.config import ModelConfig
+from baton.engines.builtin.ranks.group import ALONE, RankGroup
+from baton.transfer.block_parts import held_heads
 
 
 class ImageEmbeddings(NamedTuple):
@@ -31,12 +33,14 @@ class Model(ABC):
     lm_head: LMHead
     backend: Backend
     fingerprint: str  # equal for models whose KV cache is interchangeable
+    ranks: RankGroup = ALONE
     waits_for_device: bool = False  # if so, no CUDA graph can hold its step
     inexact_part: str | None = None  # one whose bits are known to follow the batch
 
     def kv_cache_spec(self, block_size: int) -> KVCacheSpec:
         config = self.config
-        sizes = (config.num_hidden_layers, config.num_kv_heads, config.head_size, block_size)
+        heads = held_heads(config.num_kv_heads, self.ranks.rank, self.ranks.size)
+        sizes = (config.num_hidden_layers, len(heads), config.head_size, block_size)
         return KVCacheSpec(*sizes, self.kv_dtype)
 
     def new_states(self, num_tokens: int) -> torch.Tensor:

@@ -27,6 +27,7 @@ from baton.engines.builtin.models.families import (
 )
 from baton.engines.builtin.models.layer_loader import LayerLoader
 from baton.engines.builtin.models.quantization import refuse_scheme, weight_format
+from baton.engines.builtin.models.sharding import require_fit
 from baton.engines.builtin.models.unsupported import UnsupportedModelError, refusing
 from baton.errors import BatonError
 from baton.runtime.hub import read_model_json
@@ -78,6 +79,8 @@ def read_config(
     max_seq_len: int | None = None,
     model_impl: str = "auto",
     quantization: str | None = None,
+    tensor_parallel_size: int = 1,
+    expert_parallel_size: int = 1,
 ) -> ModelConfig:
     """`name` is the model as the user gave it, and `max_seq_len` sets the context."""
     path = folder / "config.json"
@@ -94,6 +97,7 @@ def read_config(
                 raise UnsupportedModelError(
                     f"--max-seq-len is {max_seq_len}, but its context is {config.longest_context}"
                 )
+            require_fit(config, tensor_parallel_size, expert_parallel_size)
     except BatonError as error:
         raise StartError(str(error)) from None
     except msgspec.ValidationError as error:

@@ -11,6 +11,7 @@ from baton.engines.builtin.models.config import Scale, Size, WindowedConfig
 from baton.engines.builtin.models.decoder import DecoderLayer
 from baton.engines.builtin.models.layer_loader import LayerLoader
 from baton.engines.builtin.models.mxfp4 import read_mxfp4
+from baton.engines.builtin.models.slices import Extent
 
 _DEFAULT_ROPE = {
     "rope_type": "yarn",
@@ -56,7 +57,7 @@ class GptOssConfig(WindowedConfig, frozen=True, kw_only=True):
 
 
 def decoder_layer(config: GptOssConfig, load: LayerLoader) -> DecoderLayer:
-    bias, sinks = config.attention_bias, load.tensor("self_attn.sinks", config.num_attention_heads)
+    bias, sinks = config.attention_bias, load.tensor("self_attn.sinks", load.sharding.heads)
     return DecoderLayer(
         load.rms_norm("input_layernorm"),
         load.self_attention(qkv_bias=bias, o_bias=bias, sinks=sinks),
@@ -66,9 +67,12 @@ def decoder_layer(config: GptOssConfig, load: LayerLoader) -> DecoderLayer:
 
 
 def _experts(config: GptOssConfig, load: LayerLoader) -> ExpertWeights:
-    count, hidden, size = config.num_local_experts, config.hidden_size, config.intermediate_size
+    count, hidden = load.sharding.experts, config.hidden_size
+    size = load.sharding.expert_mlp(config.intermediate_size)
 
-    def weight_and_bias(name: str, outputs: int, inputs: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def weight_and_bias(
+        name: str, outputs: Extent, inputs: Extent
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         if load.has(f"{name}_blocks"):
             weight = read_mxfp4(load.checkpoint, load.full_name(name), count, outputs, inputs)
         else:
@@ -77,7 +81,7 @@ def _experts(config: GptOssConfig, load: LayerLoader) -> ExpertWeights:
 
     gate_up, gate_up_bias = (
         torch.cat((alternating[:, ::2], alternating[:, 1::2]), dim=1)
-        for alternating in weight_and_bias("mlp.experts.gate_up_proj", 2 * size, hidden)
+        for alternating in weight_and_bias("mlp.experts.gate_up_proj", size * 2, hidden)
     )
     down, down_bias = weight_and_bias("mlp.experts.down_proj", hidden, size)
     return ExpertWeights(load.as_served(gate_up), load.as_served(down), gate_up_bias, down_bias)

@@ -23,6 +23,5 @@ class GraniteMoeConfig(GraniteConfig, frozen=True, kw_only=True):
 def decoder_layer(config: GraniteMoeConfig, load: LayerLoader) -> DecoderLayer:
     names = _NEWER_NAMES if load.has("block_sparse_moe.router.weight") else _NAMES
     router, gate_up, down = (f"block_sparse_moe.{name}" for name in names)
-    count, size = config.num_local_experts, config.intermediate_size
-    mixture = load.mixture(router, load.stacked_experts(gate_up, down, count, size))
+    mixture = load.mixture(router, load.stacked_experts(gate_up, down, config.intermediate_size))
     return layer_with(mixture, config, load)

@@ -21,8 +21,7 @@ class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
 
 def decoder_layer(config: MixtralConfig, load: LayerLoader) -> DecoderLayer:
     block = "mlp" if load.has("mlp.gate.weight") else "block_sparse_moe"
-    count, size = config.num_local_experts, config.intermediate_size
-    experts = load.experts(f"{block}.experts", ("w1", "w3", "w2"), count, size)
+    experts = load.experts(f"{block}.experts", ("w1", "w3", "w2"), config.intermediate_size)
     return DecoderLayer(
         load.rms_norm("input_layernorm"),
         load.self_attention(),

@@ -13,9 +13,9 @@ class Olmo2Config(ModelConfig, frozen=True, kw_only=True):
 
 
 def decoder_layer(config: Olmo2Config, load: LayerLoader) -> DecoderLayer:
-    q_norm = load.rms_norm("self_attn.q_norm", config.num_attention_heads * config.head_size)
-    k_norm = load.rms_norm("self_attn.k_norm", config.num_kv_heads * config.head_size)
-    bias, norms = config.attention_bias, (q_norm.normalize, k_norm.normalize)
+    q_norm = load.norm_across_heads("self_attn.q_norm", config.num_attention_heads)
+    k_norm = load.norm_across_heads("self_attn.k_norm", config.num_kv_heads)
+    bias, norms = config.attention_bias, (q_norm, k_norm)
     return DecoderLayer(
         add_only,
         load.self_attention(qkv_bias=bias, o_bias=bias, norms=norms),

@@ -30,6 +30,10 @@ class Qwen3MoeConfig(WindowedConfig, frozen=True, kw_only=True):
         return super().window_size if self.use_sliding_window else None
 
     @property
+    def narrowest_mlp(self) -> int:
+        return min(self.intermediate_size, self.moe_intermediate_size)
+
+    @property
     def routing(self) -> Routing:
         count = self.num_local_experts or self.num_experts
         return Routing(count, self.num_experts_per_tok, self.norm_topk_prob)
@@ -49,6 +53,6 @@ def _mlp(config: Qwen3MoeConfig, load: LayerLoader) -> Transform:
     index = load.layer_index
     if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
         return load.gated_mlp()
-    names, count = ("gate_proj", "up_proj", "down_proj"), config.routing.num_experts
-    experts = load.experts("mlp.experts", names, count, config.moe_intermediate_size)
+    names = ("gate_proj", "up_proj", "down_proj")
+    experts = load.experts("mlp.experts", names, config.moe_intermediate_size)
     return load.mixture("mlp.gate", experts)

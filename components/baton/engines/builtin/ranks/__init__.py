@@ -1,0 +1,1 @@
+"""One engine on several devices. Rank 0 schedules and samples. See docs/parallel.md."""

@@ -1,0 +1,85 @@
+"""What rank 0 and another rank tell each other, beside their collectives."""
+
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+
+from baton.contract import Peer
+from baton.engines.builtin.core import SchedulerOutput
+from baton.engines.builtin.options import BuiltinOptions
+from baton.transfer.events import Pull, PullEnded, PullSettled
+
+HEARTBEAT_SECONDS = 0.25
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Start(_Message, frozen=True):
+    options: BuiltinOptions  # with that rank's device
+    rank: int
+    store: str  # the file through which the ranks meet
+    words_descriptor: int  # of the memory in which all ranks have the lease words
+    num_threads: int
+    logs_json: bool
+
+
+class StartPull(_Message, frozen=True):
+    pull: Pull
+
+
+class ExpectReads(_Message, frozen=True):
+    """A lease has been granted."""
+
+
+class Step(msgspec.Struct, frozen=True):
+    """It has a connection of its own, so that no other thread stands between it and its launch."""
+
+    step: SchedulerOutput
+    num_image_rows: int
+
+
+class Ready(_Message, frozen=True):
+    peer: Peer | None  # None if it has no NIXL agent
+    words_address: int
+
+
+class Heartbeat(_Message, frozen=True):
+    threads: dict[str, int]
+
+
+class PartEnded(_Message, frozen=True):
+    event: PullEnded
+
+
+class PartSettled(_Message, frozen=True):
+    event: PullSettled
+
+
+class Failed(_Message, frozen=True):
+    cause: str
+
+
+Command = Start | StartPull | ExpectReads
+Report = Ready | Heartbeat | PartEnded | PartSettled | Failed
+
+
+class Channel:
+    """Any thread may send, and one receives."""
+
+    def __init__(self, connection: Connection, received_type: Any) -> None:
+        self.connection = connection
+        self._decoder = msgspec.msgpack.Decoder(received_type)
+        self._lock = threading.Lock()
+
+    def send(self, message: Command | Report) -> None:
+        encoded = msgspec.msgpack.encode(message)
+        with self._lock:
+            self.connection.send_bytes(encoded)
+
+    def receive(self) -> Any:
+        """Raise `EOFError` or `OSError` if the other side has ended."""
+        return self._decoder.decode(self.connection.recv_bytes())
