@@ -23,7 +23,7 @@ def test_flags_become_options(worker):
         --load-format dummy --kv-block-size 16 --num-kv-blocks 7 --free-gpu-memory-fraction 0.6
         --gpu-memory-share 0.5 --max-batch-size 2 --max-num-tokens 3 --max-seq-len 4
         --kv-lease-seconds 5 --kv-transfer-timeout-seconds 6 --logits-processor a.b:c
-        --numerics fast
+        --numerics fast --engine-freeze-seconds 9
     """
     assert options(worker(*flags.split(), engine="builtin")) == BuiltinOptions(
         "org/model",
@@ -32,6 +32,7 @@ def test_flags_become_options(worker):
         device="cuda:1",
         dtype="float16",
         numerics="fast",
+        engine_freeze_seconds=9,
         load_format="dummy",
         block_size=16,
         num_blocks=7,
@@ -82,9 +83,8 @@ def test_a_tensorrt_llm_file_applies_where_it_can_and_one_notice_lists_the_rest(
 @pytest.mark.parametrize(
     ("flags", "file", "start"),
     [
-        ("--tensor-parallel-size 2", "", "--tensor-parallel-size is 2"),
         ("--pipeline-parallel-size 2", "", "--pipeline-parallel-size is 2"),
-        ("--expert-parallel-size 2", "", "--expert-parallel-size is 2"),
+        ("", "moe_cluster_parallel_size: 2", "engine.yaml:1: moe_cluster_parallel_size is 2"),
         ("--enable-attention-dp", "", "--enable-attention-dp is true"),
         ("--max-beam-width 2", "", "--max-beam-width is 2"),
         ("", "context_parallel_size: 2", "engine.yaml:1: context_parallel_size is 2"),
@@ -97,3 +97,51 @@ def test_what_the_engine_cannot_do_is_refused(refusal, flags, file, start):
     message = refusal(*flags.split(), engine="builtin", file=file)
     assert message.startswith(start)
     assert "--engine trtllm" in message
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "sizes"),
+    [
+        ("--tensor-parallel-size 4", "", (4, 1)),
+        ("--tensor-parallel-size 4 --expert-parallel-size 2", "", (4, 2)),
+        ("", "{tensor_parallel_size: 8, moe_expert_parallel_size: 8}", (8, 8)),
+        ("", "{tensor_parallel_size: 8, moe_tensor_parallel_size: 2}", (8, 4)),
+        ("", "{tensor_parallel_size: 8, moe_tensor_parallel_size: -1}", (8, 1)),
+        (
+            "--tensor-parallel-size 8 --expert-parallel-size 2",
+            "moe_tensor_parallel_size: 4",
+            (8, 2),
+        ),
+    ],
+)
+def test_parallel_sizes_reach_the_engine(worker, flags, file, sizes):
+    resolved = worker(*flags.split(), engine="builtin", file=file)
+    given = options(resolved)
+    assert (given.tensor_parallel_size, given.expert_parallel_size) == sizes
+    assert resolved.notices == ()
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "message"),
+    [
+        ("--expert-parallel-size 2", "", "--expert-parallel-size is 2, which does not divide"),
+        (
+            "--tensor-parallel-size 4",
+            "moe_tensor_parallel_size: 3",
+            "engine.yaml:1: moe_tensor_parallel_size is 3, which does not divide the worker's 4",
+        ),
+        (
+            "--tensor-parallel-size 4 --expert-parallel-size 4",
+            "moe_tensor_parallel_size: 2",
+            "--expert-parallel-size is 4 and engine.yaml:1: moe_tensor_parallel_size is 2, but",
+        ),
+        (
+            "--disaggregation-mode encode",
+            "tensor_parallel_size: 2",
+            "engine.yaml:1: tensor_parallel_size is 2, but an encode worker",
+        ),
+        ("--tensor-parallel-size 2 --engine-client in-process", "", "remove --engine-client"),
+    ],
+)
+def test_ranks_that_cannot_run_are_refused(refusal, flags, file, message):
+    assert message in refusal(*flags.split(), engine="builtin", file=file)

@@ -19,7 +19,7 @@ _model = partial(setting, group="Model")
 _role = partial(setting, group="Role")
 _engine = partial(setting, group="Engine")
 _memory = partial(setting, group="Batches and memory")
-_parallel = partial(setting, group="Parallelism (TensorRT-LLM only)")
+_parallel = partial(setting, group="Parallelism")
 _images = partial(setting, group="Images")
 _api = partial(setting, group="API")
 _operation = partial(setting, group="Operation")
@@ -131,11 +131,14 @@ class WorkerSettings(RuntimeSettings):
         env=("BATON_ENGINE",),
     )
     engine_client: Literal["child-process", "in-process"] = _engine(
-        "child-process", "Where the engine runs.", env=("BATON_ENGINE_CLIENT",)
+        "child-process",
+        "Where the engine runs. A built-in engine with several ranks needs `child-process`.",
+        env=("BATON_ENGINE_CLIENT",),
     )
     device: str = _engine(
         "auto",
-        "The built-in engine's device: `auto`, `cpu`, `cuda` or `cuda:N`.",
+        "The built-in engine's device: `auto`, `cpu`, `cuda` or `cuda:N`. "
+        "Further ranks take the GPUs that follow it.",
         env=("BATON_DEVICE",),
         metavar="DEVICE",
         read=worker_values.to_device,
@@ -241,13 +244,13 @@ class WorkerSettings(RuntimeSettings):
 
     tensor_parallel_size: int = _parallel(
         1,
-        "GPUs that share each layer.",
+        "GPUs that share each layer. On the CPU, the built-in engine starts this many processes.",
         env=("TRTLLM_TP_SIZE", "DYN_TRTLLM_TENSOR_PARALLEL_SIZE"),
         minimum=1,
     )
     pipeline_parallel_size: int = _parallel(
         1,
-        "Stages that the layers are divided into.",
+        "Stages that the layers are divided into, on TensorRT-LLM.",
         env=("TRTLLM_PP_SIZE", "DYN_TRTLLM_PIPELINE_PARALLEL_SIZE"),
         minimum=1,
     )
@@ -259,12 +262,12 @@ class WorkerSettings(RuntimeSettings):
     )
     enable_attention_dp: bool = _parallel(
         False,
-        "Give each tensor-parallel GPU its own requests and KV cache.",
+        "Give each tensor-parallel GPU its own requests and KV cache, on TensorRT-LLM.",
         env=("DYN_TRTLLM_ENABLE_ATTENTION_DP",),
     )
     gpus_per_node: int | None = _parallel(
         None,
-        "GPUs on each node of a worker that spans several.",
+        "GPUs on each node of a TensorRT-LLM worker that spans several.",
         env=("DYN_TRTLLM_GPUS_PER_NODE",),
         minimum=1,
     )
@@ -414,7 +417,8 @@ class WorkerSettings(RuntimeSettings):
     )
     engine_freeze_seconds: float = _operation(
         5.0,
-        "End the worker when its engine's process has not run at all for this long. 0: never.",
+        "End the worker when its engine's process, or a rank of the built-in engine, has not run "
+        "at all for this long. 0: never.",
         env=("BATON_ENGINE_FREEZE_SECONDS",),
         minimum=0,
         read=worker_values.to_stall_seconds,

@@ -13,16 +13,12 @@ from baton.settings.schema.setting import settings_of
 from baton.settings.schema.values import shown
 from baton.settings.worker import Role, WorkerSettings
 
-_ONE_DEVICE = "runs each worker on one device"
 # Running without these would not be what the user asked for, so they are refused.
 _IMPOSSIBLE = {
-    "tensor_parallel_size": _ONE_DEVICE,
-    "pipeline_parallel_size": _ONE_DEVICE,
-    "context_parallel_size": _ONE_DEVICE,
-    "moe_expert_parallel_size": _ONE_DEVICE,
-    "moe_tensor_parallel_size": _ONE_DEVICE,
-    "moe_cluster_parallel_size": _ONE_DEVICE,
-    "enable_attention_dp": _ONE_DEVICE,
+    "pipeline_parallel_size": "gives each rank a part of every layer (--tensor-parallel-size)",
+    "context_parallel_size": "divides a KV cache by heads (--tensor-parallel-size), not by tokens",
+    "moe_cluster_parallel_size": "keeps one copy of each expert",
+    "enable_attention_dp": "runs every request on all of a worker's ranks",
     "max_beam_width": "has no beam search",
     "enable_lora": "loads no LoRA adapters",
     "lora_config": "loads no LoRA adapters",
@@ -41,6 +37,7 @@ _TURNED_OFF_BY = {
     "cuda_graphs": ("cuda_graph_config", None),
     "overlap": ("disable_overlap_scheduler", True),
 }
+_EXPERT_GROUPS, _RANKS_PER_EXPERT = "moe_expert_parallel_size", "moe_tensor_parallel_size"
 _KV_CACHE_DTYPES = ("auto", "fp8")
 # Values that describe what the built-in engine does in any case.
 _ALREADY_SO: dict[str, tuple[Any, ...]] = {
@@ -55,8 +52,10 @@ _ALREADY_SO: dict[str, tuple[Any, ...]] = {
 def builtin_options(merged: MergedArgs, role: Role) -> tuple[dict[str, Any], list[str]]:
     """The fields of `BuiltinOptions`, and one notice that lists what the engine has no use for."""
     _refuse_impossible(merged)
+    _refuse_misplaced_ranks(merged, role)
     options = {option: _checked(merged, option) for option in _SETTINGS}
     options |= _derived(merged.settings, role)
+    options["expert_parallel_size"] = _expert_groups(merged)
     args = {entry.key: entry.value for entry in entries.flatten(merged.args, "")}
     for option, (key, off) in _TURNED_OFF_BY.items():
         if key in args and args[key] is off:
@@ -76,6 +75,46 @@ def _refuse_impossible(merged: MergedArgs) -> None:
                 f"{merged.where(key)} is {shown(value)}, but the built-in engine {reason}; "
                 "remove the setting, or use --engine trtllm"
             )
+
+
+def _refuse_misplaced_ranks(merged: MergedArgs, role: Role) -> None:
+    size = merged.settings.tensor_parallel_size
+    if size == 1:
+        return
+    given = f"{merged.where('tensor_parallel_size')} is {size}"
+    if role == "encode":
+        raise BatonError(
+            f"{given}, but an encode worker of the built-in engine runs on one device; "
+            "start more encode workers in place of a larger one"
+        )
+    if merged.settings.engine_client == "in-process":
+        raise BatonError(
+            f"{given}, and a built-in engine with several ranks needs a process of its own; "
+            "remove --engine-client in-process"
+        )
+
+
+def _expert_groups(merged: MergedArgs) -> int:
+    """As in TensorRT-LLM, the two sizes multiply to the ranks, and either implies the other."""
+    ranks = merged.settings.tensor_parallel_size
+    # TensorRT-LLM writes -1 for a size that is not set.
+    keys = (_EXPERT_GROUPS, _RANKS_PER_EXPERT)
+    sizes = {key: merged.get(key) for key in keys if (merged.get(key) or 0) > 0}
+    for key, size in sizes.items():
+        if ranks % size:
+            raise BatonError(
+                f"{merged.where(key)} is {size}, which does not divide the worker's {ranks} "
+                f"rank(s); set --tensor-parallel-size to a multiple of {size}"
+            )
+    implied: int = ranks // sizes.get(_RANKS_PER_EXPERT, ranks)
+    groups: int = sizes.get(_EXPERT_GROUPS, implied)
+    if _RANKS_PER_EXPERT in sizes and groups != implied:
+        given = " and ".join(f"{merged.where(key)} is {size}" for key, size in sizes.items())
+        raise BatonError(
+            f"{given}, but they must multiply to --tensor-parallel-size, which is {ranks}; "
+            "remove one of the two"
+        )
+    return groups
 
 
 def _checked(merged: MergedArgs, option: str) -> Any:
@@ -106,7 +145,7 @@ def _derived(settings: WorkerSettings, role: Role) -> dict[str, Any]:
 
 
 def _unused(args: dict[str, Any]) -> Iterator[str]:
-    used = {*_IMPOSSIBLE, *(key for key, _ in _TURNED_OFF_BY.values())}
+    used = {*_IMPOSSIBLE, _RANKS_PER_EXPERT, *(key for key, _ in _TURNED_OFF_BY.values())}
     used |= {
         key for name, key in (TRTLLM_NAMES | OTHER_UNITS).items() if name in _SETTINGS.values()
     }
