@@ -20,6 +20,7 @@ both_targets = pytest.mark.parametrize("target", ["kubernetes", "dynamo"])
 
 BUILTIN = {"args": {"engine": "builtin"}}
 ONE_GPU = {"gpus": 1}
+EXPERTS = {"tensor_parallel_size": 8, "moe_expert_parallel_size": 8, "print_iter_log": True}
 
 
 def pair(prefill, decode):
@@ -55,6 +56,8 @@ def broken_package(tmp_path):
         ({"gpus": 2}, ONE_GPU, ["trtllm", "trtllm"]),
         ({"args": {"engine": "auto"}}, {"env": {"BATON_ENGINE": "auto"}}, ["auto", "auto"]),
         (BUILTIN, {}, ["builtin", "builtin"]),
+        (BUILTIN, {"gpus": 4}, ["builtin", "builtin"]),
+        ({"gpus": 8, "args": {"override-engine-args": EXPERTS}}, {}, ["trtllm", "trtllm"]),
         ({"args": {"numerics": "exact"}}, {}, ["builtin", "builtin"]),
         ({"gpus": 0}, {}, ["auto", "builtin"]),
         ({"gpus": 0}, {"args": {"device": "cpu"}}, ["auto", "auto"]),
@@ -65,6 +68,31 @@ def test_a_pod_with_a_gpu_names_the_engine_of_its_model(
 ):
     graph = write_graph(tmp_path, image=image, workers=pair(prefill, decode))
     assert engines_of_pods(graph, target) == engines
+
+
+@both_targets
+@pytest.mark.parametrize(
+    ("keys", "limit"),
+    [
+        ({"gpus": 4} | BUILTIN, "4"),
+        ({"args": {"engine": "builtin", "tensor-parallel-size": 4}}, "4"),
+        ({"gpus": 0, "args": {"tensor-parallel-size": 4}}, None),
+    ],
+)
+def test_a_built_in_pod_gets_a_device_for_each_rank(tmp_path, target, keys, limit):
+    graph = write_graph(tmp_path, workers={"w": {"role": "aggregated"} | keys})
+    rendered = render(graph, target)
+    main = rendered.pods["w"]["containers"][0]
+    assert main.get("resources", {}).get("limits", {}).get("nvidia.com/gpu") == limit
+    assert parse(WorkerSettings, *as_started(main)).tensor_parallel_size == 4
+    assert "8Gi" in rendered.text, "NCCL needs shared memory"
+
+
+def test_a_built_in_job_asks_for_the_gpus_of_all_ranks(tmp_path):
+    decode = {"args": {"engine": "builtin", "tensor-parallel-size": 4}}
+    graph = write_graph(tmp_path, workers=pair({"gpus": 2} | BUILTIN, decode))
+    done = run_module("baton", "render", graph, "--to=slurm")
+    assert "#SBATCH --gres=gpu:6\n" in done.stdout and "MPI" not in done.stderr
 
 
 def test_each_model_has_its_own_engine(tmp_path):
@@ -93,6 +121,7 @@ def test_a_broken_import_stops_a_pod_with_the_cause(tmp_path, tiny_model, broken
     [
         ({"workers": pair(ONE_GPU, ONE_GPU)}, ["trtllm", "trtllm"]),
         ({"workers": pair({}, {}), "nodes": {"a": {"gpus": 2}}}, ["trtllm", "trtllm"]),
+        ({"workers": pair({"gpus": 8}, ONE_GPU)}, ["trtllm", "trtllm"]),
         ({"workers": pair({}, {})}, ["auto", "auto"]),
         ({"workers": pair(ONE_GPU, ONE_GPU), "nodes": {"a": {"python": "/x"}}}, ["auto", "auto"]),
         ({"workers": pair(ONE_GPU | BUILTIN, ONE_GPU)}, ["builtin", "builtin"]),
@@ -107,9 +136,17 @@ def test_a_job_with_gpus_names_the_engine_that_its_interpreter_has(
 
 
 @pytest.mark.skipif(HAS_REAL, reason="TensorRT-LLM is installed")
-@pytest.mark.parametrize(("gpus", "engine"), [(1, "auto"), (2, "trtllm")])
-def test_without_the_package_a_job_names_it_only_if_the_graph_needs_it(tmp_path, gpus, engine):
-    graph = write_graph(tmp_path, workers=pair({"gpus": gpus}, ONE_GPU))
+@pytest.mark.parametrize(
+    ("prefill", "engine"),
+    [
+        (ONE_GPU, "auto"),
+        ({"gpus": 2}, "auto"),
+        ({"args": {"pipeline-parallel-size": 2}}, "trtllm"),
+        ({"gpus": 2, "args": {"enable-attention-dp": True}}, "trtllm"),
+    ],
+)
+def test_without_the_package_a_job_names_it_only_if_the_graph_needs_it(tmp_path, prefill, engine):
+    graph = write_graph(tmp_path, workers=pair(prefill, ONE_GPU))
     assert engines_of_job(render(graph, "slurm").text) == [engine, engine]
 
 
@@ -136,6 +173,13 @@ def test_on_another_image_the_worker_gets_a_shells_paths_and_the_signal(tmp_path
         process.send_signal(signal.SIGTERM)
         printed = process.communicate()[0].decode()
     assert printed == f"{[process.pid, '/usr/local/ucx/lib', argv]}\n"
+
+
+@pytest.mark.parametrize(("engine", "program"), [("auto", "bash"), ("builtin", "python3")])
+def test_several_gpus_under_auto_get_the_shell_that_tensorrt_llm_needs(tmp_path, engine, program):
+    workers = {"w": {"role": "aggregated", "gpus": 8, "args": {"engine": engine}}}
+    pods = render(write_graph(tmp_path, image="mine:1", workers=workers), "kubernetes").pods
+    assert pods["w"]["containers"][0]["command"][0] == program
 
 
 @both_targets

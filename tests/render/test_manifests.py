@@ -105,7 +105,9 @@ def test_a_shipped_graph_gets_defaults_that_its_processes_take(name, target):
         [main], (worker, env) = pod["containers"], worker_in(pod, target)
         assert main["command"] == ["python3", "-m", "worker"]
         assert main["image"] == f"baton:{metadata.version('baton-llm')}"
-        assert main["resources"] == {"limits": {"nvidia.com/gpu": "1"}}
+        gpus = {"prefill": 2, "decode": 4}[worker.role] if name == "llama_70b" else 1
+        assert main["resources"] == {"limits": {"nvidia.com/gpu": str(gpus)}}
+        assert worker.settings.tensor_parallel_size == gpus
         assert worker.settings.discovery_backend == backend
         assert worker.settings.namespace.startswith(frontend.namespace)
         assert worker.settings.control_host == "10.1.2.3"

@@ -76,10 +76,11 @@ def test_scripts_pass_shellcheck(tmp_path):
 
 @pytest.mark.parametrize("name", shipped_graphs())
 @pytest.mark.quick
-def test_a_shipped_graph_asks_for_a_host_for_each_node_and_no_gpu(name):
+def test_a_shipped_graph_asks_for_a_host_for_each_node_and_only_the_gpus_it_states(name):
     asked = options(render(name, "slurm").text)
     assert f"--nodes={3 if name == 'multinode' else 1}" in asked
-    assert not any("gres" in each for each in asked)
+    gpus = ["--gres=gpu:8"] if name == "llama_70b" else []
+    assert [each for each in asked if "gres" in each] == gpus
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,11 @@ def test_a_tensorrt_llm_file_applies_where_it_can_and_one_notice_lists_the_rest(
         ("--pipeline-parallel-size 2", "", "--pipeline-parallel-size is 2"),
         ("", "moe_cluster_parallel_size: 2", "engine.yaml:1: moe_cluster_parallel_size is 2"),
         ("--enable-attention-dp", "", "--enable-attention-dp is true"),
+        (
+            "--tensor-parallel-size 4 --gpus-per-node 2",
+            "",
+            "--tensor-parallel-size is 4 and --gpus",
+        ),
         ("--max-beam-width 2", "", "--max-beam-width is 2"),
         ("", "context_parallel_size: 2", "engine.yaml:1: context_parallel_size is 2"),
         ("", "lora_config:\n  max_loras: 2", "engine.yaml:1: lora_config is a mapping"),

@@ -12,6 +12,7 @@ from baton.graph.plan.launch_plan import make_plan
 from baton.graph.spec.loader import parse_graph
 from baton.graph.supervisor import shutdown
 from baton.runtime.members import Member
+from tests.support.plans import graph_of
 
 GRAPH = """
 model: m
@@ -43,6 +44,16 @@ def test_only_the_built_in_engine_may_lose_its_last_prefill_worker():
     check_removable(plan_of(), members(), ["p-0"])
     with pytest.raises(BatonError, match="left to prefill"):
         check_removable(plan_of("trtllm"), members(), ["p-0"])
+
+
+def test_a_large_worker_on_another_node_is_not_taken_for_a_built_in_one():
+    def plan(args):
+        text = "nodes: {a: {gpus: 8}}\nworkers:\n  p: {role: prefill}\n"
+        return make_plan(graph_of(f"{text}  d: {{role: decode, gpus: 2, args: {args}}}"), None, {})
+
+    check_removable(plan("{engine: builtin}"), members(), ["p-0"])
+    with pytest.raises(BatonError, match="left to prefill"):
+        check_removable(plan("{}"), members(), ["p-0"])
 
 
 def test_a_stand_in_is_for_the_only_serving_worker_of_a_role():

@@ -137,3 +137,22 @@ def test_bin_weights_are_downloaded_only_for_want_of_safetensors(hub, has_safete
     assert hub.run("baton.doctor.trtllm.download", "maker/model").returncode == 0
     weights = {name for name in hub.fetched if not name.endswith(".json")}
     assert weights == {"model.safetensors" if has_safetensors else "pytorch_model.bin"}
+
+
+@pytest.mark.slow
+def test_a_size_that_does_not_fit_is_refused_with_those_that_do(tiny_model):
+    assert check(tiny_model, **{"tensor-parallel-size": 2}) == []
+    with pytest.raises(BatonError, match=r"size is 7, which does not fit .* do are 1, 2"):
+        check(tiny_model, **{"tensor-parallel-size": 7})
+    by_file = {"tensor_parallel_size": 2, "moe_tensor_parallel_size": 1}
+    with pytest.raises(BatonError, match="--expert-parallel-size is 2, but it has no experts"):
+        check(tiny_model, **{"override-engine-args": by_file})
+
+
+@pytest.mark.slow
+def test_such_a_size_is_refused_before_the_weights_are_downloaded(hub):
+    size = "--set=workers.worker.args.tensor-parallel-size=7"
+    words = ("--set=workers.worker.gpus=0", size, "--port", free_port())
+    done = hub.run("baton", "up", "agg", "--model", "maker/model", *words)
+    assert done.returncode == 1 and "is 7, which does not fit" in done.stderr
+    assert "config.json" in hub.fetched and "model.safetensors" not in hub.fetched

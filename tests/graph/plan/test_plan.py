@@ -4,7 +4,7 @@ import pytest
 
 from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware, cpu_quotas, find_hardware
-from baton.graph.plan.launch_plan import make_plan
+from baton.graph.plan.launch_plan import make_plan, rescale
 from baton.graph.plan.placement import GpuDemand, Placement, place
 from baton.graph.spec.loader import read_graph
 
@@ -86,6 +86,62 @@ def test_a_worker_of_several_gpus_gets_them_or_is_refused():
         place(demands, "0")
 
 
+def ranks(size, **args):
+    return {"args": {"engine": "builtin", "tensor-parallel-size": size} | args}
+
+
+def test_built_in_workers_of_different_sizes_get_their_own_gpus(plan):
+    prefill = {"role": "prefill", "replicas": 2, "gpus": 2, "args": {"engine": "builtin"}}
+    made = plan("01234567", p=prefill, d=ranks(4))
+    assert gpus_of(made) == [("0,1", 1), ("2,3", 1), ("4,5,6,7", 1)]
+    assert [worker.engine_args["tensor_parallel_size"] for worker in made.workers] == [2, 2, 4]
+    assert "--tensor-parallel-size=2" in made.local_launches[1].argv
+
+
+def test_gpus_give_the_ranks_that_expert_groups_need(plan):
+    args = {"engine": "builtin", "expert-parallel-size": 2}
+    options = plan("0123", a={"gpus": 4, "args": args}).workers[0].engine_args
+    assert (options["tensor_parallel_size"], options["expert_parallel_size"]) == (4, 2)
+
+
+def test_a_worker_that_is_added_gets_gpus_for_all_its_ranks_or_is_refused(plan):
+    made = rescale(plan("01234", a={"gpus": 2, "args": {"engine": "builtin"}}), "a", 2)
+    assert gpus_of(made) == [("0,1", 1), ("2,3", 1)]
+    with pytest.raises(BatonError, match="a-2 needs 2 GPUs, but other workers hold 4 of the 5"):
+        rescale(made, "a", 3)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+@pytest.mark.parametrize(
+    ("gpus", "group"),
+    [
+        ("", ranks(2)),
+        ("", ranks(2, engine="auto")),
+        ("0", ranks(2, device="cpu")),
+        ("0", ranks(2) | {"gpus": 0}),
+        ("0", ranks(2) | {"env": {"CUDA_VISIBLE_DEVICES": ""}}),
+    ],
+)
+def test_ranks_run_on_the_cpu_if_asked_to_or_without_any_gpu(plan, gpus, group, dry_run):
+    launch = plan(gpus, a=group, overrides={"dry_run": dry_run}).local_launches[1]
+    assert (launch.gpus, launch.placement.gpus) == (0, ())
+    assert launch.worker.engine_args["tensor_parallel_size"] == 2
+
+
+@pytest.mark.parametrize(
+    ("gpus", "group"),
+    [("0", ranks(2)), ("", ranks(2) | {"gpus": 2}), ("", ranks(2, device="cuda"))],
+)
+def test_other_ranks_need_a_gpu_each(plan, gpus, group):
+    with pytest.raises(BatonError, match="a-0 needs 2 GPUs, but there are"):
+        plan(gpus, a=group, overrides={"dry_run": True})
+
+
+def test_each_built_in_rank_gets_a_share_of_the_cores(plan):
+    made = plan(a=ranks(3), b={})
+    assert [each.env["OMP_NUM_THREADS"] for each in made.local_launches[1:]] == ["6", "2"]
+
+
 def test_a_workers_migration_limit_moves_to_the_frontend(plan):
     old_style = {"args": {"migration-limit": 7}}
     made = plan(a=old_style)
@@ -97,7 +153,7 @@ def test_a_workers_migration_limit_moves_to_the_frontend(plan):
 
 def test_what_a_worker_would_refuse_is_refused_with_its_group(plan):
     with pytest.raises(BatonError, match=r"g\.yaml:1: a: .*parallel"):
-        plan(a={"args": {"engine": "builtin", "tensor-parallel-size": 2}})
+        plan(a={"args": {"engine": "builtin", "pipeline-parallel-size": 2}})
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,15 @@
 from collections.abc import Collection, Sequence
 
 from baton.errors import BatonError
+from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.supervisor.readiness import DECODING_ROLES
 from baton.runtime.members import Member
+from baton.settings.engine_choice import EngineName
 
 
 def check_removable(plan: LaunchPlan, members: Sequence[Member], names: Collection[str]) -> None:
-    engines = {launch.name: launch.worker.engine for launch in plan.launches if launch.worker}
+    engines = {launch.name: _engine(plan, launch) for launch in plan.launches if launch.worker}
     for worker in (member for member in members if member.name in names):
         left = [other for other in _other_workers(plan, members, worker) if other.name not in names]
         roles = {other.role for other in left}
@@ -28,6 +30,12 @@ def needs_stand_in(plan: LaunchPlan, members: Sequence[Member], worker: Member) 
     """Also for prefill: requests fail for a moment when a model gets its first such worker."""
     others = _other_workers(plan, members, worker)
     return worker.state == "ready" and all(member.role != worker.role for member in others)
+
+
+def _engine(plan: LaunchPlan, launch: Launch) -> EngineName:
+    assert launch.worker
+    was_probed = plan.context.runs_here(launch.node)
+    return "trtllm" if launch.expects_trtllm and not was_probed else launch.worker.engine
 
 
 def _other_workers(plan: LaunchPlan, members: Sequence[Member], worker: Member) -> list[Member]:

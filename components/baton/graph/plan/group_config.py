@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from baton.errors import BatonError
 from baton.graph.plan.context import Environment, PlanContext
+from baton.graph.plan.hardware import listed_gpus
 from baton.graph.spec.graph import Group
 from baton.settings.engine_choice import EngineChoice, builtin_reason, choose_engine
 from baton.settings.resolve import ResolvedWorker, resolve
@@ -39,13 +40,14 @@ def resolve_group(context: PlanContext, group: Group, node: str | None) -> Group
 
     def with_engine(engine: EngineChoice) -> GroupConfig:
         full = argv + _span_argv(group, engine)
-        worker = _resolve(full, environ, engine, remote_files)
         knows_ranks = "extra_engine_args" not in remote_files
-        is_unset = _ranks(worker) == 1 and "tensor_parallel_size" not in names
-        if group.gpus and group.gpus > 1 and is_unset and knows_ranks:
-            full += _parallel_argv(group.gpus, engine)
-            worker = _resolve(full, environ, engine, remote_files)
+        may_set_size = (group.gpus or 0) > 1 and knows_ranks and "tensor_parallel_size" not in names
+        if may_set_size and not _has_ranks(full, environ, engine, remote_files):
+            full += (f"--tensor-parallel-size={group.gpus}",)
+        worker = _resolve(full, environ, engine, remote_files)
         gpus = _gpus(group, worker) if knows_ranks or not group.gpus else group.gpus
+        if _ranks_fall_back_to_cpu(context, group, node, worker):
+            gpus = 0
         if group.nodes_per_worker > 1:
             full += _per_node_argv(group, worker, gpus)
         return GroupConfig(full, environment, worker, gpus)
@@ -71,7 +73,7 @@ def _engines(
     if given.engine == "trtllm":
         return [_TRTLLM]
     # A group that wants GPUs on a node with none should get that error, and not its engine's.
-    wants_gpus = group.gpus or given.tensor_parallel_size * given.pipeline_parallel_size > 1
+    wants_gpus = group.gpus or given.pipeline_parallel_size > 1
     runs_on_cpu = context.gpus(node) == () and not wants_gpus
     if builtin_reason(given) or runs_on_cpu:
         return [_BUILTIN]
@@ -134,20 +136,11 @@ def _span_argv(group: Group, engine: EngineChoice) -> tuple[str, ...]:
         return ()
     if engine.name == "builtin":
         raise BatonError(
-            f"the built-in engine runs on one device, so a worker cannot span "
+            f"the built-in engine keeps its ranks on one machine, so a worker cannot span "
             f"{group.nodes_per_worker} nodes; use TensorRT-LLM, or `replicas` in place of "
             f"`nodes-per-worker`{_import_failure(engine)}"
         )
     return ("--engine=trtllm",)
-
-
-def _parallel_argv(gpus: int, engine: EngineChoice) -> tuple[str, ...]:
-    if engine.name == "builtin":
-        raise BatonError(
-            f"the built-in engine runs on one device, so a worker cannot use {gpus} GPUs; "
-            f"use TensorRT-LLM, or more `replicas` with `gpus: 1`{_import_failure(engine)}"
-        )
-    return (f"--tensor-parallel-size={gpus}",)
 
 
 def _import_failure(engine: EngineChoice) -> str:
@@ -170,6 +163,29 @@ def _ranks(worker: ResolvedWorker) -> int:
     settings = worker.settings
     cp_size = worker.engine_args.get("context_parallel_size") if worker.engine == "trtllm" else 1
     return settings.tensor_parallel_size * settings.pipeline_parallel_size * int(cp_size or 1)
+
+
+def _has_ranks(
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    engine: EngineChoice,
+    remote_files: Sequence[str],
+) -> bool:
+    """Whether the settings give a worker several ranks without the help of `gpus`."""
+    try:
+        return _ranks(_resolve(argv, environ, engine, remote_files)) > 1
+    except BatonError:  # expert groups need the ranks first, and any other mistake comes again
+        return False
+
+
+def _ranks_fall_back_to_cpu(
+    context: PlanContext, group: Group, node: str | None, worker: ResolvedWorker
+) -> bool:
+    """The built-in engine's ranks do, where nothing asks for a GPU and there is none at all."""
+    own = group.env.get("CUDA_VISIBLE_DEVICES")
+    visible = context.gpus(node) if own is None else listed_gpus(own)
+    takes_any = worker.engine == "builtin" and worker.settings.device == "auto" and not group.gpus
+    return takes_any and _ranks(worker) > 1 and visible == ()
 
 
 def _gpus(group: Group, worker: ResolvedWorker) -> int | None:

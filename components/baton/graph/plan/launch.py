@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from baton.graph.plan.placement import Placement
 from baton.graph.spec.graph import Secret
 from baton.runtime.process import python_command
+from baton.settings.engine_choice import builtin_reason
 from baton.settings.resolve import ResolvedWorker
 
 
@@ -49,6 +50,13 @@ class Launch:
     @property
     def node(self) -> str | None:
         return self.nodes[0] if self.nodes else None
+
+    @property
+    def expects_trtllm(self) -> bool:
+        """For a machine that was not probed. Several GPUs under `auto` often mean that engine."""
+        if self.worker is None or builtin_reason(self.worker.settings):
+            return False
+        return self.worker.engine == "trtllm" or (self.gpus or 0) > 1
 
     @property
     def public_env(self) -> dict[str, str]:

@@ -14,7 +14,6 @@ from baton.runtime.model_formats import refuse_other_formats, require_weights
 from baton.runtime.process import ModuleError, module_output
 from baton.settings.engine_choice import builtin_reason, choose_engine
 from baton.settings.resolve import ResolvedWorker
-from baton.settings.worker import WorkerSettings
 from baton.worker.model_files import model_and_tokenizer, read_model_files, require_model
 
 _ENGINE_CHECK = "baton.engines.builtin.check_config"  # a process, since it imports torch
@@ -30,7 +29,7 @@ def download_models(workers: Iterable[ResolvedWorker]) -> None:
         if weights and hub.local_folder(settings.model) is None and not hub.has_weights(model):
             refuse_other_formats(settings.model, hub.hub_files(settings.model, settings.revision))
             if worker.engine == "builtin":
-                _ask_builtin_engine(model, settings)
+                _ask_builtin_engine(model, worker)
             read_model_files(*model_and_tokenizer(settings), settings)
         hub.model_folder(settings.model, settings.revision, weights=weights)
 
@@ -45,7 +44,7 @@ def check_models(plan: LaunchPlan, *, online: bool, for_this_machine: bool) -> l
             continue
         uses_builtin = functools.partial(_uses_builtin, plan, launch, for_this_machine)
         try:
-            notes += _check(launch.worker.settings, online, for_this_machine, uses_builtin)
+            notes += _check(launch.worker, online, for_this_machine, uses_builtin)
         except BatonError as error:
             problems.append(str(error))
     if problems:
@@ -54,8 +53,9 @@ def check_models(plan: LaunchPlan, *, online: bool, for_this_machine: bool) -> l
 
 
 def _check(
-    settings: WorkerSettings, online: bool, is_here: bool, uses_builtin: Callable[[], bool | None]
+    worker: ResolvedWorker, online: bool, is_here: bool, uses_builtin: Callable[[], bool | None]
 ) -> list[str]:
+    settings = worker.settings
     name = settings.model
     model = _find(name, settings.revision, online, is_here)
     if model is None:
@@ -74,7 +74,7 @@ def _check(
         if is_builtin and is_local:
             hub.weight_files(model)
     if is_builtin:
-        _ask_builtin_engine(model, settings)
+        _ask_builtin_engine(model, worker)
     elif is_builtin is None:
         notes.append(
             f"Skipped: whether the engine runs {name}, as the worker's machine chooses the "
@@ -112,10 +112,13 @@ def _uses_builtin(plan: LaunchPlan, launch: Launch, is_here: bool) -> bool | Non
     return choose_engine(settings, os.environ).name == "builtin" if is_here else None
 
 
-def _ask_builtin_engine(folder: Path, settings: WorkerSettings) -> None:
+def _ask_builtin_engine(folder: Path, worker: ResolvedWorker) -> None:
+    settings = worker.settings
     multimodal = settings.modality == "multimodal"
     options = (multimodal, settings.max_seq_len, settings.model_impl, settings.quantization)
-    if problem := _builtin_refusal(folder, settings.model, options):
+    # An engine file may give the expert groups by their size, so the settings may lack them.
+    sizes = (settings.tensor_parallel_size, worker.engine_args["expert_parallel_size"])
+    if problem := _builtin_refusal(folder, settings.model, options + sizes):
         raise BatonError(problem)
 
 

@@ -31,9 +31,10 @@ def worker_launches(
     for node in sorted(context.graph.nodes or (None,), key=context.is_here):
         with problems.noted():
             placements |= _place(context, node, running, launches)
-    workers_here = sum(context.shares_machine(launch.node) for launch in (*running, *launches))
+    here = (launch for launch in (*running, *launches) if context.shares_machine(launch.node))
+    shares_here = sum(map(_core_shares, here))
     return [
-        _placed(context, launch, placements.get(launch.name), workers_here) for launch in launches
+        _placed(context, launch, placements.get(launch.name), shares_here) for launch in launches
     ]
 
 
@@ -114,14 +115,20 @@ def _demand(
     return GpuDemand(name, count, visible[first : first + count], share, required)
 
 
+def _core_shares(launch: Launch) -> int:
+    """The built-in engine divides its worker's threads among its ranks."""
+    assert launch.worker
+    return launch.worker.settings.tensor_parallel_size if launch.worker.engine == "builtin" else 1
+
+
 def _placed(
-    context: PlanContext, launch: Launch, placement: Placement | None, workers_here: int
+    context: PlanContext, launch: Launch, placement: Placement | None, shares_here: int
 ) -> Launch:
     launch = replace(launch, placement=placement)
     if not (context.hardware and placement and context.is_here(launch.node)) or launch.wrapper:
         return launch
     assert launch.worker
-    threads = str(max(1, context.hardware.cores // workers_here))
+    threads = str(max(1, context.hardware.cores * _core_shares(launch) // shares_here))
     argv, env = launch.argv, {"OMP_NUM_THREADS": context.environ.get("OMP_NUM_THREADS") or threads}
     env |= launch.env
     if "CUDA_VISIBLE_DEVICES" not in context.graph.group(launch.group).env:

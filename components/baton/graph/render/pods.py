@@ -90,8 +90,8 @@ class Pods:
         return (group and group.image) or self._graph.image or own
 
     def _names_trtllm_image(self, group: Group) -> bool:
-        worker = self._launches.workers[group.name].worker
-        return bool(worker and worker.engine == "trtllm" and (group.image or self._graph.image))
+        launch = self._launches.workers[group.name]
+        return launch.expects_trtllm and bool(group.image or self._graph.image)
 
     def _worker(self, group: Group, launch: Launch) -> Pod:
         launch = replace(launch, argv=self.files.with_mounted_paths(WorkerSettings, launch.argv))

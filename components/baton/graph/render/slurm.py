@@ -146,10 +146,10 @@ def _notes(plan: LaunchPlan) -> Iterator[str]:
             "The graph states no GPUs. To ask Slurm for some, give its groups `gpus`, or add "
             "`--gres=gpu:N` to `sbatch`."
         )
-    if any((launch.gpus or 0) > 1 for launch in plan.launches):
+    if any((launch.gpus or 0) > 1 and launch.expects_trtllm for launch in plan.launches):
         yield (
-            "A plain `scancel` ends a worker's MPI ranks before it has drained. Stop the job with "
-            "`scancel --batch --signal=USR1`."
+            "A plain `scancel` ends TensorRT-LLM's MPI ranks before their worker has drained. Stop "
+            "the job with `scancel --batch --signal=USR1`."
         )
     role = "frontend" if plan.graph.gateway_argv is None else "gateway"
     if all(

@@ -87,6 +87,11 @@ def _refuse_misplaced_ranks(merged: MergedArgs, role: Role) -> None:
             f"{given}, but an encode worker of the built-in engine runs on one device; "
             "start more encode workers in place of a larger one"
         )
+    if (per_node := merged.settings.gpus_per_node or size) < size:
+        raise BatonError(
+            f"{given} and {merged.where('gpus_per_node')} is {per_node}, but the built-in engine "
+            "keeps its ranks on one machine; remove the second, or use --engine trtllm"
+        )
     if merged.settings.engine_client == "in-process":
         raise BatonError(
             f"{given}, and a built-in engine with several ranks needs a process of its own; "
