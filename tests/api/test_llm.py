@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 from baton import LLM, BatonError
@@ -98,7 +99,8 @@ def test_bad_input_is_named_before_any_work(llm, call, words):
         ({"model": None}, "name the model once"),
         ({"hf_model_id_path": "other"}, "name the model once"),
         ({"model": "/absent"}, "does not exist"),
-        ({"tensor_parallel_size": 2}, '^tensor_parallel_size is 2, .* use engine="trtllm"'),
+        ({"pipeline_parallel_size": 2}, '^pipeline_parallel_size is 2, .* use engine="trtllm"'),
+        ({"tensor_parallel_size": 2, "moe_expert_parallel_size": 4}, "size is 4, which does not"),
         ({"moe_tensor_parallel_size": 2}, "^moe_tensor_parallel_size is 2"),
         ({"max_batch_size": 0}, "at least 1"),
         ({"dtype": "int3"}, "expected one of"),
@@ -186,6 +188,23 @@ def test_a_loaded_tokenizer_a_template_and_a_processor_take_effect(tmp_path):
     (tmp_path / "chat.jinja").write_text(say("from a file"))
     with LLM(model, custom_jinja_template=tmp_path / "chat.jinja", **parrot) as llm:
         assert list(llm.stream_chat(HELLO, stop="file")) == ["fr", *"om a "]
+
+
+@pytest.mark.slow
+def test_two_ranks_answer_as_one_does_and_leave_no_process(llm, tiny_model, monkeypatch):
+    monkeypatch.setenv("BATON_ENGINE_CLIENT", "in-process")  # it is meant for workers
+    prompts, before = ["Hello", "prompt 1"], set(psutil.Process().children(recursive=True))
+    with LLM(tiny_model, tensor_parallel_size=2, device="cpu") as parallel:
+        assert parallel.generate(prompts, 8, **GREEDY) == llm.generate(prompts, 8, **GREEDY)
+        started = set(psutil.Process().children(recursive=True)) - before
+        assert sum("follower_main" in " ".join(each.cmdline()) for each in started) == 1
+    assert not [each for each in started if each.is_running()]
+
+
+@pytest.mark.slow
+def test_expert_groups_that_do_not_fit_the_model_are_refused_in_keywords(tiny_model):
+    with pytest.raises(BatonError, match=r" expert_parallel_size is 2, but it has no experts"):
+        LLM(tiny_model, tensor_parallel_size=2, moe_tensor_parallel_size=1, device="cpu")
 
 
 def test_the_parallel_sizes_reach_tensorrt_llm(tiny_model):

@@ -27,6 +27,8 @@ _FLAGS = {
 }
 # There is no other worker to hand a request to, and no router to tell about the cache.
 _STANDALONE_FLAGS = ("--disaggregation-mode=aggregated", "--no-publish-kv-events")
+# An `LLM` chooses its client itself, so a worker's variable must not get several ranks refused.
+_ANY_CLIENT = "--engine-client=child-process"
 _FLAG_IN_TEXT = re.compile(r"(?<![\w/-])--([a-z][a-z-]+)( trtllm| builtin| exact| fast)?")
 
 
@@ -38,7 +40,7 @@ def resolve_keywords(keywords: Mapping[str, Any]) -> ResolvedWorker:
     try:
         argv = to_argv(WorkerSettings, flags, where="LLM")
         argv += [f"--override-engine-args={json.dumps(rest)}"] if rest else []
-        worker = resolve([*argv, *_STANDALONE_FLAGS], os.environ)
+        worker = resolve([*argv, *_STANDALONE_FLAGS, _ANY_CLIENT], os.environ)
     except BatonError as error:
         raise BatonError(in_keywords(str(error))) from None
     spec = worker.spec

@@ -12,8 +12,9 @@ from baton.api.arguments import in_keywords
 from baton.api.detokenizer import IncrementalDetokenizer
 from baton.api.options import CallOptions
 from baton.concurrency import gather_or_cancel
-from baton.contract import EngineClient, EngineSpec, InProcessClient, StartError, Tokens
+from baton.contract import ChildProcessClient, EngineClient, InProcessClient, StartError, Tokens
 from baton.errors import BatonError
+from baton.settings.resolve import ResolvedWorker
 
 Prompt = tuple[int, ...]
 
@@ -71,9 +72,12 @@ class AsyncEngine:
 
 
 @contextlib.asynccontextmanager
-async def open_engine(spec: EngineSpec, tokenizer: Tokenizer) -> AsyncIterator[AsyncEngine]:
+async def open_engine(worker: ResolvedWorker, tokenizer: Tokenizer) -> AsyncIterator[AsyncEngine]:
+    # Several built-in ranks take the default group of `torch.distributed`, once in a process.
+    needs_process = worker.engine == "builtin" and worker.settings.tensor_parallel_size > 1
+    client_type = ChildProcessClient if needs_process else InProcessClient
     try:
-        client = await InProcessClient.start(spec)
+        client = await client_type.start(worker.spec)
     except StartError as error:
         raise BatonError(in_keywords(str(error))) from None
     try:

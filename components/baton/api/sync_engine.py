@@ -38,7 +38,7 @@ class SyncEngine:
         tokenizer = with_tokenizer_json(tokenizer)
         self.encoder = PromptEncoder(files, tokenizer, settings.custom_jinja_template)
         self._defaults = sampling_defaults(files)
-        self._host = BlockingPortal(open_engine(worker.spec, self.encoder.tokenizer), "LLM")
+        self._host = BlockingPortal(open_engine(worker, self.encoder.tokenizer), "LLM")
         self._async_engine = self._host.resource
 
     def read_options(
