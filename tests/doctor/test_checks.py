@@ -223,3 +223,15 @@ def test_a_state_directory_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     [finding] = check_discovery(None, tmp_path / "file/state", {})
     assert (finding.status, "--state-dir" in finding.fix) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "user"),
+    [
+        ({"args": {"tensor-parallel-size": 2}}, None),
+        ({"args": {"pipeline-parallel-size": 2}}, "w-0"),
+        ({"gpus": 2, "args": {"engine": "builtin"}}, "w-0"),
+    ],
+)
+def test_ranks_that_can_run_on_the_cpu_need_no_gpu(tmp_path, keys, user):
+    assert part_of(tmp_path, workers={"w": {"role": "decode"} | keys}).gpu_user() == user

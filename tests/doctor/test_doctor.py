@@ -20,7 +20,9 @@ def test_a_sound_machine_without_a_gpu_passes(tmp_path):
     done = run_module("baton", "doctor", graph, "--port", free_port(), "--json", env=NO_GPU)
     findings = {each["topic"]: each for each in json.loads(done.stdout)}
     assert done.returncode == 0, done.stdout
-    assert " ".join(findings) == "versions gpus engines graph ports discovery memlock transfer"
+    topics = "versions gpus engines graph ports discovery memlock transfer ranks"
+    assert " ".join(findings) == topics
+    assert findings["ranks"]["status"] == "note"
     assert {tuple(finding) for finding in findings.values()} == {("status", "topic", "text", "fix")}
     assert findings["gpus"]["status"] == "ok"
     speed = re.match(r"([\d.]+) GB/s over \w+/\w+ \(", findings["transfer"]["text"])

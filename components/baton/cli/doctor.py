@@ -1,4 +1,4 @@
-"""Check that this machine can serve, and time a KV transfer between two processes."""
+"""Check that this machine can serve, and time a KV transfer and the collectives of its GPUs."""
 
 import argparse
 import json

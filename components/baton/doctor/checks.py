@@ -3,9 +3,12 @@
 import asyncio
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from baton.doctor.child import ChildError, started
+from baton.doctor.collectives import TOPIC as RANKS
+from baton.doctor.collectives import check_collectives
 from baton.doctor.devices import check_engines, check_gpus
 from baton.doctor.discovery import check_discovery
 from baton.doctor.findings import Finding, failure, failures, note, ok
@@ -41,8 +44,23 @@ def check_machine(
     if libraries.problems.keys() & {"torch", "nixl"}:
         yield note("transfer", "not tried, since it needs torch and nixl")
     else:
-        gpus = _transfer_gpus(part, hardware, len(libraries.gpus))
+        gpus = _gpus_to_try(part, hardware, len(libraries.gpus))
         yield asyncio.run(check_transfer(gpus, part.worker_environ(environ) if part else environ))
+    yield check_ranks(part, hardware, libraries, environ)
+
+
+def check_ranks(
+    part: LocalPart | None, hardware: Hardware, libraries: Libraries, environ: Mapping[str, str]
+) -> Finding:
+    gpus = _gpus_to_try(part, hardware, len(libraries.gpus))
+    if len(gpus) < 2:
+        return note(RANKS, "collectives were not tried, since they need two or more GPUs in use")
+    if libraries.problems.keys() & {"torch", "triton"}:
+        return note(RANKS, "collectives were not tried, since they need torch and triton")
+    env = part.worker_environ(environ) if part else environ
+    finding = asyncio.run(check_collectives(len(gpus), gpus, env))
+    is_needed = part is None or any((launch.gpus or 0) > 1 for launch in part.launches)
+    return finding if is_needed or finding.status == "ok" else replace(finding, status="warning")
 
 
 def check_graph(
@@ -80,7 +98,7 @@ async def _load_libraries(environ: Mapping[str, str]) -> Libraries:
         return Libraries(dict.fromkeys(("torch", "nixl"), f"loading them together: {error}"))
 
 
-def _transfer_gpus(part: LocalPart | None, hardware: Hardware, usable: int) -> list[str]:
+def _gpus_to_try(part: LocalPart | None, hardware: Hardware, usable: int) -> list[str]:
     workers = [launch for launch in part.launches if launch.worker] if part else []
     if workers and all(launch.gpus == 0 for launch in workers):
         return []

@@ -41,7 +41,13 @@ class LocalPart:
         for launch in self.launches:
             if launch.worker:
                 settings = launch.worker.settings
-                if launch.gpus or "cuda" in settings.device or settings.engine == "trtllm":
+                # Unless the graph gives them GPUs, the built-in engine's ranks can do without.
+                insists = self.graph.group(launch.group).gpus or launch.worker.engine == "trtllm"
+                if (
+                    (launch.gpus and insists)
+                    or "cuda" in settings.device
+                    or settings.engine == "trtllm"
+                ):
                     return launch.name
         with_gpus = [name for name in self.nodes if name and self.graph.nodes[name].gpus]
         return f"the node {with_gpus[0]}" if with_gpus else None
