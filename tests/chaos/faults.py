@@ -11,6 +11,7 @@ import psutil
 from baton.engines.builtin.guides.guide_process import MAX_GUIDE_SECONDS
 from tests.support.disks import filled
 from tests.support.processes import wait_until
+from tests.support.ranks import followers_of, has_ended
 
 _REPAIR_SECONDS = 180
 _FULL_DISK_SECONDS = _GUIDE_SECONDS = 4
@@ -44,6 +45,14 @@ class Faults:
     def kill_engine(self, name):
         with self._replaced(name) as worker:
             engine_of(worker).kill()
+
+    def kill_rank(self, name):
+        with self._rank_struck(name) as rank:
+            rank.kill()
+
+    def freeze_rank(self, name):
+        with self._rank_struck(name) as rank:
+            rank.suspend()
 
     def full_disk(self, name):
         with self._replaced(name) as worker, filled(self._graph.state_dir):
@@ -105,6 +114,13 @@ class Faults:
             _REPAIR_SECONDS,
         )
         self._wait_until_ready()
+
+    @contextlib.contextmanager
+    def _rank_struck(self, name):
+        with self._replaced(name) as worker:
+            family = worker.children(recursive=True)
+            yield followers_of(worker.pid)[-1]
+        assert all(map(has_ended, family)), f"a process of {name} is left"
 
     def _wait_until_ready(self):
         def states():

@@ -5,7 +5,8 @@
 The graph has two prefill and two decode workers, and one of each is always left serving. The
 references come from one unsplit worker, in float32. After the first third of the faults, prefill-0
 and decode-0 are spared, so that their memory and descriptors can be compared from then on. Filling
-the disk needs the right to mount a file system, and is left out without it.
+the disk needs the right to mount a file system, and is left out without it. With
+`--ranks` above 1, every worker has that tensor-parallel size, and faults strike single ranks too.
 """
 
 import argparse
@@ -40,6 +41,7 @@ KINDS = (
     ("pause", "all"),
     ("costly_guides", "all"),
 )
+RANK_KINDS = tuple(itertools.product(("kill_rank", "freeze_rank"), ROLES))
 PHASES = 3
 DISK_MIB = 320
 LEASE_SECONDS = 5
@@ -91,9 +93,9 @@ class Storm:
         self._numbers = itertools.count()
         self.report = Report()
 
-    def run(self, faults, clients):
+    def run(self, faults, clients, kinds):
         pick, strikes = random.Random(self._seed), self._strikes
-        kinds = [kind for kind in KINDS if kind[0] != "full_disk" or can_mount()]
+        kinds = [kind for kind in kinds if kind[0] != "full_disk" or can_mount()]
         plan = [kind for _ in range(faults) for kind in pick.sample(kinds, len(kinds))][:faults]
         for phase in range(PHASES):
             self._faults_done.clear()
@@ -181,18 +183,30 @@ def _module(process):
 
 
 def run_chaos(
-    folder, model, requests, faults, clients=8, seed=0, pause_seconds=20, args=None, extra=None
+    folder,
+    model,
+    requests,
+    faults,
+    clients=8,
+    seed=0,
+    pause_seconds=20,
+    args=None,
+    extra=None,
+    ranks=1,
+    kinds=None,
 ):
     """`args` are for the workers under test, and `extra` goes into every request."""
+    size = {"tensor-parallel-size": ranks}
+    kinds = kinds or (KINDS if ranks == 1 else KINDS + RANK_KINDS)
     cases = make_cases(min(100, requests), random.Random(seed), extra or {})
     for name in ("reference", "storm"):
         Path(folder, name).mkdir()
     with (
-        running_graph(Path(folder, "reference"), model, unsplit()) as graph,
+        running_graph(Path(folder, "reference"), model, unsplit(size)) as graph,
         ThreadPoolExecutor(16) as threads,
     ):
         references = list(threads.map(lambda case: ask(graph, **case), cases))
-    settings = {"num-kv-blocks": 64, "kv-lease-seconds": LEASE_SECONDS} | (args or {})
+    settings = {"num-kv-blocks": 64, "kv-lease-seconds": LEASE_SECONDS} | size | (args or {})
     workers, home = split(settings, replicas=2, restart="always"), Path(folder, "storm")
     with (
         small_disk(home, DISK_MIB) if can_mount() else contextlib.nullcontext(),
@@ -200,7 +214,7 @@ def run_chaos(
     ):
         try:
             storm = Storm(graph, cases, references, requests, seed, pause_seconds)
-            return storm.run(faults, clients)
+            return storm.run(faults, clients, kinds)
         finally:
             Path(folder, "graph.log").write_text(graph.output)
 
@@ -236,7 +250,8 @@ def describe(report):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default=SMOL, help="`tiny` is the tests' model, slowed down")
-    for name, default in (("requests", 1000), ("faults", 30), ("clients", 8), ("seed", 0)):
+    defaults = {"requests": 1000, "faults": 30, "clients": 8, "seed": 0, "ranks": 1}
+    for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options, folder = vars(parser.parse_args()), tempfile.mkdtemp(prefix="baton-chaos-")
     if options["model"] == "tiny":

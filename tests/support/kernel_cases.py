@@ -92,9 +92,10 @@ def experts_case(name, dtype, width=72, size=40, fp8=None):
     shapes = [each.shape for each in weights[:2] if fp8]
     in_fp8 = [fp8_weight(*shape, blocks=fp8 == "blocks") for shape in shapes]
 
-    def run(backend, device="cpu", dtype=dtype, tokens=slice(None)):
+    def run(backend, device="cpu", dtype=dtype, tokens=slice(None), held=slice(0, None)):
         plain = (each.to(device, dtype) for each in weights[len(in_fp8) :])
         moved = ExpertWeights(*(make(device, dtype) for make in in_fp8), *plain)
+        moved = ExpertWeights(*(None if w is None else w[held] for w in moved[:4]), held.start)
         inputs = (each[tokens].to(device, dtype, copy=True) for each in (rows, logits))
         return backend.experts(moved, routing, activation)(*inputs)
 

@@ -60,13 +60,13 @@ def rank_processes(folder, size, device="cpu", shares_device=False):
 
 
 def followers_of(pid):
-    """The processes of the ranks from 1 on, in order, under an engine's or a worker's."""
+    """The processes of the ranks from 1 on under that one, by rank."""
     found = {}
     for child in psutil.Process(pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if FOLLOWER in (words := child.cmdline()):
-                found[int(words[words.index(FOLLOWER) + 1])] = child
-    return [found[rank] for rank in sorted(found)]
+                found[child] = int(words[words.index(FOLLOWER) + 1])
+    return sorted(found, key=found.get)
 
 
 def sharded_logits(group, folder, prompts, chunk_sizes=(1, 1, 7, 40), **options):
@@ -91,3 +91,35 @@ def sums_of_rows(group, counts, device="cpu"):
     rows = torch.randn(max(counts), 1024, generator=generator)
     sums = [group.sum(rows[:count].to(device, copy=True)).cpu().numpy() for count in counts]
     return sums, rows.numpy()
+
+
+def replayed_collectives(group):
+    """The backend, and the mean of each collective's result for inputs of 1, 2 and 3."""
+    import torch
+
+    from baton.engines.builtin.ranks.collectives import MAX_GATHERED_BYTES
+
+    small, large = (torch.zeros(size, device="cuda") for size in (1024, MAX_GATHERED_BYTES))
+
+    def step():
+        group.broadcast(copy := small.clone())
+        sums = (group.sum(small + 0), group.sum(large + 0), group.sum_in_any_order(small + 0))
+        return torch.stack([each.mean() for each in (copy, *sums, group.gather(small))])
+
+    graph, results = torch.cuda.CUDAGraph(), []
+    step()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        means = step()
+    for value in (1, 2, 3):
+        small.fill_(value)
+        large.fill_(value)
+        graph.replay()
+        group.gather(small)  # the engine mixes graphs with calls outside them
+        results.append(means.tolist())
+    return torch.distributed.get_backend(), results
+
+
+def has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True

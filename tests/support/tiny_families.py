@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.paged import decoder_for, paged_logits, random_prompts, relative_error
-from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
+from tests.support.tiny_models import VOCAB_SIZE, edit_config, edit_weights, save_tiny_model
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -80,6 +80,23 @@ def save_named_model(folder, name, **changes):
     family, overrides = copy.deepcopy((NATIVE | FALLBACK)[name])  # transformers changes them
     overrides |= {"pad_token_id": None} | copy.deepcopy(changes)
     return save_tiny_model(folder, family, **overrides)
+
+
+def with_mxfp4_experts(folder):
+    """Give a saved gpt-oss random experts in MXFP4. Return each one's blocks and scales."""
+    packed = {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            count, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 125, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            packed[name] = blocks, scales
+
+    edit_weights(folder, quantize)
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return packed
 
 
 def error_against_transformers(folder, lengths=(1, 15, 16, 17, 150), reference=None, **options):

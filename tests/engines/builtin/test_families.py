@@ -6,7 +6,6 @@ from importlib.metadata import version
 
 import msgspec
 import pytest
-import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3ForConditionalGeneration
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -22,8 +21,9 @@ from tests.support.tiny_families import (
     NATIVE,
     error_against_transformers,
     save_named_model,
+    with_mxfp4_experts,
 )
-from tests.support.tiny_models import TINY_SHAPE, edit_config, edit_weights
+from tests.support.tiny_models import TINY_SHAPE, edit_config
 
 TOLERANCE = 1e-5
 
@@ -96,17 +96,8 @@ def test_experts_that_were_saved_as_transformers_holds_them(tmp_path, name):
 def test_gpt_oss_in_mxfp4(tmp_path):
     folder = save_named_model(tmp_path, "gpt_oss")
     reference = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-
-    def quantize(tensors):
-        for name in [name for name in tensors if name.endswith("_proj")]:
-            count, inputs, outputs = tensors.pop(name).shape
-            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
-            scales = torch.randint(121, 125, blocks.shape[:-1], dtype=torch.uint8)
-            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            reference.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales).float()
-
-    edit_weights(folder, quantize)
-    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    for name, (blocks, scales) in with_mxfp4_experts(folder).items():
+        reference.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales).float()
     assert error_against_transformers(folder, reference=reference) < TOLERANCE
 
 

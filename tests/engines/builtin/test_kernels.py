@@ -10,6 +10,7 @@ from baton.engines.builtin.kernels import gumbel, threshold
 from baton.engines.builtin.kernels.log_softmax import log_softmax
 from baton.engines.builtin.kernels.matmul import matmul
 from baton.engines.builtin.kernels.matrix_vector import matrix_vector
+from baton.engines.builtin.kernels.ordered_sum import ordered_sum
 from baton.engines.builtin.layers.triton_backend import TritonBackend
 from baton.engines.builtin.sampling.noise import add_gumbel_noise, noise_key
 from baton.engines.builtin.sampling.sampler import least_kept_logit
@@ -93,6 +94,21 @@ def test_experts(dtype, name):
     case = experts_case(name, dtype)
     expected = case.run(reference_backend, dtype=torch.float32)
     assert relative_error(case.run(triton_backend, DEVICE), expected) < TOLERANCES[dtype]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of unwritten rows
+@pytest.mark.parametrize("name", ["one-token", "biased"])
+def test_the_experts_of_all_ranks_add_up_to_the_whole(name):
+    case, shares = experts_case(name, torch.float32), (slice(0, 1), slice(1, 4), slice(4, None))
+    total = sum(case.run(triton_backend, DEVICE, held=held) for held in shares)
+    assert relative_error(total, case.run(reference_backend)) < TOLERANCES[torch.float32]
+
+
+@each_dtype
+def test_the_ranks_parts_are_added_in_order(dtype):
+    parts = rounded(5, 3, 700, dtype=dtype)
+    expected = (parts[0] + parts[1] + parts[2] + parts[3] + parts[4]).to(dtype)
+    assert torch.equal(ordered_sum(parts.to(DEVICE, dtype)).cpu(), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN

@@ -24,7 +24,7 @@ from tests.support.engines import (
     watch_batches,
 )
 from tests.support.paged import random_prompts
-from tests.support.ranks import WIDE_SHAPE, followers_of
+from tests.support.ranks import WIDE_SHAPE, followers_of, has_ended
 from tests.support.tiny_families import save_named_model
 from tests.support.tiny_models import VOCAB_SIZE, edit_weights
 
@@ -129,12 +129,6 @@ async def test_ranks_listen_only_on_loopback(engines):
         each for rank in (leader, *followers_of(leader.pid)) for each in rank.net_connections()
     ]
     assert {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::1"} and sockets
-
-
-def has_ended(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @pytest.mark.parametrize(

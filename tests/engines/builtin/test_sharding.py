@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton.contract import StartError
+from baton.engines.builtin.layers.fp8 import FP8
 from baton.engines.builtin.models.checkpoint import Checkpoint
 from baton.engines.builtin.models.loader import load_model, model_config
 from baton.engines.builtin.options import BuiltinOptions
@@ -16,8 +17,8 @@ from baton.engines.builtin.ranks.group import RankGroup
 from tests.engines.builtin.fp8_checkpoints.write import CHECKPOINTS, FOLDER
 from tests.support.paged import decoder_for, paged_logits, random_prompts, relative_error
 from tests.support.ranks import WIDE_SHAPE, rank_processes, sharded_logits, sums_of_rows
-from tests.support.tiny_families import NATIVE, save_named_model
-from tests.support.tiny_models import VOCAB_SIZE
+from tests.support.tiny_families import NATIVE, save_named_model, with_mxfp4_experts
+from tests.support.tiny_models import VOCAB_SIZE, edit_config, edit_weights
 
 pytestmark = pytest.mark.slow
 
@@ -86,6 +87,31 @@ def test_an_fp8_checkpoints_scales_follow_its_weights(two, name):
         expected, same = alone(FOLDER / name, prompts, kv_cache_dtype=cache)
         logits, fingerprint = together(two, FOLDER / name, prompts, kv_cache_dtype=cache)
         assert relative_error(logits, expected) < tolerance and fingerprint == same
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_so_do_those_of_blocks_wherever_a_rank_begins(four, tmp_path, groups):
+    """Four ranks get 1, 1, 1 and 2 of an expert's blocks, and half a block of attention each."""
+    sizes = {"moe_intermediate_size": 640, "num_hidden_layers": 1}
+    folder = save_named_model(tmp_path, "qwen3_moe", **WIDE_SHAPE, **sizes)
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            grid = [-(-size // 128) for size in tensors[name].shape]
+            tensors |= {name: tensors[name].to(FP8), f"{name}_scale_inv": torch.rand(grid) + 0.2}
+
+    edit_weights(folder, quantize)
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128] * 2})
+    expected, same = alone(folder)
+    logits, fingerprint = together(four, folder, expert_parallel_size=groups)
+    assert relative_error(logits, expected) < 1e-5 and fingerprint == same
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_experts_in_mxfp4(four, tmp_path, groups):
+    with_mxfp4_experts(folder := save_named_model(tmp_path, "gpt_oss", **WIDE_SHAPE))
+    logits, _ = together(four, folder, expert_parallel_size=groups)
+    assert relative_error(logits, alone(folder)[0]) < 1e-5
 
 
 def test_each_rank_quantizes_its_own_share(four, model):

@@ -63,7 +63,7 @@ def _build(options: BuiltinOptions, emit: Emit, resources: contextlib.ExitStack)
         from baton.engines.builtin.vision.factory import Vision
 
         vision = Vision(options)
-    ranks = ALONE if followers is None else join_ranks(options, followers.store, 0)
+    ranks = ALONE if followers is None else join_ranks(options, followers.store_descriptor, 0)
     rank = start_rank(options, ranks, vision.warm_up if vision else None)
     if followers is not None:
         rank.runner.announce = followers.send_step

@@ -58,8 +58,9 @@ def start_errors() -> Iterator[None]:
         raise StartError(f"the model does not fit on the GPU: {error}") from None
 
 
-def join_ranks(options: BuiltinOptions, store: Path, rank: int) -> RankGroup:
+def join_ranks(options: BuiltinOptions, store_descriptor: int, rank: int) -> RankGroup:
     size, device = options.tensor_parallel_size, choose_device(options.device)
+    store = Path(f"/proc/self/fd/{store_descriptor}")
     return join(store, rank, size, device, options.numerics != "fast", options.ranks_share_device)
 
 

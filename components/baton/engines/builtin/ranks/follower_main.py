@@ -7,7 +7,6 @@ import signal
 import sys
 import time
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -46,7 +45,7 @@ class _Follower:
         torch.set_num_threads(start.num_threads)
         options = start.options
         with start_errors():
-            rank = start_rank(options, join_ranks(options, Path(start.store), start.rank))
+            rank = start_rank(options, join_ranks(options, start.store_descriptor, start.rank))
             self._agent, _ = start_agent(options, rank.cache, self._post, start.words_descriptor)
         if self._agent is None:
             self._control.send(messages.Ready(None, 0))

@@ -4,11 +4,9 @@ import contextlib
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Pipe, wait
-from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -49,7 +47,7 @@ class _Follower:
                     *map(str, (start.rank, *descriptors)),
                 ],
                 stdin=subprocess.DEVNULL,
-                pass_fds=(*descriptors, start.words_descriptor),
+                pass_fds=(*descriptors, start.store_descriptor, start.words_descriptor),
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TQDM_DISABLE": "1"},
             )
         self.control.send(start)
@@ -78,9 +76,9 @@ class Followers:
     ) -> None:
         """`devices` are those of the ranks from 1 on. `on_failure` is called on another thread."""
         self.on_pull_event: Callable[[PullEnded | PullSettled], None] = lambda _: None
+        # These files have no names, so not even a SIGKILL leaves them behind.
         self.words_descriptor = os.memfd_create("baton-lease-words")
-        self._folder = tempfile.TemporaryDirectory(prefix="baton-ranks-")
-        self.store = Path(self._folder.name, "store")
+        self.store_descriptor = os.memfd_create("baton-ranks")
         self._on_failure = on_failure
         self._freeze_seconds = options.engine_freeze_seconds
         self._failure: str | None = None
@@ -91,7 +89,7 @@ class Followers:
                 messages.Start(
                     msgspec.structs.replace(options, device=device),
                     rank,
-                    str(self.store),
+                    self.store_descriptor,
                     self.words_descriptor,
                     torch.get_num_threads(),
                     logs_json(),
@@ -120,8 +118,6 @@ class Followers:
             thread.join(_EXIT_SECONDS)
         for follower in self._followers:
             follower.wait()
-        os.close(self.words_descriptor)
-        self._folder.cleanup()
         if self._failure is not None:
             raise StartError(self._failure) from None
 
@@ -130,13 +126,10 @@ class Followers:
             self._changed.wait_for(lambda: self._failure or all(f.ready for f in self._followers))
         if self._failure is not None:
             raise StartError(self._failure)
-        self._folder.cleanup()  # nobody could do that after a SIGKILL
         return [follower.ready for follower in self._followers if follower.ready]
 
     def send_step(self, step: SchedulerOutput, num_image_rows: int) -> None:
-        encoded = msgspec.msgpack.encode(messages.Step(step, num_image_rows))
-        for follower in self._followers:
-            follower.steps.send_bytes(encoded)
+        messages.send_step((follower.steps for follower in self._followers), step, num_image_rows)
 
     def send(self, rank: int, command: messages.Command) -> None:
         self._followers[rank - 1].control.send(command)
@@ -195,7 +188,6 @@ class Followers:
                 return
             self._failure = cause
             self._changed.notify_all()
-        self._folder.cleanup()
         self._on_failure(cause)
         self._kill()
 

@@ -1,6 +1,7 @@
 """What rank 0 and another rank tell each other, beside their collectives."""
 
 import threading
+from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -21,7 +22,7 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 class Start(_Message, frozen=True):
     options: BuiltinOptions  # with that rank's device
     rank: int
-    store: str  # the file through which the ranks meet
+    store_descriptor: int  # of the file through which the ranks meet
     words_descriptor: int  # of the memory in which all ranks have the lease words
     num_threads: int
     logs_json: bool
@@ -65,6 +66,14 @@ class Failed(_Message, frozen=True):
 
 Command = Start | StartPull | ExpectReads
 Report = Ready | Heartbeat | PartEnded | PartSettled | Failed
+
+
+def send_step(
+    connections: Iterable[Connection], step: SchedulerOutput, num_image_rows: int
+) -> None:
+    encoded = msgspec.msgpack.encode(Step(step, num_image_rows))
+    for connection in connections:
+        connection.send_bytes(encoded)
 
 
 class Channel:
