@@ -62,6 +62,7 @@ class RooflineJob(msgspec.Struct, frozen=True):
     model_options: ModelOptions
     batches: list[int]
     prefill_tokens: int
+    tensor_parallel_size: int = 1
 
 
 class Roofline(msgspec.Struct, frozen=True):

@@ -23,25 +23,35 @@ _LLAMA = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_LLAMA_3_1 = {
+    **_LLAMA,
+    "vocab_size": 128_256,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 500_000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {
-        **_LLAMA,
-        "vocab_size": 128_256,
+        **_LLAMA_3_1,
         "hidden_size": 4096,
         "intermediate_size": 14_336,
         "num_hidden_layers": 32,
         "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131_072,
-        "rope_theta": 500_000.0,
-        "rope_scaling": {
-            "rope_type": "llama3",
-            "factor": 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        },
+    },
+    "llama-3.1-70b": {
+        **_LLAMA_3_1,
+        "hidden_size": 8192,
+        "intermediate_size": 28_672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
     },
     "qwen3-30b-a3b": {
         **_LLAMA,

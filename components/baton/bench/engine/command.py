@@ -31,6 +31,8 @@ from baton.errors import BatonError
 from baton.runtime.lifecycle import ERROR_PREFIX
 
 _FACTORY = "baton.engines.builtin.factory:create"
+_SHARE_FACTORY = "baton.bench.engine.share:create"
+_NO_ROOM = "the KV pool is too small"
 
 
 class _EngineBench:
@@ -40,7 +42,7 @@ class _EngineBench:
         self._arguments = arguments
         self._model_options = ModelOptions.from_flags(arguments, model)
         self._workloads: list[Workload] = []  # one for each of the report's generations
-        self.report = results.EngineReport(threads=cpu_threads())
+        self.report = results.EngineReport(cpu_threads(), arguments.tensor_parallel_size)
 
     async def measure(self) -> None:
         await self._measure_engine()
@@ -52,22 +54,36 @@ class _EngineBench:
     async def _measure_engine(self) -> None:
         arguments = self._arguments
         os.environ["OMP_NUM_THREADS"] = str(self.report.threads)
-        # Each step is to have the size that it is measured for.
-        limits = {"max_batch_size": largest_batch(arguments), "short_steps": False}
-        options = msgspec.structs.asdict(self._model_options) | limits | {"handoff": False}
-        client = await ChildProcessClient.start(EngineSpec(_FACTORY, options))
+        client = await self._start_engine()
         try:
             info = self.report.engine = client.info
             fill_defaults(arguments, "cuda" if info.device.startswith("cuda") else "cpu")
             name = arguments.shape or arguments.model
             _show(f"{name}, {info.layout.dtype}, {info.numerics_mode} numerics, {info.device}")
-            timer = EngineTimer(client)
+            if share := self.report.share:
+                _show(
+                    f"one rank's share of {arguments.tensor_parallel_size}, without collectives; "
+                    f"its KV pool has {share.kv_pool_bytes / 1e9:.2f} GB"
+                )
+            timer = EngineTimer(client, arguments.tensor_parallel_size)
             await self._measure_decode(timer)
             await self._measure_prompt_steps(timer, info)
             await self._measure_prefill(timer)
             await self._measure_generation(timer)
         finally:
             await client.close()
+
+    async def _start_engine(self) -> ChildProcessClient:
+        # Each step is to have the size that it is measured for.
+        limits = {"max_batch_size": largest_batch(self._arguments), "short_steps": False}
+        options = msgspec.structs.asdict(self._model_options) | limits | {"handoff": False}
+        if (size := self.report.tensor_parallel_size) == 1:
+            return await ChildProcessClient.start(EngineSpec(_FACTORY, options))
+        with tempfile.NamedTemporaryFile(prefix="baton-bench-") as file:
+            both = {"engine": options | {"tensor_parallel_size": size}, "share_file": file.name}
+            client = await ChildProcessClient.start(EngineSpec(_SHARE_FACTORY, both))
+            self.report.share = msgspec.json.decode(file.read(), type=results.Share)
+        return client
 
     async def _measure_decode(self, timer: EngineTimer) -> None:
         arguments = self._arguments
@@ -76,18 +92,27 @@ class _EngineBench:
             samplings["top-p"] = TOP_P
         for context in arguments.context:
             for batch in arguments.batch:
+                # One stream that does not fit is the engine's to refuse.
+                if batch > 1 and timer.spare_tokens(batch, context, arguments.steps) < 0:
+                    _show(f"no decode step at context {context}, batch {batch}: {_NO_ROOM}")
+                    continue
                 for name, sampling in samplings.items():
                     ms = await timer.decode_step_ms(batch, context, arguments.steps, sampling)
                     self.report.decode.append(results.DecodeStep(context, batch, name, ms))
                     _show(self.report.decode[-1].line())
+        if not self.report.decode:
+            raise BatonError(f"{_NO_ROOM} for every decode step; lower --batch or --context")
 
     async def _measure_prompt_steps(self, timer: EngineTimer, info: EngineInfo) -> None:
         context = min(self._arguments.context)
         for streams in sorted({0, info.max_batch_size // 4}):
             # Alone, a prompt may take several steps, which shows what attention costs.
             budget = info.max_num_tokens - streams if streams else MAX_TOKENS
-            longest = min(budget, info.max_seq_len - 1)
-            for tokens in sorted({min(chunk, longest) for chunk in self._arguments.chunk}):
+            longest = min(budget, info.max_seq_len - 1, timer.spare_tokens(streams, context) - 1)
+            # The streams count toward a chunk as they do toward a worker's budget. On top of it,
+            # they would push the step into a larger CUDA graph than the worker's, or out of all.
+            lengths = {min(chunk - streams, longest) for chunk in self._arguments.chunk}
+            for tokens in sorted(length for length in lengths if length > 0):
                 ms = await timer.prompt_step_ms(tokens, streams, context)
                 self.report.prompt_steps.append(results.PromptStep(tokens, streams, context, ms))
                 _show(self.report.prompt_steps[-1].line())
@@ -122,7 +147,9 @@ class _EngineBench:
             report.floors = roofline
             _show("\n".join(results.roofline_lines(roofline, report)))
 
-        job = RooflineJob(self._model_options, self._arguments.batch, report.engine.max_num_tokens)
+        batches = list(dict.fromkeys(step.batch for step in report.decode))
+        sizes = report.engine.max_num_tokens, report.tensor_parallel_size
+        job = RooflineJob(self._model_options, batches, *sizes)
         await run_job(job, Roofline, record, report.threads)
         if report.floors is None:
             _show("no floors: they are measured only for the dense native families")
@@ -147,6 +174,8 @@ def _show(line: str) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.peer and arguments.tensor_parallel_size > 1:
+        raise BatonError("--peer runs the whole model, so it cannot go with --tensor-parallel-size")
     check_writable(arguments.json)
     with tempfile.TemporaryDirectory(prefix="baton-bench-") as folder:
         if arguments.shape:

@@ -40,12 +40,24 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{flag}", default=None, help=text, **options)
 
     flags.add_shared_flags(parser, needs_model=True)
+    parser.add_argument(
+        "--tensor-parallel-size",
+        type=flags.whole(1, 1024),
+        default=1,
+        metavar="N",
+        help="time one rank's share of N, on one device and without the collectives",
+    )
     add("batch", "requests in a decode step", type=flags.count, nargs="+")
     add("context", "tokens before decoding", type=flags.tokens, nargs="+")
     add("steps", "decode steps to average", type=flags.count)
     add("prompts", "prompts to prefill", type=flags.count)
     add("prompt-tokens", "their lengths", type=flags.tokens, nargs=2, metavar=("LOW", "HIGH"))
-    add("chunk", "prompts to time alone and beside streams", type=flags.tokens, nargs="+")
+    add(
+        "chunk",
+        "tokens in a step with a prompt, alone and beside streams",
+        type=flags.tokens,
+        nargs="+",
+    )
     parser.add_argument(
         "--greedy-only", action="store_true", default=False, help="leave out top-p decode steps"
     )
@@ -77,7 +89,7 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "device",
         "peer",
     )
-    names = (*shared, *_DEFAULTS["cpu"], "generate", "rounds")
+    names = (*shared, *_DEFAULTS["cpu"], "generate", "rounds", "tensor_parallel_size")
     return {name: getattr(arguments, name) for name in names}
 
 

@@ -67,9 +67,22 @@ class Generation(msgspec.Struct):
         return f"{case}: {self.total_output_tokens / min(seconds):,.1f} output tokens/s"
 
 
+class Share(msgspec.Struct, frozen=True, kw_only=True):
+    """One rank that ran without the others: the sizes of what they would exchange, and its pool."""
+
+    layers: int
+    hidden_size: int
+    vocab_size: int
+    dtype: str  # of the hidden states, which an FP8 cache's layout does not tell
+    kv_heads: int  # of this rank
+    kv_pool_bytes: int
+
+
 class EngineReport(msgspec.Struct):
     threads: int
+    tensor_parallel_size: int = 1
     engine: EngineInfo | None = None
+    share: Share | None = None  # at sizes above 1
     decode: list[DecodeStep] = []
     prompt_steps: list[PromptStep] = []
     prefill: list[Prefill] = []
@@ -79,17 +92,24 @@ class EngineReport(msgspec.Struct):
 
 def roofline_lines(roofline: Roofline, report: EngineReport) -> Iterator[str]:
     yield f"floor, device copy: {roofline.copy_bytes_per_second / 1e9:,.1f} GB/s read and written"
+    weights = "weights" if report.share is None else "this rank's weights"
+    step = _longest_context(report, min(roofline.products_ms))
     yield (
-        f"floor, reading {roofline.weight_bytes / 1e9:.2f} GB of weights at that rate: "
-        f"{roofline.weights_read_ms:.2f} ms"
+        f"floor, reading {roofline.weight_bytes / 1e9:.2f} GB of {weights} at that rate: "
+        f"{roofline.weights_read_ms:.2f} ms (engine at batch {step.batch}, context "
+        f"{step.context}: {step.ms / roofline.weights_read_ms:.2f} times that)"
     )
     products = f"floor, matrix products ({roofline.method})"
     for batch, ms in roofline.products_ms.items():
-        steps = [step for step in report.decode if step.batch == batch]
-        step = max(steps, key=lambda step: step.context)
+        step = _longest_context(report, batch)
         yield f"{products}, batch {batch}: {ms:.2f} ms (engine: {step.ms / ms:.2f} times that)"
     rate = roofline.prefill_tokens_per_second
     yield (
         f"{products}, {roofline.prefill_tokens} tokens: {rate:,.0f} tokens/s "
         f"(engine: {report.prefill[0].tokens_per_second / rate:.0%} of that)"
     )
+
+
+def _longest_context(report: EngineReport, batch: int) -> DecodeStep:
+    steps = [step for step in report.decode if step.batch == batch]
+    return max(steps, key=lambda step: step.context)

@@ -14,6 +14,8 @@ from baton.engines.builtin.executor.device import choose_device, choose_dtype
 from baton.engines.builtin.layers.cpu_linear import CpuLinear
 from baton.engines.builtin.models.config import ModelConfig
 from baton.engines.builtin.models.registry import read_config
+from baton.engines.builtin.models.sharding import Sharding
+from baton.engines.builtin.ranks.group import RankGroup
 from baton.runtime.hub import model_folder
 
 _COPY_BYTES = {"cpu": 2**28, "cuda": 2**31}  # much larger than the last-level cache
@@ -23,23 +25,26 @@ _MIN_RUNS = 5
 _Matmul = Callable[[torch.Tensor], torch.Tensor]
 
 
-def matrix_shapes(config: ModelConfig) -> list[tuple[int, int]]:
-    """(outputs, inputs) of each product in a step, with QKV and gate-up fused. The head is last."""
-    hidden, mlp = config.hidden_size, config.intermediate_size
-    queries = config.num_attention_heads * config.head_size
-    keys = config.num_kv_heads * config.head_size
+def matrix_shapes(config: ModelConfig, num_ranks: int = 1) -> list[tuple[int, int]]:
+    """(outputs, inputs) of rank 0's products, with QKV and gate-up fused. The head is last."""
+    share = Sharding(config, RankGroup(0, num_ranks))
+    hidden, mlp = config.hidden_size, len(share.mlp(config.intermediate_size))
+    queries = len(share.heads) * config.head_size
+    keys = len(share.kv_heads) * config.head_size
     layer = [(queries + 2 * keys, hidden), (hidden, queries), (2 * mlp, hidden), (hidden, mlp)]
-    return [*layer * config.num_hidden_layers, (config.vocab_size, hidden)]
+    return [*layer * config.num_hidden_layers, (len(share.vocabulary), hidden)]
 
 
 class _Matrices:
     """Every layer has its own weights, so that they do not stay in the processor's caches."""
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, config: ModelConfig, num_ranks: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self._device = device
         self._random = functools.partial(torch.randn, device=device, dtype=dtype)
         self._is_16_bit = config.checkpoint_dtype in ("bfloat16", "float16")
-        shapes = matrix_shapes(config)
+        shapes = matrix_shapes(config, num_ranks)
         self.num_bytes = sum(outputs * inputs for outputs, inputs in shapes) * dtype.itemsize
         self._matmuls = [(self._matmul(shape), shape[1]) for shape in shapes]
 
@@ -110,7 +115,7 @@ def _run_job(job: RooflineJob, emit: Callable[[object], None]) -> None:
     device = choose_device(model_options.device)
     dtype = choose_dtype(model_options.dtype, config.checkpoint_dtype, device)
     rate = _copy_rate(device)
-    matrices = _Matrices(config, device, dtype)
+    matrices = _Matrices(config, job.tensor_parallel_size, device, dtype)
     matmuls = {batch: matrices.seconds(batch, head=True) * 1e3 for batch in job.batches}
     prefill_rate = job.prefill_tokens / matrices.seconds(job.prefill_tokens, head=False)
     method = "cuBLAS in a CUDA graph" if device.type == "cuda" else "packed as in the engine"

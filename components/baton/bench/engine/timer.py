@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Sequence
 
+from baton.arithmetic import ceil_div
 from baton.bench.workloads.prompts import PromptGenerator
 from baton.bench.workloads.workload import RequestSpec
 from baton.contract import (
@@ -31,18 +32,31 @@ _SETTLING_STEPS = 4  # before a prompt joins the streams
 
 
 class EngineTimer:
-    def __init__(self, client: EngineClient) -> None:
+    def __init__(self, client: EngineClient, num_ranks: int = 1) -> None:
         self._client = client
+        # A lone rank embeds the other ranks' tokens as zeros, which would all take the same
+        # experts and spare a GPU much of its power.
+        self._vocabulary = range(ceil_div(client.info.vocab_size, num_ranks))
         self._random = random.Random(0)
         self._arrivals: list[tuple[float, int]] = []  # when a batch came, and its tokens
         self._steps: list[StepReport] = []
         client.add_listener(self._note_arrival)
 
+    def spare_tokens(self, batch: int, context: int, steps: int = 4 * _SETTLING_STEPS) -> int:
+        """What the KV pool has left beside those streams. The scheduler keeps a block for each."""
+        info, size = self._client.info, self._client.info.layout.block_size
+        length = context + self._output_tokens(batch, context, steps) + _SPARE_STEPS[0]
+        return ((info.num_blocks or 0) - batch * (ceil_div(length, size) + 1)) * size
+
+    def _output_tokens(self, batch: int, context: int, steps: int) -> int:
+        """Enough for the first stream to run `steps` steps after the last prompt's."""
+        return 2 * batch * context // self._client.info.max_num_tokens + steps
+
     async def decode_step_ms(
         self, batch: int, context: int, steps: int, sampling: Sampling
     ) -> float:
         """The mean of `steps` steps in a row, from when every prompt has been computed."""
-        output = 2 * batch * context // self._client.info.max_num_tokens + steps + 1
+        output = self._output_tokens(batch, context, steps + 1)
         # The first requests get a head start while the others are sent, and more so on a busy host.
         for spare in _SPARE_STEPS:
             self._arrivals.clear()
@@ -58,7 +72,7 @@ class EngineTimer:
     async def prompt_step_ms(self, tokens: int, streams: int, context: int) -> float:
         """The median time of a step that computes a whole prompt beside running streams."""
         times: list[float] = []
-        steps = 2 * streams * context // self._client.info.max_num_tokens + 4 * _SETTLING_STEPS
+        steps = self._output_tokens(streams, context, 4 * _SETTLING_STEPS)
         while len(times) < _ROUNDS:
             self._steps.clear()
             if not streams:
@@ -107,8 +121,7 @@ class EngineTimer:
 
     def _random_requests(self, lengths: Sequence[int], output: int) -> list[tuple[list[int], int]]:
         # Random prompts share no prefix, so nothing comes from the cache.
-        vocabulary = range(self._client.info.vocab_size)
-        return [(self._random.choices(vocabulary, k=length), output) for length in lengths]
+        return [(self._random.choices(self._vocabulary, k=length), output) for length in lengths]
 
     async def _run(self, requests: Sequence[tuple[list[int], int]], sampling: Sampling) -> float:
         started = time.perf_counter()
