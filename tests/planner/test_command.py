@@ -1,29 +1,18 @@
-import argparse
 import json
 import subprocess
 import sys
 
 import pytest
 
-from baton.cli import plan
 from baton.errors import BatonError
-from baton.planner import command
 
 BASE = "--step-times h100-llama-3.1-8b --gpus 3 --ttft 1s --itl 30ms"
 MIXED = "--phase 10 8 2000-6000 100-200"
 
 
 @pytest.fixture
-def planned(capsys, monkeypatch):
-    monkeypatch.setattr(command, "STOP_SIGNALS", ())
-
-    def run(flags):
-        parser = argparse.ArgumentParser()
-        plan.add_arguments(parser)
-        plan.run(parser.parse_args(f"{BASE} --jobs 1 {flags}".split()))
-        return capsys.readouterr().out
-
-    return run
+def planned(run_plan):
+    return lambda flags: run_plan(f"{BASE} {flags}")
 
 
 @pytest.mark.slow

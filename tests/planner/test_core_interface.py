@@ -8,7 +8,7 @@ from baton.engines.builtin import core
 
 
 def source_of(package):
-    return "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
+    return "".join(path.read_text() for path in Path(package.__file__).parent.rglob("*.py"))
 
 
 def test_the_planner_uses_only_the_public_interface_of_the_core():

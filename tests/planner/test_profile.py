@@ -26,6 +26,8 @@ def test_the_model_gives_back_what_was_measured():
         ({"version": 2}, "version 2"),
         ({"engine": None}, r"not from `baton bench engine --json`.*\$.engine"),
         ({"decode": MEASURED["decode"][:5]}, "too few decode steps"),
+        ({"tensor_parallel_size": 2}, "is of size 2, but has no `share`"),
+        ({"tensor_parallel_size": 0}, "not above 0"),
         ({"prompt_steps": []}, "too few prompt steps"),
         ({"decode": [MEASURED["decode"][0] | {"ms": 0}]}, "not above 0"),
         ({"decode": [MEASURED["decode"][0] | {"sampling": "Greedy"}]}, "unknown sampling"),

@@ -26,6 +26,7 @@ from baton.planner.cluster import Cluster
 from baton.planner.profile import find_profile, read_profile
 from baton.planner.result import simulate
 from baton.planner.scenario import ClusterLayout, Scenario
+from baton.planner.worker_type import WorkerType
 
 H100 = read_profile(find_profile("h100-llama-3.1-8b"))
 UNSPLIT, SPLIT = ClusterLayout("unsplit", 0, 2, 8192), ClusterLayout("fixed", 1, 1, 8192)
@@ -33,14 +34,11 @@ PROMPT_HEAVY = TrafficPhase(40, 7, LengthRange(8000, 12000), LengthRange(50, 150
 OUTPUT_HEAVY = TrafficPhase(100, 6, LengthRange(200, 600), LengthRange(2000, 4000))
 
 
-def scenario(workload, **changes):
+def scenario(workload, num_kv_blocks=H100.engine.num_blocks, max_batch_size=256, **changes):
     usual = {
-        "profile": H100,
-        "workers": 2,
+        "types": {1: WorkerType(H100, num_kv_blocks, max_batch_size)},
         "limits": LatencyLimits(2000, 25),
         "rules": Rules(ttft=2000, itl=25),
-        "num_kv_blocks": H100.engine.num_blocks,
-        "max_batch_size": 256,
         "link_bytes_per_second": 50e9,
         "prefix_caching": False,
     }
@@ -50,7 +48,7 @@ def scenario(workload, **changes):
 def played(case, layout):
     cluster = Cluster(case, layout)
     cluster.run()
-    assert all(worker.pool.num_available == case.num_kv_blocks for worker in cluster.workers)
+    assert all(worker.pool.num_available == worker.pool.num_blocks for worker in cluster.workers)
     assert [request.tokens for request in cluster.done] == [
         request.spec.output_tokens for request in cluster.done
     ]
@@ -77,7 +75,6 @@ def test_fast_forwarding_changes_no_requests_times():
         requests = replace(dataset, requests=50).sample(seed)
         case = scenario(
             open_loop(requests, arrival_times(50, draw.choice([15, 60, 300]), "poisson", seed)),
-            workers=3,
             rules=Rules(ttft=50, itl=7, interval_seconds=0.1, patience_seconds=0),
             num_kv_blocks=draw.choice([30, 60, 2000]),
             max_batch_size=draw.choice([4, 64]),
@@ -110,7 +107,7 @@ def test_its_error_on_h100_figures_that_it_was_not_fitted_to_is_as_documented(
     measured = json.loads(find_profile("h100-llama-3.1-8b").read_text())["prefill"][row]
     draw = random.Random(1)  # as `baton bench engine` draws its prompts
     requests = [RequestSpec((Segment(str(n), draw.randint(500, 4000)),), 1) for n in range(12)]
-    case = scenario(closed_loop(requests, concurrency), workers=1)
+    case = scenario(closed_loop(requests, concurrency))
     seconds = simulate(case, ClusterLayout("unsplit", 0, 1, 8192)).seconds
     rate = sum(request.input_tokens for request in requests) / seconds
     assert rate / measured["tokens_per_second"] - 1 == pytest.approx(error, abs=0.005)
@@ -125,7 +122,7 @@ def test_a_long_prompt_stalls_a_stream_only_when_they_share_a_worker():
 
 def test_turns_wait_for_each_other_and_find_their_prefix():
     workload = closed_loop(MultiTurn(conversations=6, turns=3).sample(0), 4)
-    case = scenario(workload, workers=4, prefix_caching=True)
+    case = scenario(workload, prefix_caching=True)
     requests = {
         request.index: request for request in played(case, ClusterLayout("fixed", 3, 1, 8192)).done
     }
@@ -139,7 +136,7 @@ def test_turns_wait_for_each_other_and_find_their_prefix():
 @pytest.mark.slow
 def test_the_balancer_beats_every_fixed_ratio_on_shifting_traffic():
     requests = Shifting(phase=(PROMPT_HEAVY, OUTPUT_HEAVY), ramp_seconds=10).sample(0)
-    case = scenario(Workload(tuple(requests)), workers=4)
+    case = scenario(Workload(tuple(requests)))
     fixed = max(
         simulate(case, ClusterLayout("fixed", n, 4 - n, 2048)).good_share for n in (1, 2, 3)
     )
@@ -152,5 +149,5 @@ def test_the_balancer_beats_every_fixed_ratio_on_shifting_traffic():
 @pytest.mark.parametrize("load", [0.3, 1, 2])
 def test_on_steady_traffic_the_balancer_moves_none(phase, prefill, load):
     requests = Shifting(phase=(replace(phase, seconds=60, rate=phase.rate * load),)).sample(1)
-    case = scenario(Workload(tuple(requests)), workers=4)
+    case = scenario(Workload(tuple(requests)))
     assert not simulate(case, ClusterLayout("balancer", prefill, 4 - prefill, 2048)).moves

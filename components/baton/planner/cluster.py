@@ -35,9 +35,10 @@ class Cluster:
         self._specs = scenario.workload.requests
         self._kind = layout.kind
         self._clock = clock = Clock()
+        sizes = [layout.prefill_size] * layout.prefill + [layout.decode_size] * layout.decode
         self.workers = [
-            SimulatedWorker(f"worker-{number}", scenario, layout.max_num_tokens, clock)
-            for number in range(scenario.workers)
+            SimulatedWorker(f"worker-{number}", size, scenario, layout, clock)
+            for number, size in enumerate(sizes)
         ]
         caching, split = scenario.prefix_caching, layout.kind != "unsplit"
         self._routers: dict[Role, Router] = {

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from baton.engines.builtin.core import BlockPool, LoadCallback, Sequence, SequenceGroup
 from baton.planner.clock import Clock
-from baton.planner.scenario import Scenario
 
 
 class SimulatedLink:
@@ -12,13 +11,13 @@ class SimulatedLink:
 
     def __init__(
         self,
-        scenario: Scenario,
+        seconds_per_token: float,
         pool: BlockPool,
         clock: Clock,
         on_pulled: Callable[[SequenceGroup], None],
     ) -> None:
         self.tickets: set[SequenceGroup] = set()  # the groups whose prompts are still to be pulled
-        self._scenario = scenario
+        self._seconds_per_token = seconds_per_token
         self._pool = pool
         self._clock = clock
         self._on_pulled = on_pulled
@@ -29,8 +28,7 @@ class SimulatedLink:
 
     def load(self, sequence: Sequence, start: int, end: int, on_done: LoadCallback) -> None:
         num_tokens = self._pool.blocks_for(end) * self._pool.block_size - start
-        num_bytes = num_tokens * self._scenario.profile.kv_bytes_per_token
-        seconds = num_bytes / self._scenario.link_bytes_per_second
+        seconds = num_tokens * self._seconds_per_token
         self._free_at = max(self._free_at, self._clock.now) + seconds
         self._clock.at(self._free_at, self._end_load, sequence.group, on_done)
 

@@ -29,6 +29,7 @@ def write_plot(path: Path, title: str, results: Sequence[Result]) -> None:
 
 def _draw_ratios(axes: Axes, results: Sequence[Result], best_results: Mapping[str, Result]) -> None:
     fixed = [result for result in results if result.layout.kind == "fixed"]
+    fixed = [each for each in fixed if each.layout.sizes == best_results["fixed"].layout.sizes]
     counts = [result.layout.prefill for result in fixed]
     for kind, result in best_results.items():
         colour, dashes = _STYLES[kind]
@@ -62,6 +63,7 @@ def _draw_moves(axes: Axes, best_results: Mapping[str, Result]) -> None:
             times = [0, *(move.seconds for move in result.moves), result.seconds]
             counts = [layout.prefill, *(move.prefill for move in result.moves)]
             axes.step(times, [*counts, counts[-1]], where="post", c=_STYLES[kind][0], lw=2)
-        axes.set_ylim(0, layout.prefill + layout.decode)
+    layouts = [result.layout for result in best_results.values()]
+    axes.set_ylim(0, max(layout.prefill + layout.decode for layout in layouts))
     axes.set(title="Simulated prefill workers", xlabel="seconds")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))

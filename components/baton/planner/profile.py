@@ -1,12 +1,13 @@
 """A model on a device: the file of `baton bench engine --json`, or one that comes with Baton."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from baton.bench.engine.results import DecodeStep, PromptStep
+from baton.bench.engine.results import DecodeStep, PromptStep, Share
 from baton.bench.report.files import VERSION
 from baton.contract import EngineInfo
 from baton.errors import BatonError
@@ -15,15 +16,23 @@ from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.yaml_file import read_text
 
 _SHIPPED = Path(__file__).with_name("profiles")
-_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
+VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 
 
 @dataclass(frozen=True)
 class Profile:
     description: str
     engine: EngineInfo
-    times: StepTimes
-    kv_bytes_per_token: int
+    times: StepTimes  # of one rank, without collectives
+    size: int  # the ranks of a worker
+    share: Share | None  # at sizes above 1
+    flags: dict[str, str]  # those of a worker that it was measured with
+
+    @property
+    def head_bytes_per_token(self) -> int:
+        """The KV cache of one head."""
+        layout = self.engine.layout
+        return 2 * layout.layers * layout.head_dim * VALUE_BYTES[layout.dtype]
 
 
 class _Header(msgspec.Struct):
@@ -40,6 +49,10 @@ class _Settings(msgspec.Struct):
     steps: int
     model: str | None
     shape: str | None
+    dtype: str | None = None
+    quantization: str | None = None
+    kv_cache_dtype: str | None = None
+    numerics: str | None = None
 
 
 class _File(msgspec.Struct):
@@ -49,6 +62,8 @@ class _File(msgspec.Struct):
     engine: EngineInfo
     decode: list[DecodeStep]
     prompt_steps: list[PromptStep] = []
+    tensor_parallel_size: int = 1
+    share: Share | None = None
 
 
 def shipped_names() -> list[str]:
@@ -83,12 +98,37 @@ def read_profile(path: Path) -> Profile:
     device = f"{file.threads} of the cores of {file.hardware.cpu}"
     if engine.device != "cpu":
         device = file.hardware.gpus[0].partition(",")[0] if file.hardware.gpus else engine.device
-    return Profile(
-        f"{file.settings.shape or file.settings.model} in {layout.dtype} on {device}",
-        engine,
-        times,
-        2 * layout.layers * layout.kv_heads * layout.head_dim * _VALUE_BYTES[layout.dtype],
-    )
+    flags = {
+        name.replace("_", "-"): value
+        for name in ("dtype", "quantization", "kv_cache_dtype", "numerics")
+        if (value := getattr(file.settings, name)) not in (None, "auto")
+    }
+    kind = layout.dtype + (" with FP8 weights" if "quantization" in flags else "")
+    kind += ", fast numerics," if flags.get("numerics") == "fast" else ""
+    description = f"{file.settings.shape or file.settings.model} in {kind} on {device}"
+    return Profile(description, engine, times, file.tensor_parallel_size, file.share, flags)
+
+
+def read_models(paths: Sequence[Path]) -> list[list[Profile]]:
+    """The profiles of each model, in rising size."""
+    models: dict[str, dict[int, tuple[Path, Profile]]] = {}
+    for path in paths:
+        profile = read_profile(path)
+        sizes = models.setdefault(profile.description, {})
+        for other_path, other in sizes.values():
+            if _cache_shape(other) != _cache_shape(profile):
+                raise BatonError(f"{other_path} and {path} name one model, but its caches differ")
+        if profile.size in sizes:
+            raise BatonError(
+                f"{sizes[profile.size][0]} and {path} are both of size {profile.size}; give one"
+            )
+        sizes[profile.size] = path, profile
+    return [[sizes[size][1] for size in sorted(sizes)] for sizes in models.values()]
+
+
+def _cache_shape(profile: Profile) -> tuple[int, ...]:
+    layout = profile.engine.layout
+    return layout.layers, layout.kv_heads, layout.head_dim, layout.block_size
 
 
 def _problem(file: _File, decode: list[DecodeStep]) -> str | None:
@@ -96,12 +136,18 @@ def _problem(file: _File, decode: list[DecodeStep]) -> str | None:
     sizes = [engine.num_blocks or 0, engine.layout.block_size, engine.max_num_tokens]
     sizes += [engine.max_batch_size, *(step.batch for step in decode)]
     sizes += [step.tokens for step in file.prompt_steps]
+    sizes += [file.tensor_parallel_size, engine.layout.kv_heads]
+    if share := file.share:
+        sizes += [share.layers, share.hidden_size, share.vocab_size]
+    elif file.tensor_parallel_size > 1:
+        return f"is of size {file.tensor_parallel_size}, but has no `share`"
     if min(sizes) < 1 or any(step.ms <= 0 for step in decode + list(file.prompt_steps)):
         return "has a size or a time that is not above 0"
     if unknown := {step.sampling for step in file.decode} - {"greedy", "top-p"}:
         return f"has decode steps with the unknown sampling {min(unknown)!r}"
-    if engine.layout.dtype not in _VALUE_BYTES:
-        return f"has the unknown dtype {engine.layout.dtype!r}"
+    for dtype in (engine.layout.dtype, *([share.dtype] if share else [])):
+        if dtype not in VALUE_BYTES:
+            return f"has the unknown dtype {dtype!r}"
     contexts = Counter(batch for batch, _ in {(step.batch, step.context) for step in decode})
     if len(contexts) < 2 or max(contexts.values()) < 2:
         return f"has too few decode steps{again} two or more values of --batch and of --context"

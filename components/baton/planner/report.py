@@ -34,8 +34,24 @@ def recommended(results: Sequence[Result]) -> Result:
 
 
 def render(results: Sequence[Result]) -> str:
-    rows = [*_HEADINGS, *map(_row, results)]
-    return "\n".join([*map(str.rstrip, align_columns(rows)), "", *_recommendation(results)])
+    """With several sizes, only the best of each kind at each size gets a row."""
+    shown, note = results, []
+    if _has_several_sizes(results):
+        families: dict[object, list[Result]] = {}
+        for result in results:
+            families.setdefault((result.layout.kind, result.layout.sizes), []).append(result)
+        shown = [best(family) for family in families.values()]
+        note = [f"Each row is the best of its sizes. --json has all {len(results)} layouts."]
+    table = map(str.rstrip, align_columns([*_HEADINGS, *map(_row, shown)]))
+    return "\n".join([*table, "", *note, *_recommendation(results)])
+
+
+def collectives_note(microseconds: float, gigabytes_per_second: float) -> str:
+    return f"Collectives are modelled, at {microseconds:g} us and {gigabytes_per_second:g} GB/s."
+
+
+def _has_several_sizes(results: Sequence[Result]) -> bool:
+    return len({result.layout.sizes for result in results}) > 1
 
 
 def _row(result: Result) -> tuple[str, ...]:
@@ -66,6 +82,9 @@ def _recommendation(results: Sequence[Result]) -> list[str]:
             f"In simulation the balancer makes {moves}. Its goodput is "
             f"{fixed} the best fixed ratio's, and {unsplit} the best unsplit layout's."
         )
+    if (ratio := best_results.get("fixed")) and _has_several_sizes(results):
+        unsplit = _goodput_ratio(ratio, best_results["unsplit"])
+        lines.append(f"The best fixed ratio's goodput is {unsplit} the best unsplit layout's.")
     if not choice.good_share:
         return [*lines, "In simulation no request meets the limits. Loosen them, or add GPUs."]
     lines.append(f"Recommended, by simulation: {choice.layout.name}.")

@@ -30,15 +30,21 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     moves: list[RecordedMove]
 
 
-def simulate(scenario: Scenario, layout: ClusterLayout) -> Result:
+def play(scenario: Scenario, layout: ClusterLayout) -> Cluster:
     cluster = Cluster(scenario, layout)
     gc.disable()  # each collection would visit every token of every waiting prompt
     try:
         cluster.run()
     finally:
         gc.enable()
+    num_sent = len(scenario.workload.requests)
+    assert len(cluster.done) == num_sent, f"{layout.name}: requests were left waiting"
+    return cluster
+
+
+def simulate(scenario: Scenario, layout: ClusterLayout) -> Result:
+    cluster = play(scenario, layout)
     specs, requests = scenario.workload.requests, cluster.done
-    assert len(requests) == len(specs), f"{layout.name}: requests were left waiting"
     good = [request for request in requests if scenario.limits.met_by(request)]
     seconds = max(request.last_at for request in requests)
     # Goodput is over the time of the arrivals, not of the run: a backlog already makes requests

@@ -16,7 +16,7 @@ from baton.engines.builtin.core import (
 from baton.planner.clock import Clock
 from baton.planner.fast_forward import CountingPool, LendingScheduler
 from baton.planner.link import SimulatedLink
-from baton.planner.scenario import Scenario
+from baton.planner.scenario import ClusterLayout, Scenario
 from baton.planner.simulated_request import SimulatedRequest
 from baton.planner.streams import Streams
 
@@ -47,20 +47,23 @@ class _Steps(NamedTuple):
 
 
 class SimulatedWorker:
-    def __init__(self, name: str, scenario: Scenario, max_num_tokens: int, clock: Clock) -> None:
+    def __init__(
+        self, name: str, size: int, scenario: Scenario, layout: ClusterLayout, clock: Clock
+    ) -> None:
         self.name = name
         self._scenario = scenario
-        self._times = scenario.profile.times
+        self._type = kind = scenario.types[size]
         self._clock = clock
         pool_class = BlockPool if scenario.prefix_caching or scenario.exact else CountingPool
-        self.pool = pool_class(scenario.num_kv_blocks, scenario.profile.engine.layout.block_size)
+        self.pool = pool_class(kind.num_kv_blocks, kind.profile.engine.layout.block_size)
         self.scheduler = LendingScheduler(
-            self.pool, scenario.max_batch_size, max_num_tokens, scenario.prefix_caching
+            self.pool, kind.max_batch_size, layout.max_num_tokens, scenario.prefix_caching
         )
         self._streams = Streams(self.scheduler, self._note_returned)
         self._assignments: dict[SequenceGroup, Assignment] = {}
         self._run: _Steps | None = None
-        self._link = SimulatedLink(scenario, self.pool, clock, self._on_pulled)
+        pull = kind.pulled_bytes_per_token(layout.prefill_size) / scenario.link_bytes_per_second
+        self._link = SimulatedLink(pull, self.pool, clock, self._on_pulled)
         self.scheduler.kv_sources.append(self._link)
         self._first_tokens = self._gaps = 0
         self._first_token_seconds = self._gap_seconds = self._busy_seconds = 0.0
@@ -106,10 +109,11 @@ class SimulatedWorker:
         if step is not None:
             decodes = [seq.start for seq in step.sequences if len(seq.token_ids) == 1]
             prefills = [(seq.start, seq.end) for seq in step.sequences[len(decodes) :]]
-            seconds = self._times.step(count + len(decodes), cached + sum(decodes), prefills)
+            seconds = self._type.step_seconds(count + len(decodes), cached + sum(decodes), prefills)
             self._start(_Steps(now, 1, seconds, 0, step))
         elif count:
-            first, growth = self._times.decode(count, cached), self._times.per_cached_token * count
+            first = self._type.step_seconds(count, cached)
+            growth = self._type.profile.times.per_cached_token * count
             self._start(_Steps(now, streams.steps_until_change(), first, growth, None))
         elif scheduler.blocked_by_leases:
             self._give_up_pulls()

@@ -1,0 +1,1 @@
+"""Where splitting wins: for each model, prompt length and latency limit, by simulation."""

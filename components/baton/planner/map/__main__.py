@@ -1,0 +1,5 @@
+import sys
+
+from baton.planner.map.command import main
+
+sys.exit(main())
