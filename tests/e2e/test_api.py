@@ -1,6 +1,7 @@
 """The API against outside references: `transformers`, a schema validator, and real clients."""
 
 import json
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -180,3 +181,17 @@ def test_anthropic_messages(split_parrot):
     tools = [{"name": "greet", "input_schema": PERSON}]
     (use,) = client.messages.create(**options(call), tools=tools).content
     assert (use.type, use.name, use.input) == ("tool_use", "greet", {"name": "Baton"})
+
+
+def test_a_worker_that_lags_loses_no_text_between_tool_calls(unsplit_parrot):
+    call = '<tool_call>{"name": "look", "arguments": {}}</tool_call>'
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+    prompt, worker = say(f"ok {call} x {call} y {call} end"), unsplit_parrot.process_of("worker-0")
+    stream = unsplit_parrot.chat(prompt, tools=tools, stream=True, max_tokens=250)
+    chunks = [next(stream)]
+    worker.suspend()  # its engine goes on
+    time.sleep(1)
+    worker.resume()
+    choices = [choice for chunk in (*chunks, *stream) for choice in chunk.choices]
+    assert "".join(choice.delta.content or "" for choice in choices) == "ok  x  y  end"
+    assert [choice.finish_reason for choice in choices if choice.finish_reason] == ["tool_calls"]

@@ -214,6 +214,7 @@ class Worker:
             media_rules(settings),
             encoder_client,
             self._stand_by_prompt,
+            has_parser=bool(settings.dyn_tool_call_parser or settings.dyn_reasoning_parser),
         )
 
     def _publish_role(self, role: Role) -> None:

@@ -167,10 +167,20 @@ async def test_ranks_outlive_a_signal_to_drain_but_not_rank_0(kit):
         await until(lambda: has_ended(follower))
 
 
-async def test_a_start_that_fails_names_the_cause_and_leaves_no_rank(tmp_path):
+@pytest.mark.parametrize("freezes", [False, True])
+async def test_a_start_that_fails_names_the_cause_and_leaves_no_rank(tmp_path, freezes):
     folder = save_named_model(tmp_path, "llama")
     edit_weights(folder, lambda tensors: tensors.pop("model.norm.weight"))
-    before = followers_of(os.getpid())
-    with pytest.raises(StartError, match=r"lack the tensor model\.norm\.weight"):
-        await ChildProcessClient.start(BuiltinKit(folder).spec(tensor_parallel_size=2))
-    assert followers_of(os.getpid()) == before
+    spec = BuiltinKit(folder).spec(tensor_parallel_size=2, engine_freeze_seconds=2)
+    before = set(followers_of(os.getpid()))
+    starting = asyncio.create_task(ChildProcessClient.start(spec))
+    while not (new := set(followers_of(os.getpid())) - before):
+        await asyncio.sleep(0.1)
+    (follower,) = new
+    if freezes:
+        follower.suspend()
+    with pytest.raises(
+        StartError, match="rank 1 has been frozen" if freezes else "lack the tensor"
+    ):
+        await starting
+    await until(lambda: has_ended(follower))

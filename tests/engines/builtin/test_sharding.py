@@ -90,7 +90,7 @@ def test_an_fp8_checkpoints_scales_follow_its_weights(two, name):
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_so_do_those_of_blocks_wherever_a_rank_begins(four, tmp_path, groups):
+def test_so_do_those_of_blocks_wherever_a_rank_begins(four, tmp_path, caplog, groups):
     """Four ranks get 1, 1, 1 and 2 of an expert's blocks, and half a block of attention each."""
     sizes = {"moe_intermediate_size": 640, "num_hidden_layers": 1}
     folder = save_named_model(tmp_path, "qwen3_moe", **WIDE_SHAPE, **sizes)
@@ -105,6 +105,9 @@ def test_so_do_those_of_blocks_wherever_a_rank_begins(four, tmp_path, groups):
     expected, same = alone(folder)
     logits, fingerprint = together(four, folder, expert_parallel_size=groups)
     assert relative_error(logits, expected) < 1e-5 and fingerprint == same
+    sizes = {"tensor_parallel_size": 2, "expert_parallel_size": groups}
+    load_model(BuiltinOptions(folder, device="cpu", **sizes), ranks=RankGroup(0, 2))
+    assert ("--expert-parallel-size 2 keeps each expert whole" in caplog.text) == (groups == 1)
 
 
 @pytest.mark.parametrize("groups", [1, 2])

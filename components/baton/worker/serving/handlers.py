@@ -125,9 +125,8 @@ class Handler(ABC):
         if request.ticket is None:
             request = await self._requests.fetch_embeddings(request, context)
         builder, echo, num_tokens = None, has_annotation(body, ECHO), 0
-        # An output costs far more than a token, so a worker that lags sends fewer of them. But the
-        # frontend would count the tokens that follow a stop string in the same output.
-        may_join = not (body.get("stop_conditions") or {}).get("stop")
+        # An output costs far more than a token, so a worker that lags sends fewer of them.
+        may_join = self._requests.may_join_tokens(request, body)
         with self._requests.submit(request, context) as stream:
             async for frame in stream:
                 if isinstance(frame, Tokens):

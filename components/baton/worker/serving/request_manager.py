@@ -52,8 +52,10 @@ class RequestManager:
         media_rules: MediaRules,
         encoder_client: EncoderClient | None = None,
         stand_by_prompt: tuple[int, ...] | None = None,
+        has_parser: bool = False,
     ) -> None:
         self.client = client
+        self._has_parser = has_parser  # for tool calls or reasoning, in the frontend
         self._stand_by_prompt = stand_by_prompt  # a chat's, if the model has no template
         self._defaults = defaults
         self._migrations = migrations
@@ -61,6 +63,15 @@ class RequestManager:
         self._encoder_client = encoder_client
         self._max_open = client.info.max_batch_size * client.info.data_parallel_size + max_queued
         self._open: set[object] = set()
+
+    def may_join_tokens(self, request: Request, body: DynamoRequest) -> bool:
+        """Whether the answer stays the same if one output holds several of its tokens.
+
+        The frontend would count the tokens that follow a stop string in the same output. Its
+        parsers, which also read a guided tool call, would lose the text between two calls.
+        """
+        has_stop_strings = (body.get("stop_conditions") or {}).get("stop")
+        return not (has_stop_strings or self._has_parser or request.sampling.guide)
 
     async def admit(
         self,

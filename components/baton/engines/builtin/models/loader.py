@@ -77,6 +77,12 @@ def load_model(
         checkpoint = open_checkpoint(options, device, dtype, part)
         quantizes = _quantizes(config, options, device)
         sharding = Sharding(config, ranks, options.expert_parallel_size)
+        if sharding.cuts_experts_badly and ranks.rank == 0:
+            logger.warning(
+                "The experts' blocks of FP8 scales do not divide among these ranks, which costs "
+                "memory and speed; --expert-parallel-size %d keeps each expert whole",
+                ranks.size,
+            )
         return _load_decoder(sharding, checkpoint, backend, quantizes, kv_dtype)
     from baton.engines.builtin.models.fallback.loader import load_fallback  # imports transformers
 

@@ -49,6 +49,14 @@ class Sharding:
     def adds_expert_bias(self) -> bool:
         return self.ranks.rank % self._ranks_per_expert == 0
 
+    @property
+    def cuts_experts_badly(self) -> bool:
+        """Whether an expert has so few blocks of FP8 scales that ranks cannot share it well."""
+        blocks, count = self.config.narrowest_mlp // _UNITS["fp8-blocks"], self._ranks_per_expert
+        has_blocks = self.config.routing is not None and self.config.weight_format == "fp8-blocks"
+        is_uneven = blocks % count > 0 or blocks == 0
+        return has_blocks and count > 1 and is_uneven and blocks < 4 * count
+
     def mlp(self, size: int) -> Slice:
         return self._inner(size, self.ranks.rank, self.ranks.size)
 

@@ -56,8 +56,11 @@ class _Follower:
         """It counts polls, so that a pause of all ranks is no fault. A long call may hold the GIL
         and stop the heartbeats, but takes processor time.
         """
-        vitals = (self.heartbeats, sum(psutil.Process(self.process.pid).cpu_times()[:2]))
-        is_frozen = vitals == self._vitals and self.heartbeats > 0
+        process = psutil.Process(self.process.pid)
+        vitals = (self.heartbeats, sum(process.cpu_times()[:2]))
+        # Until its imports are done it sends no heartbeat, and may just wait for a slow disk.
+        is_due = self.heartbeats > 0 or process.status() == psutil.STATUS_STOPPED
+        is_frozen = is_due and vitals == self._vitals
         self._vitals = vitals
         self._frozen_seconds = self._frozen_seconds + HEARTBEAT_SECONDS if is_frozen else 0
         return self._frozen_seconds
