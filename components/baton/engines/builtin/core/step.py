@@ -9,7 +9,8 @@ from baton.contract import Failure, Logprobs
 from baton.engines.builtin.core.sequence import Sequence
 
 
-class ScheduledSequence(Struct, frozen=True):
+# The options make a step quicker to send to other ranks.
+class ScheduledSequence(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """One sequence's part of a step: consecutive tokens whose KV cache is to be computed."""
 
     seq_id: int
