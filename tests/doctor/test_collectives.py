@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from baton.doctor import checks, child
-from baton.doctor.collectives import check_collectives
+from baton.doctor.collectives import _fix, check_collectives
 from baton.doctor.findings import failure
 from baton.doctor.libraries import Gpu, Libraries
 from baton.doctor.local_part import LocalPart
@@ -74,7 +74,8 @@ async def test_ranks_that_hang_are_ended(run, monkeypatch):
     ("gpus", "group", "status"),
     [
         ("3", None, "note"),
-        ("357", None, "failed"),
+        ("357", None, "warning"),
+        ("357", "gpus: 2, args: {engine: trtllm}", "warning"),
         ("357", "gpus: 2", "failed"),
         ("357", "gpus: 1", "warning"),
         ("357", "gpus: 0", "note"),
@@ -94,3 +95,8 @@ def test_all_gpus_are_tried_and_a_graph_fails_only_if_it_needs_them(
         part = LocalPart.of(validate_graph(graph, None, {}), None)
     libraries = Libraries(cuda="13.0", gpus=(Gpu("H100", 2**30),) * len(gpus))
     assert checks.check_ranks(part, Hardware(1, tuple(gpus)), libraries, {}).status == status
+
+
+def test_the_advice_names_only_variables_that_could_be_the_cause():
+    advice = _fix("", {"NCCL_VERSION": "2", "NCCL_SOCKET_IFNAME": "eth0", "NCCL_ALGO": "tree"})
+    assert advice.startswith("try without NCCL_ALGO; ") and "--shm-size" in advice

@@ -18,6 +18,7 @@ from baton.planner.scenario import ClusterLayout, Scenario
 from baton.planner.worker_type import WorkerType
 
 BASE = "--gpus 4 --ttft 5s --itl 1s --output-tokens 4 --unsplit-tokens 2048 --jobs 1"
+BASE += " --min-requests 500"
 
 
 @pytest.mark.parametrize("last", [-1, 0, 1, 37, 400])
@@ -49,7 +50,7 @@ def test_a_growing_backlog_is_not_sustained_however_loose_the_limits(made_up):
         prefix_caching=False,
     )
     dataset = Fixed(input_tokens=LengthRange(8, 8), output_tokens=LengthRange(25, 25))
-    traffic = SteadyTraffic(scenario, dataset, 60, 0)
+    traffic = SteadyTraffic(scenario, dataset, 60, 0, 500)
     # Two streams at a time, for 24 steps of 41 ms each, are two requests a second.
     (found,) = capacities(traffic, [ClusterLayout("fixed", 1, 1, 512)], [LatencyLimits(1e9, 1e9)])
     assert found.requests_per_second == pytest.approx(2, rel=0.1)
@@ -60,7 +61,7 @@ def test_a_growing_backlog_is_not_sustained_however_loose_the_limits(made_up):
     [
         (3, 2, "split 1.50x"),
         (1, 2, "unsplit 2.00x"),
-        (1.04, 1, "tie"),
+        (1.09, 1, "tie"),
         (1, 0, "split only"),
         (0, 0, "neither"),
     ],

@@ -59,7 +59,10 @@ def check_ranks(
         return note(RANKS, "collectives were not tried, since they need torch and triton")
     env = part.worker_environ(environ) if part else environ
     finding = asyncio.run(check_collectives(len(gpus), gpus, env))
-    is_needed = part is None or any((launch.gpus or 0) > 1 for launch in part.launches)
+    is_needed = part is not None and any(
+        (launch.gpus or 0) > 1 and launch.worker and launch.worker.engine == "builtin"
+        for launch in part.launches
+    )
     return finding if is_needed or finding.status == "ok" else replace(finding, status="warning")
 
 

@@ -14,6 +14,8 @@ from baton.doctor.findings import Finding, failure, ok
 TOPIC = "ranks"
 SMALL_BYTES = 2**14  # one token of a 70B model
 LARGE_BYTES = {"cpu": 2**23, "cuda": 2**26}
+# NVIDIA's images set the first, and the ranks replace the others.
+_HARMLESS = {"NCCL_VERSION", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}
 
 
 class RankReport(msgspec.Struct, frozen=True):
@@ -64,9 +66,9 @@ async def _report(rank: int, child: Child) -> RankReport:
 def _fix(problem: str, environ: Mapping[str, str]) -> str:
     if "out of memory" in problem.lower():
         return "free 3 GiB on each GPU, or name free ones in CUDA_VISIBLE_DEVICES"
-    if given := sorted(name for name in environ if name.startswith(("NCCL_", "GLOO_"))):
-        return f"try without {', '.join(given)}"
+    given = sorted(n for n in environ.keys() - _HARMLESS if n.startswith(("NCCL_", "GLOO_")))
     return (
-        "see that the device `lo` is up and that /dev/shm has room (`docker run --shm-size 8g`), "
+        (f"try without {', '.join(given)}; " if given else "")
+        + "see that the device `lo` is up and that /dev/shm has room (`docker run --shm-size 8g`), "
         "then try NCCL_P2P_DISABLE=1; until then give each worker one GPU"
     )

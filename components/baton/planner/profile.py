@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from baton.bench.engine.results import DecodeStep, PromptStep, Share
+from baton.bench.engine.results import FORMAT, SHARE_FORMAT, DecodeStep, PromptStep, Share
 from baton.bench.report.files import VERSION
 from baton.contract import EngineInfo
 from baton.errors import BatonError
@@ -85,7 +85,7 @@ def read_profile(path: Path) -> Profile:
     text = read_text(path)
     try:
         header = msgspec.json.decode(text, type=_Header)
-        if header != _Header("baton-bench-engine", VERSION):
+        if header.format not in (FORMAT, SHARE_FORMAT) or header.version != VERSION:
             raise ValueError(f"it is {header.format}, version {header.version}")
         file = msgspec.json.decode(text, type=_File)
     except (msgspec.DecodeError, ValueError) as error:

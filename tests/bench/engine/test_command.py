@@ -42,7 +42,7 @@ def test_it_reports_each_figure(tiny_model, tmp_path, capsys):
     assert (report["format"], report["version"]) == ("baton-bench-engine", 1)
     assert (len(report["decode"]), list(report["floors"]["products_ms"])) == (8, ["1", "4"])
     prompts = [(step["tokens"], step["streams"]) for step in report["prompt_steps"]]
-    assert prompts[3:] == [(496, 0), (1500, 0), (15, 1), (63, 1), (255, 1), (495, 1), (511, 1)]
+    assert prompts[3:] == [(496, 0), (1500, 0), (16, 1), (64, 1), (256, 1), (496, 1), (511, 1)]
     assert read_profile(path).times.step(2, 100, [(0, 100)]) > 0
     assert (report["tensor_parallel_size"], report["share"]) == (1, None)
     assert generation["total_output_tokens"] == 15
@@ -61,7 +61,7 @@ def test_it_times_one_ranks_share_and_says_so(tiny_model, tmp_path, capsys):
     assert re.search(r"this rank's weights .*engine at batch 1, context 2000: [\d.]+ times", output)
     report = json.loads(path.read_text())
     kv_heads, tokens = config.num_kv_heads // 2, report["engine"]["num_blocks"] * 32
-    assert report["tensor_parallel_size"] == 2
+    assert (report["format"], report["tensor_parallel_size"]) == ("baton-bench-engine-share", 2)
     assert report["share"] == {
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,

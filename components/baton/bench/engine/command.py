@@ -109,9 +109,7 @@ class _EngineBench:
             # Alone, a prompt may take several steps, which shows what attention costs.
             budget = info.max_num_tokens - streams if streams else MAX_TOKENS
             longest = min(budget, info.max_seq_len - 1, timer.spare_tokens(streams, context) - 1)
-            # The streams count toward a chunk as they do toward a worker's budget. On top of it,
-            # they would push the step into a larger CUDA graph than the worker's, or out of all.
-            lengths = {min(chunk - streams, longest) for chunk in self._arguments.chunk}
+            lengths = {min(chunk, longest) for chunk in self._arguments.chunk}
             for tokens in sorted(length for length in lengths if length > 0):
                 ms = await timer.prompt_step_ms(tokens, streams, context)
                 self.report.prompt_steps.append(results.PromptStep(tokens, streams, context, ms))
@@ -188,7 +186,8 @@ def run(arguments: argparse.Namespace) -> None:
             if arguments.json and bench.report.decode:
                 content = {"settings": engine_settings(arguments), "interrupted": not finished}
                 content |= msgspec.structs.asdict(bench.report)
-                write_json(arguments.json, "baton-bench-engine", content)
+                kind = results.SHARE_FORMAT if bench.report.share else results.FORMAT
+                write_json(arguments.json, kind, content)
     if not finished:
         raise SystemExit(INTERRUPTED_STATUS)
 

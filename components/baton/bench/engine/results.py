@@ -8,6 +8,9 @@ from baton.bench.jobs import Roofline
 from baton.bench.workloads.synthetic import LengthRange
 from baton.contract import EngineInfo
 
+# A share has a name of its own, or an earlier release would take it for a whole model.
+FORMAT, SHARE_FORMAT = "baton-bench-engine", "baton-bench-engine-share"
+
 
 class DecodeStep(msgspec.Struct, frozen=True):
     context: int

@@ -18,7 +18,6 @@ GOOD_SHARE = 0.9
 RATE_STEP = 1.02  # from one rung of the ladder of rates to the next
 _LOWEST_RATE = 0.01  # requests a second
 _MAX_STRIDE = 32  # rungs, which nearly double the rate
-_MIN_REQUESTS = 500
 _MAX_WAIT_GROWTH = 0.02  # seconds for each second, which is the share of load above capacity
 
 
@@ -35,12 +34,13 @@ class SteadyTraffic:
     dataset: Fixed
     seconds: float
     seed: int
+    min_requests: int
 
     def sustained(
         self, layout: ClusterLayout, rate: float, limits: Sequence[LatencyLimits]
     ) -> list[bool]:
         """For each of `limits`."""
-        count = min(max(round(rate * self.seconds), _MIN_REQUESTS), MAX_REQUESTS)
+        count = min(max(round(rate * self.seconds), self.min_requests), MAX_REQUESTS)
         specs = replace(self.dataset, requests=count).sample(self.seed)
         workload = open_loop(specs, arrival_times(count, rate, "poisson", self.seed))
         done = play(replace(self.scenario, workload=workload), layout).done

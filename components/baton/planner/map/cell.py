@@ -7,7 +7,7 @@ import msgspec
 from baton.bench.report.summary import LatencyLimits
 from baton.planner.scenario import ClusterLayout
 
-_MIN_GAIN = 1.05  # two rungs of the ladder of rates are within the noise of the arrivals
+_MIN_GAIN = 1.1  # a smaller one is within the noise of the arrivals
 
 Winner = Literal["split", "unsplit", "tie", "neither"]
 

@@ -27,6 +27,7 @@ from baton.planner.report import collectives_note
 from baton.planner.scenario import ClusterLayout, Scenario
 from baton.runtime.lifecycle import exit_status
 
+_FEWEST_REQUESTS = 8  # for a trend in their waits
 _LIMITS = {"ttft": "first token", "itl": "mean between tokens", "pause": "longest pause"}
 _MIN_SECONDS, _MAX_SECONDS = 30, 600
 _LIFETIMES = 3  # of the slowest request within the limits, for the workers to fill up
@@ -55,6 +56,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             help=f"on a request's {text}",
         )
     group.add_argument("--seed", type=int, default=0, help="for lengths and arrivals")
+    group.add_argument(
+        "--min-requests",
+        type=flags.tokens,
+        default=4000,
+        metavar="N",
+        help="in each run; with fewer, the winners follow the seed (default: %(default)s)",
+    )
     add_worker_flags(parser)
     arguments = parser.parse_args(argv)
     return exit_status(lambda: run_interruptibly(_map, arguments))
@@ -97,7 +105,12 @@ def _column(arguments: argparse.Namespace, profiles: Sequence[Profile], length: 
     )
     dataset = Fixed(input_tokens=LengthRange(length, length), output_tokens=output)
     seconds = max(_MIN_SECONDS, _LIFETIMES * (ttft + itl * output.high) / 1e3)
-    traffic = SteadyTraffic(scenario, dataset, min(seconds, _MAX_SECONDS), arguments.seed)
+    run = (
+        min(seconds, _MAX_SECONDS),
+        arguments.seed,
+        max(arguments.min_requests, _FEWEST_REQUESTS),
+    )
+    traffic = SteadyTraffic(scenario, dataset, *run)
     return _Column(traffic, all_layouts(arguments, scenario.types))
 
 
