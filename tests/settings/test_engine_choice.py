@@ -7,7 +7,7 @@ import pytest
 
 from baton.errors import BatonError
 from baton.settings.resolve import resolve
-from tests.support.plans import plan_of
+from tests.support.plans import by_name, plan_of
 from tests.support.processes import run_module
 
 LLM_ARGS = """
@@ -83,8 +83,8 @@ def test_a_package_that_does_not_import_is_never_passed_over_in_silence(install,
     assert error in warning and "built-in engine" in warning
     with pytest.raises(BatonError, match=error):
         resolve(["--model", "m", "--engine", "trtllm"], {})
-    with pytest.raises(BatonError, match=f"cannot use 2 GPUs.*{error}"):
-        plan_of("workers: {d: {role: decode, gpus: 2}}", gpus="01")
+    worker = by_name(plan_of("workers: {d: {role: decode, gpus: 2}}", gpus="01"))["d-0"].worker
+    assert (worker.engine, worker.notices) == ("builtin", resolve(["--model", "m"], {}).notices)
 
 
 def test_the_worker_logs_that_warning(install, tmp_path):
