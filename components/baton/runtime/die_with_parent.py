@@ -12,6 +12,11 @@ import sys
 _PR_SET_PDEATHSIG = 1
 
 
+def launcher() -> tuple[str, ...]:
+    """The words to put before a command that is to die with this process."""
+    return sys.executable, "-P", "-S", __file__, str(os.getpid())
+
+
 def _exec(parent: int, command: list[str]) -> None:
     # The kernel sends the signal even if the parent gets SIGKILL.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -51,7 +51,7 @@ class Process:
         ours, theirs = os.pipe()
         try:
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-S", die_with_parent.__file__, str(os.getpid())),
+                *die_with_parent.launcher(),
                 *command,
                 stdin=subprocess.PIPE if has_input else subprocess.DEVNULL,
                 stdout=theirs,

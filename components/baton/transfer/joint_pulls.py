@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from baton.transfer.events import Pull, PullEnded, PullSettled, TransferEvent
+from baton.transfer.events import Pull, PullEnded, PullSettled, TransferCrashed, TransferEvent
 
 
 @dataclass
@@ -17,9 +17,9 @@ class _JointPull:
 
 
 class JointPulls:
-    """Turns the events of the parts into those of the whole. Use it from any thread."""
+    """Turns the events of the parts into the whole's, and passes on others. Any thread may call."""
 
-    def __init__(self, post: Callable[[TransferEvent], None]) -> None:
+    def __init__(self, post: Callable[[TransferEvent | TransferCrashed], None]) -> None:
         self._post = post
         self._numbers = itertools.count()
         self._open: dict[int, _JointPull] = {}
@@ -32,8 +32,11 @@ class JointPulls:
             self._open |= dict.fromkeys(numbers, _JointPull(pull, set(numbers), set(numbers)))
         return numbers
 
-    def handle(self, event: PullEnded | PullSettled) -> None:
+    def handle(self, event: TransferEvent | TransferCrashed) -> None:
         """Each part ends within the timeout, so a failure can wait for the others."""
+        if not isinstance(event, PullEnded | PullSettled):
+            self._post(event)
+            return
         number = event.pull.number
         with self._lock:
             joint = self._open[number]

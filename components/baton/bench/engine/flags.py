@@ -52,12 +52,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("steps", "decode steps to average", type=flags.count)
     add("prompts", "prompts to prefill", type=flags.count)
     add("prompt-tokens", "their lengths", type=flags.tokens, nargs=2, metavar=("LOW", "HIGH"))
-    add(
-        "chunk",
-        "tokens in a step with a prompt, alone and beside streams",
-        type=flags.tokens,
-        nargs="+",
-    )
+    add("chunk", "prompts to time alone and beside streams", type=flags.tokens, nargs="+")
     parser.add_argument(
         "--greedy-only", action="store_true", default=False, help="leave out top-p decode steps"
     )

@@ -18,7 +18,7 @@ from baton.engines.builtin.models.model import Model
 from baton.engines.builtin.options import BuiltinOptions
 from baton.engines.builtin.ranks.followers import Followers
 from baton.engines.builtin.ranks.group import ALONE
-from baton.engines.builtin.ranks.transport import PullJoiner, RankTransport
+from baton.engines.builtin.ranks.transport import RankTransport
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 from baton.engines.builtin.start import (
     Rank,
@@ -31,6 +31,7 @@ from baton.engines.builtin.start import (
 from baton.engines.logits_processors import resolve_factories
 from baton.runtime.hub import model_folder
 from baton.transfer.block_parts import HeadLayout
+from baton.transfer.joint_pulls import JointPulls
 
 logger = logging.getLogger(__name__)
 
@@ -111,14 +112,14 @@ def _start_transport(
     options: BuiltinOptions, rank: Rank, followers: Followers | None, inbox: Queue[InboxItem]
 ) -> tuple[RankTransport | None, str | None]:
     """The transport, or why there is none."""
-    joiner, spec = PullJoiner(inbox.put), rank.cache.spec
+    pulls, spec = JointPulls(inbox.put), rank.cache.spec
     descriptor = None if followers is None else followers.words_descriptor
-    agent, problem = start_agent(options, rank.cache, joiner.post, descriptor)
+    agent, problem = start_agent(options, rank.cache, pulls.handle, descriptor)
     others = [] if followers is None else followers.wait_until_ready()
     if agent is None:
         return None, problem
     layout = HeadLayout(rank.info.layout.kv_heads, spec.block_bytes // spec.num_kv_heads)
-    return RankTransport(agent, joiner, layout, followers, others), None
+    return RankTransport(agent, pulls, layout, followers, others), None
 
 
 def _scheduler(

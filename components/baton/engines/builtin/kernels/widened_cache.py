@@ -42,8 +42,10 @@ class WidenedCache:
     @classmethod
     def if_faster(cls, source: KVCache, batch: Batch, dtype: torch.dtype) -> "WidenedCache | None":
         """The batch of a CUDA graph lists no sequences, so a graph never has one."""
+        if source.spec.dtype != FP8:
+            return None
         first = next((row for row, size in enumerate(batch.query_lens) if size > 1), None)
-        if source.spec.dtype != FP8 or first is None or sum(batch.query_lens[first:]) < MIN_QUERIES:
+        if first is None or sum(batch.query_lens[first:]) < MIN_QUERIES:
             return None
         if head_tile(source.spec) != source.spec.head_size:  # its keys are reordered with padding
             return None

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 from baton.arithmetic import ceil_div
+from baton.engines.builtin.layers.fp8 import BLOCK_SIZE
 from baton.engines.builtin.models.config import ModelConfig
+from baton.engines.builtin.models.mxfp4 import GROUP_SIZE
 from baton.engines.builtin.models.slices import Slice
 from baton.engines.builtin.models.unsupported import UnsupportedModelError
 from baton.engines.builtin.ranks.group import RankGroup
 from baton.transfer.block_parts import held_heads
 
 # An MLP is cut where its scales change, or else where the tensor cores' tiles do.
-_UNITS = {"fp8-blocks": 128, "mxfp4": 32}
+_UNITS = {"fp8-blocks": BLOCK_SIZE, "mxfp4": GROUP_SIZE}
 _TILE_UNIT = 16
 
 
@@ -52,7 +54,7 @@ class Sharding:
     @property
     def cuts_experts_badly(self) -> bool:
         """Whether an expert has so few blocks of FP8 scales that ranks cannot share it well."""
-        blocks, count = self.config.narrowest_mlp // _UNITS["fp8-blocks"], self._ranks_per_expert
+        blocks, count = self.config.narrowest_mlp // BLOCK_SIZE, self._ranks_per_expert
         has_blocks = self.config.routing is not None and self.config.weight_format == "fp8-blocks"
         is_uneven = blocks % count > 0 or blocks == 0
         return has_blocks and count > 1 and is_uneven and blocks < 4 * count
@@ -100,7 +102,8 @@ def require_fit(config: ModelConfig, size: int, expert_groups: int) -> None:
 
 
 def _fits(config: ModelConfig, size: int) -> bool:
-    kv_heads, least_share = config.num_kv_heads, 32 if config.weight_format == "mxfp4" else 1
+    kv_heads = config.num_kv_heads
+    least_share = GROUP_SIZE if config.weight_format == "mxfp4" else 1
     return (
         config.num_attention_heads % size == 0
         and (kv_heads % size == 0 or size % kv_heads == 0)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from baton.arithmetic import ceil_div
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -36,8 +38,8 @@ class Slice:
 
     def groups(self, size: int) -> "Slice":
         """The groups of that many indices which it touches."""
-        ranges = tuple(range(each.start // size, -(-each.stop // size)) for each in self.ranges)
-        return Slice(-(-self.total // size), ranges)
+        ranges = tuple(range(each.start // size, ceil_div(each.stop, size)) for each in self.ranges)
+        return Slice(ceil_div(self.total, size), ranges)
 
 
 Extent = int | Slice  # a number stands for the whole of a dimension

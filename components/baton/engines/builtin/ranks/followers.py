@@ -42,7 +42,7 @@ class _Follower:
             descriptors = (their_control.fileno(), their_steps.fileno())
             self.process = subprocess.Popen(
                 [
-                    *(sys.executable, "-P", "-S", die_with_parent.__file__, str(os.getpid())),
+                    *die_with_parent.launcher(),
                     *(sys.executable, "-P", "-m", "baton.engines.builtin.ranks.follower_main"),
                     *map(str, (start.rank, *descriptors)),
                 ],

@@ -1,7 +1,7 @@
 """The KV transfer of all of an engine's ranks, as rank 0 directs it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -10,24 +10,8 @@ from baton.engines.builtin.ranks import messages
 from baton.engines.builtin.ranks.followers import Followers
 from baton.transfer.agent import TransferAgent
 from baton.transfer.block_parts import HeadLayout
-from baton.transfer.events import Pull, PullEnded, PullSettled, TransferCrashed, TransferEvent
+from baton.transfer.events import Pull
 from baton.transfer.joint_pulls import JointPulls
-
-Post = Callable[[TransferEvent | TransferCrashed], None]
-
-
-class PullJoiner:
-    """Stands between the ranks' agents and the engine, which hears only of whole pulls."""
-
-    def __init__(self, post: Post) -> None:
-        self.pulls = JointPulls(post)
-        self._post = post
-
-    def post(self, event: TransferEvent | TransferCrashed) -> None:
-        if isinstance(event, PullEnded | PullSettled):
-            self.pulls.handle(event)
-        else:
-            self._post(event)
 
 
 class RankTransport:
@@ -39,13 +23,13 @@ class RankTransport:
     def __init__(
         self,
         agent: TransferAgent,
-        joiner: PullJoiner,
+        pulls: JointPulls,
         layout: HeadLayout,
         followers: Followers | None,
         others: Sequence[messages.Ready],
     ) -> None:
         self.agent = agent
-        self._pulls = joiner.pulls
+        self._pulls = pulls
         self._layout = layout
         self._followers = followers
         self._others = [(each.peer, each.words_address) for each in others if each.peer]
@@ -53,7 +37,7 @@ class RankTransport:
             raise StartError("NIXL started on some ranks and not on others; the log has the cause")
         self._size = 1 + len(others)
         if followers is not None:
-            followers.on_pull_event = joiner.post
+            followers.on_pull_event = pulls.handle
 
     def grant(self, blocks: list[int]) -> Lease:
         lease = self.agent.grant(blocks)
