@@ -319,6 +319,8 @@ class LoadSnapshot(Record, frozen=True):
     image_leases: int = 0  # embeddings that other engines have yet to pull
     pending_handoffs: int = 0  # tickets that may still be pulled, where `leased` is not known
     speculative_tokens: dict[Literal["accepted", "rejected"], int] = {}  # since the start
+    host_blocks: dict[Literal["free", "cached"], int] = {}  # those of the host cache
+    host_copies: dict[Literal["stored", "loaded"], int] = {}  # blocks, since the start
 
 
 Frame = Tokens | End

@@ -26,10 +26,12 @@ class BuiltinOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     block_size: int = 32
     num_blocks: int | None = None
     free_gpu_memory_fraction: float = 0.9
+    host_cache_gb: float = 0.0  # GiB for all ranks together; 0 is off
     gpu_memory_share: float = 1.0  # of the whole card, weights included
     max_batch_size: int | None = None  # None picks by device
     max_num_tokens: int | None = None  # None picks by device
     short_steps: bool = True  # beside streams, on a GPU, unless `max_num_tokens` is given
+    max_pause_ms: float | None = None  # it takes the place of short steps
     max_seq_len: int | None = None  # None is the model's context
     speculative_tokens: int = 0  # the most that are drafted for a sequence in one step
     prefix_caching: bool = True
