@@ -122,6 +122,16 @@ def test_the_code_of_transformers_needs_the_built_in_engine(install, refusal):
     assert "use --engine builtin" in refusal("--model-impl", "transformers")
 
 
+def test_a_limit_on_pauses_needs_the_built_in_engine_and_a_host_cache_does_not(install):
+    install()
+    resolved = resolve(["--model", "m", "--max-pause-ms", "25"], {})
+    assert resolved.engine == "builtin"
+    assert resolved.engine_reason == "--max-pause-ms is 25, which TensorRT-LLM does not offer"
+    assert resolve(["--model", "m", "--host-cache-gb", "1"], {}).engine == "trtllm"
+    with pytest.raises(BatonError, match=r"^--max-pause-ms 12\.5: TensorRT-LLM"):
+        resolve(["--model", "m", "--engine", "trtllm", "--max-pause-ms", "12.5"], {})
+
+
 def test_without_the_package_only_a_dry_run_can_ask_for_it(worker, refusal):
     assert worker(engine="auto").engine_reason == "TensorRT-LLM is not installed"
     assert worker().engine == "trtllm"

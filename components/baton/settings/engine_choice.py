@@ -22,7 +22,7 @@ _LAST_OUTPUT_CHARACTERS = 600
 
 class _BuiltinOnly(NamedTuple):
     flag: str
-    value: str
+    value: str | None  # None stands for any value that is given
     refusal: str
 
 
@@ -43,6 +43,12 @@ _BUILTIN_ONLY = {
         "fp8",
         "TensorRT-LLM takes its quantization from the checkpoint; serve one that is in FP8 "
         "without the flag, or use --engine builtin",
+    ),
+    "max_pause_ms": _BuiltinOnly(
+        "--max-pause-ms",
+        None,
+        "TensorRT-LLM does not size its steps by time; bound them with --max-num-tokens, "
+        "or use --engine builtin",
     ),
 }
 
@@ -80,8 +86,12 @@ def check_engine_suits_settings(settings: WorkerSettings) -> None:
 
 
 def _builtin_only(settings: WorkerSettings) -> _BuiltinOnly | None:
-    given = (each for name, each in _BUILTIN_ONLY.items() if getattr(settings, name) == each.value)
-    return next(given, None)
+    """The first such setting, with the value that it was given."""
+    for name, each in _BUILTIN_ONLY.items():
+        value = getattr(settings, name)
+        if value is not None and each.value in (None, value):
+            return each._replace(value=str(value).removesuffix(".0"))
+    return None
 
 
 def choose_engine(settings: WorkerSettings, environ: Mapping[str, str]) -> EngineChoice:

@@ -73,8 +73,8 @@ UNSUPPORTED_FLAGS = (
         harmless=("engine", *_OFF),
     ),
     UnsupportedFlags(
-        "Baton sets up no KV connector; for TensorRT-LLM, "
-        "set `kv_cache_config.host_cache_size` or `kv_connector_config` in the engine file",
+        "Baton sets up no KV connector; use `--host-cache-gb` to keep KV cache in host memory, "
+        "or for TensorRT-LLM set `kv_connector_config` in the engine file",
         _flags("DYN_", "connector"),
         harmless=("none", "null", "nixl"),
     ),

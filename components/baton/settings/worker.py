@@ -192,6 +192,15 @@ class WorkerSettings(RuntimeSettings):
         env=("TRTLLM_MAX_NUM_TOKENS", "DYN_TRTLLM_MAX_NUM_TOKENS"),
         minimum=1,
     )
+    max_pause_ms: float | None = _memory(
+        None,
+        "The longest time between two tokens of a stream that you accept. The built-in engine "
+        "learns its step times, and sizes each step's share of prompts to stay within it. "
+        "`--max-num-tokens` stays the upper bound of a step. Off by default.",
+        env=("BATON_MAX_PAUSE_MS",),
+        metavar="MS",
+        above=0,
+    )
     max_seq_len: int | None = _memory(
         None,
         "The most tokens in a prompt and its answer together. By default the model's context.",
@@ -225,6 +234,14 @@ class WorkerSettings(RuntimeSettings):
         env=("BATON_NUM_KV_BLOCKS",),
         builtin_option="num_blocks",
         minimum=1,
+    )
+    host_cache_gb: float = _memory(
+        0.0,
+        "Host memory that keeps the blocks which the KV pool evicts, in GiB for all of the "
+        "worker's ranks together. 0 is off.",
+        env=("BATON_HOST_CACHE_GB",),
+        minimum=0,
+        maximum=1_000_000,
     )
     free_gpu_memory_fraction: float = _memory(
         0.9,

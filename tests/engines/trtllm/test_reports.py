@@ -224,6 +224,16 @@ class Unsalted:
         return event.cache_salt
 
 
+def test_a_block_stays_routable_until_it_leaves_the_host_cache_too():
+    engine = Unsalted()
+    engine.ask(None)
+    engine.store()
+    for old, new in ((0, 1), (1, 0), (0, 1)):
+        level = {"type": "event_diff", "old_value": old, "new_value": new}
+        assert engine.report({"type": "updated", "block_hash": 1, "cache_level": level}) == []
+    assert engine.report({"type": "removed", "block_hashes": [1]}) == [BlocksRemoved((1,), 0)]
+
+
 def test_a_request_on_one_rank_lends_no_salt_to_another():
     engine = Unsalted()
     for _ in range(2):

@@ -62,6 +62,7 @@ class EventTranslator:
             self._largest_window = max(self._largest_window, window)
             if window < self._largest_window:
                 continue
+            # A move to or from the host cache is an "updated" event, so the block stays routable.
             if data["type"] == "stored":
                 yield from self._stored(rank, data)
             elif data["type"] == "removed":

@@ -60,8 +60,13 @@ def builtin_options(merged: MergedArgs, role: Role) -> tuple[dict[str, Any], lis
     for option, (key, off) in _TURNED_OFF_BY.items():
         if key in args and args[key] is off:
             options[option] = False
+    ignored = list(_unused(args))
+    if options["host_cache_gb"] and not options.get("prefix_caching", True) and role != "encode":
+        _refuse_flagged_host_cache(merged)
+        options["host_cache_gb"] = 0.0
+        ignored.append(OTHER_UNITS["host_cache_gb"])
     given = {name: value for name, value in options.items() if value is not None}
-    unused = ", ".join(_unused(args))
+    unused = ", ".join(ignored)
     notices = [f"The built-in engine ignores what only tunes TensorRT-LLM: {unused}"]
     return msgspec.structs.asdict(BuiltinOptions(**given)), notices if unused else []
 
@@ -96,6 +101,16 @@ def _refuse_misplaced_ranks(merged: MergedArgs, role: Role) -> None:
         raise BatonError(
             f"{given}, and a built-in engine with several ranks needs a process of its own; "
             "remove --engine-client in-process"
+        )
+
+
+def _refuse_flagged_host_cache(merged: MergedArgs) -> None:
+    """An engine file may have both keys, since TensorRT-LLM also parks paused requests there."""
+    if "host_cache_gb" in merged.fields_set:
+        key, _ = _TURNED_OFF_BY["prefix_caching"]
+        raise BatonError(
+            f"--host-cache-gb keeps cached prefixes, but {merged.where(key)} is false, which turns "
+            "prefix caching off; remove one of the two"
         )
 
 

@@ -1,6 +1,7 @@
 """Merges a worker's flags, its engine file and its overrides, under TensorRT-LLM's names."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import Any
@@ -40,11 +41,13 @@ _BY_ENGINE_KEY = {
     for setting in settings_of(WorkerSettings)
     if setting.name in TRTLLM_NAMES
 }
-# Flags whose engine arguments count in tokens and in milliseconds.
+# Flags whose engine arguments count in tokens, in milliseconds and in bytes for each rank.
 OTHER_UNITS = {
     "num_kv_blocks": "kv_cache_config.max_tokens",
     "kv_transfer_timeout_seconds": "cache_transceiver_config.kv_transfer_timeout_ms",
+    "host_cache_gb": "kv_cache_config.host_cache_size",
 }
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 # Early engine files named the model themselves. The folder, where one is given, wins.
 _LEGACY_MODEL_KEYS = ("model_name", "model_path")
 
@@ -58,6 +61,10 @@ class MergedArgs:
     written: tuple[Entry, ...]  # what the file and the overrides said, lowest precedence first
     notices: tuple[str, ...]
     fields_set: Set[str]  # the settings that the user gave as flags or variables
+
+    @property
+    def num_ranks(self) -> int:
+        return math.prod(self.get(key) or 1 for key in _PARALLEL_SIZES)
 
     def is_given(self, key: str) -> bool:
         """Whether the user set this engine argument in any way."""
@@ -178,6 +185,8 @@ def _settings_in_other_units(merged: MergedArgs) -> dict[str, Any]:
         final["num_kv_blocks"] = tokens // block_size
     if milliseconds := _at_least(merged, OTHER_UNITS["kv_transfer_timeout_seconds"], 1):
         final["kv_transfer_timeout_seconds"] = milliseconds / 1000
+    if merged.is_given(key := OTHER_UNITS["host_cache_gb"]):
+        final["host_cache_gb"] = (_at_least(merged, key, 0) or 0) * merged.num_ranks / 2**30
     return final
 
 

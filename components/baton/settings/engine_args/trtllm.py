@@ -61,6 +61,10 @@ def _defaults(merged: MergedArgs, role: Role) -> dict[str, Any]:
         args["kv_cache_config"]["event_buffer_max_size"] = _EVENT_BUFFER_SIZE
     if settings.num_kv_blocks:
         args["kv_cache_config"]["max_tokens"] = settings.num_kv_blocks * settings.kv_block_size
+    if settings.host_cache_gb:
+        # Each of its ranks takes this many bytes.
+        size = int(settings.host_cache_gb * 2**30) // merged.num_ranks
+        args["kv_cache_config"]["host_cache_size"] = size
     if _drafts(merged, role):
         args["disable_overlap_scheduler"] = True  # its n-gram drafter needs the last token
         args["speculative_config"] = {
