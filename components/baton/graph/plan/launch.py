@@ -52,6 +52,13 @@ class Launch:
         return self.nodes[0] if self.nodes else None
 
     @property
+    def host_cache_gb(self) -> float:
+        """On all its nodes together."""
+        if self.worker is None or self.role == "encode":  # it has no KV cache
+            return 0.0
+        return self.worker.settings.host_cache_gb
+
+    @property
     def expects_trtllm(self) -> bool:
         """For a machine that was not probed. Several GPUs under `auto` often mean that engine."""
         if self.worker is None or builtin_reason(self.worker.settings):

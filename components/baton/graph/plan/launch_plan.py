@@ -9,6 +9,7 @@ from baton.graph.plan.conflicts import check_addresses, check_conflicts
 from baton.graph.plan.context import PlanContext
 from baton.graph.plan.front_launches import balancer_launches, frontend_launches, gateway_launches
 from baton.graph.plan.hardware import Hardware
+from baton.graph.plan.host_memory import check_host_caches
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.worker_launches import worker_launches
 from baton.graph.spec.graph import MAX_REPLICAS, Graph, Node
@@ -119,6 +120,7 @@ def rescale(plan: LaunchPlan, group: str, replicas: int) -> LaunchPlan:
 
 def _check(context: PlanContext, launches: Sequence[Launch], problems: Problems) -> None:
     check_conflicts(context, launches, problems)
+    check_host_caches(context, launches, problems)
     for launch in launches:
         if context.runs_here(launch.node):
             problems += [secret.problem for secret in launch.secrets.values() if secret.problem]

@@ -111,6 +111,9 @@ class Pods:
         if launch.gpus:
             gpus = launch.gpus // group.nodes_per_worker
             main["resources"] = {"limits": {GPU_RESOURCE: str(gpus)}}
+        if mebibytes := math.ceil(launch.host_cache_gb * 1024 / group.nodes_per_worker):
+            # The scheduler would otherwise put more caches on a node than it has memory for.
+            main.setdefault("resources", {})["requests"] = {"memory": f"{mebibytes}Mi"}
         if self._rdma:
             self._rdma.add_to(main)
         spec = _spec([main], launch.drain_seconds)
