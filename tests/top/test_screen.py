@@ -47,6 +47,33 @@ def test_the_acceptance_rate_is_shown_where_a_worker_drafts():
     assert "DRAFTS" not in shown(IDLE)
 
 
+def host_cache(loaded):
+    return IDLE + (
+        'baton_kv_host_cache_blocks{state="free"} 60\n'
+        'baton_kv_host_cache_blocks{state="cached"} 40\n'
+        'baton_kv_host_blocks_total{direction="stored"} 900\n'
+        f'baton_kv_host_blocks_total{{direction="loaded"}} {loaded}\n'
+    )
+
+
+def test_the_host_cache_is_shown_where_a_worker_has_one():
+    screen = shown(host_cache(100), host_cache(350), apart=2)
+    row = next(line for line in screen.split("\n") if "decode-0" in line)
+    assert row.split()[7:9] == ["40%", "125"]
+    assert "HOST: " in screen and "LOAD/S: " in screen
+    narrow = shown(host_cache(100), width=80)
+    assert "40%" in narrow and "LOAD/S" not in narrow
+    assert "HOST" not in shown(IDLE) and "LOAD/S" not in shown(IDLE)
+
+
+@pytest.mark.parametrize("width", [80, 110, 120])
+def test_the_optional_columns_cut_off_no_other(width):
+    screen = shown(
+        host_cache(1) + 'baton_speculative_tokens_total{outcome="accepted"} 3\n', width=width
+    )
+    assert {"decode-0", "REQUESTS", "HOST", "DRAFTS", "TRANSFER"} <= set(screen.split())
+
+
 def test_a_restarted_worker_starts_afresh():
     history = History()
     history.add([DECODE], [Scrape.parse("baton_generated_tokens_total 900\n", 0)])

@@ -25,8 +25,16 @@ _LATENCIES = {
     "Whole request": "dynamo_frontend_request_duration_seconds",
 }
 _TEXT_COLUMNS = ("WORKER", "NODE", "ROLE", "STATE", "KV POOL")
-_WIDE_COLUMNS = ("NODE", "USED", "QUEUE", "STEP", "PULL")
+_WIDE_COLUMNS = ("NODE", "USED", "LOAD/S", "QUEUE", "STEP", "PULL")
 _DRAFTS = "baton_speculative_tokens_total"
+_HOST_BLOCKS = "baton_kv_host_cache_blocks"
+_HOST_COPIES = "baton_kv_host_blocks_total"
+# The columns that appear only if some worker has their series, each with its line of the legend.
+_OPTIONAL_COLUMNS = {
+    "HOST": (_HOST_BLOCKS, "the share of the host cache that is filled"),
+    "LOAD/S": (_HOST_COPIES, "blocks/s loaded from the host cache"),
+    "DRAFTS": (_DRAFTS, "drafted tokens that were accepted"),
+}
 _WIDE = 110
 _MAX_BAR = 30
 _MIN_BAR = 7
@@ -47,7 +55,7 @@ def frame(
         Text(f"{warnings}\n" if warnings else "", "bold yellow"),
         _workers(workers, width, ascii_only),
         "",
-        _legend(ascii_only, _speculate(workers)),
+        _legend(ascii_only, _optional_columns(workers, width)),
         Text(f"Rates are over {RATE_SECONDS} s at most; times, hits and warnings {span}.", "dim"),
     )
 
@@ -93,9 +101,11 @@ def _workers(workers: Sequence[ProcessMetrics], width: int, ascii_only: bool) ->
     has_nodes = any(worker.member.node for worker in workers)
     names = [name for name in rows[0] if width >= _WIDE or name not in _WIDE_COLUMNS]
     names = [name for name in names if has_nodes or name != "NODE"]
-    names = [name for name in names if name != "DRAFTS" or _speculate(workers)]
-    gap = 2 if width >= _WIDE else 1
-    taken = sum(max(len(name), *(len(row[name]) for row in rows)) + gap for name in names)
+    absent = _OPTIONAL_COLUMNS.keys() - _optional_columns(workers, width)
+    names = [name for name in names if name not in absent]
+    text_width = sum(max(len(name), *(len(row[name]) for row in rows)) for name in names)
+    gap = 2 if width >= max(_WIDE, text_width + 2 * len(names)) else 1
+    taken = text_width + gap * len(names)
     bar_width = min(max(width - taken + len("KV POOL") + gap, _MIN_BAR), _MAX_BAR)
     table = Table(box=None, pad_edge=False, padding=(0, gap, 0, 0))
     for name in names:
@@ -117,11 +127,14 @@ def _row(worker: ProcessMetrics) -> dict[str, str]:
     member, now, recent, window = worker.member, worker.now, worker.recent, worker.window
     blocks, prompt = _blocks(now), "baton_prompt_tokens_total"
     states = ("waiting", "transferring", "running")
+    loads = format_count(recent.rate(_HOST_COPIES, direction="loaded"))
     measured = {
         "REQUESTS": "/".join(f"{now.value('baton_requests', state=state):.0f}" for state in states),
         "KV POOL": "",
         "USED": format_share(blocks["active"] + blocks["leased"], sum(blocks.values())),
         "HITS": format_share(window.value(prompt, source="cached"), window.value(prompt)),
+        "HOST": format_share(now.value(_HOST_BLOCKS, state="cached"), now.value(_HOST_BLOCKS)),
+        "LOAD/S": loads if _HOST_COPIES in now.series else ABSENT,
         "IN/S": format_count(recent.rate(prompt, source="computed")),
         "OUT/S": format_count(recent.rate("baton_generated_tokens_total")),
         "DRAFTS": format_share(window.value(_DRAFTS, outcome="accepted"), window.value(_DRAFTS)),
@@ -136,8 +149,13 @@ def _row(worker: ProcessMetrics) -> dict[str, str]:
     return place | {"ROLE": member.role, "STATE": member.state} | measured
 
 
-def _speculate(workers: Sequence[ProcessMetrics]) -> bool:
-    return any(_DRAFTS in worker.now.series for worker in workers)
+def _optional_columns(workers: Sequence[ProcessMetrics], width: int) -> list[str]:
+    return [
+        name
+        for name, (series, _) in _OPTIONAL_COLUMNS.items()
+        if any(series in worker.now.series for worker in workers)
+        and (width >= _WIDE or name not in _WIDE_COLUMNS)
+    ]
 
 
 def _blocks(now: Scrape) -> dict[str, float]:
@@ -154,12 +172,12 @@ def _cell(state: str, ascii_only: bool, count: int = 1) -> Text:
     return Text((plain_cell if ascii_only else cell) * count, colour)
 
 
-def _legend(ascii_only: bool, has_drafts: bool) -> RenderableType:
+def _legend(ascii_only: bool, optional_columns: Sequence[str]) -> RenderableType:
     pool = Text("  ").join(Text.assemble(_cell(state, ascii_only), f" {state}") for state in _CELLS)
     return Group(
         Text.assemble(pool, ("   REQUESTS: waiting/transferring/running", "dim")),
         Text(
             "IN/S: prompt tokens/s computed   OUT/S: tokens/s generated   HITS: cache hits", "dim"
         ),
-        *([Text("DRAFTS: drafted tokens that were accepted", "dim")] if has_drafts else []),
+        *(Text(f"{name}: {_OPTIONAL_COLUMNS[name][1]}", "dim") for name in optional_columns),
     )

@@ -46,6 +46,25 @@ def test_a_scrape_shows_the_latest_state_and_the_totals():
     assert ("baton_kv_blocks", "cached") not in found, "the engine did not report it"
 
 
+def test_the_host_cache_has_series_only_where_it_is_on():
+    def host_series():
+        return {key: n for key, n in scrape(metrics).items() if key[0].startswith("baton_kv_host")}
+
+    client = ScriptedClient()
+    metrics = WorkerMetrics(client, MODEL)
+    client.emit(load=LoadSnapshot({"free": 3}))
+    assert "baton_kv_host" not in metrics.render()
+    blocks, copies = {"free": 1, "cached": 7}, {"stored": 9, "loaded": 0}
+    client.emit(load=LoadSnapshot(host_blocks=blocks, host_copies=copies))
+    assert host_series() == {
+        ("baton_kv_host_cache_blocks", "free"): 1,
+        ("baton_kv_host_cache_blocks", "cached"): 7,
+        ("baton_kv_host_blocks_total", "stored"): 9,
+        ("baton_kv_host_blocks_total", "loaded"): 0,
+    }
+    assert 'baton_kv_host_blocks_total{direction="stored",' in metrics.render()
+
+
 async def test_latencies_count_each_gap_of_each_choice_and_no_probe():
     client = ScriptedClient()
     metrics = WorkerMetrics(client, MODEL)

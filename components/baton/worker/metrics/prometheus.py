@@ -128,6 +128,13 @@ class _LoadCollector(Collector):
             yield self._by_label(
                 counter, "baton_speculative_tokens", "Drafted tokens.", "outcome", drafts
             )
+        if blocks := load.host_blocks:
+            yield self._by_label(
+                gauge, "baton_kv_host_cache_blocks", "Blocks of the host cache.", "state", blocks
+            )
+        if copies := load.host_copies:
+            text = "Blocks copied to and from the host cache."
+            yield self._by_label(counter, "baton_kv_host_blocks", text, "direction", copies)
         yield self._counter("baton_generated_tokens", "Tokens generated.", load.generated_tokens)
         for key, value in load.totals.items():
             yield self._counter(*_TOTALS[key], value + self.own_totals[key])
