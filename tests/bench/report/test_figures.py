@@ -5,7 +5,8 @@ import json
 import pytest
 
 from baton.bench.report.outcome import Outcome
-from baton.bench.report.summary import LatencyLimits, caveats, summarize
+from baton.bench.report.summary import LatencyLimits, Run, build_report, caveats, summarize
+from baton.bench.report.table import render_table
 from baton.bench.serving.stream import StreamError, StreamReader
 from baton.bench.workloads.workload import RequestSpec, Segment
 
@@ -130,3 +131,18 @@ def test_goodput_needs_every_limit_and_no_failure(limits, good):
 def test_a_figure_that_would_mislead_gets_a_note(fields, note):
     outcomes = [outcome_of(0, [1, 2, 3], **{"cached_tokens": 0} | fields)]
     assert note in caveats(CALLS, outcomes, summarize(CALLS, outcomes, LatencyLimits()))[0]
+
+
+def test_the_rate_of_follow_ups_counts_from_the_end_of_the_last_first_turn():
+    def report(requests, outcomes):
+        return build_report(Run("url", outcomes=outcomes), requests, LatencyLimits())
+
+    turns = [RequestSpec((Segment("a", 10),), 3, after=n) for n in (None, None, 0, 1, 2, 3)]
+    outcomes = [outcome_of(n, [0.1, 0.2, end]) for n, end in enumerate([4, 10, 9, 11, 12])]
+    outcomes.append(outcome_of(5, [0.1, 14], error="broke"))
+    whole = report(turns, outcomes)
+    assert whole.summary.follow_ups_per_second == 2 / 4
+    assert "Requests/s after first turns 0.500" in " ".join(render_table([whole]).split())
+    interrupted = report(turns, [outcomes[0], outcomes[2]])
+    assert interrupted.summary.follow_ups_per_second is None
+    assert "after first turns" not in render_table([report(CALLS, OUTCOMES)])

@@ -1,3 +1,4 @@
+import argparse
 import operator
 import statistics
 from itertools import pairwise, takewhile
@@ -5,6 +6,7 @@ from itertools import pairwise, takewhile
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from baton.bench.workloads.flags import add_workload_flags, dataset_from
 from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
 from baton.bench.workloads.synthetic import (
     Fixed,
@@ -22,6 +24,7 @@ from baton.bench.workloads.workload import (
     reusable_tokens,
     warm_up_for,
 )
+from baton.errors import BatonError
 from tests.support.processes import run_module
 
 VARIED = {"input_tokens": LengthRange(5, 40), "output_tokens": LengthRange(1, 9)}
@@ -63,6 +66,20 @@ def test_a_turn_extends_the_one_before_and_rounds_differ_in_order():
         assert request.input_tokens == before.input_tokens + before.output_tokens + 32
     rounds = {tuple(request.prompt[0].key for request in requests[n : n + 8]) for n in (0, 8, 16)}
     assert [len(set(keys)) for keys in rounds] == [8, 8, 8]
+
+
+def test_in_a_fixed_order_all_other_conversations_come_between_two_turns():
+    requests = MultiTurn(conversations=8, turns=3, turn_order="fixed").sample(0)
+    assert [request.after for request in requests] == [None] * 8 + list(range(16))
+
+
+def test_the_order_of_turns_is_a_flag_of_conversations_only():
+    parser = argparse.ArgumentParser()
+    add_workload_flags(parser)
+    arguments = parser.parse_args(["--workload=multi-turn", "--turn-order=fixed"])
+    assert dataset_from(arguments) == MultiTurn(turn_order="fixed")
+    with pytest.raises(BatonError, match="--turn-order is for --workload multi-turn, not fixed"):
+        dataset_from(parser.parse_args(["--turn-order=fixed"]))
 
 
 def test_long_prompts_have_times_and_streams_have_slots():

@@ -60,6 +60,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     cached_tokens: int | None
     reusable_tokens: int
     requests_per_second: float
+    follow_ups_per_second: float | None  # once the last first turn has ended
     input_tokens_per_second: float
     output_tokens_per_second: float
     good_requests_per_second: float | None
@@ -130,6 +131,7 @@ def summarize(
         cached_tokens=sum(cached) if cached else None,
         reusable_tokens=_reusable(requests, outcomes, done),
         requests_per_second=len(done) * per_second,
+        follow_ups_per_second=None if group else _follow_up_rate(requests, outcomes),
         input_tokens_per_second=inputs * per_second,
         output_tokens_per_second=outputs * per_second,
         good_requests_per_second=good * per_second if has_limits else None,
@@ -168,6 +170,17 @@ def caveats(
     if summary.send_delay_ms and (late := summary.send_delay_ms.p99) > _LATE_MS:
         notes.append(f"requests went out up to {late:.0f} ms late (p99); latencies include that")
     return notes
+
+
+def _follow_up_rate(requests: Sequence[RequestSpec], outcomes: Sequence[Outcome]) -> float | None:
+    """First turns compute whole documents, which would hide what a cache does for the rest."""
+    first_ends = [outcome.ended for outcome in outcomes if requests[outcome.index].after is None]
+    start = max(first_ends, default=0.0)
+    later = [outcome for outcome in outcomes if outcome.ended > start]
+    if not later or len(first_ends) < sum(request.after is None for request in requests):
+        return None
+    seconds = max(outcome.ended for outcome in later) - start
+    return sum(outcome.error is None for outcome in later) / seconds
 
 
 def _reusable(

@@ -57,6 +57,7 @@ def _cells(summary: Summary) -> dict[str, str]:
         "Output tokens/s": format_number(summary.output_tokens_per_second),
         "Input tokens/s": format_number(summary.input_tokens_per_second),
         "Requests/s": format_number(summary.requests_per_second),
+        "Requests/s after first turns": format_number(summary.follow_ups_per_second),
         "Goodput, requests/s": format_number(summary.good_requests_per_second),
         "Requests within the limits": _share(summary.good_share, 1),
         **_percentiles("First token", summary.ttft_ms),

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from baton.bench import flags
 from baton.bench.workloads.synthetic import (
@@ -13,6 +13,7 @@ from baton.bench.workloads.synthetic import (
     SharedPrefix,
     Shifting,
     TrafficPhase,
+    TurnOrder,
 )
 from baton.bench.workloads.trace import Replay
 from baton.bench.workloads.trace_values import TIME_UNITS
@@ -93,6 +94,8 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             _flag(name), type=read, metavar=metavar, help=text + _defaults_help(name)
         )
+    text = "of the conversations in each round" + _defaults_help("turn_order")
+    group.add_argument("--turn-order", choices=get_args(TurnOrder), help=text)
     group.add_argument("--time-unit", choices=TIME_UNITS, help="of a trace's times, if numbers")
     group.add_argument("--seed", type=int, default=0, help="for lengths, order and arrivals")
     group = parser.add_argument_group("pace")
@@ -110,7 +113,7 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
 def dataset_from(arguments: argparse.Namespace) -> Dataset:
     kind = arguments.workload = arguments.workload or _implied_kind(arguments)
     values = vars(arguments)
-    names = (*_FIELDS, "time_unit", "phase")
+    names = (*_FIELDS, "turn_order", "time_unit", "phase")
     given = {name: values[name] for name in names if values[name] is not None}
     for name in given:
         if kind not in (kinds := _defaults_by_kind(name)):

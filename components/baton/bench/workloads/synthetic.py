@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from baton.bench.workloads.workload import (
     MAX_REQUESTS,
@@ -11,6 +12,8 @@ from baton.bench.workloads.workload import (
     arrival_times,
 )
 from baton.errors import BatonError
+
+TurnOrder = Literal["shuffled", "fixed"]
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class MultiTurn:
 
     conversations: int = 8
     turns: int = 4
+    turn_order: TurnOrder = "shuffled"
     document_tokens: LengthRange = LengthRange(600, 600)
     input_tokens: LengthRange = LengthRange(32, 32)
     output_tokens: LengthRange = LengthRange(32, 32)
@@ -88,8 +92,7 @@ class MultiTurn:
         requests: list[RequestSpec] = []
         latest: dict[int, int] = {}  # the index of each conversation's last turn
         for turn in range(self.turns):
-            # A new order each round: a fixed one could fall in step with round-robin.
-            for number in rng.sample(range(self.conversations), self.conversations):
+            for number in self._round(rng):
                 after = latest.get(number)
                 history: tuple[Segment, ...]
                 if after is None:
@@ -103,6 +106,11 @@ class MultiTurn:
                 latest[number] = len(requests)
                 requests.append(RequestSpec((*history, question), output, after=after, group=group))
         return requests
+
+    def _round(self, rng: random.Random) -> list[int]:
+        """A fixed order is a cache's worst case, but could fall in step with round-robin."""
+        numbers = list(range(self.conversations))
+        return numbers if self.turn_order == "fixed" else rng.sample(numbers, len(numbers))
 
 
 @dataclass(frozen=True, kw_only=True)
