@@ -88,6 +88,15 @@ async def preempted(kit, requests):
         return answers[: len(requests)], engine.load.totals["preemptions"]
 
 
+async def through_the_host_cache(kit, requests, seed):
+    """The answers once other prompts have taken the whole pool, and the blocks that were loaded."""
+    limits = draw_limits(seed, requests)
+    async with running(kit.spec(**limits, host_cache_gb=0.05)) as engine:
+        for each in (*requests, *(replace(each, cache_salt="other") for each in requests[-2:])):
+            await answer(engine, each)
+        return await together(engine, requests, seed), engine.load.host_copies["loaded"]
+
+
 async def split(kit, requests):
     async with (
         running(kit.spec("prefill", max_num_tokens=100)) as prefill,
@@ -130,6 +139,8 @@ async def assert_same_bits_in_every_way(kit, requests, seeds):
         assert await crowded(kit, requests, seed) == [expected, expected]
     answers, preemptions = await preempted(kit, requests)
     assert preemptions > 0 and answers == expected[: len(answers)]
+    answers, num_loaded = await through_the_host_cache(kit, requests, seeds[0])
+    assert num_loaded > 0 and answers == expected
     assert await split(kit, requests) == expected
     rest, resumed = await migrated(kit, requests, expected)
     assert resumed == rest

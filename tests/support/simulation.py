@@ -1,9 +1,9 @@
 """Engines with no model, thread or NIXL, on a clock that the test moves.
 
-The scheduler, pool, handoff, lease table and puller are the real ones. A token's "KV cache" is a
-checksum of everything up to it, and the next token follows from reading all of them back through
-the block table, so any stale, shared or misplaced block changes the answer. Steps and reads take
-effect late, as they do on a device.
+The scheduler, pool, host cache, handoff, lease table and puller are the real ones. A token's
+"KV cache" is a checksum of everything up to it, and the next token follows from reading all of them
+back through the block table, so any stale, shared or misplaced block changes the answer. Steps,
+reads and copies take effect late, as they do on a device.
 """
 
 import random
@@ -14,8 +14,16 @@ from types import SimpleNamespace
 import msgspec
 
 from baton.contract import EngineInfo, Layout, Logprobs, Peer
-from baton.engines.builtin.core import BlockPool, Draft, SampledToken, Scheduler, SchedulerOutput
-from baton.engines.builtin.engine import BuiltinEngine
+from baton.engines.builtin.core import (
+    BlockPool,
+    Draft,
+    HostCache,
+    SampledToken,
+    Scheduler,
+    SchedulerOutput,
+    WatchedPool,
+)
+from baton.engines.builtin.engine import BuiltinEngine, CopyEnded
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 from baton.transfer.lease_words import LeaseWords
 from baton.transfer.leases import LeaseTable
@@ -94,20 +102,33 @@ class World:
         for node in self.nodes.values():
             if self.random.random() < 0.8:
                 node.transport.poll()
+            node.copier.poll()
             if self.random.random() < 0.8:
                 node.turn()
 
 
 class Node:
     def __init__(
-        self, world, name, num_blocks, max_batch_size, max_num_tokens, overlap, short_step=None
+        self,
+        world,
+        name,
+        num_blocks,
+        max_batch_size,
+        max_num_tokens,
+        overlap,
+        short_step=None,
+        num_host_blocks=0,
     ):
         world.nodes[name] = self
         self.memory = [[None] * BLOCK_SIZE for _ in range(num_blocks)]
-        self.pool = BlockPool(num_blocks, BLOCK_SIZE)
-        self.scheduler = Scheduler(self.pool, max_batch_size, max_num_tokens, True, short_step)
-        self.batches, self.steps = [], []
         self._inbox, self._asleep, self._last_output = Queue(), False, {}
+        self.pool = (WatchedPool if num_host_blocks else BlockPool)(num_blocks, BLOCK_SIZE)
+        self.copier = Copier(world, self.memory, num_host_blocks, self._inbox.put)
+        self.host = HostCache(self.pool, num_host_blocks, self.copier) if num_host_blocks else None
+        self.scheduler = Scheduler(
+            self.pool, max_batch_size, max_num_tokens, True, short_step, host_cache=self.host
+        )
+        self.batches, self.steps = [], []
         self.request_ids = {}  # by sequence id
         self.tokens_per_step = 1
         self.transport = Transport(world, name, self.memory, self._inbox.put)
@@ -167,6 +188,34 @@ class Node:
             tokens.append(SampledToken(_next_token(entries, choice)))
             entries.append(_entry(entries, tokens[-1].token_id))
         return tokens
+
+
+class Copier:
+    """Stands in for the host cache's threads. Each copy moves some of its blocks at a time."""
+
+    def __init__(self, world, memory, num_host_blocks, post):
+        self._random, self._memory, self._post = world.random, memory, post
+        self._host = [None] * num_host_blocks
+        self.copies = []
+
+    def start(self, copy, on_done):
+        pairs = list(zip(copy.pool_blocks, copy.host_blocks, strict=True))
+        self.copies.append(SimpleNamespace(direction=copy.direction, pairs=pairs, on_done=on_done))
+
+    def poll(self):
+        for copy in list(self.copies):
+            self.advance(copy, self._random.randrange(4))
+
+    def advance(self, copy, num_blocks=999):
+        for in_pool, in_host in copy.pairs[:num_blocks]:
+            if copy.direction == "stored":
+                self._host[in_host] = list(self._memory[in_pool])
+            else:
+                self._memory[in_pool][:] = self._host[in_host]
+        del copy.pairs[:num_blocks]
+        if not copy.pairs:
+            self.copies.remove(copy)
+            self._post(CopyEnded(copy.on_done))
 
 
 class Transport:

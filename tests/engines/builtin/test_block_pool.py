@@ -1,7 +1,8 @@
 import pytest
 
 from baton.contract import BlocksRemoved, BlocksStored, CacheCleared
-from baton.engines.builtin.core.block_pool import BlockPool, event_hash, hash_block, root_hash
+from baton.engines.builtin.core.block_hash import event_hash, hash_block, root_hash
+from baton.engines.builtin.core.block_pool import BlockPool
 
 
 def chain(token_ids, salt=None):

@@ -35,6 +35,12 @@ async def test_after_a_preemption(kit, expected):
     assert preemptions > 0 and answers == expected[: len(answers)]
 
 
+@pytest.mark.parametrize("seed", [1, 3])
+async def test_after_a_round_trip_through_the_host_cache(kit, expected, seed):
+    answers, num_loaded = await exactness.through_the_host_cache(kit, REQUESTS, seed)
+    assert num_loaded > 0 and answers == expected
+
+
 async def test_when_split(kit, expected):
     assert await exactness.split(kit, REQUESTS) == expected
 

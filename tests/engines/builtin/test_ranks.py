@@ -31,6 +31,7 @@ from tests.support.tiny_models import VOCAB_SIZE, edit_weights
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 SCORED = Sampling(temperature=0, logprobs=2)
+SMALL_POOL = {"num_blocks": 40, "host_cache_gb": 0.05}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ async def engines(kit):
     async with contextlib.AsyncExitStack() as stack:
         yield {
             1: await stack.enter_async_context(running(kit.spec("decode"))),
-            2: await stack.enter_async_context(on_ranks(kit, 2)),
+            2: await stack.enter_async_context(on_ranks(kit, 2, **SMALL_POOL)),
             4: await stack.enter_async_context(on_ranks(kit, 4, **as_on_a_gpu)),
         }
 
@@ -121,6 +122,14 @@ async def test_a_pull_does_not_count_if_one_ranks_part_fails(engines):
     assert outcome(response) == outcome(await answer(engines[1], asked))
     await until_idle(prefill, decode)
     assert transfer_outcomes(batches) == ["recomputed"]
+
+
+async def test_each_rank_keeps_its_share_in_the_host_cache(engines):
+    engine, prompts = engines[2], random_prompts([500, 600], VOCAB_SIZE, seed=77)
+    before = engine.load.host_copies["loaded"]
+    first, _, again = [await answer(engine, request(prompts[i], 8, SCORED)) for i in (0, 1, 0)]
+    assert again.choices == first.choices
+    assert engine.load.host_copies["loaded"] - before > 20
 
 
 async def test_ranks_listen_only_on_loopback(engines):

@@ -6,10 +6,10 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from baton.contract import Abort, BlocksStored, End, Request, Sampling, Stopping
+from baton.contract import Abort, BlocksStored, ClearCache, End, Request, Sampling, Stopping
 from baton.contract.limits import refusal
-from baton.engines.builtin.core import Speculator
-from baton.engines.builtin.core.block_pool import event_hash
+from baton.engines.builtin.core import PauseLimit, Speculator
+from baton.engines.builtin.core.block_hash import event_hash
 from tests.support.simulation import (
     VOCAB_SIZE,
     FallibleDrafter,
@@ -22,16 +22,25 @@ from tests.support.simulation import (
 REQUESTS = 40
 
 
+def _tiers(node):
+    return [node.pool, node.host.blocks] if node.host else [node.pool]
+
+
+def _cached_hashes(node):
+    return {block_hash for tier in _tiers(node) for block_hash in tier._blocks_of}
+
+
 class Traffic:
     """Plays the clients and the frontend, and follows each pool as the router would."""
 
-    def __init__(self, seed, fault_rate):
+    def __init__(self, seed, fault_rate, num_host_blocks=0):
         self.world = World(seed, fault_rate)
         self.random = pick = self.world.random
         num_blocks = pick.choice([10, 14, 40])
         for name in ("prefill", "decode"):
             limits = pick.choice([1, 3, 8]), pick.choice([5, 16, 64])
-            Node(self.world, name, num_blocks, *limits, pick.random() < 0.6, (None, 4)[seed % 2])
+            steps = pick.random() < 0.6, (None, 4)[seed % 2]
+            Node(self.world, name, num_blocks, *limits, *steps, num_host_blocks)
         self.stems = [pick.choices(range(VOCAB_SIZE), k=24) for _ in range(3)]
         self.requests, self.place, self.aborted = {}, {}, set()
         self.tokens = defaultdict(lambda: defaultdict(list))
@@ -46,19 +55,24 @@ class Traffic:
                 request_id = self.random.choice(list(self.place))
                 self.aborted.add(request_id)
                 self.world.nodes[self.place[request_id]].engine.send(Abort(request_id))
+            self._disturb()
             self.world.tick()
             for name, node in self.world.nodes.items():
                 while node.batches:
                     self._take(name, node.batches.pop(0))
-                assert self.announced[name] == set(map(event_hash, node.pool._blocks_of))
+                assert self.announced[name] == set(map(event_hash, _cached_hashes(node)))
             if len(self.requests) == REQUESTS and not self.place and self._idle():
                 return self.seen
         raise AssertionError(f"stuck with {self.place}")
 
+    def _disturb(self):
+        pass
+
     def _idle(self):
         return all(
-            node.pool.num_available == node.pool.num_blocks and not node.scheduler.sequences
+            tier.num_available == tier.num_blocks and not node.scheduler.sequences
             for node in self.world.nodes.values()
+            for tier in _tiers(node)
         )
 
     def _arrive(self):
@@ -69,6 +83,7 @@ class Traffic:
             sampling = replace(sampling, prompt_logprobs=0)
         stopping = Stopping(pick.randint(1, 15), stop_token_ids=pick.choice([(), (3,)]))
         request = Request(str(len(self.requests)), tuple(prompt), sampling, stopping)
+        request = replace(request, priority=(0.5, 0.5, 0.1, 0.9)[len(prompt) % 4])
         self.requests[request.request_id] = request
         if pick.random() < 0.7:
             self._send("prefill", replace(request, phase="prefill"))
@@ -140,6 +155,78 @@ def test_every_answer_is_right_and_every_block_comes_back(fault_rate):
                 seen["ahead"] += any(seq.input_pending for seq in step.sequences)
     assert min(seen[each] for each in ("ok", "cancelled", "preempted", "copied", "ahead")) > 50
     assert seen["recomputed"] > 50 if fault_rate else seen["recomputed"] == 0
+
+
+class TieredTraffic(Traffic):
+    """It also cancels requests whose blocks are being copied, and clears the caches."""
+
+    def _disturb(self):
+        for name, node in self.world.nodes.items():
+            host = node.host.blocks
+            assert all(parent in host._hash_of for parent in host._parents.values())
+            for copy in node.copier.copies:
+                blocks = {in_pool for in_pool, _ in copy.pairs}
+                for sequence in node.scheduler.sequences.values():
+                    request_id = sequence.group.request.request_id
+                    is_open = self.place.get(request_id) == name and request_id not in self.aborted
+                    if (
+                        is_open
+                        and blocks & set(sequence.block_table)
+                        and self.random.random() < 0.1
+                    ):
+                        self.aborted.add(request_id)
+                        node.engine.send(Abort(request_id))
+                        self.seen[f"cancelled while {copy.direction}"] += 1
+                if self.random.random() < 0.01:
+                    node.engine.send(ClearCache())
+                    self.seen[f"cleared while {copy.direction}"] += 1
+
+
+@pytest.mark.slow
+def test_so_it_is_with_a_host_cache():
+    seen = Counter()
+    for seed in range(60):
+        traffic = TieredTraffic(
+            seed, seed % 2 * 0.05, num_host_blocks=(3, 12, 30, 30, 100)[seed % 5]
+        )
+        nodes = traffic.world.nodes
+        if seed % 3 == 0:
+            drafter = FallibleDrafter(traffic.random)
+            nodes["decode"].scheduler.speculator = Speculator(drafter, 3, 9, 10, False)
+        try:
+            seen += traffic.run()
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+        for name, node in nodes.items():
+            seen += Counter({f"{name} {way}": count for way, count in node.host.copied.items()})
+    for way in ("stored", "loaded"):
+        assert min(seen[f"{each} {way}"] for each in ("prefill", "decode", "cancelled while")) > 30
+        assert seen[f"cleared while {way}"] > 3
+
+
+class ErraticLimit(PauseLimit):
+    def __init__(self, pick):
+        super().__init__(1.0, row_multiple=2)
+        self._pick = pick
+
+    def record(self, step, seconds):
+        rows = sum(len(seq.token_ids) for seq in step.sequences)
+        super().record(step, self._pick.uniform(0.1, 1) + self._pick.uniform(0, 0.3) * rows)
+
+
+def test_so_it_is_with_a_limit_on_pauses_that_no_fit_can_keep():
+    num_steps = Counter()
+    for seed in range(8):
+        for is_limited in (False, True):
+            traffic = Traffic(seed, fault_rate=0)
+            for node in traffic.world.nodes.values():
+                node.scheduler.pause_limit = ErraticLimit(traffic.random) if is_limited else None
+            traffic.run()
+            for node in traffic.world.nodes.values():
+                sizes = [sum(len(seq.token_ids) for seq in step.sequences) for step in node.steps]
+                assert max(sizes) <= node.info.max_num_tokens
+                num_steps[is_limited] += sum(size > 16 for size in sizes)
+    assert num_steps[True] < num_steps[False]
 
 
 def test_so_it_is_with_drafts():

@@ -4,9 +4,10 @@ import psutil
 import pytest
 
 from baton.errors import BatonError
-from baton.graph.plan.hardware import Hardware, find_hardware, memory_limits
+from baton.graph.plan.hardware import Hardware, find_hardware
 from baton.graph.plan.launch_plan import make_plan, rescale
 from baton.graph.plan.validation import validate_graph
+from baton.runtime.control_groups import memory_limits
 from tests.support.plans import graph_of
 from tests.support.processes import run_module
 

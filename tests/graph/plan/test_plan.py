@@ -3,10 +3,11 @@ import json
 import pytest
 
 from baton.errors import BatonError
-from baton.graph.plan.hardware import Hardware, cpu_quotas, find_hardware
+from baton.graph.plan.hardware import Hardware, find_hardware
 from baton.graph.plan.launch_plan import make_plan, rescale
 from baton.graph.plan.placement import GpuDemand, Placement, place
 from baton.graph.spec.loader import read_graph
+from baton.runtime.control_groups import cpu_quotas
 
 
 @pytest.fixture

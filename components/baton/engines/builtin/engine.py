@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from queue import Empty, Queue
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -52,7 +53,14 @@ _NO_TOKENIZER = Failure("invalid_request", "this engine has no tokenizer to foll
 _MASK_WAIT_SHARE = 0.5
 _MAX_MASK_WAIT_SECONDS = 0.05
 
-_ThreadResult = ProcessorsBuilt | MasksReady | MasksOverdue | Embedded | ImagesChanged
+
+class CopyEnded(NamedTuple):
+    """Of the host cache."""
+
+    on_done: Callable[[], None]
+
+
+_ThreadResult = CopyEnded | ProcessorsBuilt | MasksReady | MasksOverdue | Embedded | ImagesChanged
 InboxItem = (
     NewRequest | Abort | ClearCache | Shutdown | _ThreadResult | TransferEvent | TransferCrashed
 )
@@ -79,10 +87,12 @@ class BuiltinEngine:
         images: "ImageInputs | None" = None,
         guides: GuideProcesses | None = None,
         resources: contextlib.ExitStack | None = None,
+        copy_progress: Callable[[], dict[str, int]] = dict,
     ) -> None:
         """`resources` are closed last, when `run` ends."""
         self.info = info
         self._resources = resources or contextlib.ExitStack()
+        self._copy_progress = copy_progress
         self._scheduler = scheduler
         self._executor = executor
         self._processor_builder = processor_builder
@@ -146,7 +156,7 @@ class BuiltinEngine:
 
     def thread_progress(self) -> dict[str, int]:
         """A count for each helper thread that has work to do, which rises while it does it."""
-        counts = self._processor_builder.thread_progress()
+        counts = self._processor_builder.thread_progress() | self._copy_progress()
         if self._transport is not None:
             counts |= self._transport.thread_progress()
         if self._images is not None:
@@ -174,6 +184,8 @@ class BuiltinEngine:
             self._launch_timer.record_launch(time.monotonic() - scheduled_at)
         if to_process is not None:
             self._process_output(to_process)
+        if self._scheduler.host_cache is not None:
+            self._scheduler.host_cache.store_ahead()
         self._report()
         stepped = step is not None or to_process is not None
         return stepped or unblocked or bool(self._scheduler.needing_encoder)
@@ -229,9 +241,9 @@ class BuiltinEngine:
                 if aborted := self._groups.get(item.request_id):
                     self._end(aborted, "cancelled")
             case ClearCache():
-                self._cleared.append(self._scheduler.pool.clear())
-                if self._images is not None:
-                    self._images.service.clear_cache()
+                self._clear_caches()
+            case CopyEnded():
+                item.on_done()
             case Shutdown():
                 self._stopping = True
             case TransferCrashed():
@@ -241,6 +253,14 @@ class BuiltinEngine:
             case _:
                 if arrived := self._handoff.handle(item):
                     self._stats.count_prompt(arrived, "transferred")
+
+    def _clear_caches(self) -> None:
+        host_cache = self._scheduler.host_cache
+        num_in_host = 0 if host_cache is None else host_cache.clear()
+        pool = self._scheduler.pool.clear()
+        self._cleared.append(CacheCleared(pool.evicted_blocks + num_in_host, pool.held_blocks))
+        if self._images is not None:
+            self._images.service.clear_cache()
 
     def _add_request(self, new: NewRequest) -> None:
         """A group gets its embeddings, logits processors and masks before the scheduler sees it."""
@@ -312,6 +332,8 @@ class BuiltinEngine:
     def _process_output(self, launched: _LaunchedStep) -> None:
         output = launched.output.wait()
         seconds = self._stats.record_step(launched.load, launched.launched_at)
+        if self._scheduler.pause_limit is not None:
+            self._scheduler.pause_limit.record(launched.step, seconds)
         if self._in_flight is not None:  # it begins now
             self._launch_timer.record_step(launched.load, seconds)
             delay = self._launch_timer.delay(self._in_flight.load)
@@ -392,12 +414,13 @@ class BuiltinEngine:
             num_held = sum(len(sequence.block_table) for sequence in group.sequences)
             blocks["active"] -= num_held
             blocks["free"] += num_held
-        running = len({sequence.group for sequence in scheduler.running} - self._health_checks)
-        transferring = len(scheduler.loading)
-        waiting = len(self._groups) - len(self._health_checks) - running - transferring
+        running = {sequence.group for sequence in scheduler.running} - self._health_checks
+        loading = {sequence.group for sequence in scheduler.loading}
+        transferring, host_cache = len(loading - running), scheduler.host_cache
+        waiting = len(self._groups) - len(self._health_checks) - len(running) - transferring
         load = LoadSnapshot(
             blocks,
-            {"waiting": waiting, "transferring": transferring, "running": running},
+            {"waiting": waiting, "transferring": transferring, "running": len(running)},
             dict(self._stats.prompt_tokens),
             self._stats.generated_tokens,
             (blocks["active"] + blocks["leased"],),
@@ -407,5 +430,7 @@ class BuiltinEngine:
                 "expired_leases": self._handoff.expired_leases,
             },
             speculative_tokens=dict(scheduler.drafted_tokens) if scheduler.speculator else {},
+            host_blocks=host_cache.counts() if host_cache else {},
+            host_copies=dict(host_cache.copied) if host_cache else {},
         )
         return load if self._images is None else self._images.service.add_to(load)

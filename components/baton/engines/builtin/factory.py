@@ -9,13 +9,23 @@ import msgspec
 import torch
 
 from baton.contract import Emit, Engine, EngineFailed, EngineInfo, Shutdown, StartError
-from baton.engines.builtin.core import BlockPool, NgramDrafter, Scheduler, Speculator
-from baton.engines.builtin.engine import BuiltinEngine, InboxItem
-from baton.engines.builtin.executor.device import rank_devices
+from baton.engines.builtin.core import (
+    BlockPool,
+    HostCache,
+    NgramDrafter,
+    PauseLimit,
+    Scheduler,
+    Speculator,
+    WatchedPool,
+)
+from baton.engines.builtin.engine import BuiltinEngine, CopyEnded, InboxItem
+from baton.engines.builtin.executor.device import check_host_memory, rank_devices
+from baton.engines.builtin.executor.host_memory import HostMemory
 from baton.engines.builtin.guides.guide_process import GuideProcesses
 from baton.engines.builtin.models.loader import model_config, model_files, tokenizer_files
 from baton.engines.builtin.models.model import Model
 from baton.engines.builtin.options import BuiltinOptions
+from baton.engines.builtin.ranks.copier import RankCopier
 from baton.engines.builtin.ranks.followers import Followers
 from baton.engines.builtin.ranks.group import ALONE
 from baton.engines.builtin.ranks.transport import RankTransport
@@ -23,6 +33,7 @@ from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuil
 from baton.engines.builtin.start import (
     Rank,
     draft_rows,
+    host_cache_blocks,
     join_ranks,
     start_agent,
     start_errors,
@@ -31,11 +42,13 @@ from baton.engines.builtin.start import (
 from baton.engines.logits_processors import resolve_factories
 from baton.runtime.hub import model_folder
 from baton.transfer.block_parts import HeadLayout
+from baton.transfer.events import TransferCrashed
 from baton.transfer.joint_pulls import JointPulls
 
 logger = logging.getLogger(__name__)
 
 _SHORT_STEP_TOKENS = 512  # about the fewest that keep a GPU's tensor cores busy
+_ROW_MULTIPLE = {"cpu": 1, "cuda": 64}  # a GPU's products take as long for fewer
 _FIXED_ROWS = {"cpu": 12, "cuda": 200}  # as many rows take as long as reading the weights
 _EXPERTS_FIXED_ROWS = 3  # in a small step, each row reads experts that no other needs
 _GUIDES_AHEAD = 16  # guided requests that may get ready beside a full batch
@@ -56,6 +69,7 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
 
 def _build(options: BuiltinOptions, emit: Emit, resources: contextlib.ExitStack) -> BuiltinEngine:
     processor_factories = resolve_factories(options.logits_processors)
+    check_host_memory(options)
     inbox: Queue[InboxItem] = Queue()
     followers = vision = None
     if options.tensor_parallel_size > 1:
@@ -68,6 +82,7 @@ def _build(options: BuiltinOptions, emit: Emit, resources: contextlib.ExitStack)
     rank = start_rank(options, ranks, vision.warm_up if vision else None)
     if followers is not None:
         rank.runner.announce = followers.send_step
+    copier = _start_copier(options, rank, followers, inbox, resources)
     transport, problem = _start_transport(options, rank, followers, inbox)
     info, model = rank.info, rank.model
     if problem is not None:
@@ -82,7 +97,7 @@ def _build(options: BuiltinOptions, emit: Emit, resources: contextlib.ExitStack)
     _log_summary(info, rank.cache.blocks.nbytes * ranks.size, ranks.size)
     return BuiltinEngine(
         info,
-        _scheduler(BlockPool(len(rank.cache.blocks), options.block_size), info, options, model),
+        _scheduler(options, rank, copier),
         rank.runner,
         LogitsProcessorBuilder(options.model, processor_factories),
         transport,
@@ -92,6 +107,7 @@ def _build(options: BuiltinOptions, emit: Emit, resources: contextlib.ExitStack)
         images=vision.image_inputs(info, inbox.put, has_nixl=problem is None) if vision else None,
         guides=guides,
         resources=resources.pop_all(),
+        copy_progress=dict if copier is None else copier.thread_progress,
     )
 
 
@@ -122,9 +138,35 @@ def _start_transport(
     return RankTransport(agent, pulls, layout, followers, others), None
 
 
-def _scheduler(
-    pool: BlockPool, info: EngineInfo, options: BuiltinOptions, model: Model
-) -> Scheduler:
+def _start_copier(
+    options: BuiltinOptions,
+    rank: Rank,
+    followers: Followers | None,
+    inbox: Queue[InboxItem],
+    resources: contextlib.ExitStack,
+) -> RankCopier | None:
+    if not (num_blocks := host_cache_blocks(options, rank.cache.spec)):
+        return None
+    memory = HostMemory(
+        rank.cache.blocks, num_blocks, lambda error: inbox.put(TransferCrashed(error, "host cache"))
+    )
+    resources.callback(memory.close)
+    logger.info("The host cache holds %s tokens", f"{num_blocks * options.block_size:,}")
+    size = options.tensor_parallel_size
+    return RankCopier(memory, followers, size, lambda on_done: inbox.put(CopyEnded(on_done)))
+
+
+def _scheduler(options: BuiltinOptions, rank: Rank, copier: RankCopier | None) -> Scheduler:
+    info, model, host_cache, pause_limit = rank.info, rank.model, None, None
+    pool_size = len(rank.cache.blocks), options.block_size
+    pool: BlockPool
+    if copier is None:
+        pool = BlockPool(*pool_size)
+    else:
+        pool = WatchedPool(*pool_size)
+        host_cache = HostCache(pool, host_cache_blocks(options, rank.cache.spec), copier)
+    if options.max_pause_ms is not None:
+        pause_limit = PauseLimit(options.max_pause_ms / 1e3, _ROW_MULTIPLE[model.device.type])
     is_short = options.short_steps and model.device.type == "cuda" and not options.max_num_tokens
     short_step_tokens = _SHORT_STEP_TOKENS
     if (routing := model.config.routing) is not None:
@@ -137,6 +179,8 @@ def _scheduler(
         options.prefix_caching,
         short_step_tokens if is_short else None,
         _speculator(options, info, model) if options.speculative_tokens else None,
+        host_cache,
+        pause_limit,
     )
 
 

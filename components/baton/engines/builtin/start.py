@@ -119,6 +119,17 @@ def start_agent(
         return None, _NO_NIXL.format(error)
 
 
+def host_cache_blocks(options: BuiltinOptions, spec: KVCacheSpec) -> int:
+    block_bytes = spec.block_bytes * options.tensor_parallel_size
+    num_blocks = int(options.host_cache_gb * 2**30) // block_bytes
+    if options.host_cache_gb and num_blocks < 1:
+        raise StartError(
+            f"--host-cache-gb is {options.host_cache_gb:g}, but one block of this model takes "
+            f"{block_bytes / 2**30:.2g} GiB"
+        )
+    return num_blocks
+
+
 def draft_rows(options: BuiltinOptions, max_batch_size: int) -> int:
     return min(options.speculative_tokens * max_batch_size, _MAX_DRAFT_ROWS)
 

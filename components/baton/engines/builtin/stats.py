@@ -75,7 +75,7 @@ def step_load(step: SchedulerOutput, scheduler: Scheduler) -> StepLoad:
         else:
             decodes.append(scheduled)
     queued_prefills, queued_decodes = [], []
-    for sequence in chain(scheduler.waiting, scheduler.loading):
+    for sequence in chain(scheduler.waiting, scheduler.deferred, scheduler.loading):
         length = len(sequence.token_ids)
         if sequence.group.request.probe:
             continue

@@ -1,15 +1,13 @@
 """The cores, GPUs and memory that this process may hand out. Imports no torch."""
 
-import contextlib
 import itertools
-import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
+from baton.runtime.control_groups import ROOT, cpu_quotas, own_membership, total_memory
 from baton.runtime.process import output_lines
 
 _NVIDIA_SMI_SECONDS = 30
@@ -23,40 +21,11 @@ class Hardware:
 
 
 def find_hardware(environ: Mapping[str, str]) -> Hardware:
-    root, file = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-    membership = file.read_text() if file.exists() else ""
+    quotas = cpu_quotas(ROOT, own_membership())
     allowed = len(os.sched_getaffinity(0))
     # A second hardware thread on one core does not speed up a matrix product.
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed, *cpu_quotas(root, membership))
-    memory = min([psutil.virtual_memory().total, *memory_limits(root, membership)])
-    return Hardware(cores, _gpus(environ), memory)
-
-
-def cpu_quotas(root: Path, membership: str) -> Iterator[int]:
-    """The limits of this process's control groups, in cores."""
-    for folder in _control_groups(root, membership):
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                text = " ".join((folder / file).read_text() for file in files)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
-
-
-def memory_limits(root: Path, membership: str) -> Iterator[int]:
-    """The limits of this process's control groups, in bytes."""
-    for folder in _control_groups(root, membership):
-        for file in ("memory.max", "memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                yield int((folder / file).read_text())
-
-
-def _control_groups(root: Path, membership: str) -> Iterator[Path]:
-    """The folders of this process's control groups and of those above them."""
-    for line in membership.splitlines():
-        _, controllers, name = line.split(":", 2)
-        group = Path(name.lstrip("/"))
-        yield from (root / controllers / parent for parent in (group, *group.parents))
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed, *quotas)
+    return Hardware(cores, _gpus(environ), total_memory())
 
 
 def listed_gpus(visible_devices: str) -> tuple[str, ...]:

@@ -1,29 +1,15 @@
 """Reference counts of the KV blocks, and the prefix cache that finds blocks by their content."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from baton.arithmetic import ceil_div
-from baton.contract import BlocksRemoved, BlocksStored, CacheCleared, KvEvent
+from baton.contract import CacheCleared, KvEvent
+from baton.engines.builtin.core.block_hash import BlockHash
+from baton.engines.builtin.core.kv_events import KvEventLog
 
-BlockHash = bytes
 BlockState = Literal["free", "cached", "active", "leased"]
-
-
-def root_hash(cache_salt: str | None) -> BlockHash:
-    return hashlib.sha256((cache_salt or "").encode(errors="surrogatepass")).digest()
-
-
-def hash_block(parent: BlockHash, token_ids: Sequence[int], images: bytes = b"") -> BlockHash:
-    """The hash is cryptographic, so that no client can make two prompts collide."""
-    return hashlib.sha256(parent + array("i", token_ids).tobytes() + images).digest()
-
-
-def event_hash(block_hash: BlockHash) -> int:
-    return int.from_bytes(block_hash[:8], signed=True)
 
 
 class BlockPool:
@@ -33,7 +19,9 @@ class BlockPool:
     the last of them to be released stays cached, so a parent is never evicted before its children.
     """
 
-    def __init__(self, num_blocks: int, block_size: int) -> None:
+    def __init__(self, num_blocks: int, block_size: int, events: KvEventLog | None = None) -> None:
+        """The tiers of one worker share their `events`."""
+        self.events = events or KvEventLog()
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.evictions = 0  # those that made room; clearing the cache does not count
@@ -44,8 +32,6 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._hash_of: dict[int, BlockHash] = {}
         self._blocks_of: dict[BlockHash, list[int]] = {}
-        self._unpublished: set[BlockHash] = set()
-        self._events: list[KvEvent] = []
 
     @property
     def num_available(self) -> int:
@@ -136,44 +122,31 @@ class BlockPool:
 
         With `num_published`, only that many of them, from the first, appear in KV events.
         """
-        # A hash is known only if its parent is, so the new ones are a suffix.
-        num_known = len(self.find_prefix(hashes))
+        self.events.announce(hashes[:num_published], token_ids, self.block_size, parent, cache_salt)
+        self.add_to_cache(blocks, hashes)
+
+    def add_to_cache(self, blocks: Sequence[int], hashes: Sequence[BlockHash]) -> None:
+        """As `cache_full_blocks`, for blocks that need no announcement."""
         for block, block_hash in zip(blocks, hashes, strict=True):
             if block in self._hash_of:
                 continue
             self._hash_of[block] = block_hash
             duplicates = self._blocks_of.setdefault(block_hash, [])
             duplicates.append(block)
-            if duplicates[0] in self._cached:
+            if len(duplicates) == 1:
+                self.events.retain(block_hash)
+            elif duplicates[0] in self._cached:
                 del self._cached[duplicates[0]]
                 self._free_block(duplicates[0])
-        if num_published is not None:
-            self._unpublished.update(hashes[num_published:])
-            hashes, token_ids = hashes[:num_published], token_ids[: num_published * self.block_size]
-        if num_known < len(hashes):
-            parent = hashes[num_known - 1] if num_known else parent
-            self._events.append(
-                BlocksStored(
-                    block_hashes=tuple(map(event_hash, hashes[num_known:])),
-                    token_ids=tuple(token_ids[num_known * self.block_size :]),
-                    parent_hash=None if parent is None else event_hash(parent),
-                    cache_salt=cache_salt,
-                )
-            )
 
     def take_events(self) -> tuple[KvEvent, ...]:
-        events, self._events = tuple(self._events), []
-        return events
+        return self.events.take()
 
     def _evict(self, count: int) -> None:
-        removed = []
-        for _ in range(count):
-            block, _ = self._cached.popitem(last=False)
-            if self._hash_of[block] not in self._unpublished:
-                removed.append(event_hash(self._hash_of[block]))
+        blocks = [self._cached.popitem(last=False)[0] for _ in range(count)]
+        self.events.drop(self._hash_of[block] for block in blocks)
+        for block in blocks:
             self._free_block(block)
-        if removed:
-            self._events.append(BlocksRemoved(tuple(removed)))
 
     def _free_block(self, block: int) -> None:
         self._free.append(block)
@@ -183,4 +156,3 @@ class BlockPool:
         self._blocks_of[block_hash].remove(block)
         if not self._blocks_of[block_hash]:
             del self._blocks_of[block_hash]
-            self._unpublished.discard(block_hash)

@@ -1,16 +1,19 @@
 """Decides which sequences hold blocks, and which tokens the next step computes."""
 
-from collections import deque
-from collections.abc import MutableSequence
-from functools import partial
-from typing import Literal
+import contextlib
+import itertools
+from typing import Literal, NamedTuple
 
-from msgspec.structs import replace
-
-from baton.arithmetic import ceil_div
+from baton.engines.builtin.core import fairness
+from baton.engines.builtin.core.admission import Admission
 from baton.engines.builtin.core.block_pool import BlockPool
-from baton.engines.builtin.core.kv_source import KVSource
-from baton.engines.builtin.core.sequence import Sequence, SequenceGroup, SequenceStatus
+from baton.engines.builtin.core.budget import StepBudget, short_step_tokens
+from baton.engines.builtin.core.fairness import Places
+from baton.engines.builtin.core.host_cache import HostCache
+from baton.engines.builtin.core.pause_limit import PauseLimit
+from baton.engines.builtin.core.prefix_cache import PrefixCache
+from baton.engines.builtin.core.queues import Queues
+from baton.engines.builtin.core.sequence import Sequence, SequenceGroup
 from baton.engines.builtin.core.speculation import Speculator, count_accepted
 from baton.engines.builtin.core.step import (
     ModelOutput,
@@ -18,15 +21,26 @@ from baton.engines.builtin.core.step import (
     ScheduledSequence,
     SchedulerOutput,
 )
+from baton.engines.builtin.core.step_builder import StepBuilder, num_new_blocks
 
 NewTokens = dict[SequenceGroup, dict[Sequence, list[SampledToken]]]
+_Drafts = dict[Sequence, list[int]]
 
-_BACKLOG_STEPS = 32  # a step beside streams takes at least this part of the tokens that wait
-_TOKENS_PER_STREAM = 12  # each further step reads every stream's KV cache again
+
+class _Ready(NamedTuple):
+    """Each request's first sequence, which has one new token or more, and its further choices."""
+
+    streams: list[Sequence]
+    prompts: list[Sequence]
+    choices: list[Sequence]
+    recomputing: list[Sequence]
 
 
 class Scheduler:
-    """First come, first served, and the youngest is preempted. It may schedule one step ahead."""
+    """A step takes a token of each request that streams, then prompts, then further choices.
+
+    `fairness` has the order within each. It may schedule one step ahead.
+    """
 
     def __init__(
         self,
@@ -36,42 +50,42 @@ class Scheduler:
         prefix_caching: bool = True,
         short_step_tokens: int | None = None,
         speculator: Speculator | None = None,
+        host_cache: HostCache | None = None,
+        pause_limit: PauseLimit | None = None,
     ) -> None:
         """With `short_step_tokens`, steps are that small while streams run and few prompts wait."""
         self.pool = pool
-        self.kv_sources: list[KVSource] = []  # the first that matches a sequence loads it
-        self.sequences: dict[int, Sequence] = {}  # by id, until finished and in no step
-        self.waiting: deque[Sequence] = deque()
-        self.loading: list[Sequence] = []
-        self.running: list[Sequence] = []
-        self.preemptions = 0
+        self.host_cache = host_cache
+        self.pause_limit = pause_limit
         self.speculator = speculator
+        self._cache = PrefixCache(pool, prefix_caching, host_cache)
+        self._queues = queues = Queues(self._cache.count_uncached)
+        self._admission = Admission(pool, self._cache, queues, self.mark_computed, self.requeue)
+        self.kv_sources = self._cache.sources
+        self.sequences: dict[int, Sequence] = {}  # by id, until finished and in no step
+        self.waiting, self.deferred = queues.waiting, queues.deferred
+        self.loading, self.running = queues.loading, queues.running
+        self.preemptions = 0
         self.drafted_tokens: dict[Literal["accepted", "rejected"], int] = {
             "accepted": 0,
             "rejected": 0,
         }
         # The latest call of `schedule` admitted these, or found that they lack their embeddings.
-        self.admitted: list[SequenceGroup] = []
-        self.needing_encoder: list[SequenceGroup] = []
+        self.admitted = self._admission.admitted
+        self.needing_encoder = self._admission.needing_encoder
         self._max_batch_size = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens
         self._short_step_tokens = short_step_tokens
-        self._prefix_caching = prefix_caching
+        self._arrivals = itertools.count()
         self._steps_in_flight = 0
         self._is_verifying = False  # if so, no one knows yet where its sequences will go on
-        self._queues: dict[SequenceStatus, MutableSequence[Sequence]] = {
-            "waiting": self.waiting,
-            "loading": self.loading,
-            "running": self.running,
-        }
 
     def add(self, group: SequenceGroup) -> None:
         sequences = group.unfinished
         self.sequences |= {sequence.seq_id: sequence for sequence in sequences}
-        parent = sequences[0]
-        parent.children = sequences[1:]
-        parent.status = "waiting"
-        self.waiting.append(parent)
+        group.arrival = next(self._arrivals)
+        sequences[0].children = sequences[1:]
+        self._queues.move(sequences[0], "waiting")
 
     def schedule(self, num_reserved: int = 0) -> SchedulerOutput | None:
         """The next step, or None if nothing can run until a step ends or something arrives.
@@ -120,29 +134,30 @@ class Scheduler:
         """Its blocks now hold that many tokens. The full ones enter the prefix cache."""
         sequence.num_computed_tokens = num_tokens
         sequence.num_scheduled_tokens = max(sequence.num_scheduled_tokens, num_tokens)
-        self._cache_full_blocks(sequence)
+        self._cache.add_full_blocks(sequence)
         if sequence.children and num_tokens >= sequence.group.prompt_len:
             self._fork(sequence)
 
     def requeue(self, sequence: Sequence) -> None:
-        """Take a sequence's blocks away. It is next in line, to compute its tokens again."""
-        self._set_status(sequence, "waiting")
+        """Take a sequence's blocks away. It keeps its place in line, and is computed again."""
         self._release_blocks(sequence)
+        sequence.num_scheduled_tokens = 0
+        self._queues.move(sequence, "waiting")
 
     def finish(self, sequence: Sequence) -> None:
         if sequence.status == "running":
-            self._cache_full_blocks(sequence)  # those that its last drafts filled
+            self._cache.add_full_blocks(sequence)  # those that its last drafts filled
         if sequence.status != "finished":
-            self._set_status(sequence, "finished")
+            self._queues.move(sequence, "finished")
             self._release_blocks(sequence)
 
     def unschedulable(self, num_lost_blocks: int) -> SequenceGroup | None:
-        """The first waiting group, if it cannot fit while that many blocks are out of reach."""
+        """A group at the head of the queue that cannot fit with that many blocks out of reach."""
         if self.waiting and num_lost_blocks:
-            sequence = self.waiting[0]
-            num_blocks = self.pool.blocks_for(len(sequence.token_ids))
-            if num_blocks + num_lost_blocks > self.pool.num_blocks:
-                return sequence.group
+            for sequence in (self.waiting[0], self._queues.oldest_waiting):
+                num_blocks = self.pool.blocks_for(len(sequence.token_ids))
+                if num_blocks + num_lost_blocks > self.pool.num_blocks:
+                    return sequence.group
         return None
 
     @property
@@ -153,57 +168,62 @@ class Scheduler:
         return not self.needing_encoder and self.pool.counts()["leased"] > 0
 
     def _schedule(self, num_reserved: int) -> SchedulerOutput | None:
-        ready = self._preempt_until_fit()
-        if ready is None:
+        if (ready := self._preempt_until_fit(num_reserved)) is None:
             return None
-        step, budget = SchedulerOutput(), self._token_budget(ready) - num_reserved
-        drafts = self._plan_drafts(ready, budget)
+        streams, prompts, choices, recomputing = ready
+        budget = self._budget(ready)
+        budget.spend_decodes(len(streams) + num_reserved, _context(streams))
+        has_prompts = bool(prompts or self.waiting)
+        with budget.half_withheld() if has_prompts else contextlib.nullcontext():
+            choices = _as_many_as_fit(choices, budget)
+        drafts = self._plan_drafts(streams + choices, budget)
         if drafts and self._steps_in_flight:
             return None  # a draft has to follow on from the tokens that are still being drawn
-        budget -= sum(map(len, drafts.values()))
-        for sequence in sorted(ready, key=lambda sequence: sequence.num_new_tokens > 1):
-            if budget:
-                budget -= self._add_to_step(step, sequence, budget)
-        num_seqs = self._count_seqs() + num_reserved
-        while self.waiting and (admitted := self._admit(num_seqs, budget)):
-            num_seqs += admitted.num_seqs
-            if admitted.status == "running" and not admitted.needs_mask:
-                budget -= self._add_to_step(step, admitted, budget)
-        lacks_room = bool(self.waiting) and budget > 0
-        if lacks_room and self._preempt_overdue() and not step.sequences:
+        max_sequences = self._max_batch_size - num_reserved
+        builder = StepBuilder(self.pool, self._queues, self._admission, budget, max_sequences)
+        builder.add_decodes(streams)
+        if has_prompts:
+            builder.add_prompts(prompts, self._places(num_reserved), later=choices + recomputing)
+        builder.add_decodes(choices)
+        builder.add_recomputing(recomputing)
+        if self.deferred and not self.waiting:
+            builder.add_deferred(self._places(num_reserved))
+        builder.add_drafts(drafts)
+        step = builder.build()
+        if self.waiting and budget.has_room and self._preempt_overdue() and not step.sequences:
             return self._schedule(num_reserved)
         if not step.sequences:
             return None
-        if drafts:
-            self._add_drafts(step, drafts)
-        step.sequences.sort(key=lambda scheduled: scheduled.is_prefill)
+        self._is_verifying = bool(drafts) and any(each.num_drafts for each in step.sequences)
         self._steps_in_flight += 1
         return step
 
-    def _plan_drafts(self, ready: list[Sequence], budget: int) -> dict[Sequence, list[int]]:
+    def _budget(self, ready: _Ready) -> StepBudget:
+        tokens, unit = self._max_num_tokens, self._short_step_tokens
+        has_more_than_streams = any(ready[1:]) or self.waiting or self.deferred or self.speculator
+        if not has_more_than_streams or (unit is None and self.pause_limit is None):
+            return StepBudget(tokens)
+        num_streams = len(ready.streams) + len(ready.choices)
+        num_streams += sum(sequence.needs_mask for sequence in self.running)
+        if self.pause_limit is not None:
+            return self.pause_limit.budget(tokens, has_streams=num_streams > 0)
+        if unit is not None and num_streams:
+            unscheduled = itertools.chain(*ready, self.waiting)
+            tokens = min(tokens, short_step_tokens(unit, num_streams, unscheduled))
+        return StepBudget(tokens)
+
+    def _places(self, num_reserved: int) -> Places:
+        return Places(self._max_batch_size, self.running + self.loading, num_reserved)
+
+    def _plan_drafts(self, streams: list[Sequence], budget: StepBudget) -> _Drafts:
         """They leave prompts at least half of the budget that the streams do."""
         if self.speculator is None:
             return {}
-        streams = [sequence for sequence in ready if sequence.num_new_tokens == 1]
-        return self.speculator.plan(streams, max(budget - len(streams), 0) // 2)
-
-    def _add_drafts(self, step: SchedulerOutput, drafts: dict[Sequence, list[int]]) -> None:
-        """They take only the blocks that are left, so they never cause a preemption."""
-        pool = self.pool
-        for index, scheduled in enumerate(step.sequences):
-            sequence = self.sequences[scheduled.seq_id]
-            table = sequence.block_table
-            room = (len(table) + pool.num_available) * pool.block_size - scheduled.end
-            if draft_ids := drafts.get(sequence, [])[:room]:
-                table += pool.allocate(pool.blocks_for(scheduled.end + len(draft_ids)) - len(table))
-                step.sequences[index] = replace(
-                    scheduled,
-                    token_ids=scheduled.token_ids + draft_ids,
-                    block_table=list(table),
-                    num_logits=1 + len(draft_ids),
-                    num_drafts=len(draft_ids),
-                )
-                self._is_verifying = True
+        longest = max((sequence.num_scheduled_tokens for sequence in streams), default=0)
+        drafts = self.speculator.plan(streams, budget.spare_decodes(longest) // 2)
+        for sequence, draft_ids in drafts.items():
+            budget.spend_decodes(len(draft_ids), len(draft_ids) * sequence.num_scheduled_tokens)
+        return drafts
 
     def _keep_accepted(
         self, sequence: Sequence, scheduled: ScheduledSequence, sampled: list[SampledToken]
@@ -218,169 +238,51 @@ class Scheduler:
         del sequence.block_table[num_blocks:]
         return sampled[: num_accepted + 1]
 
-    def _token_budget(self, ready: list[Sequence]) -> int:
-        """Short steps spare streams a pause, and longer ones keep the queue from growing."""
-        short = self._short_step_tokens
-        if short is None:
-            return self._max_num_tokens
-        num_streams = sum(sequence.num_new_tokens == 1 for sequence in ready)
-        num_streams += sum(sequence.needs_mask for sequence in self.running)
-        if not num_streams:
-            return self._max_num_tokens
-        backlog = sum(sequence.num_new_tokens for sequence in ready)
-        backlog += sum(len(sequence.token_ids) for sequence in self.waiting)
-        wanted = max(num_streams * _TOKENS_PER_STREAM, backlog // _BACKLOG_STEPS)
-        return min(ceil_div(wanted, short) * short, self._max_num_tokens)
-
-    def _count_seqs(self) -> int:
-        """The places taken in the batch. A group's choices that wait for masks count as one."""
-        masked_groups = {sequence.group for sequence in self.running if sequence.needs_mask}
-        others = [sequence for sequence in self.running + self.loading if not sequence.needs_mask]
-        return len(masked_groups) + sum(sequence.num_seqs for sequence in others)
-
-    def _preempt_until_fit(self) -> list[Sequence] | None:
-        """The running sequences that the next step takes, or None if it must wait for the last."""
+    def _preempt_until_fit(self, num_reserved: int) -> _Ready | None:
+        """The running sequences that the next step can take, or None if it waits for the last."""
         while True:
-            batch = [sequence for sequence in self.running if not sequence.needs_mask]
-            ready = list(filter(_can_schedule, batch[: self._max_batch_size]))
-            if any(seq.input_pending and seq.group.needs_output_ids for seq in ready):
+            leads, others = fairness.leads_and_others(s for s in self.running if not s.needs_mask)
+            num_places = self._max_batch_size
+            ready = _Ready(
+                *_decodes_and_chunks(leads[:num_places]),
+                *_decodes_and_chunks(others[: max(num_places - len(leads), 0)]),
+            )
+            sequences = list(itertools.chain(*ready))
+            if any(seq.input_pending and seq.group.needs_output_ids for seq in sequences):
                 return None
-            if sum(map(self._num_new_blocks, ready)) <= self.pool.num_available:
-                return ready
+            num_blocks = sum(num_new_blocks(self.pool, sequence) for sequence in sequences)
+            victim = None
+            if num_blocks <= self.pool.num_available:
+                if others and self.waiting:
+                    victim = self._choice_in_the_way(ready.prompts, num_blocks, num_reserved)
+                if victim is None:
+                    return ready
             if self._steps_in_flight:
                 return None  # a victim's blocks could not be reused before that step ends
             if not self._preempt_overdue():
+                victim = victim or fairness.next_victim(self.running)
                 self.preemptions += 1
-                self.requeue(self.running[-1])
+                victim.group.times_preempted += 1
+                self.requeue(victim)
+
+    def _choice_in_the_way(
+        self, prompts: list[Sequence], num_promised: int, num_reserved: int
+    ) -> Sequence | None:
+        """One beyond its request's share, if the next request in line lacks blocks."""
+        order = fairness.prompt_order(prompts, self.waiting)
+        newcomer = self._queues.due or next(each for each in order if each.status == "waiting")
+        if self._admission.lacks_only_blocks(newcomer, self._places(num_reserved), num_promised):
+            return fairness.choice_that_yields(self.running, newcomer, self._max_batch_size)
+        return None
 
     def _preempt_overdue(self) -> bool:
         """Preempt the sequences that a slow guide holds up. Return whether there were any."""
         overdue = [seq for seq in self.running if seq.group.masks_overdue and seq.needs_mask]
         for sequence in overdue:
             self.preemptions += 1
-            self._set_status(sequence, "waiting_for_mask")
+            self._queues.move(sequence, "waiting_for_mask")
             self._release_blocks(sequence)
         return bool(overdue)
-
-    def _num_new_blocks(self, sequence: Sequence) -> int:
-        end = sequence.num_scheduled_tokens + sequence.num_new_tokens
-        num_missing = self.pool.blocks_for(end) - len(sequence.block_table)
-        return num_missing + 1 if self._must_copy_on_write(sequence) else num_missing
-
-    def _must_copy_on_write(self, sequence: Sequence) -> bool:
-        """Choices share their prompt's last block until they write to it."""
-        index, offset = divmod(sequence.num_scheduled_tokens, self.pool.block_size)
-        return offset > 0 and not self.pool.is_writable(sequence.block_table[index])
-
-    def _add_to_step(self, step: SchedulerOutput, sequence: Sequence, budget: int) -> int:
-        """Return how many tokens of the budget it takes."""
-        table, num_new_tokens = sequence.block_table, sequence.num_new_tokens
-        start, count = sequence.num_scheduled_tokens, min(num_new_tokens, budget)
-        end = start + count
-        if self._must_copy_on_write(sequence):
-            index = start // self.pool.block_size
-            (copy,) = self.pool.allocate(1)
-            # The step takes over the reference to the source, until the copy is done.
-            step.blocks_to_copy.append((table[index], copy))
-            table[index] = copy
-        num_blocks = self.pool.blocks_for(end)
-        if num_blocks > len(table):
-            table += self.pool.allocate(num_blocks - len(table))
-        child_ids: tuple[int, ...] = ()
-        if end == sequence.group.prompt_len:
-            child_ids = tuple(child.seq_id for child in sequence.children)
-        step.sequences.append(
-            ScheduledSequence(
-                seq_id=sequence.seq_id,
-                token_ids=[0] if sequence.input_pending else sequence.token_ids[start:end],
-                start=start,
-                block_table=table[:num_blocks],
-                num_logits=1 if count == num_new_tokens else 0,
-                child_ids=child_ids,
-                input_pending=sequence.input_pending,
-                scored_ids=sequence.group.scored_ids(start, end),
-            )
-        )
-        sequence.num_scheduled_tokens = end
-        sequence.steps_in_flight += 1
-        return count
-
-    def _admit(self, num_seqs: int, budget: int) -> Sequence | None:
-        """Give the first waiting sequence blocks for all its tokens, if everything fits."""
-        sequence, pool = self.waiting[0], self.pool
-        group, length = sequence.group, len(sequence.token_ids)
-        if num_seqs >= self._max_batch_size:
-            return None
-        # A position is computed if its logits are needed, as those of the last one always are.
-        first_needed = len(group.prompt_logprobs) if group.needs_prompt_logits else length - 1
-        num_reusable = first_needed // pool.block_size if self._uses_cache(group) else 0
-        prefix = pool.find_prefix(sequence.block_hashes(0, num_reusable, pool.block_size))
-        num_cached = len(prefix) * pool.block_size
-        source, num_matched = self._match_source(sequence, num_cached)
-        if source is None and not budget:
-            return None
-        if num_cached + num_matched < group.images_end and not group.embeddings:
-            # It had counted on a KV source for its images, or has been preempted since.
-            self._set_status(sequence, "waiting_for_encoder")
-            self.needing_encoder.append(group)
-            return None
-        num_new_blocks = pool.blocks_for(length) - len(prefix)
-        # Without a spare block for each running sequence, preemption would soon undo this.
-        num_spare = 0 if group.request.phase == "prefill" else num_seqs
-        if num_new_blocks + num_spare > pool.num_available_after_holding(prefix):
-            return None
-        sequence.block_table = pool.hold(prefix) + pool.allocate(num_new_blocks)
-        sequence.num_cached_blocks = len(prefix)
-        sequence.num_computed_tokens = sequence.num_scheduled_tokens = num_cached
-        if group.local_cached_tokens is None:
-            group.local_cached_tokens = num_cached
-        self.admitted.append(group)
-        if source is None:
-            self._set_status(sequence, "running")
-        else:
-            self._set_status(sequence, "loading")
-            end = num_cached + num_matched
-            source.load(sequence, num_cached, end, partial(self._end_load, sequence, end))
-        return sequence
-
-    def _match_source(self, sequence: Sequence, start: int) -> tuple[KVSource | None, int]:
-        if sequence.group.needs_prompt_logits:  # a source supplies KV cache, but no logits
-            return None, 0
-        for source in self.kv_sources:
-            num_tokens = source.num_matched_tokens(sequence, start)
-            if num_tokens is not None:
-                return source, num_tokens
-        return None, 0
-
-    def _end_load(self, sequence: Sequence, end: int, succeeded: bool) -> None:
-        if sequence.status == "finished":
-            return
-        if succeeded:
-            self._set_status(sequence, "running")
-            self.mark_computed(sequence, end)
-        else:
-            self.requeue(sequence)
-
-    def _cache_full_blocks(self, sequence: Sequence) -> None:
-        """Accepted drafts are computed before they are appended, so their blocks come later."""
-        group, size = sequence.group, self.pool.block_size
-        start = sequence.num_cached_blocks
-        end = min(sequence.num_computed_tokens, len(sequence.token_ids)) // size
-        if start >= end or not self._uses_cache(group):
-            return
-        num_published = None
-        if group.images:
-            # The router sees prompts unexpanded, so it would misread an image's blocks.
-            num_published = max(group.images[0].start // size - start, 0)
-        self.pool.cache_full_blocks(
-            sequence.block_table[start:end],
-            sequence.block_hashes(start, end, size),
-            sequence.token_ids[start * size : end * size],
-            sequence.block_hashes(start - 1, start, size)[0] if start else None,
-            group.request.cache_salt,
-            num_published,
-        )
-        sequence.num_cached_blocks = end
 
     def _fork(self, parent: Sequence) -> None:
         length = parent.group.prompt_len
@@ -389,20 +291,8 @@ class Scheduler:
             child.num_cached_blocks = length // self.pool.block_size
             child.share_block_hashes(parent, child.num_cached_blocks)
             child.num_computed_tokens = child.num_scheduled_tokens = length
-            self._set_status(child, "running")
+            self._queues.move(child, "running")
         parent.children = []
-
-    def _uses_cache(self, group: SequenceGroup) -> bool:
-        return self._prefix_caching and not group.request.probe
-
-    def _set_status(self, sequence: Sequence, status: SequenceStatus) -> None:
-        if sequence.status in self._queues:
-            self._queues[sequence.status].remove(sequence)
-        if status == "waiting":
-            self.waiting.appendleft(sequence)
-        elif status in self._queues:
-            self._queues[status].append(sequence)
-        sequence.status = status
 
     def _release_blocks(self, sequence: Sequence) -> None:
         # NIXL is not ordered with the device's queue, so a block in flight must not be reused.
@@ -412,6 +302,26 @@ class Scheduler:
         sequence.block_table = []
         if sequence.status == "finished":
             self.sequences.pop(sequence.seq_id, None)
+
+
+def _decodes_and_chunks(sequences: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+    """Those that a step can take, with one new token and with more."""
+    decodes: list[Sequence] = []
+    chunks: list[Sequence] = []
+    for sequence in filter(_can_schedule, sequences):
+        (decodes if sequence.num_new_tokens == 1 else chunks).append(sequence)
+    return decodes, chunks
+
+
+def _context(sequences: list[Sequence]) -> int:
+    return sum(sequence.num_scheduled_tokens for sequence in sequences)
+
+
+def _as_many_as_fit(choices: list[Sequence], budget: StepBudget) -> list[Sequence]:
+    if choices:
+        choices = choices[: budget.spare_decodes(_context(choices) // len(choices))]
+        budget.spend_decodes(len(choices), _context(choices))
+    return choices
 
 
 def _record_scores(

@@ -15,14 +15,21 @@ from baton.contract import (
     Ticket,
     Tokens,
 )
-from baton.engines.builtin.core.block_pool import BlockHash, hash_block, root_hash
+from baton.engines.builtin.core.block_hash import BlockHash, hash_block, root_hash
 from baton.engines.builtin.core.drafter import Draft
 from baton.engines.builtin.sampling.state import SamplingState
 from baton.engines.builtin.vision.prompt import PlacedImage
 from baton.engines.logits_processors import Processor
 
 SequenceStatus = Literal[
-    "new", "waiting", "waiting_for_encoder", "waiting_for_mask", "loading", "running", "finished"
+    "new",
+    "waiting",
+    "waiting_for_encoder",
+    "waiting_for_mask",
+    "deferred",
+    "loading",
+    "running",
+    "finished",
 ]
 
 _seq_ids = itertools.count()
@@ -49,6 +56,9 @@ class SequenceGroup:
         # For each prompt token after the first, as far as they are known. A preemption keeps them.
         self.prompt_logprobs: list[Logprobs] = []
         self.prompt_counted = False  # in the engine's statistics
+        self.arrival = 0  # its number among the scheduler's requests
+        self.times_passed = 0  # while it was the oldest that waited
+        self.times_preempted = 0
         self.ended = False
         self._frame_numbers = itertools.count()
 
@@ -146,6 +156,7 @@ class Sequence:
         self.num_cached_blocks = 0  # how many of them are in the prefix cache
         self.num_computed_tokens = 0
         self.num_scheduled_tokens = 0  # the computed ones, and those of steps in flight
+        self.num_uncached_tokens = 0  # what it had to compute when it began to wait
         self.steps_in_flight = 0
         self.processors: tuple[Processor, ...] = ()
         self.mask: bytes | None = None  # a bit for each token that its guide allows next

@@ -8,6 +8,7 @@ import torch
 from baton.contract import StartError
 from baton.engines.builtin.layers.fp8 import FP8, has_fp8
 from baton.engines.builtin.options import BuiltinOptions
+from baton.runtime.control_groups import total_memory
 
 DEFAULT_CPU_POOL_BYTES = 2**30
 _CUDA_CONTEXT_BYTES = 2**30  # what a process takes beside PyTorch's allocator, graphs included
@@ -89,6 +90,15 @@ def pool_size(
             "--max-num-tokens, or use a smaller model"
         )
     return blocks
+
+
+def check_host_memory(options: BuiltinOptions) -> None:
+    available = min(psutil.virtual_memory().available, total_memory())
+    if options.host_cache_gb * 2**30 > available:
+        raise StartError(
+            f"--host-cache-gb is {options.host_cache_gb:g}, but this machine has "
+            f"{available / 2**30:,.1f} GiB of memory available"
+        )
 
 
 def _free_bytes(options: BuiltinOptions, device: torch.device) -> int:

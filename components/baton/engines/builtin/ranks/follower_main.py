@@ -1,4 +1,4 @@
-"""The process of a rank other than 0. It runs the steps and the pulls that rank 0 sends."""
+"""The process of a rank other than 0. It runs the steps, pulls and copies that rank 0 sends."""
 
 import contextlib
 import logging
@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -14,9 +15,16 @@ import torch
 from baton.contract import StartError
 from baton.contract.background import start_thread
 from baton.contract.log_format import start_logging
+from baton.engines.builtin.executor.host_memory import HostMemory
 from baton.engines.builtin.ranks import messages
 from baton.engines.builtin.ranks.messages import HEARTBEAT_SECONDS, Channel
-from baton.engines.builtin.start import join_ranks, start_agent, start_errors, start_rank
+from baton.engines.builtin.start import (
+    host_cache_blocks,
+    join_ranks,
+    start_agent,
+    start_errors,
+    start_rank,
+)
 from baton.transfer.agent import TransferAgent
 from baton.transfer.events import PullEnded, PullSettled, TransferCrashed, TransferEvent
 
@@ -31,6 +39,7 @@ class _Follower:
         self._control = control
         self._steps = steps
         self._agent: TransferAgent | None = None
+        self._host_memory: HostMemory | None = None
 
     def run(self) -> NoReturn:
         try:
@@ -47,6 +56,8 @@ class _Follower:
         with start_errors():
             rank = start_rank(options, join_ranks(options, start.store_descriptor, start.rank))
             self._agent, _ = start_agent(options, rank.cache, self._post, start.words_descriptor)
+            if num_blocks := host_cache_blocks(options, rank.cache.spec):
+                self._host_memory = HostMemory(rank.cache.blocks, num_blocks, self._fail)
         if self._agent is None:
             self._control.send(messages.Ready(None, 0))
         else:
@@ -58,6 +69,11 @@ class _Follower:
     def _take_commands(self) -> None:
         while True:
             command = self._control.receive()
+            if isinstance(command, messages.StartCopy):
+                assert self._host_memory is not None
+                report = partial(self._control.send, messages.CopyEnded(command.number))
+                self._host_memory.start(command.copy, report)
+                continue
             assert self._agent is not None
             if isinstance(command, messages.StartPull):
                 self._agent.pull(command.pull)
@@ -67,6 +83,8 @@ class _Follower:
     def _send_heartbeats(self) -> None:
         while True:
             threads = {} if self._agent is None else self._agent.thread_progress()
+            if self._host_memory is not None:
+                threads |= self._host_memory.thread_progress()
             self._control.send(messages.Heartbeat(threads))
             time.sleep(HEARTBEAT_SECONDS)
 

@@ -79,6 +79,7 @@ class Followers:
     ) -> None:
         """`devices` are those of the ranks from 1 on. `on_failure` is called on another thread."""
         self.on_pull_event: Callable[[PullEnded | PullSettled], None] = lambda _: None
+        self.on_copy_ended: Callable[[int], None] = lambda _: None
         # These files have no names, so not even a SIGKILL leaves them behind.
         self.words_descriptor = os.memfd_create("baton-lease-words")
         self.store_descriptor = os.memfd_create("baton-ranks")
@@ -163,6 +164,8 @@ class Followers:
                 follower.threads = report.threads
             case messages.PartEnded() | messages.PartSettled():
                 self.on_pull_event(report.event)
+            case messages.CopyEnded():
+                self.on_copy_ended(report.number)
             case messages.Ready():
                 with self._changed:
                     follower.ready = report

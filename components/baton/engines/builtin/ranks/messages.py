@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from baton.contract import Peer
-from baton.engines.builtin.core import SchedulerOutput
+from baton.engines.builtin.core import BlockCopy, SchedulerOutput
 from baton.engines.builtin.options import BuiltinOptions
 from baton.transfer.events import Pull, PullEnded, PullSettled
 
@@ -36,6 +36,11 @@ class ExpectReads(_Message, frozen=True):
     """A lease has been granted."""
 
 
+class StartCopy(_Message, frozen=True):
+    number: int
+    copy: BlockCopy
+
+
 class Step(msgspec.Struct, frozen=True):
     """It has a connection of its own, so that no other thread stands between it and its launch."""
 
@@ -60,12 +65,16 @@ class PartSettled(_Message, frozen=True):
     event: PullSettled
 
 
+class CopyEnded(_Message, frozen=True):
+    number: int
+
+
 class Failed(_Message, frozen=True):
     cause: str
 
 
-Command = Start | StartPull | ExpectReads
-Report = Ready | Heartbeat | PartEnded | PartSettled | Failed
+Command = Start | StartPull | ExpectReads | StartCopy
+Report = Ready | Heartbeat | PartEnded | PartSettled | CopyEnded | Failed
 
 
 def send_step(
