@@ -134,3 +134,23 @@ def test_after_a_worker_and_then_the_frontend_restart(graph):
         wait_for_belief(graph, name, prompts, held)
         assert [ask(graph, name, prompt) for prompt in prompts] == held
         wait_for_belief(graph, name, prompts, [5, 6, 7])
+
+
+def test_a_prefix_in_the_host_cache_draws_its_requests_until_it_is_cleared(tmp_path, tiny_model):
+    args = {"kv-block-size": BLOCK, "num-kv-blocks": POOL, "host-cache-gb": 0.01}
+    with running_graph(tmp_path, tiny_model, unsplit(args, replicas=2)) as graph:
+        prompts = [new_prompt(12) for _ in range(9)]
+        for prompt in prompts:
+            ask(graph, "worker-1", prompt)
+        wait_for_belief(graph, "worker-1", prompts, [12] * 9)
+        router = Router(graph)
+        for prompt in prompts[:4]:
+            answer = router.ask(prompt)
+            assert router.workers_of(answer) == (None, "worker-1")
+            assert answer.usage.prompt_tokens_details.cached_tokens == 12 * BLOCK
+        metrics = graph.metrics("worker-1")
+        assert metrics.value("baton_kv_host_blocks_total", direction="loaded") == 4 * 12
+        assert metrics.value("baton_prompt_tokens_total", source="cached") == 4 * 12 * BLOCK
+        clear(graph)
+        wait_for_belief(graph, "worker-1", prompts, [0] * 9)
+        assert ask(graph, "worker-1", prompts[5]) == 0
