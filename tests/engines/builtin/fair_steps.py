@@ -46,7 +46,7 @@ async def main(arguments):
                 await asyncio.sleep(started + after - time.monotonic())
                 result = await small_request(engine, batches, f"{name} {after}")
                 print(f"{name}, after {after:g} s: {result}{' (it had ended)' * task.done()}")
-            stream.cancel()
+            stream.abort()
             await task
             await until_idle(engine)
 
