@@ -150,6 +150,7 @@ class Node:
         """Like the real loop, it sleeps until something arrives, so a lost wake-up hangs."""
         if not (self._asleep and self._inbox.empty()):
             self._asleep = not self.engine.iterate()
+            assert not self._asleep or all(each.needs_mask for each in self.scheduler.running)
 
     def execute(self, step, sequences):
         """It runs a copy of the step that has passed through bytes, as another process would."""

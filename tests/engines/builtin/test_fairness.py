@@ -5,9 +5,10 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from baton.contract import End, Request, Sampling, Stopping
-from baton.engines.builtin.core import fairness
+from baton.engines.builtin.core import SequenceGroup, fairness
 from tests.support.simulation import VOCAB_SIZE, Node, World
 
 
@@ -92,6 +93,55 @@ def test_wide_requests_share_the_places_evenly_and_leave_prompts_half_of_the_bud
     assert worker.step() == {"a": 5, "b": 4, "prompt": 7}
 
 
+def test_many_wide_prompts_never_sample_more_rows_than_the_warm_up_did():
+    worker = Worker(max_num_tokens=64)
+    for name in "abcde":
+        worker.send(name, 3, n=100)
+    assert worker.finish() == list("abcde")
+    rows = [sum(len(each.child_ids) for each in step.sequences) for step in worker.steps]
+    assert rows == [99] * 5
+
+
+def test_the_budget_that_no_prompt_can_use_goes_back_to_the_choices():
+    worker = Worker(num_blocks=60, max_batch_size=16)
+    worker.send("wide", 2, max_tokens=4, n=16, priority=0.9)
+    worker.step()
+    worker.send("too large", 230)
+    assert worker.step() == {"wide": 16}
+
+
+@pytest.mark.parametrize("max_batch_size", [8, 64], ids=["wide", "narrow"])
+def test_in_a_full_pool_equal_requests_take_no_choices_from_each_other(max_batch_size):
+    worker = Worker(60, max_batch_size, max_num_tokens=64)
+    for name in "abcdefgh":
+        worker.send(name, 80, max_tokens=24, n=6)
+    assert sorted(worker.finish()) == list("abcdefgh") and worker.scheduler.preemptions > 0
+    # One choice at a time would take 1,152 steps, and all six at once 192.
+    assert len(worker.steps) < 330
+
+
+def test_choices_with_nothing_to_compute_run_even_if_admitted_in_a_step_that_is_full():
+    worker, asked = Worker(), Request("x", (1,) * 8, Sampling(n=2), Stopping(5), priority=0.1)
+    worker.engine.send(replace(asked, phase="prefill"))
+    worker.finish()
+    ticket = replace(worker.batches[-1].frames[-1].ticket, lease=None)  # as if the pull had failed
+    worker.batches.clear()
+    worker.engine.send(replace(asked, phase="decode", ticket=ticket))
+    for number in range(20):
+        worker.send(str(number), 20)
+    assert "x" in worker.finish()
+
+
+def test_a_low_priority_makes_a_request_the_victim_only_so_often():
+    low, high = (
+        SequenceGroup(Request("", (1,), priority=priority), 1).sequences[0] for priority in (0, 1)
+    )
+    victims = []
+    for low.group.times_preempted in range(6):
+        victims.append(fairness.next_victim([low, high], 8))
+    assert victims == [low] * 4 + [high] * 2
+
+
 def test_requests_with_equally_few_choices_run_whole():
     worker = Worker(max_batch_size=32, max_num_tokens=64)
     for name in "abcdefghij":
@@ -137,7 +187,11 @@ def test_nothing_starves_under_an_endless_flood_of_urgent_short_requests(seed):
         num_steps, preemptions = len(worker.steps), scheduler.preemptions
         worker.engine.iterate()
         if scheduler.preemptions == preemptions:  # or an older one may have come back to wait
-            passes[oldest] += [*scheduler.admitted, oldest].index(oldest)
+            running = {sequence.group for sequence in before}  # a choice that returns passes nobody
+            admitted = [
+                group for group in scheduler.admitted if group not in running or group is oldest
+            ]
+            passes[oldest] += [*admitted, oldest].index(oldest)
         assert oldest is None or passes[oldest] <= fairness.MAX_PASSES
         if len(worker.steps) > num_steps and seed % 2:
             _assert_shares(before, worker.steps[-1])

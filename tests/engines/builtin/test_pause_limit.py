@@ -93,6 +93,16 @@ def test_with_no_stream_a_step_is_longer_until_a_short_prompt_passes():
     assert first < 1.5 * LIMIT and max(others) <= 1.2 * LIMIT
 
 
+def test_choices_count_as_streams_while_their_prompts_last_step_is_in_flight():
+    run = Run()
+    run.add(100_000, 1)
+    for _ in range(14):
+        run.step()
+    run.add(20, 8, n=2)
+    run.scheduler.schedule()
+    assert gpu_seconds(run.scheduler.schedule()) <= 1.2 * LIMIT
+
+
 def test_further_choices_take_only_the_time_that_is_left_even_at_first():
     run = Run(seconds=lambda step: 0.005 + 0.001 * sum(len(s.token_ids) for s in step.sequences))
     run.add(4, 100, n=128)

@@ -69,7 +69,7 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
 
 def _build(options: BuiltinOptions, emit: Emit, resources: contextlib.ExitStack) -> BuiltinEngine:
     processor_factories = resolve_factories(options.logits_processors)
-    check_host_memory(options)
+    check_host_memory(options, options.tensor_parallel_size)  # before the weights take minutes
     inbox: Queue[InboxItem] = Queue()
     followers = vision = None
     if options.tensor_parallel_size > 1:
@@ -147,6 +147,7 @@ def _start_copier(
 ) -> RankCopier | None:
     if not (num_blocks := host_cache_blocks(options, rank.cache.spec)):
         return None
+    check_host_memory(options, num_ranks=1)  # the others may have taken their shares by now
     memory = HostMemory(
         rank.cache.blocks, num_blocks, lambda error: inbox.put(TransferCrashed(error, "host cache"))
     )

@@ -42,14 +42,14 @@ class Admission:
             self._queues.move(sequence, "waiting_for_encoder")
             self.needing_encoder.append(group)
             return False
-        if not self._fits(sequence, match, places, num_promised):
+        if self._num_missing(sequence, match, places, num_promised):
             return False
         num_new_blocks = pool.blocks_for(len(sequence.token_ids)) - len(match.blocks)
         sequence.block_table = pool.hold(match.blocks) + pool.allocate(num_new_blocks)
         sequence.num_cached_blocks = len(match.blocks)
         sequence.num_computed_tokens = len(match.blocks) * pool.block_size
         sequence.num_scheduled_tokens = sequence.num_computed_tokens
-        if group.local_cached_tokens is None:
+        if not group.was_admitted:
             group.local_cached_tokens = match.num_cached_tokens
         self.admitted.append(group)
         places.take(sequence)
@@ -58,17 +58,15 @@ class Admission:
             self._begin_load(sequence, match.loads)
         return True
 
-    def lacks_only_blocks(self, sequence: Sequence, places: Places, num_promised: int) -> bool:
-        if not places.has_room_for(sequence):
-            return False
-        return not self._fits(sequence, self._cache.match(sequence), places, num_promised)
+    def num_missing_blocks(self, sequence: Sequence, places: Places, num_promised: int) -> int:
+        return self._num_missing(sequence, self._cache.match(sequence), places, num_promised)
 
-    def _fits(self, sequence: Sequence, match: Match, places: Places, num_promised: int) -> bool:
+    def _num_missing(self, sequence: Sequence, match: Match, places: Places, promised: int) -> int:
         num_new_blocks = self._pool.blocks_for(len(sequence.token_ids)) - len(match.blocks)
         # Without a spare block for each running sequence, preemption would soon undo this.
         num_spare = 0 if sequence.group.request.phase == "prefill" else places.num_taken
         num_available = self._pool.num_available_after_holding(match.blocks)
-        return num_new_blocks + num_spare + num_promised <= num_available
+        return max(num_new_blocks + num_spare + promised - num_available, 0)
 
     def _begin_load(self, sequence: Sequence, loads: list[Load]) -> None:
         source, start, end = loads[0]

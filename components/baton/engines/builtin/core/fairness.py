@@ -11,7 +11,11 @@ MAX_PREEMPTIONS = 4  # after that many, a low priority no longer makes a request
 FIRST_PROMPT_SHARE = 4  # the prompt that was admitted first gets one in so many prompt tokens
 LOOKAHEAD = 64  # only this many of the waiting requests may pass for being short
 _SHORT_RATIO = 4  # passing a prompt of about the same length would gain nobody anything
-_WIDE_REQUESTS = 8  # a batch has room for at least this many requests, whatever their `n`
+_WIDE_SHARE = 8  # a request is wide if its choices would take more than one in so many places
+
+
+def is_wide(group: SequenceGroup, batch_size: int) -> bool:
+    return len(group.sequences) > _most_choices(batch_size)
 
 
 def place_in_line(sequence: Sequence) -> tuple[float, int]:
@@ -24,12 +28,14 @@ def prompt_order(admitted: list[Sequence], waiting: list[Sequence]) -> list[Sequ
     longest, is_blocked = 0, False
     for sequence in sorted((*admitted, *waiting[:LOOKAHEAD]), key=place_in_line):
         is_waiting = sequence.status == "waiting"
-        length = sequence.num_uncached_tokens if is_waiting else sequence.num_new_tokens
+        length = sequence.num_new_tokens
+        if is_waiting:  # its choices count too, so that a small request can pass a wide one
+            length = sequence.num_uncached_tokens * sequence.num_seqs
         passes = length * _SHORT_RATIO <= longest and not (is_waiting and is_blocked)
         keys[sequence] = -sequence.group.request.priority, length if passes else math.inf
         longest = max(longest, length)
         # A newcomer would take the room that a preempted answer needs to go on.
-        is_blocked |= is_waiting and sequence.group.local_cached_tokens is not None
+        is_blocked |= is_waiting and sequence.group.was_admitted
     return sorted(keys, key=keys.__getitem__)
 
 
@@ -47,29 +53,36 @@ def leads_and_others(running: Iterable[Sequence]) -> tuple[list[Sequence], list[
     return leads, sorted(turns, key=turns.__getitem__)
 
 
-def next_victim(running: list[Sequence]) -> Sequence:
-    """Of the lowest priority, the request with the most choices, and of those the last admitted."""
-    widths = Counter(sequence.group for sequence in running)
-    highest = max(group.request.priority for group in widths)
+def next_victim(running: list[Sequence], batch_size: int) -> Sequence:
+    """The last admitted of the lowest priority, but a wide request's further choices go first."""
+    highest = max(sequence.group.request.priority for sequence in running)
+    further = set(leads_and_others(running)[1])
+    has_narrow = not all(is_wide(sequence.group, batch_size) for sequence in running)
 
-    def rank(sequence: Sequence) -> tuple[float, int]:
+    def rank(sequence: Sequence) -> tuple[float, bool]:
         group = sequence.group
-        is_spared = group.times_preempted >= MAX_PREEMPTIONS and widths[group] == 1
-        return -(highest if is_spared else group.request.priority), widths[group]
+        is_spared = group.times_preempted >= MAX_PREEMPTIONS and sequence not in further
+        yields = has_narrow and sequence in further and is_wide(group, batch_size)
+        return -(highest if is_spared else group.request.priority), yields
 
     return max(reversed(running), key=rank)
 
 
-def choice_that_yields(running: list[Sequence], newcomer: Sequence, size: int) -> Sequence | None:
-    """One beyond its request's share of a batch of that size, and of no higher priority."""
-    widths = Counter(sequence.group for sequence in running)
-    share, priority = _share(newcomer, size), newcomer.group.request.priority
-    wide = [
-        sequence
-        for sequence in running
-        if widths[sequence.group] > share and sequence.group.request.priority <= priority
+def yielding_choices(further: list[Sequence], to: SequenceGroup, batch_size: int) -> list[Sequence]:
+    """Those whose blocks a waiting request may take.
+
+    Wide requests wait for each other, since they would otherwise end up with one choice each, and
+    with a prompt in the pool for every choice that runs.
+    """
+    if is_wide(to, batch_size) and to.times_passed < MAX_PASSES:
+        return []
+    return [
+        choice
+        for choice in further
+        if choice.group is not to
+        and is_wide(choice.group, batch_size)
+        and choice.group.request.priority <= to.request.priority
     ]
-    return next_victim(wide) if wide else None
 
 
 class Places:
@@ -100,7 +113,7 @@ class Places:
         return self._num_single + len(self._widths) >= self._size
 
     def has_room_for(self, newcomer: Sequence) -> bool:
-        share = _share(newcomer, self._size)
+        share = min(len(newcomer.group.sequences), _most_choices(self._size))
         return self._num_single + sum(min(w, share) for w in self._widths.values()) < self._size
 
     def take(self, sequence: Sequence) -> None:
@@ -110,6 +123,5 @@ class Places:
             self._num_single += 1
 
 
-def _share(newcomer: Sequence, size: int) -> int:
-    """Requests with equally few choices leave each other whole, which shares their prompts best."""
-    return min(newcomer.num_seqs, max(size // _WIDE_REQUESTS, 1))
+def _most_choices(batch_size: int) -> int:
+    return max(batch_size // _WIDE_SHARE, 1)

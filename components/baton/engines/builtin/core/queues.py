@@ -3,23 +3,24 @@
 import bisect
 from collections.abc import Callable
 
-from baton.engines.builtin.core.fairness import MAX_PASSES, place_in_line
+from baton.engines.builtin.core.fairness import LOOKAHEAD, MAX_PASSES, is_wide, place_in_line
 from baton.engines.builtin.core.sequence import Sequence, SequenceGroup, SequenceStatus
 
 _STANDS_FOR_ITS_REQUEST = ("waiting", "loading", "running")
 
 
 class Queues:
-    """One sequence at most stands in line for a request, and none while another of it runs.
+    """One sequence at most stands in line for a wide request, and none while another of it runs.
 
-    Its other preempted choices are deferred until they are needed, or until nobody else waits.
+    Its other preempted choices are deferred until they are needed, or no narrow request waits.
     """
 
-    def __init__(self, count_uncached: Callable[[Sequence], int]) -> None:
+    def __init__(self, batch_size: int, count_uncached: Callable[[Sequence], int]) -> None:
         self.waiting: list[Sequence] = []  # by priority, then by arrival
         self.deferred: list[Sequence] = []
         self.loading: list[Sequence] = []
         self.running: list[Sequence] = []  # in the order of admission
+        self._batch_size = batch_size
         self._count_uncached = count_uncached
         self._by_status: dict[SequenceStatus, list[Sequence]] = {
             "waiting": self.waiting,
@@ -38,15 +39,27 @@ class Queues:
     @property
     def due(self) -> Sequence | None:
         """The oldest that waits, if nobody may pass it any more."""
-        oldest = self.oldest_waiting
-        return oldest if oldest.group.times_passed >= MAX_PASSES else None
+        if self.waiting and (oldest := self.oldest_waiting).group.times_passed >= MAX_PASSES:
+            return oldest
+        return None
+
+    @property
+    def is_turn_of_deferred(self) -> bool:
+        if not self.deferred or self.due:
+            return False
+        return all(is_wide(each.group, self._batch_size) for each in self.waiting[:LOOKAHEAD])
+
+    def is_behind_deferred(self, sequence: Sequence) -> bool:
+        """A new wide request lets those that run have their choices back first."""
+        is_new = not sequence.group.was_admitted and is_wide(sequence.group, self._batch_size)
+        return is_new and bool(self.deferred and self.running)
 
     def move(self, sequence: Sequence, status: SequenceStatus) -> None:
         group = sequence.group
         if sequence.status in self._by_status:
             self._by_status[sequence.status].remove(sequence)
         sequence.status = "new"
-        if status == "waiting" and _is_represented(group):
+        if status == "waiting" and is_wide(group, self._batch_size) and _is_represented(group):
             status = "deferred"
         if status == "waiting":
             sequence.num_uncached_tokens = self._count_uncached(sequence)

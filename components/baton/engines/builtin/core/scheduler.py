@@ -58,8 +58,9 @@ class Scheduler:
         self.host_cache = host_cache
         self.pause_limit = pause_limit
         self.speculator = speculator
+        self._max_batch_size = min(max_batch_size, max_num_tokens)
         self._cache = PrefixCache(pool, prefix_caching, host_cache)
-        self._queues = queues = Queues(self._cache.count_uncached)
+        self._queues = queues = Queues(self._max_batch_size, self._cache.count_uncached)
         self._admission = Admission(pool, self._cache, queues, self.mark_computed, self.requeue)
         self.kv_sources = self._cache.sources
         self.sequences: dict[int, Sequence] = {}  # by id, until finished and in no step
@@ -73,7 +74,6 @@ class Scheduler:
         # The latest call of `schedule` admitted these, or found that they lack their embeddings.
         self.admitted = self._admission.admitted
         self.needing_encoder = self._admission.needing_encoder
-        self._max_batch_size = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens
         self._short_step_tokens = short_step_tokens
         self._arrivals = itertools.count()
@@ -175,8 +175,8 @@ class Scheduler:
         budget.spend_decodes(len(streams) + num_reserved, _context(streams))
         has_prompts = bool(prompts or self.waiting)
         with budget.half_withheld() if has_prompts else contextlib.nullcontext():
-            choices = _as_many_as_fit(choices, budget)
-        drafts = self._plan_drafts(streams + choices, budget)
+            paid = _as_many_as_fit(choices, budget)
+        drafts = self._plan_drafts(streams + paid, budget)
         if drafts and self._steps_in_flight:
             return None  # a draft has to follow on from the tokens that are still being drawn
         max_sequences = self._max_batch_size - num_reserved
@@ -184,9 +184,9 @@ class Scheduler:
         builder.add_decodes(streams)
         if has_prompts:
             builder.add_prompts(prompts, self._places(num_reserved), later=choices + recomputing)
-        builder.add_decodes(choices)
+        builder.add_decodes(paid + _as_many_as_fit(choices[len(paid) :], budget))
         builder.add_recomputing(recomputing)
-        if self.deferred and not self.waiting:
+        if self._queues.is_turn_of_deferred:
             builder.add_deferred(self._places(num_reserved))
         builder.add_drafts(drafts)
         step = builder.build()
@@ -204,7 +204,7 @@ class Scheduler:
         if not has_more_than_streams or (unit is None and self.pause_limit is None):
             return StepBudget(tokens)
         num_streams = len(ready.streams) + len(ready.choices)
-        num_streams += sum(sequence.needs_mask for sequence in self.running)
+        num_streams += sum(each.needs_mask or _is_forking(each) for each in self.running)
         if self.pause_limit is not None:
             return self.pause_limit.budget(tokens, has_streams=num_streams > 0)
         if unit is not None and num_streams:
@@ -254,26 +254,31 @@ class Scheduler:
             victim = None
             if num_blocks <= self.pool.num_available:
                 if others and self.waiting:
-                    victim = self._choice_in_the_way(ready.prompts, num_blocks, num_reserved)
+                    victim = self._choice_in_the_way(ready, others, num_blocks, num_reserved)
                 if victim is None:
                     return ready
             if self._steps_in_flight:
                 return None  # a victim's blocks could not be reused before that step ends
             if not self._preempt_overdue():
-                victim = victim or fairness.next_victim(self.running)
+                victim = victim or fairness.next_victim(self.running, num_places)
                 self.preemptions += 1
                 victim.group.times_preempted += 1
                 self.requeue(victim)
 
     def _choice_in_the_way(
-        self, prompts: list[Sequence], num_promised: int, num_reserved: int
+        self, ready: _Ready, further: list[Sequence], num_promised: int, num_reserved: int
     ) -> Sequence | None:
-        """One beyond its request's share, if the next request in line lacks blocks."""
-        order = fairness.prompt_order(prompts, self.waiting)
+        """One of a wide request, if the next in line lacks only blocks that such choices hold."""
+        order = fairness.prompt_order(ready.prompts, self.waiting)
         newcomer = self._queues.due or next(each for each in order if each.status == "waiting")
-        if self._admission.lacks_only_blocks(newcomer, self._places(num_reserved), num_promised):
-            return fairness.choice_that_yields(self.running, newcomer, self._max_batch_size)
-        return None
+        yielding = fairness.yielding_choices(further, newcomer.group, self._max_batch_size)
+        if not yielding or not (places := self._places(num_reserved)).has_room_for(newcomer):
+            return None
+        # Each also counts for a spare block, and may be about to take one.
+        size = self.pool.block_size
+        num_freed = sum(len(s.block_table) - s.group.prompt_len // size + 2 for s in yielding)
+        num_missing = self._admission.num_missing_blocks(newcomer, places, num_promised)
+        return yielding[-1] if 0 < num_missing <= num_freed else None
 
     def _preempt_overdue(self) -> bool:
         """Preempt the sequences that a slow guide holds up. Return whether there were any."""
@@ -339,9 +344,16 @@ def _record_scores(
     return None
 
 
+def _is_forking(sequence: Sequence) -> bool:
+    """Whether a step in flight ends the prompt that its children are to share."""
+    if not sequence.children or not sequence.steps_in_flight:
+        return False
+    return sequence.num_scheduled_tokens >= sequence.group.prompt_len
+
+
 def _can_schedule(sequence: Sequence) -> bool:
     """False while a step in flight samples its last token, or computes the prompt to be shared."""
     group = sequence.group
-    if sequence.children and sequence.num_scheduled_tokens >= group.prompt_len:
+    if sequence.children and _is_forking(sequence):
         return False
     return sequence.num_scheduled_tokens + 1 - group.prompt_len < group.max_tokens

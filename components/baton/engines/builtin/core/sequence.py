@@ -77,6 +77,10 @@ class SequenceGroup:
         return self.local_cached_tokens or 0
 
     @property
+    def was_admitted(self) -> bool:
+        return self.local_cached_tokens is not None
+
+    @property
     def needs_prompt_logits(self) -> bool:
         """Whether some of the prompt logprobs that the request asks for are still unknown."""
         is_asked = self.request.sampling.prompt_logprobs is not None

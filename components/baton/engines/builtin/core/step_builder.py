@@ -1,10 +1,11 @@
 """Fills one step from the running sequences, and admits waiting ones as its budget allows."""
 
-from collections.abc import Iterator
+from collections import deque
 
 from msgspec.structs import replace
 
 from baton.arithmetic import ceil_div
+from baton.contract.limits import MAX_CHOICES
 from baton.engines.builtin.core import fairness
 from baton.engines.builtin.core.admission import Admission
 from baton.engines.builtin.core.block_pool import BlockPool
@@ -13,6 +14,41 @@ from baton.engines.builtin.core.fairness import Places
 from baton.engines.builtin.core.queues import Queues
 from baton.engines.builtin.core.sequence import Sequence
 from baton.engines.builtin.core.step import ScheduledSequence, SchedulerOutput
+
+
+class _Gate:
+    """Admits the requests of one step, and keeps the bounds on passing."""
+
+    def __init__(
+        self, queues: Queues, admission: Admission, places: Places, num_promised: int
+    ) -> None:
+        self.is_open = True  # once one has been refused, only the first in line may still try
+        self._is_shut = False  # once the first in line, or one that is due, has been refused
+        self._queues = queues
+        self._admission = admission
+        self._room = places, num_promised
+
+    def admit_due(self) -> list[Sequence]:
+        """It needs no budget, since others could use that up in every step."""
+        admitted = []
+        while not self._is_shut and (due := self._queues.due):
+            if self._admission.admit(due, *self._room, has_budget=True):
+                admitted.append(due)
+            else:
+                self.is_open, self._is_shut = False, True
+        return admitted
+
+    def admit(self, sequence: Sequence, has_budget: bool) -> None:
+        queues = self._queues
+        is_first, oldest = sequence is queues.waiting[0], queues.oldest_waiting.group
+        if self._is_shut or not (is_first or self.is_open):
+            return
+        if queues.is_behind_deferred(sequence) or not self._admission.admit(
+            sequence, *self._room, has_budget
+        ):
+            self.is_open, self._is_shut = False, is_first
+        elif sequence.group is not oldest:
+            oldest.times_passed += 1
 
 
 class StepBuilder:
@@ -33,6 +69,7 @@ class StepBuilder:
         self._max_sequences = max_sequences
         self._scheduled: dict[Sequence, ScheduledSequence] = {}
         self._blocks_to_copy: list[tuple[int, int]] = []
+        self._num_children = 0  # they sample too, and the warm-up has left memory for only so many
 
     def build(self) -> SchedulerOutput:
         sequences = sorted(self._scheduled.values(), key=lambda scheduled: scheduled.is_prefill)
@@ -46,16 +83,24 @@ class StepBuilder:
     def add_prompts(self, prompts: list[Sequence], places: Places, later: list[Sequence]) -> None:
         """Share the budget among `prompts` and waiting requests. `later` keep their blocks."""
         budget, waiting = self._budget, self._queues.waiting
-        order = fairness.prompt_order(prompts, [] if places.all_have_requests else waiting)
+        line = deque(fairness.prompt_order(prompts, [] if places.all_have_requests else waiting))
         set_aside = {}
-        if prompts and order[0] is not (first := prompts[0]):
+        if prompts and line[0] is not (first := prompts[0]):
             start = first.num_scheduled_tokens
             share = ceil_div(budget.spare_chunk(start), fairness.FIRST_PROMPT_SHARE)
             set_aside[first] = min(share, first.num_new_tokens)
             budget.spend_chunk(start, set_aside[first])
         num_promised = sum(num_new_blocks(self._pool, each) for each in prompts + later)
-        for sequence in self._admit_in_turn(order, places, num_promised):
+        gate = _Gate(self._queues, self._admission, places, num_promised)
+        while line:
+            sequence = line.popleft()
+            if sequence.status == "waiting":
+                line += gate.admit_due()
+            if sequence.status == "waiting":
+                gate.admit(sequence, budget.has_room)
             self._add_chunk(sequence, set_aside.get(sequence, 0))
+            if not line and gate.is_open and not places.all_have_requests:
+                line += fairness.prompt_order([], waiting)  # those beyond the lookahead
 
     def add_recomputing(self, choices: list[Sequence]) -> None:
         for sequence in choices[: self._num_free_places]:
@@ -91,28 +136,6 @@ class StepBuilder:
     def _num_free_places(self) -> int:
         return self._max_sequences - len(self._scheduled)
 
-    def _admit_in_turn(
-        self, order: list[Sequence], places: Places, num_promised: int
-    ) -> Iterator[Sequence]:
-        """Yield each in its turn, admitted if it could be. `order` grows with those that follow."""
-        queues, admit = self._queues, self._admission.admit
-        may_admit = may_pass = True
-        for turn, sequence in enumerate(order, start=1):
-            if may_admit and sequence.status == "waiting" and (due := queues.due):
-                may_admit = admit(due, places, num_promised, has_budget=True)
-                order.append(due)
-            if may_admit and sequence.status == "waiting":
-                is_first, oldest = sequence is queues.waiting[0], queues.oldest_waiting
-                if (is_first or may_pass) and admit(
-                    sequence, places, num_promised, self._budget.has_room
-                ):
-                    oldest.group.times_passed += sequence is not oldest
-                else:
-                    may_admit, may_pass = not is_first, False
-            yield sequence
-            if turn == len(order) and may_admit and may_pass and not places.all_have_requests:
-                order += fairness.prompt_order([], queues.waiting)
-
     def _add_chunk(self, sequence: Sequence, num_paid: int = 0) -> None:
         """Add as much as the budget allows, beyond tokens that it has paid for already."""
         if sequence.status != "running" or sequence.needs_mask or sequence in self._scheduled:
@@ -128,6 +151,14 @@ class StepBuilder:
     def _add(self, sequence: Sequence, count: int) -> None:
         pool, table, start = self._pool, sequence.block_table, sequence.num_scheduled_tokens
         end = start + count
+        child_ids: tuple[int, ...] = ()
+        if sequence.children and end == sequence.group.prompt_len:
+            if self._num_children + len(sequence.children) > MAX_CHOICES:
+                if count > 1:
+                    self._add(sequence, count - 1)
+                return
+            self._num_children += len(sequence.children)
+            child_ids = tuple(child.seq_id for child in sequence.children)
         if _must_copy_on_write(pool, sequence):
             index = start // pool.block_size
             (copy,) = pool.allocate(1)
@@ -137,9 +168,6 @@ class StepBuilder:
         num_blocks = pool.blocks_for(end)
         if num_blocks > len(table):
             table += pool.allocate(num_blocks - len(table))
-        child_ids: tuple[int, ...] = ()
-        if end == sequence.group.prompt_len:
-            child_ids = tuple(child.seq_id for child in sequence.children)
         self._scheduled[sequence] = ScheduledSequence(
             seq_id=sequence.seq_id,
             token_ids=[0] if sequence.input_pending else sequence.token_ids[start:end],

@@ -1,10 +1,14 @@
 """A block pool that says which prefixes it will evict next, so that another tier can save them."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 from baton.engines.builtin.core.block_hash import BlockHash
 from baton.engines.builtin.core.block_pool import BlockPool
+
+# Offering a prefix takes time for each of its blocks, so a stream must first grow by this share.
+_GROWTH = 1 / 16
 
 
 class WatchedPool(BlockPool):
@@ -14,9 +18,10 @@ class WatchedPool(BlockPool):
         super().__init__(num_blocks, block_size)
         self.times_freed = [0] * num_blocks  # a full block keeps its bits until this rises
         self._parents: dict[BlockHash, BlockHash | None] = {}
+        self._lengths: dict[BlockHash | None, int] = {None: 0}  # of the prefix that each ends
         # These have not been offered: cached blocks, next to be evicted first, and sequences' tips.
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._tips: dict[BlockHash, None] = {}
+        self._tips: dict[BlockHash, int] = {}  # each with the number of its new blocks
 
     def take_endangered(self, lookahead: int) -> Iterator[list[BlockHash]]:
         """The cached prefixes that would lose a block if that many were allocated."""
@@ -25,8 +30,9 @@ class WatchedPool(BlockPool):
 
     def take_grown(self) -> Iterator[list[BlockHash]]:
         """The prefixes that sequences have added to, whether or not those still run."""
-        while self._tips:
-            yield self._take_prefix(next(reversed(self._tips)))
+        for tip, count in list(self._tips.items()):
+            if tip in self._tips and count >= self._lengths[tip] * _GROWTH:
+                yield self._take_prefix(tip)
 
     def hold(self, blocks: list[int]) -> list[int]:
         for block in blocks:
@@ -48,9 +54,8 @@ class WatchedPool(BlockPool):
     ) -> None:
         super().cache_full_blocks(blocks, hashes, token_ids, parent, cache_salt, num_published)
         self._parents.update(zip(hashes, (parent, *hashes), strict=False))
-        if parent is not None:
-            self._tips.pop(parent, None)
-        self._tips[hashes[-1]] = None
+        self._lengths.update(zip(hashes, itertools.count(self._lengths[parent] + 1)))
+        self._tips[hashes[-1]] = len(hashes) + (self._tips.pop(parent, 0) if parent else 0)
 
     def _take_prefix(self, last: BlockHash | None) -> list[BlockHash]:
         hashes = []
@@ -67,5 +72,5 @@ class WatchedPool(BlockPool):
         self.times_freed[block] += 1
         self._idle.pop(block, None)
         if block_hash is not None and block_hash not in self._blocks_of:
-            del self._parents[block_hash]
+            del self._parents[block_hash], self._lengths[block_hash]
             self._tips.pop(block_hash, None)

@@ -92,9 +92,13 @@ def pool_size(
     return blocks
 
 
-def check_host_memory(options: BuiltinOptions) -> None:
-    available = min(psutil.virtual_memory().available, total_memory())
-    if options.host_cache_gb * 2**30 > available:
+def check_host_memory(options: BuiltinOptions, num_ranks: int) -> None:
+    """Refuse a host cache if that many ranks' shares do not fit in the memory that is left."""
+    size = options.tensor_parallel_size
+    # A container's own count of its use includes files that the kernel would evict.
+    in_container = total_memory() - size * psutil.Process().memory_info().rss
+    available = max(min(psutil.virtual_memory().available, in_container), 0)
+    if options.host_cache_gb * 2**30 * num_ranks / size > available:
         raise StartError(
             f"--host-cache-gb is {options.host_cache_gb:g}, but this machine has "
             f"{available / 2**30:,.1f} GiB of memory available"
