@@ -2,17 +2,21 @@
 
 import json
 import random
+from importlib.metadata import version
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 from tokenizers import Tokenizer
 
 from baton.bench.shapes import save_byte_tokenizer
 from baton.contract import Guide
-from baton.engines.builtin.guides.grammar import GrammarCompiler
+from baton.engines.builtin.guides.grammar import GrammarCompiler, GuideError
+from tests.support.pydantic_types import TYPES
 from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE
 
+IS_OLD = version("llguidance").startswith("0.")
 A, B = 67, 68  # the letters a and b
 SCHEMAS = [
     {"type": "array", "items": {"enum": ["cat", 1, None, {"a": [1, 2]}]}, "maxItems": 3},
@@ -75,3 +79,73 @@ def test_any_path_through_a_schema_is_valid_json_on_one_line(compile_guide, tmp_
         text = tokenizer.decode(output[:-1])
         jsonschema.validate(json.loads(text), schema)
         assert text == json.dumps(json.loads(text))
+
+
+def random_answers(start, tokenizer, count):
+    """They close their strings and lists ever more readily."""
+    closing = {EOS_TOKEN_ID, *(tokenizer.encode(each).ids[-1] for each in '"]},')}
+    for choose in map(random.Random, range(count)):
+        grammar, output = start.copy(), []
+        while EOS_TOKEN_ID not in output:
+            tokens = allowed(grammar, output)
+            if tokens & closing and choose.random() < 0.2 + len(output) / 200:
+                tokens &= closing
+            output.append(choose.choice(sorted(tokens)))
+        yield tokenizer.decode(output[:-1])
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_pydantic_accepts_any_path_through_its_own_schema(compile_guide, tmp_path, name):
+    if name == "url" and IS_OLD:
+        pytest.skip("this llguidance lacks the format uri")
+    model = pydantic.create_model("Answer", value=(TYPES[name], ...))
+    start = compile_guide("json", json.dumps(model.model_json_schema()))
+    for text in random_answers(start, Tokenizer.from_file(str(tmp_path / "tokenizer.json")), 25):
+        model.model_validate_json(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "value"),
+    [
+        ("money", "validation", "999.99"),
+        pytest.param(
+            "money", "validation", "-0.01", marks=pytest.mark.xfail(IS_OLD, reason="multipleOf")
+        ),
+        ("money", "serialization", '"999.99"'),
+        ("few digits", "validation", "1.25"),
+        ("decimal", "validation", "0.000125"),
+        ("date", "validation", '"2000-02-29"'),
+        ("datetime", "validation", '"2024-12-31T23:59:59+01:00"'),
+        ("duration", "validation", '"P1DT12H"'),
+        ("http url", "validation", '"https://www.example-2.org/a?b=1"'),
+        ("tagged union", "validation", '{"kind": "puppy"}'),
+    ],
+)
+def test_ordinary_values_can_still_be_written(compile_guide, tmp_path, name, mode, value):
+    schema = pydantic.TypeAdapter(TYPES[name]).json_schema(mode=mode)
+    grammar = compile_guide("json", json.dumps(schema))
+    tokens = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(value).ids
+    assert EOS_TOKEN_ID in allowed(grammar, tokens)
+
+
+def test_a_property_may_have_a_keywords_name(compile_guide, tmp_path):
+    properties = {"format": {"const": {"format": "path"}}, "uniqueItems": {"const": 1}}
+    schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
+    start = compile_guide("json", json.dumps(schema | {"type": "object"}))
+    (text,) = random_answers(start, Tokenizer.from_file(str(tmp_path / "tokenizer.json")), 1)
+    assert json.loads(text) == {"format": {"format": "path"}, "uniqueItems": 1}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{",
+        "[" * 60_000,
+        '{"properties": 3, "anyOf": 4}',
+        '{"oneOf": [{"type": "object"}, {}], "discriminator": {"propertyName": "a"}}',
+    ],
+    ids=["cut short", "deep", "wrong types", "untagged"],
+)
+def test_a_schema_that_cannot_be_followed_is_refused(compile_guide, source):
+    with pytest.raises(GuideError, match="json guide is not valid"):
+        compile_guide("json", source)

@@ -3,6 +3,7 @@
 The engine runs this only in other processes: see `guide_process`.
 """
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from baton.contract import Guide
+from baton.engines.builtin.guides.json_schemas import make_followable
 from baton.errors import BatonError
 from baton.pretrained.end_tokens import end_token_ids
 
@@ -80,7 +82,7 @@ class GrammarCompiler:
         try:
             matcher = llguidance.LLMatcher(self._tokenizer, _definition(guide), log_level=0)
             problem = matcher.get_error()
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             problem = str(error)
         if problem:
             raise GuideError(f"the {guide.kind} guide is not valid: {_brief(problem)}")
@@ -91,7 +93,10 @@ def _definition(guide: Guide) -> str:
     if guide.kind == "structural_tag":
         raise GuideError("the built-in engine does not follow structural tags")
     if guide.kind == "json":
-        return llguidance.LLMatcher.grammar_from_json_schema(guide.source, defaults=_JSON_STYLE)
+        make_followable(schema := json.loads(guide.source))
+        return llguidance.LLMatcher.grammar_from_json_schema(
+            json.dumps(schema), defaults=_JSON_STYLE
+        )
     return llguidance.grammar_from(guide.kind, guide.source)
 
 
