@@ -15,7 +15,8 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="FILE",
         help="from `baton bench engine --json`, one for each tensor-parallel size to try, or a "
-        "shipped one: h100-llama-3.1-8b",
+        "shipped one: h200-llama-3.1-8b, h200-llama-3.1-8b-tp2, h200-llama-3.1-70b-tp2, -tp4 or "
+        "-tp8, or h100-llama-3.1-8b, which has an earlier release's kernels",
     )
     count = flags.whole(1, _MAX_GPUS)
     parser.add_argument("--gpus", required=True, type=count, metavar="N", help="of all workers")
