@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -38,10 +39,22 @@ def test_it_prints_writes_and_draws_every_layout_without_torch(tmp_path):
 def test_it_recommends_splitting_only_when_that_pays(planned):
     assert "Recommended, by simulation: unsplit" in planned(f"{MIXED} --unsplit-tokens 2048")
     strict = planned(f"{MIXED} --unsplit-tokens 2048 --pause 40ms")
-    assert "Recommended, by simulation: 2 prefill, 1 decode." in strict
+    assert "Recommended, by simulation: 1 prefill, 2 decode." in strict
     hopeless = planned("--requests 4 --itl 1ms")
     assert "no request meets the limits" in hopeless
     assert "Recommended" not in hopeless
+
+
+@pytest.mark.parametrize(
+    ("names", "title"),
+    [
+        ("8b 8b-tp2", "llama-3.1-8b in bfloat16 on NVIDIA H200\n.*\nSizes: 1, 2\\."),
+        ("70b-tp2 70b-tp4 70b-tp8", "llama-3.1-70b in bfloat16 on NVIDIA H200\n.*\nSizes: 2, 4, 8"),
+    ],
+)
+def test_the_shipped_sizes_of_a_model_go_together(planned, names, title):
+    files = " ".join(f"h200-llama-3.1-{name}" for name in names.split())
+    assert re.search(title, planned(f"--gpus 8 --requests 2 --step-times {files}"))
 
 
 def test_it_replays_a_trace_on_one_gpu(planned, tmp_path):

@@ -1,8 +1,10 @@
 import json
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from baton.balance.settings import Rules
 from baton.bench.report.summary import LatencyLimits
@@ -94,16 +96,15 @@ def test_fast_forwarding_changes_no_requests_times():
 def test_a_lone_request_takes_what_was_measured():
     workload = Workload((RequestSpec((Segment("a", 1024),), 33),))
     (whole,) = played(scenario(workload), UNSPLIT).done
-    assert (whole.ttft, whole.mean_itl) == pytest.approx((24.63e-3, 5.59e-3), rel=0.02)
+    http = 3.5e-3
+    assert (whole.ttft - http, whole.mean_itl) == pytest.approx((24.63e-3, 5.59e-3), rel=0.02)
     # 128 KiB a token, at 1 GB/s, between the first token and the second.
     (split,) = played(scenario(workload, link_bytes_per_second=1e9), SPLIT).done
     assert split.longest_pause == pytest.approx(1024 * 2**17 / 1e9 + 5.59e-3, rel=0.01)
 
 
-@pytest.mark.parametrize(("row", "concurrency", "error"), [(0, 12, 0.05), (1, 1, 0.12)])
-def test_its_error_on_h100_figures_that_it_was_not_fitted_to_is_as_documented(
-    row, concurrency, error
-):
+@pytest.mark.parametrize(("row", "concurrency", "error"), [(0, 12, 0.043), (1, 1, 0.028)])
+def test_its_error_on_h100_figures_that_it_was_not_fitted_to(row, concurrency, error):
     measured = json.loads(find_profile("h100-llama-3.1-8b").read_text())["prefill"][row]
     draw = random.Random(1)  # as `baton bench engine` draws its prompts
     requests = [RequestSpec((Segment(str(n), draw.randint(500, 4000)),), 1) for n in range(12)]
@@ -111,6 +112,37 @@ def test_its_error_on_h100_figures_that_it_was_not_fitted_to_is_as_documented(
     seconds = simulate(case, ClusterLayout("unsplit", 0, 1, 8192)).seconds
     rate = sum(request.input_tokens for request in requests) / seconds
     assert rate / measured["tokens_per_second"] - 1 == pytest.approx(error, abs=0.005)
+
+
+def first_tokens(profile, *requests):
+    """Of requests given as (arrival, prompt tokens, output tokens), on one unsplit worker."""
+    specs = [RequestSpec((Segment(str(at), n),), out, at) for at, n, out in requests]
+    case = scenario(Workload(tuple(specs)), types={1: WorkerType(profile, 9000, 256)})
+    done = played(case, ClusterLayout("unsplit", 0, 1, 1024)).done
+    return [request.first_at for request in sorted(done, key=lambda request: request.index)]
+
+
+def test_on_a_gpu_a_prompt_misses_the_step_that_is_already_launched():
+    # The long prompt has two steps, and the second has room for the short one.
+    requests = (0, 1500, 1), (0.01, 100, 1)
+    long, short = first_tokens(H100, *requests)
+    assert short - long == pytest.approx(H100.times.step(0, 0, [(0, 100)], sustained=True))
+    long, short = first_tokens(
+        replace(H100, engine=structs.replace(H100.engine, device="cpu")), *requests
+    )
+    assert short == long
+
+
+def test_a_prompt_takes_the_next_step_if_none_could_be_launched_ahead():
+    first, second = first_tokens(H100, (0, 1000, 1), (0.01, 100, 1))
+    assert second - first == pytest.approx(H100.times.step(0, 0, [(0, 100)], sustained=True))
+
+
+@pytest.mark.parametrize(("share", "steps"), [(0.5, 1), (0.9, 2)])
+def test_a_long_decode_step_keeps_the_next_one_open_until_near_its_end(made_up, share, steps):
+    profile, step = read_profile(Path(made_up(1))), 0.041
+    stream, prompt = first_tokens(profile, (0, 32, 20), ((3 + share) * step, 32, 1))
+    assert (prompt - stream) / step == pytest.approx(3 + steps, abs=0.05)
 
 
 def test_a_long_prompt_stalls_a_stream_only_when_they_share_a_worker():

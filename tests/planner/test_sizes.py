@@ -77,8 +77,8 @@ def test_a_lone_request_takes_each_roles_share_its_collectives_and_the_pull(made
         for each in results
         if each["layout"]["prefill_size"] == 2 and each["layout"]["decode_size"] == 4
     )
-    ticket, pull = 3, 1024 * 2**17 / 2 / 1e6
-    assert split["ttft_ms"]["max"] == pytest.approx(1 + 204.8 / 2 + 13 + ticket, rel=0.01)
+    http, ticket, pull = 3.5, 3, 1024 * 2**17 / 2 / 1e6
+    assert split["ttft_ms"]["max"] == pytest.approx(1 + 204.8 / 2 + 13 + http + ticket, rel=0.01)
     assert split["pause_ms"]["max"] == pytest.approx(pull + 1 + 40.15 / 4 + 6.6, rel=0.01)
 
 

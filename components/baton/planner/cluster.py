@@ -18,6 +18,8 @@ from baton.planner.worker import Assignment, SimulatedWorker
 
 _LONG_GAP_SECONDS = 600
 _TICKET_SECONDS = 0.003  # from prefill through the frontend to decode
+# Between a client and an idle engine, through the frontend and the worker, on an H200's host.
+_WAY_IN_SECONDS, _WAY_BACK_SECONDS = 0.0023, 0.0012
 _SAMPLING = Sampling(temperature=0, seed=0)
 
 
@@ -61,8 +63,11 @@ class Cluster:
             self._clock.at(self._clock.now, self._arrive, index)
 
     def _arrive(self, index: int) -> None:
-        spec = self._specs[index]
-        request = SimulatedRequest(index, spec, self._clock.now)
+        request = SimulatedRequest(index, self._specs[index], self._clock.now)
+        self._clock.at(request.due + _WAY_IN_SECONDS, self._route, request)
+
+    def _route(self, request: SimulatedRequest) -> None:
+        spec = request.spec
         if self._scenario.prefix_caching:
             prompt = tuple(self._prompt_generator.token_ids(spec.prompt))
         else:
@@ -124,6 +129,11 @@ class Cluster:
         worker.submit(Assignment(request, group, prompt_done, ended))
 
     def _finish(self, request: SimulatedRequest) -> None:
+        request.first_at += _WAY_BACK_SECONDS
+        request.last_at += _WAY_BACK_SECONDS
+        self._clock.at(request.last_at, self._deliver, request)
+
+    def _deliver(self, request: SimulatedRequest) -> None:
         self.done.append(request)
         self._schedule(self._pacer.finish(request.index, self._clock.now))
 

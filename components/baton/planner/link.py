@@ -1,6 +1,7 @@
 """The link over which a simulated worker pulls KV cache."""
 
 from collections.abc import Callable
+from functools import partial
 
 from baton.engines.builtin.core import BlockPool, LoadCallback, Sequence, SequenceGroup
 from baton.planner.clock import Clock
@@ -14,8 +15,9 @@ class SimulatedLink:
         seconds_per_token: float,
         pool: BlockPool,
         clock: Clock,
-        on_pulled: Callable[[SequenceGroup], None],
+        on_pulled: Callable[[SequenceGroup, Callable[[], None]], None],
     ) -> None:
+        """`on_pulled` gets the group, and the call that tells the scheduler."""
         self.tickets: set[SequenceGroup] = set()  # the groups whose prompts are still to be pulled
         self._seconds_per_token = seconds_per_token
         self._pool = pool
@@ -34,5 +36,4 @@ class SimulatedLink:
 
     def _end_load(self, group: SequenceGroup, on_done: LoadCallback) -> None:
         self.tickets.remove(group)
-        on_done(True)
-        self._on_pulled(group)
+        self._on_pulled(group, partial(on_done, True))

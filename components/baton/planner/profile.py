@@ -11,12 +11,15 @@ from baton.bench.engine.results import FORMAT, SHARE_FORMAT, DecodeStep, PromptS
 from baton.bench.report.files import VERSION
 from baton.contract import EngineInfo
 from baton.errors import BatonError
-from baton.planner.step_times import StepTimes
+from baton.planner.step_times import StepTimes, padded_rows
 from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.yaml_file import read_text
 
 _SHIPPED = Path(__file__).with_name("profiles")
 VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
+# A tile of queries reads a layer's keys one after another, so a chunk with too few tiles to fill a
+# GPU is no quicker than one that just does. This is fitted to an H200, with heads of 128 values.
+_SECONDS_PER_KEY_VALUE = 44e-9 / 128
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class Profile:
     size: int  # the ranks of a worker
     share: Share | None  # at sizes above 1
     flags: dict[str, str]  # those of a worker that it was measured with
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the engine schedules a step while the one before it runs."""
+        return self.engine.device != "cpu"
 
     @property
     def head_bytes_per_token(self) -> int:
@@ -94,9 +102,17 @@ def read_profile(path: Path) -> Profile:
     if problem := _problem(file, decode):
         raise BatonError(f"{path} {problem}")
     engine, layout = file.engine, file.engine.layout
-    times = StepTimes(decode, file.settings.steps, file.prompt_steps, engine.max_num_tokens)
+    on_gpu = engine.device != "cpu"
+    times = StepTimes(
+        decode,
+        file.settings.steps,
+        file.prompt_steps,
+        engine.max_num_tokens,
+        padded=on_gpu,
+        per_earlier_key=_SECONDS_PER_KEY_VALUE * layout.head_dim * layout.layers if on_gpu else 0,
+    )
     device = f"{file.threads} of the cores of {file.hardware.cpu}"
-    if engine.device != "cpu":
+    if on_gpu:
         device = file.hardware.gpus[0].partition(",")[0] if file.hardware.gpus else engine.device
     flags = {
         name.replace("_", "-"): value
@@ -152,6 +168,7 @@ def _problem(file: _File, decode: list[DecodeStep]) -> str | None:
     if len(contexts) < 2 or max(contexts.values()) < 2:
         return f"has too few decode steps{again} two or more values of --batch and of --context"
     alone = {step.tokens for step in file.prompt_steps if not step.streams}
-    if len(alone) < 3 or sum(tokens <= engine.max_num_tokens for tokens in alone) < 2:
+    whole = {tokens for tokens in alone if tokens <= engine.max_num_tokens}
+    if len(alone) < 3 or len(whole if engine.device == "cpu" else set(map(padded_rows, whole))) < 2:
         return f"has too few prompt steps{again} the default --chunk"
     return None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from baton.arithmetic import ceil_div
+from baton.arithmetic import ceil_div, next_power_of_2
 from baton.bench.engine.results import DecodeStep, PromptStep
 
 _POINTS_FOR_ATTENTION = 4  # shorter prompts show the cost of launching kernels, and little else
@@ -32,9 +32,21 @@ class StepTimes:
     """In seconds. A step costs its rows' products, the cache that it reads, and its attention."""
 
     def __init__(
-        self, decode: Sequence[DecodeStep], steps: int, prompts: Sequence[PromptStep], budget: int
+        self,
+        decode: Sequence[DecodeStep],
+        steps: int,
+        prompts: Sequence[PromptStep],
+        budget: int,
+        *,
+        padded: bool,
+        per_earlier_key: float,
     ) -> None:
-        """Each of `decode` is a mean over `steps`. All ran with `budget` tokens to a step."""
+        """Each of `decode` is a mean over `steps`. All ran with `budget` tokens to a step.
+
+        However short a chunk is, each prompt token before it costs `per_earlier_key`.
+        """
+        self._is_padded = padded
+        self._per_earlier_key = per_earlier_key
         reads = [
             # Streams grow while they are timed, and while the later prompts are computed.
             (step, step.batch * (step.context + (steps + step.batch * step.context / budget) / 2))
@@ -54,9 +66,10 @@ class StepTimes:
         )
         alone = {step.tokens: step.ms / 1e3 for step in prompts if not step.streams}
         self._per_pair = _attention_cost(alone, budget)
-        self._rows = _Curve(
-            {n: max(t - self._per_pair * n * n, t / 10) for n, t in alone.items() if n <= budget}
-        )
+        rows = {n: max(t - self._per_pair * n * n, t / 10) for n, t in alone.items() if n <= budget}
+        self._rows = _Curve({self._padded(n): t for n, t in rows.items()})
+        # A short prompt is timed on a rested device. Only the longest shows the pace that lasts.
+        self._sustained_per_row = rows[max(rows)] / self._padded(max(rows))
         self._per_stream = 0.0
         if extras := [self._extra_per_stream(step) for step in prompts if step.streams]:
             self._per_stream = max(0, statistics.median(extras))
@@ -64,21 +77,44 @@ class StepTimes:
     def decode(self, streams: int, cached_tokens: int) -> float:
         return self._streams(streams) + self.per_cached_token * cached_tokens
 
-    def step(self, streams: int, cached_tokens: int, chunks: Iterable[tuple[int, int]]) -> float:
-        """`chunks` are the first and last positions of the prompt tokens that it computes."""
-        tokens = pairs = 0
+    def step(
+        self,
+        streams: int,
+        cached_tokens: int,
+        chunks: Iterable[tuple[int, int]],
+        sustained: bool = False,
+    ) -> float:
+        """`chunks` are the first and last positions of the prompt tokens that it computes.
+
+        It is `sustained` if it follows at once on another step with prompt tokens.
+        """
+        tokens = own_pairs = earlier_pairs = earlier_keys = 0
         for start, end in chunks:
             tokens += end - start
-            pairs += end * end - start * start
+            own_pairs += (end - start) ** 2
+            earlier_pairs += 2 * start * (end - start)
+            earlier_keys = max(earlier_keys, start)
         if not tokens:
             return self.decode(streams, cached_tokens)
-        rows = self._rows(tokens + streams) + self._per_stream * streams
+        padded = self._padded(tokens + streams)
+        rows = max(self._rows(padded), self._sustained_per_row * padded if sustained else 0)
+        rows += self._per_stream * streams
         rows = max(rows, self._streams(streams)) if streams else rows
-        return rows + self._per_pair * pairs + self.per_cached_token * cached_tokens
+        earlier = max(self._per_pair * earlier_pairs, self._per_earlier_key * earlier_keys)
+        return rows + self._per_pair * own_pairs + earlier + self.per_cached_token * cached_tokens
+
+    def _padded(self, rows: int) -> int:
+        return padded_rows(rows) if self._is_padded else rows
 
     def _extra_per_stream(self, mixed: PromptStep) -> float:
         expected = self.step(mixed.streams, mixed.streams * mixed.context, [(0, mixed.tokens)])
         return (mixed.ms / 1e3 - expected) / mixed.streams
+
+
+def padded_rows(rows: int) -> int:
+    """What the engine pads a step with a prompt to on a GPU."""
+    step = min(max(next_power_of_2(rows) // 16, 32), 128)
+    return ceil_div(rows, step) * step
 
 
 def _slope_within_batches(reads: Sequence[tuple[DecodeStep, float]]) -> float:

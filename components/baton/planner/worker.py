@@ -1,8 +1,10 @@
 """A simulated worker: the real scheduler and pool, and steps that only take time."""
 
 import bisect
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from baton.balance.window import Counters, Role, WorkerSnapshot
@@ -21,6 +23,10 @@ from baton.planner.simulated_request import SimulatedRequest
 from baton.planner.streams import Streams
 
 _SAMPLED = [SampledToken(0)]
+# The engine keeps the next step open for this share of a decode step, less the time to launch it.
+_OPEN_SHARE, _LAUNCH_SECONDS = 0.9, 0.0045
+# A new request shares the worker's host with the tokens of every running stream.
+_WAY_IN_SECONDS_PER_STREAM = 0.00015
 
 
 @dataclass(slots=True)
@@ -41,6 +47,7 @@ class _Steps(NamedTuple):
     first: float
     growth: float
     step: SchedulerOutput | None
+    streams: tuple[int, int] = (0, 0)  # how many `step` has, and their cached tokens
 
     def seconds(self, steps: int) -> float:
         return steps * (self.first + self.growth * (steps - 1) / 2)
@@ -62,6 +69,7 @@ class SimulatedWorker:
         self._streams = Streams(self.scheduler, self._note_returned)
         self._assignments: dict[SequenceGroup, Assignment] = {}
         self._run: _Steps | None = None
+        self._inbox: deque[tuple[float, Callable[[], None]]] = deque()  # with when each came
         pull = kind.pulled_bytes_per_token(layout.prefill_size) / scenario.link_bytes_per_second
         self._link = SimulatedLink(pull, self.pool, clock, self._on_pulled)
         self.scheduler.kv_sources.append(self._link)
@@ -69,13 +77,20 @@ class SimulatedWorker:
         self._first_token_seconds = self._gap_seconds = self._busy_seconds = 0.0
 
     def submit(self, assignment: Assignment) -> None:
+        streams = self.scheduler.num_lent + len(self.scheduler.running)
+        delay = _WAY_IN_SECONDS_PER_STREAM * streams
+        self._clock.at(self._clock.now + delay, self._accept, assignment)
+
+    def _accept(self, assignment: Assignment) -> None:
         group = assignment.group
+        self._assignments[group] = assignment
         if group.request.phase == "decode":
             self._link.tickets.add(group)
             group.append(group.sequences[0], 0, None)  # the first token comes with the ticket
-        self._assignments[group] = assignment
-        self.scheduler.add(group)
-        self._wake()
+            self.scheduler.add(group)  # a pull needs no place in a step, so it starts with the next
+            self._wake()
+        else:
+            self._post(partial(self.scheduler.add, group))
 
     def end_lease(self, blocks: list[int]) -> None:
         self.pool.release(blocks, leased=True)
@@ -93,14 +108,21 @@ class SimulatedWorker:
             self.name, role, counters, waiting, len(self._assignments) - waiting, *shares
         )
 
+    def _post(self, action: Callable[[], None]) -> None:
+        self._inbox.append((self._clock.now, action))
+        self._wake()
+
     def _wake(self) -> None:
         if self._run is None:
-            self._begin()
+            self._begin(self._clock.now)
         else:
             self._catch_up()
 
-    def _begin(self) -> None:
+    def _begin(self, scheduled_at: float, sustained: bool = False) -> None:
+        """Start the next step, which knows only of what had come by `scheduled_at`."""
         scheduler, streams, step = self.scheduler, self._streams, None
+        while self._inbox and self._inbox[0][0] <= scheduled_at:
+            self._inbox.popleft()[1]()
         if scheduler.num_lent:
             streams.make_room()
         if scheduler.waiting or scheduler.running:
@@ -109,12 +131,16 @@ class SimulatedWorker:
         if step is not None:
             decodes = [seq.start for seq in step.sequences if len(seq.token_ids) == 1]
             prefills = [(seq.start, seq.end) for seq in step.sequences[len(decodes) :]]
-            seconds = self._type.step_seconds(count + len(decodes), cached + sum(decodes), prefills)
-            self._start(_Steps(now, 1, seconds, 0, step))
+            count, cached = count + len(decodes), cached + sum(decodes)
+            seconds = self._type.step_seconds(count, cached, prefills, sustained)
+            self._start(_Steps(now, 1, seconds, 0, step, (count, cached)))
         elif count:
             first = self._type.step_seconds(count, cached)
             growth = self._type.profile.times.per_cached_token * count
-            self._start(_Steps(now, streams.steps_until_change(), first, growth, None))
+            steps = 1 if self._inbox else streams.steps_until_change()
+            self._start(_Steps(now, steps, first, growth, None))
+        elif self._inbox:  # no step was launched ahead
+            self._begin(now, sustained)
         elif scheduler.blocked_by_leases:
             self._give_up_pulls()
 
@@ -166,7 +192,18 @@ class SimulatedWorker:
                 self._streams.borrow(sampled)
         self.pool.take_events()
         self._run = None
-        self._begin()
+        had_prompt = run.step is not None and run.step.sequences[-1].is_prefill
+        self._begin(self._next_scheduled_at(run), had_prompt)
+
+    def _next_scheduled_at(self, run: _Steps) -> float:
+        """With overlap, the step after `run` was scheduled while the last of `run` was running."""
+        if not (self._inbox and self._type.profile.overlaps):
+            return self._clock.now
+        began = run.began + run.seconds(run.steps - 1)
+        if self.scheduler.waiting or (run.step is not None and not run.streams[0]):
+            return began
+        decode = self._type.step_seconds(*run.streams) if run.step else self._clock.now - began
+        return began + max(_OPEN_SHARE * decode - _LAUNCH_SECONDS, 0)
 
     def _append_token(self, sequence: Sequence) -> None:
         group, now = sequence.group, self._clock.now
@@ -197,6 +234,6 @@ class SimulatedWorker:
         sequence.group.sequences.clear()  # or its tokens would wait for a garbage collection
         self._assignments.pop(sequence.group).ended(blocks)
 
-    def _on_pulled(self, group: SequenceGroup) -> None:
-        self._wake()
+    def _on_pulled(self, group: SequenceGroup, tell_scheduler: Callable[[], None]) -> None:
+        self._post(tell_scheduler)
         self._assignments[group].prompt_done()

@@ -20,10 +20,14 @@ class WorkerType:
         return min(engine.max_seq_len, self.num_kv_blocks * engine.layout.block_size)
 
     def step_seconds(
-        self, streams: int, cached_tokens: int, chunks: Sequence[tuple[int, int]] = ()
+        self,
+        streams: int,
+        cached_tokens: int,
+        chunks: Sequence[tuple[int, int]] = (),
+        sustained: bool = False,
     ) -> float:
-        """`chunks` are the first and last positions of the prompt tokens that it computes."""
-        seconds = self.profile.times.step(streams, cached_tokens, chunks)
+        """The arguments are those of `StepTimes.step`."""
+        seconds = self.profile.times.step(streams, cached_tokens, chunks, sustained)
         if self.collectives is None:
             return seconds
         tokens = streams + sum(end - start for start, end in chunks)
