@@ -40,6 +40,15 @@ def test_each_limit_gets_its_best_layout_and_no_simulation_is_repeated():
     assert [layout for layout, rate in tried if rate > 3].count("slower") == 1
 
 
+def test_a_layout_that_missed_a_looser_limit_is_not_tried_for_it_at_a_higher_rate():
+    most = {"good": (1, 2), "overloaded": (0.5, 0.5)}
+    sustained = Mock(side_effect=lambda layout, rate, _: [rate <= top for top in most[layout]])
+    strict, loose = capacities(Mock(sustained=sustained), list(most), ["strict", "loose"])
+    assert strict.layout == loose.layout == "good"
+    rates = [call.args[1] for call in sustained.call_args_list if call.args[0] == "overloaded"]
+    assert max(rates) < loose.requests_per_second
+
+
 def test_a_growing_backlog_is_not_sustained_however_loose_the_limits(made_up):
     scenario = Scenario(
         types={1: WorkerType(read_profile(Path(made_up(1))), 2000, 2)},

@@ -66,15 +66,18 @@ def capacities(
 ) -> list[Capacity]:
     """For each of `limits`, from the strictest on. The best so far also meets the looser ones.
 
-    A layout that fails one rung above the best so far is done with.
+    A layout that fails one rung above the best so far is done with, and so it is for each
+    looser limit that it missed there too.
     """
-
-    @functools.cache
-    def verdicts(layout: ClusterLayout, rung: int) -> list[bool]:
-        return traffic.sustained(layout, _rate(rung), limits)
+    verdicts: dict[ClusterLayout, dict[int, list[bool]]] = {layout: {} for layout in layouts}
 
     def holds(layout: ClusterLayout, index: int, rung: int) -> bool:
-        return verdicts(layout, rung)[index]
+        known = verdicts[layout]
+        if any(lower <= rung and not met[index] for lower, met in known.items()):
+            return False
+        if rung not in known:
+            known[rung] = traffic.sustained(layout, _rate(rung), limits)
+        return known[rung][index]
 
     # In rising order, each layout would beat the one before it, and so need a climb of its own.
     shuffled = random.Random(0).sample(layouts, len(layouts))
