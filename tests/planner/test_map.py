@@ -13,7 +13,7 @@ from baton.bench.workloads.workload import Workload
 from baton.planner.map.capacity import RATE_STEP, SteadyTraffic, capacities, highest_rung
 from baton.planner.map.cell import Cell, Side
 from baton.planner.map.command import main
-from baton.planner.profile import read_profile
+from baton.planner.profile import find_profile, read_profile
 from baton.planner.scenario import ClusterLayout, Scenario
 from baton.planner.worker_type import WorkerType
 
@@ -22,15 +22,17 @@ BASE += " --min-requests 500"
 
 
 @pytest.mark.parametrize("last", [-1, 0, 1, 37, 400])
-def test_the_climb_ends_on_the_last_rung_that_holds(last):
-    assert highest_rung(lambda rung: rung <= last, -1) == last
+def test_the_search_ends_on_the_last_rung_that_holds(last):
+    assert highest_rung(lambda rung: rung <= last, -1, 401) == last
 
 
 def test_each_limit_gets_its_best_layout_and_no_simulation_is_repeated():
     most = {"slow": 1, "quick": 3, "slower": 0.5}
     sustained = Mock(side_effect=lambda layout, rate, _: [False, *[rate <= most[layout]] * 2])
     limits = ["hopeless", "loose", "looser"]
-    none, found, same = capacities(Mock(sustained=sustained), list(most), limits)
+    none, found, same = capacities(
+        Mock(sustained=sustained, ceiling=lambda *_: 9), list(most), limits
+    )
     assert found.layout == "quick"
     assert 3 / RATE_STEP < found.requests_per_second <= 3
     assert same == found
@@ -43,10 +45,46 @@ def test_each_limit_gets_its_best_layout_and_no_simulation_is_repeated():
 def test_a_layout_that_missed_a_looser_limit_is_not_tried_for_it_at_a_higher_rate():
     most = {"good": (1, 2), "overloaded": (0.5, 0.5)}
     sustained = Mock(side_effect=lambda layout, rate, _: [rate <= top for top in most[layout]])
-    strict, loose = capacities(Mock(sustained=sustained), list(most), ["strict", "loose"])
+    strict, loose = capacities(
+        Mock(sustained=sustained, ceiling=lambda *_: 9), list(most), ["strict", "loose"]
+    )
     assert strict.layout == loose.layout == "good"
     rates = [call.args[1] for call in sustained.call_args_list if call.args[0] == "overloaded"]
     assert max(rates) < loose.requests_per_second
+
+
+def test_a_layout_whose_ceiling_is_below_the_best_rate_is_never_run():
+    most = {"slow": 1, "quick": 3}
+    sustained = Mock(side_effect=lambda layout, rate, _: [rate <= most[layout]])
+    traffic = Mock(sustained=sustained, ceiling=lambda layout, _: 2 * most[layout])
+    assert capacities(traffic, list(most), ["limits"])[0].layout == "quick"
+    assert {call.args[0] for call in sustained.call_args_list} == {"quick"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prompt", "itl"), [(300, 8), (3000, 8), (3000, 100)])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ClusterLayout("unsplit", 0, 1, 256),
+        ClusterLayout("unsplit", 0, 1, 8192),
+        ClusterLayout("fixed", 1, 1, 8192),
+    ],
+)
+def test_a_layout_fails_at_its_ceiling_and_holds_at_a_third_of_it(layout, prompt, itl):
+    scenario = Scenario(
+        types={1: WorkerType(read_profile(find_profile("h200-llama-3.1-8b")), 9000, 256)},
+        workload=Workload(()),
+        limits=LatencyLimits(),
+        rules=Rules(ttft=1, itl=1),
+        link_bytes_per_second=50e9,
+        prefix_caching=False,
+    )
+    dataset = Fixed(input_tokens=LengthRange(prompt, prompt), output_tokens=LengthRange(64, 64))
+    traffic, limits = SteadyTraffic(scenario, dataset, 10, 0, 500), LatencyLimits(3000, itl)
+    rate = traffic.ceiling(layout, limits)
+    assert traffic.sustained(layout, rate, [limits]) == [False]
+    assert traffic.sustained(layout, rate / 3, [limits]) == [True]
 
 
 def test_a_growing_backlog_is_not_sustained_however_loose_the_limits(made_up):

@@ -1,7 +1,7 @@
 """The highest steady rate of requests that any of some layouts sustains within the limits."""
 
 import functools
-import random
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from baton.bench.report.summary import LatencyLimits
 from baton.bench.workloads.synthetic import Fixed
 from baton.bench.workloads.workload import MAX_REQUESTS, arrival_times, open_loop
+from baton.planner.map.ceiling import ceiling
 from baton.planner.result import play
 from baton.planner.scenario import ClusterLayout, Scenario
 from baton.planner.simulated_request import SimulatedRequest
@@ -17,7 +18,7 @@ from baton.planner.simulated_request import SimulatedRequest
 GOOD_SHARE = 0.9
 RATE_STEP = 1.02  # from one rung of the ladder of rates to the next
 _LOWEST_RATE = 0.01  # requests a second
-_MAX_STRIDE = 32  # rungs, which nearly double the rate
+_FIRST_STRIDE = 16  # rungs below the ceiling, where a layout usually holds
 _MAX_WAIT_GROWTH = 0.02  # seconds for each second, which is the share of load above capacity
 
 
@@ -35,6 +36,11 @@ class SteadyTraffic:
     seconds: float
     seed: int
     min_requests: int
+
+    def ceiling(self, layout: ClusterLayout, limits: LatencyLimits) -> float:
+        prompt, output = self.dataset.input_tokens.low, self.dataset.output_tokens
+        itl = limits.itl_ms / 1e3 if limits.itl_ms else math.inf
+        return ceiling(self.scenario.types, layout, prompt, output, itl)
 
     def sustained(
         self, layout: ClusterLayout, rate: float, limits: Sequence[LatencyLimits]
@@ -79,27 +85,32 @@ def capacities(
             known[rung] = traffic.sustained(layout, _rate(rung), limits)
         return known[rung][index]
 
-    # In rising order, each layout would beat the one before it, and so need a climb of its own.
-    shuffled = random.Random(0).sample(layouts, len(layouts))
     found, top, winner = [], -1, None
-    for index in range(len(limits)):
-        for layout in [winner, *shuffled] if winner else shuffled:
-            if (rung := highest_rung(functools.partial(holds, layout, index), top)) > top:
+    for index, each in enumerate(limits):
+        ceilings = {layout: traffic.ceiling(layout, each) for layout in layouts}
+        # The most promising go first, so that the others fail at once or need no run at all.
+        for layout in sorted(layouts, key=lambda layout: -ceilings[layout]):
+            high = _rung_above(ceilings[layout])
+            if (rung := highest_rung(functools.partial(holds, layout, index), top, high)) > top:
                 top, winner = rung, layout
         found.append(Capacity(_rate(top) if winner else 0, winner))
     return found
 
 
-def highest_rung(holds: Callable[[int], bool], low: int) -> int:
-    """The last one above `low` that holds, or else `low`. It climbs in strides, then bisects."""
-    stride = 1
-    while holds(low + stride):
-        low, stride = low + stride, min(2 * stride, _MAX_STRIDE)
-    high = low + stride
+def highest_rung(holds: Callable[[int], bool], low: int, high: int) -> int:
+    """The last one between `low` and `high` that holds, or else `low`."""
+    if high - low <= 1 or not holds(low + 1):
+        return low
+    low, stride = low + 1, _FIRST_STRIDE
     while high - low > 1:
-        middle = (low + high) // 2
+        middle = max((low + high) // 2, high - stride)
         low, high = (middle, high) if holds(middle) else (low, middle)
+        stride *= 2
     return low
+
+
+def _rung_above(rate: float) -> int:
+    return math.floor(math.log(max(rate / _LOWEST_RATE, 1), RATE_STEP)) + 1
 
 
 def _rate(rung: int) -> float:
