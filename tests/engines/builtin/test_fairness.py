@@ -83,14 +83,23 @@ def test_a_small_request_gets_its_share_beside_many_choices(overlap, num_blocks)
     assert worker.finish() == ["small", "wide"]
 
 
-def test_wide_requests_share_the_places_evenly_and_leave_prompts_half_of_the_budget():
+def test_wide_requests_share_the_places_evenly_and_leave_the_budget_to_prompts():
     worker = Worker(max_batch_size=16)
     worker.send("a", 2, max_tokens=40, n=30)
     worker.send("b", 2, max_tokens=40, n=20)
     worker.step()
     assert worker.step() == {"a": 8, "b": 8}
     worker.send("prompt", 100)
-    assert worker.step() == {"a": 5, "b": 4, "prompt": 7}
+    assert worker.step() == {"a": 1, "b": 1, "prompt": 14}
+
+
+def test_narrow_requests_keep_their_choices_and_leave_prompts_half_of_the_budget():
+    worker = Worker(max_batch_size=32, max_num_tokens=32)
+    for name in "abcdef":
+        worker.send(name, 2, max_tokens=40, n=4)
+    worker.step()
+    worker.send("prompt", 100)
+    assert worker.step() == {"a": 4, "prompt": 13} | dict.fromkeys("bcdef", 3)
 
 
 def test_many_wide_prompts_never_sample_more_rows_than_the_warm_up_did():

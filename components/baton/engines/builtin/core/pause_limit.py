@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 MIN_PROMPT_TOKENS = 8  # prompts get these even when the streams alone exceed the limit
 # With no stream a step may be this many limits long. A request that arrives has to wait for it.
 _IDLE_LIMITS = 4
+_FIRST_CHUNK_TOKENS = 32  # twice as many are tried before any step has been measured
 _ERRORS = 32
 _ERROR_QUANTILE = 0.8
 _MIN_ERROR, _MAX_ERROR = 0.95, 2.0  # the fit itself corrects larger ones
@@ -50,7 +51,7 @@ class PauseLimit:
         self._aim = seconds  # for a step's predicted time
         self._most_decodes, self._most_chunk_tokens = (
             _LargestStep(1),
-            _LargestStep(MIN_PROMPT_TOKENS),
+            _LargestStep(_FIRST_CHUNK_TOKENS),
         )
         self._late_steps = 0
         self._has_warned = False
@@ -73,7 +74,9 @@ class PauseLimit:
             self._errors.append(min(max(seconds / predicted, _MIN_ERROR), _MAX_ERROR))
         self._costs.record(work, seconds)
         self._most_decodes.record(work.decodes, seconds)
-        self._most_chunk_tokens.record(work.chunk_tokens, seconds)
+        # Further choices fill every step up to the limit, which must not keep chunks from growing.
+        decodes = Work(0, work.decodes, work.decode_keys, 0, 0, 0).seconds(self._planned_with)
+        self._most_chunk_tokens.record(work.chunk_tokens, seconds - decodes)
         if work.decodes:
             self._warn_if_out_of_reach(work, seconds)
 

@@ -1,6 +1,5 @@
 """Decides which sequences hold blocks, and which tokens the next step computes."""
 
-import contextlib
 import itertools
 from typing import Literal, NamedTuple
 
@@ -174,8 +173,7 @@ class Scheduler:
         budget = self._budget(ready)
         budget.spend_decodes(len(streams) + num_reserved, _context(streams))
         has_prompts = bool(prompts or self.waiting)
-        with budget.half_withheld() if has_prompts else contextlib.nullcontext():
-            paid = _as_many_as_fit(choices, budget)
+        paid = self._pay_for_choices(choices, budget, has_prompts)
         drafts = self._plan_drafts(streams + paid, budget)
         if drafts and self._steps_in_flight:
             return None  # a draft has to follow on from the tokens that are still being drawn
@@ -184,7 +182,8 @@ class Scheduler:
         builder.add_decodes(streams)
         if has_prompts:
             builder.add_prompts(prompts, self._places(num_reserved), later=choices + recomputing)
-        builder.add_decodes(paid + _as_many_as_fit(choices[len(paid) :], budget))
+        unpaid = list(itertools.filterfalse(set(paid).__contains__, choices))
+        builder.add_decodes(paid + _as_many_as_fit(unpaid, budget))
         builder.add_recomputing(recomputing)
         if self._queues.is_turn_of_deferred:
             builder.add_deferred(self._places(num_reserved))
@@ -211,6 +210,16 @@ class Scheduler:
             unscheduled = itertools.chain(*ready, self.waiting)
             tokens = min(tokens, short_step_tokens(unit, num_streams, unscheduled))
         return StepBudget(tokens)
+
+    def _pay_for_choices(
+        self, choices: list[Sequence], budget: StepBudget, has_prompts: bool
+    ) -> list[Sequence]:
+        """Those that go before prompts. The others get what the prompts leave."""
+        if not has_prompts:
+            return _as_many_as_fit(choices, budget)
+        narrow = [seq for seq in choices if not fairness.is_wide(seq.group, self._max_batch_size)]
+        with budget.half_withheld():
+            return _as_many_as_fit(narrow, budget)
 
     def _places(self, num_reserved: int) -> Places:
         return Places(self._max_batch_size, self.running + self.loading, num_reserved)
