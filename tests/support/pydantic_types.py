@@ -46,6 +46,8 @@ TYPES = {
     "decimal": Decimal,
     "money": Annotated[Decimal, Field(max_digits=5, decimal_places=2)],
     "few digits": Annotated[Decimal, Field(max_digits=3)],
+    "many digits": Annotated[Decimal, Field(max_digits=28)],
+    "many places": Annotated[Decimal, Field(max_digits=38, decimal_places=18)],
     "cents": Annotated[Decimal, Field(decimal_places=2)],
     "positive decimal": Annotated[Decimal, Field(gt=0)],
     "price": Annotated[Decimal, Field(ge=0, max_digits=8, decimal_places=2)] | None,

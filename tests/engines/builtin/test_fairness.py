@@ -141,6 +141,16 @@ def test_choices_with_nothing_to_compute_run_even_if_admitted_in_a_step_that_is_
     assert "x" in worker.finish()
 
 
+def test_a_wide_request_that_waits_for_anothers_choices_holds_up_no_narrow_one():
+    worker = Worker(num_blocks=40)
+    worker.send("first", 4, max_tokens=60, n=16)
+    while not worker.scheduler.deferred:
+        worker.step()
+    worker.send("second", 2, max_tokens=60, n=4)
+    worker.send("narrow", 10)
+    assert worker.step()["narrow"] == 10
+
+
 def test_a_low_priority_makes_a_request_the_victim_only_so_often():
     low, high = (
         SequenceGroup(Request("", (1,), priority=priority), 1).sequences[0] for priority in (0, 1)

@@ -118,6 +118,8 @@ def test_pydantic_accepts_any_path_through_its_own_schema(compile_guide, tmp_pat
         ("datetime", "validation", '"2024-12-31T23:59:59+01:00"'),
         ("duration", "validation", '"P1DT12H"'),
         ("http url", "validation", '"https://www.example-2.org/a?b=1"'),
+        ("http url", "validation", '"http://127.0.0.1:11434/"'),
+        ("by enum", "validation", '{"dark blue": true}'),
         ("tagged union", "validation", '{"kind": "puppy"}'),
     ],
 )
@@ -126,6 +128,18 @@ def test_ordinary_values_can_still_be_written(compile_guide, tmp_path, name, mod
     grammar = compile_guide("json", json.dumps(schema))
     tokens = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(value).ids
     assert EOS_TOKEN_ID in allowed(grammar, tokens)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object", "patternProperties": {}},
+        {"allOf": [{"required": ["a"]}, {"type": "object", "patternProperties": {"^x-": {}}}]},
+    ],
+)
+def test_an_object_that_is_more_than_a_dictionary_stays_open(compile_guide, tmp_path, schema):
+    tokens = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode('{"a": 1}').ids
+    assert EOS_TOKEN_ID in allowed(compile_guide("json", json.dumps(schema)), tokens)
 
 
 def test_a_property_may_have_a_keywords_name(compile_guide, tmp_path):

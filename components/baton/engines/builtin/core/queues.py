@@ -12,7 +12,7 @@ _STANDS_FOR_ITS_REQUEST = ("waiting", "loading", "running")
 class Queues:
     """One sequence at most stands in line for a wide request, and none while another of it runs.
 
-    Its other preempted choices are deferred until they are needed, or no narrow request waits.
+    Its other preempted choices are deferred until they are needed, or only new wide requests wait.
     """
 
     def __init__(self, batch_size: int, count_uncached: Callable[[Sequence], int]) -> None:
@@ -47,12 +47,13 @@ class Queues:
     def is_turn_of_deferred(self) -> bool:
         if not self.deferred or self.due:
             return False
-        return all(is_wide(each.group, self._batch_size) for each in self.waiting[:LOOKAHEAD])
+        return all(map(self._is_new_and_wide, self.waiting[:LOOKAHEAD]))
 
     def is_behind_deferred(self, sequence: Sequence) -> bool:
         """A new wide request lets those that run have their choices back first."""
-        is_new = not sequence.group.was_admitted and is_wide(sequence.group, self._batch_size)
-        return is_new and bool(self.deferred and self.running)
+        if not (self.deferred and self.running and self._is_new_and_wide(sequence)):
+            return False
+        return sequence.group.request.priority <= self.deferred[0].group.request.priority
 
     def move(self, sequence: Sequence, status: SequenceStatus) -> None:
         group = sequence.group
@@ -72,6 +73,9 @@ class Queues:
                 if choice.status == "deferred":
                     self.move(choice, "waiting")
                     break
+
+    def _is_new_and_wide(self, sequence: Sequence) -> bool:
+        return not sequence.group.was_admitted and is_wide(sequence.group, self._batch_size)
 
 
 def _is_represented(group: SequenceGroup) -> bool:

@@ -279,7 +279,10 @@ class Scheduler:
     ) -> Sequence | None:
         """One of a wide request, if the next in line lacks only blocks that such choices hold."""
         order = fairness.prompt_order(ready.prompts, self.waiting)
-        newcomer = self._queues.due or next(each for each in order if each.status == "waiting")
+        waiting = (each for each in order if each.status == "waiting")
+        in_line = itertools.filterfalse(self._queues.is_behind_deferred, waiting)
+        if (newcomer := self._queues.due or next(in_line, None)) is None:
+            return None
         yielding = fairness.yielding_choices(further, newcomer.group, self._max_batch_size)
         if not yielding or not (places := self._places(num_reserved)).has_room_for(newcomer):
             return None

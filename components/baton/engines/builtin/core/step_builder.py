@@ -23,6 +23,7 @@ class _Gate:
         self, queues: Queues, admission: Admission, places: Places, num_promised: int
     ) -> None:
         self.is_open = True  # once one has been refused, only the first in line may still try
+        self.has_skipped = False
         self._is_shut = False  # once the first in line, or one that is due, has been refused
         self._queues = queues
         self._admission = admission
@@ -43,9 +44,9 @@ class _Gate:
         is_first, oldest = sequence is queues.waiting[0], queues.oldest_waiting.group
         if self._is_shut or not (is_first or self.is_open):
             return
-        if queues.is_behind_deferred(sequence) or not self._admission.admit(
-            sequence, *self._room, has_budget
-        ):
+        if queues.is_behind_deferred(sequence):
+            self.has_skipped = True  # those behind it go on, since the deferred wait for them
+        elif not self._admission.admit(sequence, *self._room, has_budget):
             self.is_open, self._is_shut = False, is_first
         elif sequence.group is not oldest:
             oldest.times_passed += 1
@@ -99,7 +100,7 @@ class StepBuilder:
             if sequence.status == "waiting":
                 gate.admit(sequence, budget.has_room)
             self._add_chunk(sequence, set_aside.get(sequence, 0))
-            if not line and gate.is_open and not places.all_have_requests:
+            if not line and gate.is_open and not (gate.has_skipped or places.all_have_requests):
                 line += fairness.prompt_order([], waiting)  # those beyond the lookahead
 
     def add_recomputing(self, choices: list[Sequence]) -> None:

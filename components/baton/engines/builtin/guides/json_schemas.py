@@ -22,7 +22,7 @@ _NARROWED_FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}.{_TIME}",
-    "duration": "P([0-9]{0,5}[A-Z])*",
+    "duration": "P([0-9]{0,5}[A-Z]|[0-9]{1,9}S)*",
 }
 _FOLLOWED_FORMATS = (*_NARROWED_FORMATS, "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 _OTHER_FORMATS = {
@@ -31,17 +31,31 @@ _OTHER_FORMATS = {
 }
 _KEY_FORMATS = {"date": _DATE, "uuid": _UUID % "[1-8]"}
 _HTTP_URL_LENGTH = 2083  # nothing else in its schema tells `HttpUrl` from any other URI
-_HTTP_URL = r"https?://([a-z0-9]+(-[a-z0-9]+)*\.)*[a-z]+(:[0-9]{1,4})?([/?#].*)?"
+_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_HOST = rf"(([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)*[A-Za-z][A-Za-z0-9]*|({_BYTE}\.){{3}}{_BYTE})"
+_PORT = "([1-5]?[0-9]{1,4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
+_HTTP_URL = f"https?://{_HOST}(:{_PORT})?([/?#].*)?"
 _DECIMAL_PREFIX = "^(?!^[-+.]*$)[+-]?0*"
 _MAX_DIGITS = 15  # a JSON number with more is rounded by most parsers
+_MAX_PLACES = 10  # llguidance takes no smaller `multipleOf`
+_COMPOSING = {"$ref", "anyOf", "oneOf"}
 
 
 def make_followable(root: Any) -> None:
     """Edit a parsed schema in place."""
-    for schema in _walk(root):
-        _rewrite_tagged_union(schema, root)
+    schemas = list(_walk(root))
+    # Another part may add keys to an object, or point into a union.
+    is_composed = any(
+        "allOf" in each or (each.keys() & _COMPOSING and each.keys() & {"properties", "required"})
+        for each in schemas
+    )
+    has_pointers = any("/oneOf/" in _as(str, each.get("$ref")) for each in schemas)
+    for schema in schemas:
+        if not has_pointers:
+            _rewrite_tagged_union(schema, root)
+        if not is_composed:
+            _rewrite_keys(schema, root)
         _rewrite_decimal(schema)
-        _rewrite_keys(schema, root)
         _rewrite_format(schema)
         schema.pop("uniqueItems", None)  # no grammar can hold it, and a set drops what repeats
 
@@ -85,9 +99,11 @@ def _rewrite_tagged_union(union: Schema, root: Schema) -> None:
             branches += inner
         else:
             models.append(_resolved(branch, root))
-    values = [_tag_values(model, tag, root) for model in models]
-    if not all(values) or sum(map(len, values)) > len(set().union(*values)):
-        return
+    seen: set[str] = set()
+    for model in models:
+        if not (values := _tag_values(model, tag, root)) or values & seen:
+            return
+        seen |= values
     for model in models:
         if tag not in (required := _as(list, model.get("required"))):
             model["required"] = [*required, tag]
@@ -117,11 +133,11 @@ def _decimal_shapes(pattern: str) -> list[tuple[int, int | None]]:
         return []
     match [min(int(most), _MAX_DIGITS) for most in re.findall(r"\\d\{0,(\d{1,9})\}", pattern)]:
         case [_, whole, places]:
-            return [(whole, places)]
+            return [(whole, min(places, _MAX_PLACES))]
         case [digits] if "(?=" in pattern:
-            return [(digits - places, places) for places in range(digits + 1)]
+            return [(digits - places, places) for places in range(min(digits, _MAX_PLACES) + 1)]
         case [places]:
-            return [(_MAX_DIGITS, places)]
+            return [(_MAX_DIGITS, min(places, _MAX_PLACES))]
     return [(_MAX_DIGITS, None)]
 
 
@@ -142,13 +158,15 @@ def _rewrite_keys(schema: Schema, root: Schema) -> None:
     if "properties" in schema or "required" in schema:
         return
     if "patternProperties" in schema:
-        schema.setdefault("additionalProperties", False)
+        if schema["patternProperties"] and schema.get("type") == "object":
+            schema.setdefault("additionalProperties", False)
         return
     names = _resolved(schema.get("propertyNames"), root)
     names = {key: names[key] for key in names.keys() - {"type", "title", "description"}}
     values = schema.get("additionalProperties", True)
     if names.keys() == {"enum"}:
-        schema["properties"] = {str(name): values for name in _as(list, names["enum"])}
+        choices = "|".join(re.escape(str(name)) for name in _as(list, names["enum"]))
+        schema["patternProperties"] = {f"^({choices})$": values}
     elif names.keys() == {"format"} and (pattern := _KEY_FORMATS.get(str(names["format"]))):
         schema["patternProperties"] = {f"^{pattern}$": values}
     elif names and names.keys() <= {"minLength", "maxLength"}:
