@@ -210,7 +210,7 @@ def test_nothing_starves_under_an_endless_flood_of_urgent_short_requests(seed):
             admitted = [
                 group for group in scheduler.admitted if group not in running or group is oldest
             ]
-            passes[oldest] += [*admitted, oldest].index(oldest)
+            passes[oldest] += list(dict.fromkeys([*admitted, oldest])).index(oldest)
         assert oldest is None or passes[oldest] <= fairness.MAX_PASSES
         if len(worker.steps) > num_steps and seed % 2:
             _assert_shares(before, worker.steps[-1])
