@@ -76,7 +76,7 @@ def test_a_change_that_breaks_a_call_is_noticed(present, broken):
     assert broken_parameters(signature("a, b=1, *, c=..., **rest"), signature(present)) == broken
 
 
-@pytest.mark.parametrize("method", ["generate", "chat", "stream", "stream_chat"])
+@pytest.mark.parametrize("method", ["generate", "chat", "stream", "stream_chat", "sample"])
 def test_a_method_takes_the_released_sampling_options(method):
     (options,) = typing.get_args(typing.get_type_hints(getattr(LLM, method))["sampling"])
     assert typing.get_type_hints(options).keys() >= set(listed("sampling_options.txt"))

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 from tokenizers import Tokenizer
@@ -11,12 +12,26 @@ from tokenizers import Tokenizer
 from baton.api.arguments import in_keywords
 from baton.api.detokenizer import IncrementalDetokenizer
 from baton.api.options import CallOptions
+from baton.api.samples import Sample, SampleBuilder, split_choices
+from baton.api.scoring import read_scores
+from baton.api.update_gate import UpdateGate
 from baton.concurrency import gather_or_cancel
-from baton.contract import ChildProcessClient, EngineClient, InProcessClient, StartError, Tokens
+from baton.contract import (
+    ChildProcessClient,
+    EngineClient,
+    InProcessClient,
+    Request,
+    StartError,
+    Stream,
+    Tokens,
+    WeightsUpdated,
+)
 from baton.errors import BatonError
 from baton.settings.resolve import ResolvedWorker
 
 Prompt = tuple[int, ...]
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 
 class AsyncEngine:
@@ -27,48 +42,90 @@ class AsyncEngine:
         # A second batch waits in the engine, so that every step is full. The rest wait here.
         self._max_open = 2 * client.info.max_batch_size * client.info.data_parallel_size
         self._open_slots = asyncio.Semaphore(self._max_open)
+        self._gate = UpdateGate()
 
-    async def generate_all(
+    async def answer_all(
         self,
-        options: CallOptions,
-        prompts: Sequence[Prompt],
-        emit: Callable[[tuple[int, str]], None],
+        answer: Callable[[Item], Awaitable[Answer]],
+        items: Sequence[Item],
+        emit: Callable[[tuple[int, Answer]], None],
     ) -> None:
-        """Emit each prompt's position and its text, in the order in which they finish."""
-        waiting = enumerate(prompts)
+        """Emit each item's position and its answer, in the order in which they finish."""
+        waiting = enumerate(items)
 
-        async def work_through_prompts() -> None:
-            for position, prompt in waiting:
-                pieces: list[str] = []
-                await self.generate(options, prompt, pieces.append)
-                emit((position, "".join(pieces)))
+        async def work_through_items() -> None:
+            for position, item in waiting:
+                emit((position, await answer(item)))
 
-        await gather_or_cancel(work_through_prompts() for _ in prompts[: self._max_open])
+        async with self._gate.call():
+            await gather_or_cancel(work_through_items() for _ in items[: self._max_open])
 
-    async def generate(
+    async def stream(
+        self, options: CallOptions, prompt: Prompt, emit: Callable[[str], None]
+    ) -> None:
+        async with self._gate.call():
+            await self._generate(options, prompt, emit)
+
+    async def update_weights(self, folder: str, emit: Callable[[WeightsUpdated], None]) -> None:
+        async with self._gate.update():
+            emit(await self.client.update_weights(folder))
+
+    async def text(self, options: CallOptions, prompt: Prompt) -> str:
+        pieces: list[str] = []
+        await self._generate(options, prompt, pieces.append)
+        return "".join(pieces)
+
+    async def samples(self, options: CallOptions, count: int, prompt: Prompt) -> list[Sample]:
+        samples: list[Sample] = []
+        for sampling in split_choices(options.request.sampling, count):
+            choices = [SampleBuilder(self._tokenizer, options, prompt) for _ in range(sampling.n)]
+            request = replace(options.request, prompt=prompt, sampling=sampling)
+            async with self._frames(request) as frames:
+                async for frame in frames:
+                    choices[frame.choice].add(frame)
+                    if all(choice.finish_reason for choice in choices):
+                        break
+            samples += (choice.build() for choice in choices)
+        return samples
+
+    async def scores(self, request: Request) -> list[float]:
+        """For a request that `scoring_request` has made."""
+        async with self._frames(request) as frames:
+            return read_scores([frame async for frame in frames])
+
+    async def _generate(
         self, options: CallOptions, prompt: Prompt, emit: Callable[[str], None]
     ) -> None:
         detokenizer = IncrementalDetokenizer(self._tokenizer, options, prompt)
-        request = replace(
-            options.request, request_id=str(next(self._serial_numbers)), prompt=prompt
-        )
+        async with self._frames(replace(options.request, prompt=prompt)) as frames:
+            async for frame in frames:
+                if text := detokenizer.add(frame.token_ids):
+                    emit(text)
+                if detokenizer.has_stopped:
+                    break
+        if text := detokenizer.flush():
+            emit(text)
+
+    @contextlib.asynccontextmanager
+    async def _frames(self, request: Request) -> AsyncIterator[AsyncIterator[Tokens]]:
+        """Leaving the block ends the request."""
+        request = replace(request, request_id=str(next(self._serial_numbers)))
         async with self._open_slots:
             stream = self.client.submit(request)
             try:
-                async for frame in stream:
-                    if isinstance(frame, Tokens):
-                        if text := detokenizer.add(frame.token_ids):
-                            emit(text)
-                    elif frame.reason in ("cancelled", "error"):
-                        failure = frame.failure
-                        cause = failure.message if failure else "the engine cancelled it"
-                        raise BatonError(f"a request failed: {in_keywords(cause)}")
-                    if detokenizer.has_stopped:
-                        break
+                async with contextlib.aclosing(_tokens(stream)) as frames:
+                    yield frames
             finally:
                 stream.abort()
-        if text := detokenizer.flush():
-            emit(text)
+
+
+async def _tokens(stream: Stream) -> AsyncGenerator[Tokens, None]:
+    async for frame in stream:
+        if isinstance(frame, Tokens):
+            yield frame
+        elif frame.reason in ("cancelled", "error"):
+            cause = frame.failure.message if frame.failure else "the engine cancelled it"
+            raise BatonError(f"a request failed: {in_keywords(cause)}")
 
 
 @contextlib.asynccontextmanager

@@ -9,10 +9,12 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, Self, Unpack, overload
 
 from baton.api.options import Options
+from baton.api.samples import Sample
 from baton.api.sync_engine import SyncEngine
 from baton.errors import BatonError
 
 Name = str | os.PathLike[str]
+NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -204,6 +206,68 @@ class LLM:
         """`chat` for one conversation, piece by piece."""
         prompt = self._engine.encoder.encode_chat(messages, chat_template_kwargs)
         return self.stream(prompt, max_length, temperature, top_k, top_p, **sampling)
+
+    @overload
+    def sample(  # type: ignore[overload-overlap]
+        self,
+        prompts: str,
+        n: int = ...,
+        logprobs: int | None = ...,
+        *,
+        max_length: int | None = ...,
+        temperature: float | None = ...,
+        top_k: int | None = ...,
+        top_p: float | None = ...,
+        progress: bool | None = ...,
+        **sampling: Unpack[Options],
+    ) -> list[Sample]: ...
+
+    @overload
+    def sample(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        n: int = ...,
+        logprobs: int | None = ...,
+        *,
+        max_length: int | None = ...,
+        temperature: float | None = ...,
+        top_k: int | None = ...,
+        top_p: float | None = ...,
+        progress: bool | None = ...,
+        **sampling: Unpack[Options],
+    ) -> list[list[Sample]]: ...
+
+    def sample(
+        self,
+        prompts: str | Iterable[str | Sequence[int]],
+        n: int = 1,
+        logprobs: int | None = None,
+        *,
+        max_length: int | None = 256,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        progress: bool | None = None,
+        **sampling: Unpack[Options],
+    ) -> list[Sample] | list[list[Sample]]:
+        """`n` samples for each prompt. `logprobs` adds that many alternatives at each position."""
+        options = self._engine.read_options(max_length, temperature, top_k, top_p, sampling)
+        if isinstance(prompts, str):
+            return self._engine.sample_all(options, n, logprobs, [prompts], progress)[0]
+        return self._engine.sample_all(options, n, logprobs, _as_list(prompts), progress)
+
+    def score(
+        self, sequences: Iterable[Iterable[int]], *, progress: bool | None = None
+    ) -> list[list[float]]:
+        """For each list of token ids, the logprob of every token after the first."""
+        return self._engine.score_all(_as_list(sequences), progress)
+
+    def update_weights(self, source: Name | NamedTensors) -> None:
+        """Take all weights from a folder, a Hugging Face name or named tensors, or change nothing.
+
+        Calls that are under way finish first, and later ones wait.
+        """
+        self._engine.update_weights(source)
 
 
 def _none_if(unset: object, value: object) -> object:

@@ -45,7 +45,8 @@ _TYPES: dict[str, Any] = get_type_hints(Options) | {
 }
 _ADVICE = {
     "stream": "use `stream` or `stream_chat`",
-    "n": "each prompt gives one string, so repeat the prompt",
+    "logprobs": "use `sample`",
+    "n": "each prompt gives one string, so repeat the prompt, or use `sample`",
 }
 _FRONTEND_MAXIMA = {"temperature": 2, "repetition_penalty": 2}  # below the contract's own
 

@@ -5,16 +5,19 @@ import functools
 import gc
 import logging
 import sys
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 from tqdm.auto import tqdm
 
-from baton.api.arguments import resolve_keywords
-from baton.api.async_engine import Prompt, open_engine
+from baton.api.arguments import in_keywords, resolve_keywords
+from baton.api.async_engine import Answer, Item, Prompt, open_engine
 from baton.api.options import CallOptions, Options, parse_options
 from baton.api.prompt_encoder import PromptEncoder
+from baton.api.samples import Sample, choice_count, with_logprobs
+from baton.api.scoring import scoring_request
+from baton.api.weight_sources import weights_folder
 from baton.contract.limits import refusal
 from baton.errors import BatonError
 from baton.pretrained.tokenizer import with_tokenizer_json
@@ -54,7 +57,7 @@ class SyncEngine:
         return prompt
 
     def stream(self, options: CallOptions, prompt: Prompt) -> Generator[str, None, None]:
-        return self._host.iterate(functools.partial(self._async_engine.generate, options, prompt))
+        return self._host.iterate(functools.partial(self._async_engine.stream, options, prompt))
 
     def close(self) -> None:
         self._host.close()
@@ -69,16 +72,55 @@ class SyncEngine:
         encode: Callable[[Any], Prompt],
         progress: bool | None,
     ) -> list[str]:
-        """Every prompt is checked first, so that a bad one at the end wastes no work."""
-        prompts: list[Prompt] = []
+        answer = functools.partial(self._async_engine.text, options)
+        return self._answer_all(
+            given, lambda item: self.validated(options, encode(item)), answer, progress
+        )
+
+    def sample_all(
+        self,
+        options: CallOptions,
+        n: object,
+        logprobs: object,
+        given: list[Any],
+        progress: bool | None,
+    ) -> list[list[Sample]]:
+        options, count = with_logprobs(options, logprobs), choice_count(n)
+        answer = functools.partial(self._async_engine.samples, options, count)
+        return self._answer_all(
+            given, lambda item: self.validated(options, self.encoder.encode(item)), answer, progress
+        )
+
+    def score_all(self, given: list[Any], progress: bool | None) -> list[list[float]]:
+        prepare = functools.partial(scoring_request, info=self._async_engine.client.info)
+        return self._answer_all(given, prepare, self._async_engine.scores, progress)
+
+    def update_weights(self, source: object) -> None:
+        if problem := self._async_engine.client.info.update_refusal:
+            raise BatonError(f"update_weights: {problem}")
+        with weights_folder(source) as folder:
+            work = functools.partial(self._async_engine.update_weights, str(folder))
+            (updated,) = self._host.iterate(work)
+        if updated.refusal is not None:
+            raise BatonError(f"update_weights: {in_keywords(updated.refusal)}")
+
+    def _answer_all(
+        self,
+        given: list[Any],
+        prepare: Callable[[Any], Item],
+        answer: Callable[[Item], Awaitable[Answer]],
+        progress: bool | None,
+    ) -> list[Answer]:
+        """Every item is checked first, so that a bad one at the end wastes no work."""
+        items: list[Item] = []
         try:
-            for item in given:
-                prompts.append(self.validated(options, encode(item)))
+            for each in given:
+                items.append(prepare(each))
         except BatonError as error:
-            place = f"at index {len(prompts)}: " if len(given) > 1 else ""
+            place = f"at index {len(items)}: " if len(given) > 1 else ""
             raise BatonError(f"{place}{error}") from None
-        shows_bar = len(prompts) > _LONG_LIST if progress is None else progress
-        work = functools.partial(self._async_engine.generate_all, options, prompts)
+        shows_bar = len(items) > _LONG_LIST if progress is None else progress
+        work = functools.partial(self._async_engine.answer_all, answer, items)
         with contextlib.closing(self._host.iterate(work)) as done:
-            bar = tqdm(done, total=len(prompts), unit="prompt", disable=not shows_bar)
-            return [text for _, text in sorted(bar)]
+            bar = tqdm(done, total=len(items), unit="prompt", disable=not shows_bar)
+            return [result for _, result in sorted(bar)]

@@ -53,6 +53,8 @@ from baton.contract.messages import (
     Total,
     TransferOutcome,
     TransferReport,
+    UpdateWeights,
+    WeightsUpdated,
 )
 from baton.contract.routing import Stream
 
@@ -112,6 +114,8 @@ __all__ = [
     "Total",
     "TransferOutcome",
     "TransferReport",
+    "UpdateWeights",
+    "WeightsUpdated",
     "assemble",
     "output_limit",
     "ticket_from_text",

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Self
 
+from msgspec.structs import replace
+
 from baton.contract.codec import CodecError
 from baton.contract.engine import StartError
 from baton.contract.limits import refusal
@@ -26,6 +28,8 @@ from baton.contract.messages import (
     Request,
     Shutdown,
     Ticket,
+    UpdateWeights,
+    WeightsUpdated,
 )
 from baton.contract.routing import FrameRouter, Stream, Watcher
 
@@ -47,6 +51,7 @@ class EngineClient(ABC):
         self._listeners: list[Callable[[OutputBatch], None]] = []
         self._watch: Callable[[Request], Watcher | None] = lambda _: None
         self._pending_clears: deque[asyncio.Future[CacheCleared]] = deque()
+        self._pending_updates: deque[asyncio.Future[WeightsUpdated]] = deque()
         self._started = asyncio.Event()
         self._ended = asyncio.Event()
         self._end_cause = ""
@@ -86,6 +91,18 @@ class EngineClient(ABC):
         self._pending_clears.append(cleared)
         self._send(ClearCache())
         return await asyncio.shield(cleared)
+
+    async def update_weights(self, folder: str) -> WeightsUpdated:
+        """Submit nothing until this returns. `info` then has the new layout."""
+        if problem := self._end_cause if self._ended.is_set() else self.info.update_refusal:
+            return WeightsUpdated(self.info.layout, problem)
+        try:
+            self._send(UpdateWeights(folder))
+        except CodecError as error:
+            return WeightsUpdated(self.info.layout, str(error))
+        updated: asyncio.Future[WeightsUpdated] = asyncio.Future()
+        self._pending_updates.append(updated)
+        return await asyncio.shield(updated)
 
     def watch_requests(self, watch: Callable[[Request], Watcher | None]) -> None:
         """Call `watch` for each later request, and what it returns with each of its frames."""
@@ -162,6 +179,10 @@ class EngineClient(ABC):
         for cleared in batch.cleared:
             if self._pending_clears:
                 self._pending_clears.popleft().set_result(cleared)
+        for updated in batch.updated:
+            self.info = replace(self.info, layout=updated.layout)
+            if self._pending_updates:
+                self._pending_updates.popleft().set_result(updated)
 
     def _fail(self, error: BaseException) -> None:
         """For the failure of a thread or task without which the engine cannot be reached."""
@@ -176,3 +197,5 @@ class EngineClient(ABC):
             self._frame_router.fail_all(Failure("engine_dead", cause))
             while self._pending_clears:
                 self._pending_clears.popleft().set_result(CacheCleared(refusal=cause))
+            while self._pending_updates:
+                self._pending_updates.popleft().set_result(WeightsUpdated(self.info.layout, cause))

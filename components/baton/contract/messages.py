@@ -199,6 +199,15 @@ class ClearCache(Tagged, frozen=True):
     """Evict every cached block that nothing holds. One `CacheCleared` answers each, in order."""
 
 
+class UpdateWeights(Tagged, frozen=True):
+    """Take a folder's weights and clear the caches, or change nothing.
+
+    It is refused while a request is open. One `WeightsUpdated` answers each, in order.
+    """
+
+    folder: str  # on the engine's machine; with no config.json, the running model's is assumed
+
+
 class Shutdown(Tagged, frozen=True):
     """Stop at once. Draining is the worker's business, before it sends this."""
 
@@ -306,6 +315,11 @@ class CacheCleared(Record, frozen=True):
     refusal: str | None = None  # why nothing was done
 
 
+class WeightsUpdated(Record, frozen=True):
+    layout: Layout  # from now on; it names the weights
+    refusal: str | None = None  # why nothing was done
+
+
 class LoadSnapshot(Record, frozen=True):
     """An engine's state. The keys are metric labels, and an engine omits what it cannot know."""
 
@@ -338,6 +352,7 @@ class OutputBatch(Tagged, frozen=True):
     steps: tuple[StepReport, ...] = ()
     queue_seconds: tuple[float, ...] = ()  # for each request that has now got its first blocks
     cleared: tuple[CacheCleared, ...] = ()
+    updated: tuple[WeightsUpdated, ...] = ()
 
 
 class Numerics(Record, frozen=True):
@@ -376,6 +391,8 @@ class EngineInfo(Tagged, frozen=True):
     gives_prompt_logprobs: bool = False
     reports_step_load: bool = False  # whether each `StepReport` has its `load`
     numerics: Numerics | None = None  # None promises nothing
+    # An engine is sent `UpdateWeights` only if it sets this to None.
+    update_refusal: str | None = "this engine cannot update its weights"
 
     @property
     def numerics_mode(self) -> Literal["exact", "fast"]:
@@ -396,6 +413,6 @@ class EngineFailed(Tagged, frozen=True):
     message: str
 
 
-Command = Request | Abort | Release | ClearCache | Shutdown
+Command = Request | Abort | Release | ClearCache | UpdateWeights | Shutdown
 Report = EngineInfo | OutputBatch | Heartbeat | EngineFailed
 Message = Command | Report | EngineSpec | Ticket

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from queue import Empty, Queue
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from baton.contract import (
     Abort,
     CacheCleared,
@@ -23,6 +25,8 @@ from baton.contract import (
     Shutdown,
     StepLoad,
     Ticket,
+    UpdateWeights,
+    WeightsUpdated,
 )
 from baton.engines.builtin.core import (
     Executor,
@@ -44,10 +48,12 @@ from baton.engines.builtin.vision.results import Embedded, ImagesChanged
 from baton.transfer.events import TransferCrashed, TransferEvent
 
 if TYPE_CHECKING:
+    from baton.engines.builtin.updates.updater import WeightUpdater
     from baton.engines.builtin.vision.image_inputs import ImageInputs
 
 _NO_ROOM = Failure("overloaded", "reads from a silent prefill worker hold the blocks that it needs")
 _NO_TOKENIZER = Failure("invalid_request", "this engine has no tokenizer to follow a guide with")
+_BUSY = "the weights cannot be updated while a request is open"
 # The next step waits for the masks that follow from the last one, but only for this share of that
 # step's time. An ordinary guide then misses no step, and a costly one causes little delay.
 _MASK_WAIT_SHARE = 0.5
@@ -61,9 +67,8 @@ class CopyEnded(NamedTuple):
 
 
 _ThreadResult = CopyEnded | ProcessorsBuilt | MasksReady | MasksOverdue | Embedded | ImagesChanged
-InboxItem = (
-    NewRequest | Abort | ClearCache | Shutdown | _ThreadResult | TransferEvent | TransferCrashed
-)
+_Order = Abort | ClearCache | UpdateWeights | Shutdown
+InboxItem = NewRequest | _Order | _ThreadResult | TransferEvent | TransferCrashed
 
 
 class _LaunchedStep(NamedTuple):
@@ -88,6 +93,7 @@ class BuiltinEngine:
         guides: GuideProcesses | None = None,
         resources: contextlib.ExitStack | None = None,
         copy_progress: Callable[[], dict[str, int]] = dict,
+        updater: "WeightUpdater | None" = None,
     ) -> None:
         """`resources` are closed last, when `run` ends."""
         self.info = info
@@ -114,6 +120,8 @@ class BuiltinEngine:
         self._health_checks: set[SequenceGroup] = set()
         self._frames: list[Frame] = []
         self._cleared: list[CacheCleared] = []
+        self._updater = updater
+        self._updates: list[UpdateWeights] = []
         self._stats = EngineStats()
         self._iterations = 0
         self._idle = False
@@ -187,6 +195,7 @@ class BuiltinEngine:
         if self._scheduler.host_cache is not None:
             self._scheduler.host_cache.store_ahead()
         self._report()
+        self._update_weights()
         stepped = step is not None or to_process is not None
         return stepped or unblocked or bool(self._scheduler.needing_encoder)
 
@@ -241,7 +250,9 @@ class BuiltinEngine:
                 if aborted := self._groups.get(item.request_id):
                     self._end(aborted, "cancelled")
             case ClearCache():
-                self._clear_caches()
+                self._cleared.append(self._clear_caches())
+            case UpdateWeights():
+                self._updates.append(item)
             case CopyEnded():
                 item.on_done()
             case Shutdown():
@@ -254,13 +265,31 @@ class BuiltinEngine:
                 if arrived := self._handoff.handle(item):
                     self._stats.count_prompt(arrived, "transferred")
 
-    def _clear_caches(self) -> None:
+    def _clear_caches(self) -> CacheCleared:
         host_cache = self._scheduler.host_cache
         num_in_host = 0 if host_cache is None else host_cache.clear()
         pool = self._scheduler.pool.clear()
-        self._cleared.append(CacheCleared(pool.evicted_blocks + num_in_host, pool.held_blocks))
         if self._images is not None:
             self._images.service.clear_cache()
+        return CacheCleared(pool.evicted_blocks + num_in_host, pool.held_blocks)
+
+    def _update_weights(self) -> None:
+        """A step or a copy can outlive its request, and its blocks must not outlive the weights."""
+        pool = self._scheduler.pool
+        while self._updates:
+            if self._updater is None or self._groups:
+                updated = WeightsUpdated(self.info.layout, self.info.update_refusal or _BUSY)
+            elif self._in_flight is None and pool.num_available == pool.num_blocks:
+                updated = self._updater.update(self._updates[0].folder, self.info.layout)
+            else:
+                return
+            del self._updates[0]
+            if updated.refusal is None:
+                self._clear_caches()
+                self.info = self._input_processor.info = replace(self.info, layout=updated.layout)
+                self._handoff.layout = updated.layout
+                self._report()
+            self._emit(OutputBatch(updated=(updated,)))
 
     def _add_request(self, new: NewRequest) -> None:
         """A group gets its embeddings, logits processors and masks before the scheduler sees it."""

@@ -39,6 +39,7 @@ from baton.engines.builtin.start import (
     start_errors,
     start_rank,
 )
+from baton.engines.builtin.updates.updater import WeightUpdater, update_refusal
 from baton.engines.logits_processors import resolve_factories
 from baton.runtime.hub import model_folder
 from baton.transfer.block_parts import HeadLayout
@@ -88,6 +89,8 @@ def _build(options: BuiltinOptions, emit: Emit, resources: contextlib.ExitStack)
     if problem is not None:
         refusals = info.role_refusals | {"prefill": problem, "decode": problem}
         info = msgspec.structs.replace(info, role_refusals=refusals)
+    info = msgspec.structs.replace(info, update_refusal=update_refusal(options))
+    updater = WeightUpdater(options, model, None if followers is None else followers.send_update)
     guides = GuideProcesses(
         model_files(options),
         tokenizer_files(options),
@@ -108,6 +111,7 @@ def _build(options: BuiltinOptions, emit: Emit, resources: contextlib.ExitStack)
         guides=guides,
         resources=resources.pop_all(),
         copy_progress=dict if copier is None else copier.thread_progress,
+        updater=None if info.update_refusal else updater,
     )
 
 

@@ -44,7 +44,7 @@ class Handoff:
 
     def __init__(self, layout: Layout, pool: BlockPool, transport: Transport | None) -> None:
         self.expired_leases = 0
-        self._layout = layout
+        self.layout = layout
         self._pool = pool
         self._transport = transport
         self._leases: dict[SequenceGroup, Lease] = {}  # of the prompts that are still to arrive
@@ -64,7 +64,7 @@ class Handoff:
             self._pool.lease(blocks)
             lease = self._transport.grant(blocks)
         return Ticket(
-            self._layout,
+            self.layout,
             group.prompt_len,
             group.cached_tokens,
             tuple(FirstToken(token.token_id, token.logprobs) for token in first_tokens),

@@ -30,13 +30,13 @@ class InputProcessor:
         images: "ImageInputs | None",
         emit: Emit,
     ) -> None:
-        self._info = info
+        self.info = info
         self._transport = transport
         self._images = images
         self._emit = emit
 
     def process(self, request: Request) -> NewRequest:
-        group = SequenceGroup(request, output_limit(request, self._info))
+        group = SequenceGroup(request, output_limit(request, self.info))
         new = NewRequest(group, time.monotonic())
         if request.images and self._images is not None:
             new.refusal = self._images.receive(group)
@@ -78,7 +78,7 @@ class InputProcessor:
 
     def _ticket_problem(self, group: SequenceGroup, ticket: Ticket) -> str | None:
         """Why nothing in the ticket, not even its first tokens, can be trusted."""
-        request, info = group.request, self._info
+        request, info = group.request, self.info
         if differences := info.layout.differences(ticket.layout):
             return f"the prefill worker differs from this one: {'; '.join(differences)}"
         if request.images and not group.images:

@@ -64,6 +64,7 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
             takes_images=options.multimodal,
             role_refusals=role_refusals(options.role, library, llm.args, info),
             gives_prompt_logprobs=library.reports_sampled_logprob,
+            update_refusal="only the built-in engine can update its weights, not TensorRT-LLM",
             reports_step_load=bool(stats) and step_load(stats[-1]) is not None,
         )
         engine = TrtllmEngine(library, llm, info, options, stats, emit, inputs)

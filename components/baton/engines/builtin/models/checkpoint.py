@@ -16,7 +16,7 @@ from baton.engines.builtin.layers.fp8 import FP8
 from baton.engines.builtin.models.slices import Extent, selected, whole_shape
 from baton.engines.builtin.models.weight_files import refuse_unused, stored_tensors
 
-_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FINGERPRINT_SAMPLES = 257
 _TOWER = re.compile(r"(model\.)?(vision_model|connector|vision_tower|multi_modal_projector)\.")
 # How the names of a vision-language model's other tensors begin, and how they would alone.
@@ -56,15 +56,15 @@ class Checkpoint(ABC):
         self._fingerprint = Fingerprint()
 
     def tensor(self, name: str, *shape: Extent) -> torch.Tensor:
-        return self._copy(self._read(name, whole_shape(shape), _FLOAT_TYPES), self.dtype, shape)
+        return self._copy(self._read(name, whole_shape(shape), FLOAT_TYPES), self.dtype, shape)
 
     def tensor_or_fp8(self, name: str, *shape: Extent) -> torch.Tensor:
-        stored = self._read(name, whole_shape(shape), (*_FLOAT_TYPES, FP8))
+        stored = self._read(name, whole_shape(shape), (*FLOAT_TYPES, FP8))
         return self._copy(stored, FP8 if stored.dtype == FP8 else self.dtype, shape)
 
     def numbers(self, name: str) -> torch.Tensor:
         """A tensor of any shape, flattened and in float32."""
-        return self._copy(self._read(name, None, _FLOAT_TYPES), torch.float32).flatten()
+        return self._copy(self._read(name, None, FLOAT_TYPES), torch.float32).flatten()
 
     def packed(self, name: str, *shape: Extent) -> torch.Tensor:
         """The bytes of a quantized tensor."""

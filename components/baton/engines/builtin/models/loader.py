@@ -2,7 +2,9 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -10,7 +12,7 @@ from tqdm import tqdm
 from baton.engines.builtin.executor.device import choose_device, choose_dtype, choose_kv_dtype
 from baton.engines.builtin.executor.kv_cache import KV_LAYOUT
 from baton.engines.builtin.layers.backend import Backend, backend_for
-from baton.engines.builtin.layers.fp8 import FP8, has_fp8
+from baton.engines.builtin.layers.fp8 import FP8, Weight, has_fp8
 from baton.engines.builtin.layers.lm_head import LMHead
 from baton.engines.builtin.layers.norm import RMSNorm
 from baton.engines.builtin.layers.rotary import FIXED_FREQUENCIES, RotaryEmbedding
@@ -35,6 +37,8 @@ from baton.pretrained.tokenizer import with_tokenizer_json
 from baton.runtime.hub import model_folder
 
 logger = logging.getLogger(__name__)
+
+EMBEDDINGS, OUTPUT_LAYER = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def model_files(options: BuiltinOptions) -> Path:
@@ -109,44 +113,72 @@ def _load_decoder(
     kv_dtype: torch.dtype,
 ) -> Decoder:
     config, ranks = sharding.config, sharding.ranks
-    vocab_shape = (sharding.vocabulary, config.hidden_size)
-    name = "model.embed_tokens.weight"
-    if config.tie_word_embeddings and not checkpoint.has(name) and checkpoint.has("lm_head.weight"):
-        name = "lm_head.weight"  # safetensors keeps either name of a tied pair
-    embed_tokens = checkpoint.tensor(name, *vocab_shape)
-    decoder_layer = FAMILIES[config.model_type].decoder_layer
-    rotaries = _rotaries(config, checkpoint.device)
-    choices = (quantizes, kv_dtype == FP8, sharding)
+    is_tied = _is_tied(config, checkpoint)
+    rotaries = layer_rotaries(config, checkpoint.device)
     with tqdm(rotaries, "Loading weights", unit="layer", mininterval=0.5) as progress:
-        layers = [
-            decoder_layer(config, LayerLoader(config, checkpoint, backend, rotary, index, *choices))
-            for index, rotary in enumerate(progress)
-        ]
-    final_norm = norm_weight(config, checkpoint.tensor("model.norm.weight", config.hidden_size))
-    tied = config.tie_word_embeddings and not checkpoint.has("lm_head.weight")
-    lm_head = (
-        embed_tokens if tied else read_weight(config, checkpoint, "lm_head.weight", *vocab_shape)
-    )
+        parts = decoder_parts(sharding, checkpoint, backend, quantizes, kv_dtype, progress)
+        embed_tokens, *layers, norm, lm_head = parts
     checkpoint.close()
-    fields = config.fingerprint_fields() | ({"quantization": "fp8"} if quantizes else {})
-    logits = gathered(backend.linear(lm_head), config.vocab_size, ranks)
     return Decoder(
         config=config,
         device=checkpoint.device,
         dtype=checkpoint.dtype,
         kv_dtype=kv_dtype,
-        lm_head=LMHead(logits, config.logit_scale, config.logit_cap, backend),
+        lm_head=lm_head,
         backend=backend,
-        fingerprint=checkpoint.fingerprint(**fields, kv_layout=KV_LAYOUT),
+        fingerprint=decoder_fingerprint(config, checkpoint, quantizes),
+        is_tied=is_tied,
         ranks=ranks,
         waits_for_device=ranks.waits_for_device,
-        embed_tokens=Embedding(embed_tokens, sharding.vocabulary.start, ranks),
+        embed_tokens=embed_tokens,
         layers=layers,
-        norm=RMSNorm(final_norm, config.rms_norm_eps, backend),
+        norm=norm,
     )
 
 
-def _rotaries(config: ModelConfig, device: torch.device) -> list[RotaryEmbedding | None]:
+def decoder_parts(
+    sharding: Sharding,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    quantizes: bool,
+    kv_dtype: torch.dtype,
+    rotaries: Iterable[RotaryEmbedding | None],
+) -> Iterator[Any]:
+    """The embeddings, each layer, the last norm and the output layer, each read in its turn."""
+    config, ranks = sharding.config, sharding.ranks
+    vocab_shape = (sharding.vocabulary, config.hidden_size)
+    name, is_tied = EMBEDDINGS, _is_tied(config, checkpoint)
+    if is_tied and checkpoint.has(OUTPUT_LAYER):
+        name = OUTPUT_LAYER  # safetensors keeps either name of a tied pair
+    embed_tokens = checkpoint.tensor(name, *vocab_shape)
+    yield Embedding(embed_tokens, sharding.vocabulary.start, ranks)
+    head: Weight | None = embed_tokens if is_tied else None
+    del embed_tokens  # an update has little room on the device
+    decoder_layer = FAMILIES[config.model_type].decoder_layer
+    choices = (quantizes, kv_dtype == FP8, sharding)
+    for index, rotary in enumerate(rotaries):
+        yield decoder_layer(
+            config, LayerLoader(config, checkpoint, backend, rotary, index, *choices)
+        )
+    final_norm = norm_weight(config, checkpoint.tensor("model.norm.weight", config.hidden_size))
+    yield RMSNorm(final_norm, config.rms_norm_eps, backend)
+    if head is None:
+        head = read_weight(config, checkpoint, OUTPUT_LAYER, *vocab_shape)
+    logits = gathered(backend.linear(head), config.vocab_size, ranks)
+    yield LMHead(logits, config.logit_scale, config.logit_cap, backend)
+
+
+def decoder_fingerprint(config: ModelConfig, checkpoint: Checkpoint, quantizes: bool) -> str:
+    fields = config.fingerprint_fields() | ({"quantization": "fp8"} if quantizes else {})
+    return checkpoint.fingerprint(**fields, kv_layout=KV_LAYOUT)
+
+
+def _is_tied(config: ModelConfig, checkpoint: Checkpoint) -> bool:
+    """A checkpoint that has both tensors overrules its config."""
+    return config.tie_word_embeddings and not all(map(checkpoint.has, (EMBEDDINGS, OUTPUT_LAYER)))
+
+
+def layer_rotaries(config: ModelConfig, device: torch.device) -> list[RotaryEmbedding | None]:
     """One for each layer. Those with equal parameters share a table."""
     tables = {
         rope: RotaryEmbedding(rope, config.head_size, config.max_model_len, device)

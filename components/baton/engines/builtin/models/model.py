@@ -33,6 +33,7 @@ class Model(ABC):
     lm_head: LMHead
     backend: Backend
     fingerprint: str  # equal for models whose KV cache is interchangeable
+    is_tied: bool = False  # whether the output layer was made from the embeddings
     ranks: RankGroup = ALONE
     waits_for_device: bool = False  # if so, no CUDA graph can hold its step
     inexact_part: str | None = None  # one whose bits are known to follow the batch

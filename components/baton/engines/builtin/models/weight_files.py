@@ -51,22 +51,28 @@ def stored_tensors(folder: Path) -> dict[str, Read]:
 
 def refuse_unused(folder: Path, names: Collection[str]) -> None:
     """A tensor that the model has not read may be one without which its answers are wrong."""
-    extra = sorted(name for name in names if not _BUFFER.search(name))
-    if not extra:
-        return
-    drafting = _drafting_layers(read_model_json(folder / "config.json"))
-
-    def is_needless(name: str) -> bool:
-        layer = _LAYER.match(name)
-        return int(layer[1]) in drafting if layer else bool(_OTHER_HEAD.match(name))
-
-    if unknown := [name for name in extra if not is_needless(name)]:
+    if unknown := unknown_tensors(folder, names):
         raise StartError(
             f"{folder} holds {len(unknown)} tensors that its config.json does not account for, "
             f"such as {unknown[0]}; use the config.json that was saved with these weights, or "
             "save them without those tensors"
         )
-    logger.info("Leaving out %d tensors of other heads, such as %s", len(extra), extra[0])
+    if extra := sorted(name for name in names if not _BUFFER.search(name)):
+        logger.info("Leaving out %d tensors of other heads, such as %s", len(extra), extra[0])
+
+
+def unknown_tensors(folder: Path, unused: Collection[str]) -> list[str]:
+    """Those that a model is not known to do without."""
+    extra = sorted(name for name in unused if not _BUFFER.search(name))
+    if not extra:
+        return []
+    drafting = _drafting_layers(read_model_json(folder / "config.json", required=False))
+
+    def is_needless(name: str) -> bool:
+        layer = _LAYER.match(name)
+        return int(layer[1]) in drafting if layer else bool(_OTHER_HEAD.match(name))
+
+    return [name for name in extra if not is_needless(name)]
 
 
 def _drafting_layers(config: dict[str, Any]) -> range:

@@ -25,6 +25,7 @@ from baton.engines.builtin.start import (
     start_errors,
     start_rank,
 )
+from baton.engines.builtin.updates.updater import WeightUpdater
 from baton.transfer.agent import TransferAgent
 from baton.transfer.events import PullEnded, PullSettled, TransferCrashed, TransferEvent
 
@@ -62,9 +63,13 @@ class _Follower:
             self._control.send(messages.Ready(None, 0))
         else:
             self._control.send(messages.Ready(self._agent.peer, self._agent.words_address))
+        updater = WeightUpdater(options, rank.model)
         while True:
-            message: messages.Step = self._steps.receive()
-            rank.runner.follow(message.step, message.num_image_rows)
+            message: messages.Step | messages.Update = self._steps.receive()
+            if isinstance(message, messages.Update):
+                updater.update(message.folder, rank.info.layout)
+            else:
+                rank.runner.follow(message.step, message.num_image_rows)
 
     def _take_commands(self) -> None:
         while True:
@@ -117,7 +122,8 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     _Follower(
-        Channel(Connection(control), messages.Command), Channel(Connection(steps), messages.Step)
+        Channel(Connection(control), messages.Command),
+        Channel(Connection(steps), messages.Step | messages.Update),
     ).run()
 
 

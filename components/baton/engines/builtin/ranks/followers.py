@@ -135,6 +135,10 @@ class Followers:
     def send_step(self, step: SchedulerOutput, num_image_rows: int) -> None:
         messages.send_step((follower.steps for follower in self._followers), step, num_image_rows)
 
+    def send_update(self, folder: str) -> None:
+        for follower in self._followers:
+            follower.steps.send_bytes(msgspec.msgpack.encode(messages.Update(folder)))
+
     def send(self, rank: int, command: messages.Command) -> None:
         self._followers[rank - 1].control.send(command)
 

@@ -41,11 +41,17 @@ class StartCopy(_Message, frozen=True):
     copy: BlockCopy
 
 
-class Step(msgspec.Struct, frozen=True):
+class Step(_Message, frozen=True):
     """It has a connection of its own, so that no other thread stands between it and its launch."""
 
     step: SchedulerOutput
     num_image_rows: int
+
+
+class Update(_Message, frozen=True):
+    """New weights. It takes the steps' connection, so that it keeps its place among them."""
+
+    folder: str
 
 
 class Ready(_Message, frozen=True):

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 _CHANGING_ROPES = ("dynamic", "longrope")
 # The fields of a config in which the workers of one model may differ.
-_INCIDENTAL_FIELDS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
+INCIDENTAL_FIELDS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 
 
 @torch.inference_mode()
@@ -92,7 +92,9 @@ def _adapt(
     module: Any, config: ModelConfig, backend: Backend, dtype: torch.dtype
 ) -> TransformersModel:
     device, head = module.device, module.get_output_embeddings()
-    fingerprint = _fingerprint(module, _fix_frequencies(module, config.max_model_len))
+    fingerprint = fingerprint_of(module, config.max_model_len)
+    is_tied = head.weight is module.get_input_embeddings().weight
+    _fix_frequencies(module, config.max_model_len)
     token_ids = torch.tensor([trial.trial_tokens(config)], device=device)
     inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
     expected = module(**inputs, use_cache=False).logits[0]
@@ -123,6 +125,7 @@ def _adapt(
         lm_head=LMHead(backend.linear(head.weight.data, bias), scale, cap, backend),
         backend=backend,
         fingerprint=fingerprint,
+        is_tied=is_tied,
         inexact_part=matrix and f"transformers multiplies by {matrix} with PyTorch's kernels",
         module=module,
         attention_layers=survey.layers,
@@ -137,28 +140,32 @@ def _adapt(
     return dataclasses.replace(model, waits_for_device=trial.waits_for_device(model))
 
 
-def _fix_frequencies(module: Any, max_len: int) -> int | None:
-    """Keep RoPE at the frequencies of the longest sequence. Return its length, if that matters."""
-    rotaries = [
+def _changing_rotaries(module: Any) -> list[Any]:
+    return [
         each
         for each in module.modules()
         if any(kind in str(getattr(each, "rope_type", "")) for kind in _CHANGING_ROPES)
     ]
-    if not rotaries:
-        return None
+
+
+def _fix_frequencies(module: Any, max_len: int) -> None:
+    """Keep RoPE at the frequencies of the longest sequence."""
+    if not (rotaries := _changing_rotaries(module)):
+        return
     last = torch.tensor([[max_len - 1]], device=module.device)
     module(input_ids=torch.zeros_like(last), position_ids=last, use_cache=False)
     for rotary in rotaries:
         kinds = rotary.rope_type
         rotary.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
     logger.info(FIXED_FREQUENCIES, f"{max_len:,}")
-    return max_len
 
 
-def _fingerprint(module: Any, rope_length: int | None) -> str:
+def fingerprint_of(module: Any, max_len: int) -> str:
+    """Of a module as `transformers` has loaded it."""
+    rope_length = max_len if _changing_rotaries(module) else None
     fingerprint = Fingerprint()
     for parameter in module.parameters():
         fingerprint.add(parameter.data)
     fields = module.config.to_diff_dict()
-    config = {name: repr(fields[name]) for name in fields.keys() - _INCIDENTAL_FIELDS}
+    config = {name: repr(fields[name]) for name in fields.keys() - INCIDENTAL_FIELDS}
     return fingerprint.of(config=config, rope_length=rope_length, kv_layout=KV_LAYOUT)

@@ -43,10 +43,10 @@ class UnevenCalls(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class _RowWise(nn.Module):
+class RowWise(nn.Module):
     def __init__(self, function: Transform, like: torch.Tensor, output_size: int) -> None:
         super().__init__()
-        self._function, self._output_size = function, output_size
+        self.function, self._output_size = function, output_size
         # Models look up a weight's type, shape and device. This one takes no memory.
         self.weight = like.new_zeros(()).expand(like.shape)
 
@@ -54,7 +54,7 @@ class _RowWise(nn.Module):
         shape = (*inputs.shape[:-1], self._output_size)
         if not inputs.numel():  # an expert that no token chose
             return inputs.new_empty(shape)
-        return self._function(inputs.reshape(-1, inputs.shape[-1]).contiguous()).view(shape)
+        return self.function(inputs.reshape(-1, inputs.shape[-1]).contiguous()).view(shape)
 
 
 class HeadTap(nn.Module):
@@ -86,10 +86,15 @@ def use_backend(model: nn.Module, backend: Backend, by_row: bool) -> None:
     for parent in [module for module in model.modules() if any(module.children())]:
         for name in [name for name, _ in parent.named_children()]:
             child = getattr(parent, name)
-            if (replacement := _linear(child, backend) or _norm(child, backend)) is not None:
+            if (replacement := on_backend(child, backend)) is not None:
                 setattr(parent, name, replacement)
             elif by_row and isinstance(child, _ACTIVATIONS):
                 setattr(parent, name, _OneRowAtATime(child))
+
+
+def on_backend(module: nn.Module, backend: Backend) -> nn.Module | None:
+    """What takes the module's place, if the backend has a kernel for it."""
+    return _linear(module, backend) or _norm(module, backend)
 
 
 def other_matrix(model: nn.Module) -> str | None:
@@ -107,7 +112,7 @@ def _linear(module: Any, backend: Backend) -> nn.Module | None:
         return None
     weight = module.weight.data.T.contiguous() if type(module) is Conv1D else module.weight.data
     bias = None if module.bias is None else module.bias.data
-    return _RowWise(backend.linear(weight, bias), module.weight.data, len(weight))
+    return RowWise(backend.linear(weight, bias), module.weight.data, len(weight))
 
 
 def _norm(module: Any, backend: Backend) -> nn.Module | None:
@@ -123,5 +128,5 @@ def _norm(module: Any, backend: Backend) -> nn.Module | None:
     for weight in (stored, stored.float() + 1):
         expected = torch.rms_norm(rows.float(), stored.shape, weight.float(), eps)
         if torch.allclose(module(rows).float(), expected, rtol=0.02, atol=1e-4):
-            return _RowWise(RMSNorm(weight, eps, backend).normalize, stored, len(stored))
+            return RowWise(RMSNorm(weight, eps, backend).normalize, stored, len(stored))
     return None

@@ -1,0 +1,1 @@
+"""Puts new weights into a model that is running."""
