@@ -36,7 +36,7 @@ def test_scores_are_the_sampled_logprobs_bit_for_bit(llm):
 
 
 def test_a_whole_context_is_scored_as_transformers_scores_it(llm, tiny_model):
-    (sample,) = llm.sample("a" * (CONTEXT - 5), max_tokens=None, ignore_eos=True, seed=1)
+    (sample,) = llm.sample("a" * (CONTEXT - 5), max_length=None, ignore_eos=True, seed=1)
     token_ids = torch.tensor([whole(sample)])
     assert token_ids.shape == (1, CONTEXT) and sample.finish_reason == "length"
     (scores,) = llm.score(token_ids)

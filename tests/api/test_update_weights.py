@@ -1,5 +1,4 @@
 import gc
-import os
 import tempfile
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from tests.support.processes import wait_until
 from tests.support.tiny_families import save_named_model
 from tests.support.updates import PROMPT, bits, client, save_pair, trainer
 
-NORM, HEAD = "model.norm.weight", "lm_head.weight"
+EMBEDDINGS, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 OPTIONS = {"device": "cpu", "num_kv_blocks": 12, "host_cache_gb": 0.01, "max_num_tokens": 128}
 
 
@@ -87,7 +86,7 @@ def test_nothing_of_the_source_is_kept(case, tmp_path, monkeypatch):
     while tensors:
         tensors.popitem()[1].zero_()
     gc.collect()
-    assert [each for each in references if each() is not None] == os.listdir(tmp_path) == []
+    assert [each for each in references if each() is not None] == list(tmp_path.iterdir()) == []
     assert bits(case.llm) == case.new_bits
 
 
@@ -114,7 +113,8 @@ def test_a_bad_update_is_named_and_changes_nothing(case, tmp_path):
         (good | {NORM: torch.ones(96, dtype=torch.int64)}, f"{NORM} is torch.int64"),
         (good | {NORM: torch.ones(96, device="meta")}, f"cannot read {NORM}"),
         (good | {NORM: [1.0]}, f"{NORM} is a list"),
-        (good | {HEAD: good[HEAD] + 1}, f"{HEAD} differs from the embeddings"),
+        (good | {HEAD: good[HEAD] + 1}, f"{HEAD} differs from {EMBEDDINGS}"),
+        (good | {EMBEDDINGS: good[HEAD][1:]}, EMBEDDINGS),
         ([*good.items(), (NORM, good[NORM])], f"{NORM} twice"),
         (failing(), "the trainer failed"),
         ({}, "no tensors"),

@@ -88,7 +88,8 @@ def test_what_a_server_refuses_is_refused(llm, tiny_graph, options):
 
 def test_the_pages_example_runs_and_needs_no_close(tiny_model):
     """It also leaves a stream running as the interpreter exits."""
-    code = "".join(example("python.md", each, "python") for each in ("Generate", "Chat and stream"))
+    headings = ("Generate", "Chat and stream", "Sample and score", "Update the weights")
+    code = "".join(example("python.md", each, "python") for each in headings)
     code += "left = llm.stream('Hi', 1500, ignore_eos=True); next(left); print('the end')"
     printed = run_example(code, "python", {SMOL: tiny_model}, {"BATON_DEVICE": "cpu"})
     assert printed.startswith("[") and printed.endswith("the end\n")

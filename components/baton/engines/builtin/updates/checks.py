@@ -60,7 +60,7 @@ def require_finite(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
             raise BatonError(f"{name} has {cause}")
 
 
-def require_tied(name: str, head: torch.Tensor, embeddings: torch.Tensor) -> None:
-    """On a GPU the two are one tensor, which cannot take two values."""
-    if not torch.equal(head, embeddings):
-        raise BatonError(f"{name} differs from the embeddings, to which the running model ties it")
+def require_tied(tensors: Mapping[str, torch.Tensor]) -> None:
+    """On a GPU the output layer and the embeddings are one tensor, which cannot take two values."""
+    if not torch.equal(*tensors.values()):
+        raise BatonError(f"{' differs from '.join(tensors)}, but the running model ties the two")

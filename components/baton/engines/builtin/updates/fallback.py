@@ -31,12 +31,13 @@ def stage_module(
     head, tensors = new.get_output_embeddings(), new.state_dict()
     for name, tensor in tensors.items():
         checks.require_finite(name, tensor, tensor.dtype)
+    if model.is_tied:
+        names = {module: f"{name}.weight" for name, module in new.named_modules()}
+        checks.require_tied(
+            {names[each]: each.weight for each in (head, new.get_input_embeddings())}
+        )
     for name, running in model.module.named_modules():
         if running is model.tap:
-            if model.is_tied:
-                checks.require_tied(
-                    f"{name}.weight", head.weight, new.get_input_embeddings().weight
-                )
             bias = None if head.bias is None else head.bias.data.to(model.device)
             linear = model.backend.linear(head.weight.data.to(model.device), bias)
             staged.add(name, model.lm_head.linear, linear)

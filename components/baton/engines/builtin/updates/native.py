@@ -37,8 +37,10 @@ class _NewCheckpoint(FolderCheckpoint):
         """A state dict has the one tensor under both of its names."""
         if self.has(EMBEDDINGS) and self.has(OUTPUT_LAYER):
             head, embeddings = self._unread.pop(OUTPUT_LAYER)(), self._unread[EMBEDDINGS]()
-            checks.require_finite(EMBEDDINGS, embeddings, self.dtype)
-            checks.require_tied(OUTPUT_LAYER, head, embeddings)
+            pair = {OUTPUT_LAYER: head, EMBEDDINGS: embeddings}
+            for name in reversed(pair):  # NaN would show only as a difference
+                checks.require_finite(name, pair[name], self.dtype)
+            checks.require_tied(pair)
 
     def close(self) -> None:
         checks.require_known(self._folder, self._unread)
