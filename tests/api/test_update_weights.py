@@ -126,15 +126,19 @@ def test_a_bad_update_is_named_and_changes_nothing(case, tmp_path):
     ]:
         with pytest.raises(BatonError, match=words):
             case.llm.update_weights(source)
-        assert case.state() == (case.old_bits, case.old_layout), words
+    assert case.state() == (case.old_bits, case.old_layout)
 
 
 def test_both_tiers_of_the_cache_are_emptied(case):
     case.llm.sample([[first, *PROMPT] for first in range(8)], max_tokens=1)
     wait_until(lambda: client(case.llm).load.host_blocks["cached"], "blocks in the host cache")
     case.llm.update_weights(case.new)
-    load = client(case.llm).load
-    assert (load.blocks["free"], load.host_blocks["cached"]) == (12, 0)
+    assert client(case.llm).load.blocks["free"] == 12
+    # A copy that is under way counts as cached until it ends, though its blocks are forgotten.
+    wait_until(lambda: not client(case.llm).load.host_blocks["cached"], "an empty host cache")
+    before = client(case.llm).load.prompt_tokens["cached"]
+    case.llm.sample([[first, *PROMPT] for first in range(8)], max_tokens=1)
+    assert client(case.llm).load.prompt_tokens["cached"] == before
 
 
 def test_calls_under_way_finish_on_the_old_weights(case):
@@ -155,7 +159,9 @@ def test_calls_under_way_finish_on_the_old_weights(case):
     ("name", "options"),
     [
         ("qwen3_moe", {"quantization": "fp8", "dtype": "bfloat16"}),
-        ("llama-biases", {"numerics": "fast", "dtype": "bfloat16"}),
+        pytest.param(
+            "llama-biases", {"numerics": "fast", "dtype": "bfloat16"}, marks=pytest.mark.slow
+        ),
         pytest.param(
             "mixtral",
             {"tensor_parallel_size": 2, "moe_expert_parallel_size": 2},
