@@ -103,6 +103,20 @@ def test_choices_count_as_streams_while_their_prompts_last_step_is_in_flight():
     assert gpu_seconds(run.scheduler.schedule()) <= 1.2 * LIMIT
 
 
+def test_the_time_to_fork_many_choices_is_not_laid_on_the_next_prompt():
+    def seconds(step):
+        rows = sum(len(seq.token_ids) + len(seq.child_ids) for seq in step.sequences)
+        return 0.005 + 0.001 * rows
+
+    run = Run(seconds=seconds)
+    for n in (1, 128):
+        run.add(12, 8 if n == 1 else 100, n)
+        for _ in range(8):
+            run.step()
+    run.add(14, 8)
+    assert run.step()[1] == 14
+
+
 def test_further_choices_take_only_the_time_that_is_left_even_at_first():
     run = Run(seconds=lambda step: 0.005 + 0.001 * sum(len(s.token_ids) for s in step.sequences))
     run.add(4, 100, n=128)

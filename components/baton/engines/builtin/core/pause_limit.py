@@ -75,7 +75,9 @@ class PauseLimit:
         self._costs.record(work, seconds)
         self._most_decodes.record(work.decodes, seconds)
         # Further choices fill every step up to the limit, which must not keep chunks from growing.
-        decodes = Work(0, work.decodes, work.decode_keys, 0, 0, 0).seconds(self._planned_with)
+        decodes = Work(0, work.decodes, work.decode_keys, 0, 0, 0, work.forks).seconds(
+            self._planned_with
+        )
         self._most_chunk_tokens.record(work.chunk_tokens, seconds - decodes)
         if work.decodes:
             self._warn_if_out_of_reach(work, seconds)

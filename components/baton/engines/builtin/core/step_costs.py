@@ -24,12 +24,14 @@ class Work(NamedTuple):
     chunk_tokens: float
     chunk_keys: float  # a chunk reads the keys before it however short it is
     chunk_pairs: float  # of a token and a key that it attends to
+    forks: float = 0  # choices that draw their first token from another's prompt
 
     @classmethod
     def of(cls, step: SchedulerOutput) -> "Work":
-        decodes = decode_keys = tokens = keys = pairs = 0
+        decodes = decode_keys = tokens = keys = pairs = forks = 0
         for scheduled in step.sequences:
             start, count = scheduled.start, len(scheduled.token_ids)
+            forks += len(scheduled.child_ids)
             if scheduled.is_prefill:
                 tokens += count
                 keys += start
@@ -37,7 +39,7 @@ class Work(NamedTuple):
             else:
                 decodes += count
                 decode_keys += count * start
-        return cls(1, decodes, decode_keys, tokens, keys, pairs)
+        return cls(1, decodes, decode_keys, tokens, keys, pairs, forks)
 
     def seconds(self, costs: "Work") -> float:
         return sum(amount * cost for amount, cost in zip(self, costs, strict=True))
@@ -51,7 +53,7 @@ class StepCosts:
         self._fitted: Work | None = Work(0, 0, 0, 0, 0, 0)
 
     def record(self, work: Work, seconds: float) -> None:
-        sizes = work.decodes, work.decode_keys, work.chunk_tokens, work.chunk_keys
+        sizes = work.decodes, work.decode_keys, work.chunk_tokens, work.chunk_keys, work.forks
         key, sample = tuple(int(size).bit_length() for size in sizes), np.array((*work, seconds))
         mean = self._classes.pop(key, sample)
         self._classes[key] = mean + (sample - mean) * _NEW_SAMPLE_WEIGHT
