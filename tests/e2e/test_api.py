@@ -124,7 +124,6 @@ REFUSALS = {
     "schema": ({"guided_json": {"type": "nope"}}, ["nope"]),
     "grammar": ({"guided_grammar": "root ::= missing"}, ["grammar guide is not valid"]),
     "nothing-left": ({"allowed_token_ids": [5], "bad_words_token_ids": [[5]]}, ["no next token"]),
-    "echo": ({"echo": True}, ["echo"]),
     "best_of": ({"best_of": 3}, ["best_of"]),
     "ticket": ({"prefill_result": {"disaggregated_params": {"ticket": ""}}}, ["prefill_result"]),
     "ticket-in-nvext": ({"nvext": {"disaggregated_params": {}}}, ["disaggregated_params"]),

@@ -13,7 +13,7 @@ from tests.support.slow_tokens import SLOW
 
 
 def test_sigterm_finishes_open_streams_and_leaves_nothing(tmp_path, tiny_model):
-    with running_graph(tmp_path, tiny_model, split(SLOW)) as graph:
+    with running_graph(tmp_path, tiny_model, split(SLOW), env={"BATON_API_KEY": "k"}) as graph:
         assert graph.is_split(), "the ready line came too early"
         family = graph.family()
         options = ENDLESS | {"max_tokens": 150, "stream_options": {"include_usage": True}}
@@ -43,12 +43,18 @@ def test_a_killed_process_comes_back_and_is_not_waited_for(graph):
     assert not graph.is_split(), "decode answers alone"
     wait_until_gone(family)
 
-    frontend = graph.process_of("frontend")
+    frontend, gateway = graph.process_of("frontend"), graph.process_of("frontend-gateway")
     frontend.kill()
     graph.wait_for_output("frontend was killed")
     for name in ("frontend", "prefill-0"):
         graph.wait_for_state(name, "ready")
     wait_until(graph.splits_again, "a split request")
+
+    assert graph.process_of("frontend-gateway") == gateway, "it outlives its frontend"
+    gateway.kill()
+    graph.wait_for_output("frontend-gateway was killed")
+    graph.wait_for_state("frontend-gateway", "ready")
+    assert graph.is_split()
 
 
 def test_sigkill_leaves_nothing_and_the_directory_serves_again(graph, tmp_path, tiny_model):

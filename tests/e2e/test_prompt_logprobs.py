@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.gateways import running_gateway
-from tests.support.graphs import LETTERS
+from tests.support.gateways import GatewayClient, running_gateway
+from tests.support.graphs import LETTERS, openai_client
 from tests.support.parrot import say
 from tests.support.tiny_models import EOS_TOKEN_ID
 
@@ -15,9 +15,9 @@ ROUNDING = 1e-4
 
 
 @pytest.fixture(scope="module")
-def gateway(tiny_graph, tmp_path_factory):
-    with running_gateway(tmp_path_factory.mktemp("gateway"), [tiny_graph.url]) as running:
-        yield running
+def gateway(tiny_graph):
+    """The one on the printed port."""
+    return GatewayClient(tiny_graph.port)
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +151,7 @@ def test_a_chat_has_its_prompts_logprobs(gateway, tiny_model, tokenizer, referen
     assert not any("prompt_logprobs" in part or "nvext" in part for part in rest)
 
 
-def test_a_streamed_tool_call_keeps_them(split_parrot, tmp_path):
+def test_a_streamed_tool_call_keeps_them(split_parrot):
     call = '<tool_call>{"name": "greet", "arguments": {}}</tool_call>'
     body = {
         "model": split_parrot.model,
@@ -160,8 +160,7 @@ def test_a_streamed_tool_call_keeps_them(split_parrot, tmp_path):
         "stream": True,
         "extra_body": {"prompt_logprobs": 0},
     }
-    with running_gateway(tmp_path, [split_parrot.url]) as gateway, gateway.openai() as client:
-        chunks = [chunk.model_dump() for chunk in client.chat.completions.create(**body)]
+    chunks = [chunk.model_dump() for chunk in split_parrot.client.chat.completions.create(**body)]
     assert chunks[-1]["choices"][0]["finish_reason"] == "tool_calls"
     assert sum("prompt_logprobs" in chunk for chunk in chunks) == 1
 
@@ -181,12 +180,28 @@ def test_without_a_gateway_they_are_in_nvext_and_prefill_computes_them(tiny_grap
 
     prompt, before = list(range(100, 170)), computed_on_decode()
     fields = {"prompt_logprobs": 1, "nvext": {"extra_fields": ["prompt_logprobs"]}}
-    for _ in ("cold", "warm"):
-        answer = tiny_graph.complete(prompt, max_tokens=3, extra_body=fields | LETTERS)
-        check_positions(answer.nvext["prompt_logprobs"], prompt, reference(prompt), 1)
-    assert computed_on_decode() == before
-    with pytest.raises(openai.BadRequestError, match="echo works only through Baton's gateway"):
-        tiny_graph.complete(prompt, max_tokens=1, echo=True, logprobs=1)
+    request = {"model": tiny_graph.model, "prompt": prompt, "max_tokens": 3}
+    with openai_client(tiny_graph.bare_url) as bare:
+        for client in (bare, bare, tiny_graph.client):  # cold, warm, and through the gateway too
+            answer = client.completions.create(**request, extra_body=fields | LETTERS)
+            check_positions(answer.nvext["prompt_logprobs"], prompt, reference(prompt), 1)
+        assert computed_on_decode() == before
+        with pytest.raises(openai.BadRequestError, match="echo works only through Baton's gateway"):
+            bare.completions.create(**request, echo=True, logprobs=1)
+
+
+def test_a_guarded_gateway_answers_alike_even_in_front_of_the_open_one(
+    gateway, tiny_graph, tmp_path
+):
+    body = {"model": tiny_graph.model, "prompt": TEXTS[0], "temperature": 0, **LETTERS}
+    asked = [{"echo": True}, {"prompt_logprobs": 1}, {"echo": True, "logprobs": 2, "max_tokens": 0}]
+
+    def choices(door):
+        return [door.post("/v1/completions", body | each).json()["choices"] for each in asked]
+
+    with running_gateway(tmp_path, [tiny_graph.bare_url, tiny_graph.url]) as guarded:
+        # It takes the two in turns, so each request goes both ways.
+        assert choices(guarded) == choices(guarded) == choices(gateway)
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])

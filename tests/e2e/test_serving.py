@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.forward_passes import check_one_split_request
+from tests.support.gateways import GatewayClient
 from tests.support.graphs import ENDLESS, http_get
 from tests.support.processes import run_module, wait_until
 
@@ -45,6 +46,21 @@ def test_ps_names_the_workers_that_the_router_uses(tiny_graph):
     assert [used["prefill_worker_id"], used["decode_worker_id"]] == [
         r["worker_id"] for r in rows[1:]
     ]
+
+
+def test_ps_lists_the_open_gateway_on_request(tiny_graph):
+    result = run_module("baton", "ps", "--json", "--all", "--state-dir", tiny_graph.state_dir)
+    (row,) = [row for row in json.loads(result.stdout) if row["role"] == "open-gateway"]
+    ports = {each.laddr.port for each in psutil.Process(row["pid"]).net_connections()}
+    assert (row["name"], row["state"]) == ("frontend-gateway", "ready") and tiny_graph.port in ports
+
+
+def test_the_printed_port_takes_a_body_as_large_as_the_frontend_does(tiny_graph):
+    request = json.dumps({"model": tiny_graph.model, "prompt": "hi", "max_tokens": 1}).encode()
+    door, as_json = GatewayClient(tiny_graph.port), {"Content-Type": "application/json"}
+    assert door.post("/v1/completions", request.ljust(45 * 2**20), as_json).status == 200
+    too_large = as_json | {"Content-Length": str(45 * 2**20 + 1)}
+    assert door.post("/v1/completions", b"", too_large).status == 413
 
 
 def test_every_listener_is_on_loopback(tiny_graph):

@@ -26,14 +26,15 @@ def error_of(result):
 def test_graphs_on_two_ports_coexist_and_ps_finds_them(tiny_model, tmp_path):
     env, ports = {"TMPDIR": tmp_path}, [free_port(), free_port()]
 
-    def up(port):
-        return Running("baton", "up", "agg", "--model", tiny_model, "--port", port, env=env)
+    def up(port, *more):
+        return Running("baton", "up", "agg", "--model", tiny_model, "--port", port, *more, env=env)
 
-    with up(ports[0]) as first, up(ports[1]) as second:
+    with up(ports[0]) as first, up(ports[1], "--set=gateway=off") as second:
         for graph, port in zip((first, second), ports, strict=True):
             graph.wait_for_output(f"{READY} http://127.0.0.1:{port}\n")
             instances = json.loads(http_get(f"http://127.0.0.1:{port}/health"))["instances"]
             assert len({instance["instance_id"] for instance in instances}) == 1
+        assert ["frontend-gateway" in graph.output for graph in (first, second)] == [True, False]
         assert f"port-{ports[1]}" in error_of(run_module("baton", "ps", env=env))
         assert second.stop(signal.SIGINT) == 0
         table = run_module("baton", "ps", env=env).stdout.splitlines()
@@ -77,7 +78,7 @@ def test_a_worker_that_dies_at_start_ends_the_run_with_its_cause(tiny_model, tmp
 
 def test_a_signal_during_the_start_stops_everything(tiny_model, tmp_path):
     with Graph(tmp_path, tiny_model, split()) as graph:
-        wait_until(lambda: len(graph.family()) >= 6, "both engines to begin loading")
+        wait_until(lambda: len(graph.family()) >= 7, "both engines to begin loading")
         family = graph.family()
         assert graph.stop(signal.SIGINT) == 0
         wait_until_gone(family)

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from tests.support.forward_passes import check_one_split_request
-from tests.support.gateways import running_gateway
-from tests.support.graphs import LETTERS, running_graph, split, unsplit
+from tests.support.gateways import GatewayClient
+from tests.support.graphs import LETTERS, openai_client, running_graph, split, unsplit
 from tests.support.processes import wait_until, wait_until_gone
 from tests.support.trtllm import CURRENT, EVERY_RELEASE, LEGACY, REAL, REAL_MODEL, fake_environment
 
@@ -100,12 +100,14 @@ def test_a_chat_that_ends_at_a_stop_string_keeps_its_prompt_logprobs(graph):
     assert len(stopped.prompt_logprobs) == stopped.usage.prompt_tokens
 
 
-def test_echo_is_refused_without_a_gateway_and_works_through_one(graph, tmp_path):
-    with pytest.raises(openai.BadRequestError, match="gateway"):
-        graph.complete("hi", echo=True, max_tokens=4)
+def test_echo_is_refused_without_a_gateway_and_works_through_one(graph):
+    with (
+        openai_client(graph.bare_url) as bare,
+        pytest.raises(openai.BadRequestError, match="gateway"),
+    ):
+        bare.completions.create(model=graph.model, prompt="hi", echo=True, max_tokens=4)
     body = {"model": graph.model, "prompt": PROMPT, "echo": True, "logprobs": 1, "max_tokens": 0}
-    with running_gateway(tmp_path, [graph.url]) as gateway:
-        (choice,) = gateway.post("/v1/completions", body).json()["choices"]
+    (choice,) = GatewayClient(graph.port).post("/v1/completions", body).json()["choices"]
     first, *values = choice["logprobs"]["token_logprobs"]
     assert first is None and len(values) == len(PROMPT) - 1 and max(values) <= 0
 

@@ -35,7 +35,8 @@ def ways_in(graph, gateway):
         body = {"text_input": PROMPT, "max_tokens": n, "end_id": -1, "stream": True}
         return f"{gateway.url}/v2/models/ensemble/generate_stream", body
 
-    return {"frontend": completions(graph.url), "/v1": completions(gateway.url), "Triton": triton}
+    urls = {"frontend": graph.bare_url, "Open /v1": graph.url, "Guarded /v1": gateway.url}
+    return {name: completions(url) for name, url in urls.items()} | {"Triton": triton}
 
 
 async def first_token_ms(session, way, tokens=1):
@@ -92,7 +93,7 @@ def main(model=None):
         tokens = 16 if model else 128
         with (
             running_graph(folder, model or save_tiny_model(Path(folder, "tiny")), split()) as graph,
-            running_gateway(Path(folder, "gateway"), [graph.url]) as gateway,
+            running_gateway(Path(folder, "gateway"), [graph.bare_url]) as gateway,
         ):
             uvloop.run(report(graph, gateway, tokens))
 

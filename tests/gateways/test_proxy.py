@@ -110,6 +110,13 @@ def test_every_route_but_health_needs_the_key(gateway, frontend, given):
     assert frontend.seen == []
 
 
+def test_the_key_may_come_as_anthropics_client_sends_it(gateway, frontend):
+    for given, status in ((KEY, 200), (f"{KEY}x", 401), ("", 401)):
+        assert gateway.get("/v1/x", {"Authorization": None, "X-Api-Key": given}).status == status
+    (seen,) = frontend.seen
+    assert "x-api-key" not in seen.headers
+
+
 def test_health_says_no_while_no_model_is_served(gateway, frontend):
     frontend.models = []
     paths = ("/live", "/v2/health/live", "/health", "/v2/health/ready", "/v2/models/ensemble/ready")

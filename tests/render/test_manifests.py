@@ -94,12 +94,18 @@ def test_a_shipped_graph_gets_defaults_that_its_processes_take(name, target):
     pods = rendered.pods
     backend = "kubernetes" if target == "dynamo" else "etcd"
     assert ("etcd" in pods) == (backend == "etcd")
-    main = pods["frontend"]["containers"][0]
+    main, door = pods["frontend"]["containers"]
     assert main["command"] == ["python3", "-m", "baton.frontend"]
     frontend = parse(
         FrontendSettings, *as_started(main, injected=OPERATOR if "k" in backend else {})
     )
-    assert (frontend.host, frontend.port) == ("0.0.0.0", port_of(pods["frontend"], "http"))
+    gateway, inner = (
+        parse(GatewaySettings, *as_started(door)),
+        port_of(pods["frontend"], "frontend"),
+    )
+    assert (gateway.host, gateway.port) == ("0.0.0.0", port_of(pods["frontend"], "http"))
+    assert (gateway.open, gateway.port, frontend.own_address) == (True, 8000, ("127.0.0.1", inner))
+    assert gateway.frontend_url == (f"http://127.0.0.1:{inner}",)
     assert frontend.discovery_backend == backend
     for pod in (pod for role, pod in pods.items() if role not in ("frontend", "etcd")):
         [main], (worker, env) = pod["containers"], worker_in(pod, target)
@@ -194,6 +200,14 @@ def test_the_gateway_is_the_only_way_to_the_frontend(full_graph, target):
     assert str(gateway.tls_key_path) == f"{door['volumeMounts'][0]['mountPath']}/tls.key"
     assert pod["volumes"] == [{"name": "tls", "secret": {"secretName": "my-graph-1-tls"}}]
     assert door["readinessProbe"]["httpGet"]["scheme"] == "HTTPS"
+
+
+@both_targets
+def test_with_the_gateway_off_the_service_leads_to_the_frontend(target):
+    pod = render("disagg", target, "--set=gateway=off").pods["frontend"]
+    (main,) = pod["containers"]
+    frontend = parse(FrontendSettings, *as_started(main, injected=OPERATOR))
+    assert frontend.own_address == ("0.0.0.0", port_of(pod, "http"))
 
 
 @both_targets

@@ -110,11 +110,17 @@ class Graph(Running):
         super().__init__("baton", "up", self.path, *flags, env=env)
 
     def members(self):
-        """The rows of `baton ps`, by name."""
+        """The rows of `baton ps --all`, by name."""
         return {member.name: member for member in processes(StateDir(self.state_dir))}
 
     def process_of(self, name):
         return psutil.Process(self.members()[name].pid)
+
+    @property
+    def bare_url(self):
+        """The frontend itself, behind the gateway on `url`."""
+        (flag,) = [word for word in self.process_of("frontend").cmdline() if "inner-port" in word]
+        return f"http://127.0.0.1:{flag.partition('=')[2]}"
 
     def metrics(self, name):
         return Metrics(self.members()[name].metrics_url)

@@ -50,7 +50,7 @@ class Router:
 
     def wait_for_workers(self):
         """Until each worker is chosen now and then."""
-        missing = {name for name in self._graph.members() if not name.startswith("frontend")}
+        missing = {name for name, member in self._graph.members().items() if member.is_worker}
 
         def all_seen():
             with contextlib.suppress(openai.APIStatusError, openai.APIConnectionError, KeyError):

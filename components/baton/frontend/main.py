@@ -9,7 +9,7 @@ from baton.frontend.broker import start_broker
 from baton.frontend.settings import FrontendSettings
 from baton.frontend.shedding import KEEP_ALIVE_VARIABLE
 from baton.runtime.addresses import check_free
-from baton.runtime.descriptors import raise_descriptor_limit
+from baton.runtime.descriptors import FEW_FILES, raise_descriptor_limit
 from baton.runtime.environment import broker_url, prepare_dynamo, without_proxy_for_addresses
 from baton.runtime.lifecycle import exit_status
 from baton.runtime.log_relay import relay_logs
@@ -28,9 +28,6 @@ _DYNAMO_DEFAULTS = {
     # it comes from decode, after the prefill.
     "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "30000",
 }
-# Keep-alives tell a slow stream from an idle connection. They also defeat a client's read timeout,
-# so they are sent only by a frontend that may open fewer files than this.
-_FEW_FILES = 8192
 
 
 def main() -> int:
@@ -39,7 +36,9 @@ def main() -> int:
 
 def _dynamo_defaults(settings: FrontendSettings, file_limit: int) -> dict[str, str]:
     defaults = dict(_DYNAMO_DEFAULTS)
-    if file_limit < _FEW_FILES:
+    # Keep-alives tell a slow stream from an idle connection. They also defeat a client's read
+    # timeout, so they are sent only by a frontend that may run out of files.
+    if file_limit < FEW_FILES:
         defaults[KEEP_ALIVE_VARIABLE] = "5000"
     if not settings.enable_admin_api:
         defaults["DYN_DISABLE_FRONTEND_ADMIN_API"] = "1"
@@ -51,7 +50,7 @@ def _dynamo_defaults(settings: FrontendSettings, file_limit: int) -> dict[str, s
 def _run() -> None:
     settings = parse(FrontendSettings, sys.argv[1:], os.environ, prog="python -m baton.frontend")
     configure_logging(settings.log_json)
-    check_free(settings.host, settings.port)
+    check_free(*settings.own_address, "--inner-port" if settings.inner_port else "--port")
     state_dir = StateDir.of_process(settings.state_dir)
     os.environ.pop("DYN_SYSTEM_PORT", None)  # it is meant for a worker that shares our environment
     file_limit = raise_descriptor_limit()

@@ -29,7 +29,7 @@ async def serve(settings: FrontendSettings, membership: Membership, file_limit: 
     serving = asyncio.create_task(_run_http(runtime, settings))
     tasks = Tasks()
     tasks.spawn(_announce(settings, membership))
-    tasks.spawn(shed_connections(settings.port, file_limit))
+    tasks.spawn(shed_connections(settings.own_address[1], file_limit))
     # A supervisor watches the state directory itself, and stops the frontend after the workers.
     needs_folder = settings.discovery_backend == "file" and not membership.is_supervised
     deleted = tasks.spawn(membership.until_deleted() if needs_folder else asyncio.Event().wait())
@@ -54,12 +54,13 @@ async def serve(settings: FrontendSettings, membership: Membership, file_limit: 
 
 
 async def _run_http(runtime: DistributedRuntime, settings: FrontendSettings) -> None:
+    host, port = settings.own_address
     arguments = EntrypointArgs(
         EngineType.Dynamic,
         namespace=settings.namespace,
         namespace_prefix=settings.namespace_prefix,
-        http_host=settings.host,
-        http_port=settings.port,
+        http_host=host,
+        http_port=port,
         enable_anthropic_api=settings.enable_anthropic_api,
         migration_limit=settings.migration_limit,
         router_config=_router_config(settings),
@@ -71,13 +72,15 @@ async def _run_http(runtime: DistributedRuntime, settings: FrontendSettings) -> 
 
 
 async def _announce(settings: FrontendSettings, membership: Membership) -> None:
-    host = reachable(settings.host)
-    while not await accepts(host, settings.port):
+    host, port = settings.own_address
+    while not await accepts(reachable(host), port):
         await asyncio.sleep(0.02)
-    send_without_delay(settings.port)
-    membership.update(state="ready", metrics_url=f"{http_url(host, settings.port)}/metrics")
+    send_without_delay(port)
+    public_url = http_url(reachable(settings.host), settings.port)
+    membership.update(state="ready", metrics_url=f"{public_url}/metrics")
     membership.beat()
-    logger.info("Listening at %s", http_url(settings.host, settings.port))
+    behind = f", behind the gateway on port {settings.port}" if settings.inner_port else ""
+    logger.info("Listening at %s%s", http_url(host, port), behind)
 
 
 def _router_config(settings: FrontendSettings) -> RouterConfig:

@@ -9,6 +9,8 @@ from baton.errors import BatonError
 from baton.settings.runtime import RuntimeSettings
 from baton.settings.schema.setting import setting
 
+INNER_HOST = "127.0.0.1"
+
 _http = partial(setting, group="HTTP")
 _routing = partial(setting, group="Routing")
 _kv = partial(setting, group="The kv router")
@@ -35,6 +37,13 @@ class FrontendSettings(RuntimeSettings):
         "The port to listen on.",
         aliases=("--http-port",),
         env=("DYN_HTTP_PORT",),
+        minimum=1,
+        maximum=65535,
+    )
+    inner_port: int | None = _http(
+        None,
+        "Listen on this port of 127.0.0.1, and leave `--host` and `--port` to an open gateway. "
+        "A graph sets this itself.",
         minimum=1,
         maximum=65535,
     )
@@ -174,3 +183,8 @@ class FrontendSettings(RuntimeSettings):
                 "--conditional-disagg needs to know the workers' caches: "
                 "use --router-mode kv, with its KV events"
             )
+
+    @property
+    def own_address(self) -> tuple[str, int]:
+        """Where the process itself listens. Clients use `host` and `port` either way."""
+        return (INNER_HOST, self.inner_port) if self.inner_port else (self.host, self.port)

@@ -21,18 +21,19 @@ logger = logging.getLogger(__name__)
 
 def make_app(settings: GatewaySettings, frontends: FrontendClient) -> web.Application:
     models = ModelNames(frontends)
-    health = {
-        "/live": _live,
-        "/health": _readiness(models, 503),
+    health: dict[str, Handler] = {
         "/v2/health/live": _live,
         "/v2/health/ready": _readiness(models, 400),  # Triton's status for not ready
     }
+    if not settings.open:  # an open gateway leaves these two to the frontend
+        health |= {"/live": _live, "/health": _readiness(models, 503)}
     app = web.Application(middlewares=[_errors])
     if settings.api_key:
         app.middlewares.append(_key_check(settings.api_key, frozenset(health)))
     app.add_routes(web.get(path, handler) for path, handler in health.items())
-    app.router.add_route("*", "/v1/{rest:.*}", Proxy(settings, frontends).forward)
     app.add_routes(V2Routes(settings, frontends, models).routes())
+    passed = "/{rest:.*}" if settings.open else "/v1/{rest:.*}"
+    app.router.add_route("*", passed, Proxy(settings, frontends).forward)
     return app
 
 
@@ -57,10 +58,13 @@ def _key_check(key: str, open_paths: frozenset[str]) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.rel_url.raw_path not in open_paths:
-            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            is_right = hmac.compare_digest(_digest(given.strip()), expected)
-            if not is_right or scheme.lower() != "bearer":
-                raise RefusalError(401, "send the API key as `Authorization: Bearer KEY`")
+            scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+            bearer = token if scheme.lower() == "bearer" else ""
+            given = (bearer, request.headers.get("x-api-key", ""))
+            if not any(hmac.compare_digest(_digest(each.strip()), expected) for each in given):
+                raise RefusalError(
+                    401, "send the API key as `Authorization: Bearer KEY` or as `x-api-key: KEY`"
+                )
         return await handler(request)
 
     return check
@@ -92,6 +96,8 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         reply = _error_reply(request, 500, "a fault in the gateway; its log has the cause")
     if reply.status == 401:
         reply.headers["WWW-Authenticate"] = "Bearer"
+    if reply.status == 503:
+        reply.headers["Retry-After"] = "1"
     return reply
 
 

@@ -11,6 +11,8 @@ from baton.gateways.refusal import RefusalError
 
 T = TypeVar("T")
 
+COMPRESSIONS = ("gzip", "deflate")
+
 _ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
 
 
@@ -23,8 +25,13 @@ class Stream(web.StreamResponse):
 async def read_body(request: web.Request, limit: int) -> bytes:
     """The whole body, decompressed. No more than `limit` bytes of it are ever held."""
     coding = content_coding(request)
-    if coding not in (None, "gzip", "deflate"):
+    if coding not in (None, *COMPRESSIONS):
         raise RefusalError(415, f"Content-Encoding {coding!a} is not supported; gzip is")
+    body = await read_as_sent(request, limit)
+    return await asyncio.to_thread(_inflate, body, limit) if coding else body
+
+
+async def read_as_sent(request: web.Request, limit: int) -> bytes:
     _check_size(request.content_length or 0, limit)
     body = bytearray()
     try:
@@ -33,7 +40,7 @@ async def read_body(request: web.Request, limit: int) -> bytes:
             body += piece
     except web.RequestPayloadError:
         raise RefusalError(400, "the body's chunks are malformed") from None
-    return await asyncio.to_thread(_inflate, body, limit) if coding else bytes(body)
+    return bytes(body)
 
 
 def content_coding(request: web.Request) -> str | None:
@@ -55,7 +62,7 @@ def json_reply(value: object, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, content_type="application/json")
 
 
-def _inflate(packed: bytearray, limit: int) -> bytes:
+def _inflate(packed: bytes, limit: int) -> bytes:
     inflater = zlib.decompressobj(_ZLIB_OR_GZIP)
     try:
         body = inflater.decompress(packed, limit + 1)

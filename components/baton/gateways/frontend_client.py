@@ -28,6 +28,7 @@ _LARGE_BODY = 2**20  # aiohttp wants a larger one as a file, to send it in piece
 _PROBE_SECONDS = 0.5
 _NOT_SERVING = (404, 503)  # what a frontend says while it starts or drains, among other times
 _MODELS = "/v1/models"
+_PROBES = (_MODELS, "/health", "/live", "/metrics")
 _KEEP_ALIVE = b":"  # the comment that a frontend sends while a stream has no token
 _JSON = (("Content-Type", "application/json"),)
 
@@ -78,7 +79,7 @@ class FrontendClient:
         self, method: str, target: str, body: bytes = b"", headers: Headers = ()
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """The reply of the least busy frontend that answers. `target` is sent as it is written."""
-        if self._file_limit and target != _MODELS:  # a full gateway is still healthy
+        if self._file_limit and target not in _PROBES:  # a full gateway is still healthy
             open_requests = sum(frontend.open_requests for frontend in self._frontends)
             if open_requests >= request_capacity(self._file_limit):
                 raise RefusalError(503, out_of_room(self._file_limit))

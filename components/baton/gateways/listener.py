@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import socket
 import ssl
 from typing import cast
 
@@ -53,9 +54,15 @@ async def listen(
     def accept() -> asyncio.BaseProtocol:
         return server() if len(server.connections) < most else refusal()
 
+    is_ipv6 = ":" in settings.host
     try:
+        listening = socket.create_server(
+            (settings.host, settings.port),
+            family=socket.AF_INET6 if is_ipv6 else socket.AF_INET,
+            dualstack_ipv6=settings.open and settings.host == "::",  # as a frontend listens there
+        )
         return await asyncio.get_running_loop().create_server(
-            accept, settings.host, settings.port, ssl=tls, backlog=_BACKLOG
+            accept, sock=listening, ssl=tls, backlog=_BACKLOG
         )
     except OSError as error:
         raise BatonError(f"cannot listen at {settings.url()}: {error.strerror}") from None

@@ -34,7 +34,7 @@ def _run() -> None:
         logger.warning("Warning: %s", warning)
     check_free(settings.host, settings.port)
     relay_logs()
-    membership = Membership(StateDir.of_process(settings.state_dir), "gateway")
+    membership = Membership(StateDir.of_process(settings.state_dir), settings.role)
     uvloop.run(serve(settings, tls, membership, raise_descriptor_limit()))
 
 

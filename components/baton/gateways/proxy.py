@@ -1,9 +1,9 @@
-"""Passes /v1/* to a frontend, and each piece of its answer back as it comes."""
+"""Passes a request to a frontend, and each piece of its answer back as it comes."""
 
 from aiohttp import ClientResponse, web
 from multidict import CIMultiDictProxy
 
-from baton.gateways.bodies import Stream, read_body
+from baton.gateways.bodies import COMPRESSIONS, Stream, content_coding, read_as_sent, read_body
 from baton.gateways.frontend_client import FrontendClient, Headers
 from baton.gateways.prompts.replies import stream_reply, whole_reply
 from baton.gateways.prompts.requests import prompt_request
@@ -22,9 +22,9 @@ _HOP_BY_HOP = frozenset(
         "upgrade",
     }
 )
-_NEVER_FORWARDED = _HOP_BY_HOP | {
-    *("host", "expect", "content-length", "content-encoding"),
-    *("authorization", "proxy-authorization", "x-api-key"),
+_NEVER_FORWARDED = _HOP_BY_HOP | {"expect", "content-length"}
+_GUARDED = _NEVER_FORWARDED | {
+    *("host", "content-encoding", "authorization", "proxy-authorization", "x-api-key"),
     "x-dynamo-request-id",  # with an id of its choice, a request could pass for a migrated one
 }
 
@@ -34,17 +34,14 @@ class Proxy:
         self._frontends = frontends
         self._limit = settings.max_body_bytes
         self._may_pin = settings.allow_worker_pinning
-        self._dropped = _NEVER_FORWARDED if self._may_pin else _NEVER_FORWARDED | PINNING_HEADERS
+        self._admit = self._admit_open if settings.open else self._admit_guarded
 
     async def forward(self, request: web.Request) -> web.StreamResponse:
         target = request.rel_url.raw_path_qs
-        if not is_under_v1(target):
-            raise web.HTTPNotFound
-        body = await read_body(request, self._limit)
-        body = body if self._may_pin else unpinned(body)
+        body, dropped = await self._admit(request)
         if asked := prompt_request(request.rel_url.raw_path, body):
             body = asked.body
-        headers = _without(request.headers, self._dropped)
+        headers = _without(request.headers, dropped)
         response = Stream()
         try:
             async with self._frontends.request(request.method, target, body, headers) as reply:
@@ -62,6 +59,19 @@ class Proxy:
             if request.transport:  # a proper end would make half an answer look whole
                 request.transport.close()
         return response
+
+    async def _admit_open(self, request: web.Request) -> tuple[bytes, frozenset[str]]:
+        """The body to pass on, and the headers to leave out."""
+        if content_coding(request) in COMPRESSIONS:
+            return await read_body(request, self._limit), _NEVER_FORWARDED | {"content-encoding"}
+        # The frontend ignores any other coding, and some clients put a charset there.
+        return await read_as_sent(request, self._limit), _NEVER_FORWARDED
+
+    async def _admit_guarded(self, request: web.Request) -> tuple[bytes, frozenset[str]]:
+        if not is_under_v1(request.rel_url.raw_path_qs):
+            raise web.HTTPNotFound
+        body = await read_body(request, self._limit)
+        return (body, _GUARDED) if self._may_pin else (unpinned(body), _GUARDED | PINNING_HEADERS)
 
 
 async def _relay(reply: ClientResponse, request: web.Request, response: web.StreamResponse) -> None:

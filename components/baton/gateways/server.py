@@ -14,10 +14,14 @@ from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.listener import listen
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings
+from baton.runtime.descriptors import FEW_FILES
 from baton.runtime.lifecycle import stop_event
 from baton.runtime.members import Membership
 
 logger = logging.getLogger(__name__)
+
+_LONGEST_HEADER = 2**16  # aiohttp's own 8 KiB is less than a frontend takes
+_IDLE_SECONDS = 7  # longer than the 5 s for which OpenAI's client keeps a connection
 
 
 class _Drain:
@@ -58,6 +62,7 @@ async def serve(
             handler_cancellation=True,  # which closes the connection to the frontend in turn
             auto_decompress=False,  # `read_body` does it, after the key and within the limit
             shutdown_timeout=1,
+            **_connection_limits(settings, file_limit),
         )
         await runner.setup()
         try:
@@ -72,6 +77,14 @@ async def serve(
             await drain.run(settings.drain_seconds)
         finally:
             await runner.cleanup()
+
+
+def _connection_limits(settings: GatewaySettings, file_limit: int) -> dict[str, Any]:
+    """An open gateway treats connections as the frontend whose port it has taken."""
+    if not settings.open:
+        return {}
+    limits = {"max_line_size": _LONGEST_HEADER, "max_field_size": _LONGEST_HEADER}
+    return limits | ({"keepalive_timeout": _IDLE_SECONDS} if file_limit < FEW_FILES else {})
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

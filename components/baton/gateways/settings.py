@@ -17,6 +17,8 @@ from baton.settings.runtime import RuntimeSettings
 from baton.settings.schema.setting import setting
 
 API_KEY_VARIABLE = "BATON_API_KEY"
+OPEN_ROLE = "open-gateway"
+MAX_BODY_MB = 4096
 
 _http = partial(setting, group="HTTP")
 _access = partial(setting, group="Access")
@@ -58,14 +60,14 @@ class GatewaySettings:
         32.0,
         "The largest request body in MiB, after decompression. A larger one gets a 413.",
         above=0,
-        maximum=4096,
+        maximum=MAX_BODY_MB,
     )
     drain_seconds: int = _http(30, "How long open requests get to finish after SIGTERM.", minimum=0)
 
     api_key: str | None = _access(
         None,
-        "The key that clients send as `Authorization: Bearer`. Prefer the variable, since other "
-        "users of the host can read a command line.",
+        "The key that clients send as `Authorization: Bearer` or as `x-api-key`. Prefer the "
+        "variable, since other users of the host can read a command line.",
         env=(API_KEY_VARIABLE,),
         metavar="KEY",
         read=_to_key,
@@ -79,6 +81,11 @@ class GatewaySettings:
     allow_worker_pinning: bool = _access(
         False, "Let a client choose its workers, by `nvext` or by Dynamo's headers."
     )
+    open: bool = _access(
+        False,
+        "Stand in for the frontend's own port: take no key, remove no header or field, and pass "
+        "on every path. A graph starts such a gateway itself.",
+    )
 
     state_dir: Path | None = _as_for_workers("state_dir")
     log_json: bool = _as_for_workers("log_json")
@@ -86,6 +93,14 @@ class GatewaySettings:
     def __post_init__(self) -> None:
         if (self.tls_cert_path is None) != (self.tls_key_path is None):
             raise BatonError("TLS needs both --tls-cert-path and --tls-key-path")
+        if self.open and self.api_key:
+            raise BatonError(
+                f"--open asks for no key; leave it out, or unset --api-key and {API_KEY_VARIABLE}"
+            )
+
+    @property
+    def role(self) -> str:
+        return OPEN_ROLE if self.open else "gateway"
 
     @property
     def max_body_bytes(self) -> int:
@@ -99,7 +114,7 @@ class GatewaySettings:
         return f"{scheme}://{address}:{self.port}"
 
     def exposure_warning(self) -> str | None:
-        if self.api_key or ipaddress.ip_address(self.host).is_loopback:
+        if self.open or self.api_key or ipaddress.ip_address(self.host).is_loopback:
             return None
         return (
             f"the gateway listens on {self.host} without an API key, so anyone who can reach port "

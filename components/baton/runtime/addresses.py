@@ -5,6 +5,7 @@ import contextlib
 import errno
 import secrets
 import socket
+from collections.abc import Iterator
 from urllib.parse import quote
 
 from baton.errors import BatonError
@@ -56,6 +57,22 @@ def check_free(host: str, port: int, setting: str = "--port") -> None:
                 f"stop what listens there, or choose another with {setting}"
             ) from None
         raise BatonError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A loopback port for a server that starts later, and may start again.
+
+    While this socket is bound, Linux gives the port to nobody who asks for any free one. A server
+    that names it can still listen there, since both allow reuse and this one does not listen.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            holder.bind(("127.0.0.1", 0))
+        except OSError as error:
+            raise BatonError(f"found no free port on 127.0.0.1: {error.strerror}") from None
+        yield holder.getsockname()[1]
 
 
 def free_port() -> int:

@@ -4,6 +4,7 @@ import json
 import resource
 
 RESERVED = 128  # for all that is not a request
+FEW_FILES = 8192  # under this limit, idle connections could keep new clients out
 
 _ENOUGH = 2**20  # some containers allow a billion, and a program may try to close them all
 

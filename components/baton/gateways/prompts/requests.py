@@ -66,7 +66,7 @@ def prompt_request(path: str, body: bytes) -> PromptRequest | None:
 
 
 def _chat(body: bytes, asked: _Chat) -> PromptRequest | None:
-    if asked.prompt_logprobs is None:
+    if asked.prompt_logprobs is None or _is_rewritten(asked):
         return None
     fields = _fields(body)
     _extend_nvext(fields, "annotations", PROMPT_LOGPROBS)
@@ -82,7 +82,7 @@ def _chat(body: bytes, asked: _Chat) -> PromptRequest | None:
 
 
 def _completion(body: bytes, asked: _Completion) -> PromptRequest | None:
-    if not asked.echo and asked.prompt_logprobs is None:
+    if (not asked.echo and asked.prompt_logprobs is None) or _is_rewritten(asked):
         return None
     fields = _fields(body)
     _extend_nvext(fields, "annotations", PROMPT_LOGPROBS)
@@ -119,6 +119,11 @@ def _fields(body: bytes) -> dict[str, Any]:
 
 def _extend_nvext(fields: dict[str, Any], name: str, item: str) -> None:
     fields["nvext"][name] = [*(fields["nvext"].get(name) or ()), item]
+
+
+def _is_rewritten(asked: _Chat) -> bool:
+    """Another gateway stands before this one, and will mend the answer itself."""
+    return asked.nvext is not None and PROMPT_LOGPROBS in (asked.nvext.annotations or ())
 
 
 def _wants_engine_data(asked: _Chat) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from baton.errors import BatonError
+from baton.gateways.settings import OPEN_ROLE
 from baton.graph.plan.launch import Launch
 from baton.graph.render.manifests import Manifest
 from baton.graph.spec.graph import Secret
@@ -66,7 +67,7 @@ def _variables(launch: Launch) -> list[Manifest]:
         name: {"value": literal(value)} for name, value in launch.public_env.items()
     }
     values |= {name: _reference(secret) for name, secret in launch.secrets.items()}
-    if launch.role != "gateway":
+    if launch.role not in ("gateway", OPEN_ROLE):
         own_address = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
         values |= dict.fromkeys(HOST_VARIABLES, own_address)
     return [{"name": name, **value} for name, value in values.items()]

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from baton.errors import BatonError
-from baton.frontend.settings import FrontendSettings
+from baton.frontend.settings import INNER_HOST, FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
 from baton.graph.plan import front_launches
 from baton.graph.plan.context import PlanContext
 from baton.graph.plan.group_config import resolve_group
 from baton.graph.plan.launch import Launch
+from baton.graph.plan.open_gateways import behind_open_gateway
 from baton.graph.plan.worker_launches import worker_launch
 from baton.graph.render.engines import explicit_engines, with_engine
 from baton.graph.spec.graph import DEFAULT_KUBERNETES_SECRET, Graph, Group, Secret
@@ -24,6 +25,7 @@ SYSTEM_PORT = 9090  # the one that Dynamo's operator scrapes
 CONTROL_PORT = 9091
 
 _LAST_PORT = 65535
+_INNER_PORT_OFFSET = 10_000
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _MACHINE_VARIABLES = (_VISIBLE_GPUS, "BATON_STATE_DIR")
 
@@ -31,7 +33,7 @@ _MACHINE_VARIABLES = (_VISIBLE_GPUS, "BATON_STATE_DIR")
 @dataclass(frozen=True)
 class PodLaunches:
     frontend: Launch
-    gateway: Launch | None
+    gateway: Launch | None  # the one that the Service leads to, guarded or open
     workers: dict[str, Launch]  # by group
 
 
@@ -59,6 +61,10 @@ def pod_launches(graph: Graph, shared_env: Mapping[str, str]) -> PodLaunches:
     frontend, gateway = frontends[0][0], None
     if graph.gateway_argv is None:
         frontend = _listening(frontend, FrontendSettings, _wildcard(frontend))
+        if graph.has_open_gateways:
+            port = _inner_port(frontend)
+            frontend, gateway = behind_open_gateway(context, frontend, port)
+            frontend = replace(frontend, host=INNER_HOST, port=port)
     else:
         frontend = _listening(frontend, FrontendSettings, "127.0.0.1")
         gateways = front_launches.gateway_launches(context, [frontend], problems)
@@ -156,6 +162,12 @@ def _with_optional_secret(launch: Launch, variable: str) -> Launch:
         return launch
     secret = Secret(variable, DEFAULT_KUBERNETES_SECRET, variable, optional=True)
     return replace(launch, secrets=launch.secrets | {variable: secret})
+
+
+def _inner_port(frontend: Launch) -> int:
+    """A pod has its loopback to itself, so any port will do but those that Linux hands out."""
+    assert frontend.port
+    return _INNER_PORT_OFFSET + (frontend.port + 1) % _INNER_PORT_OFFSET
 
 
 def _wildcard(launch: Launch) -> str:

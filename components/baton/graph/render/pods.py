@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 
 from baton.frontend.settings import FrontendSettings
-from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
+from baton.gateways.settings import API_KEY_VARIABLE, OPEN_ROLE, GatewaySettings
 from baton.graph.plan.launch import Launch
 from baton.graph.render import pre_stop
 from baton.graph.render.containers import (
@@ -157,9 +157,12 @@ class Pods:
             )
             launch = replace(launch, argv=argv + paths)
         assert launch.port
-        live = http_get("http", "/live", tls)
+        # An open gateway passes /live and /health on, so they tell nothing of the gateway itself.
+        is_open = launch.role == OPEN_ROLE
+        live = http_get("http", "/v2/health/live" if is_open else "/live", tls)
+        ready = http_get("http", self._ready_path() if is_open else "/health", tls)
         gateway = container("gateway", self._image(), launch, {"http": launch.port})
-        gateway |= probes(started=live, ready=http_get("http", "/health", tls), live=live)
+        gateway |= probes(started=live, ready=ready, live=live)
         spec["containers"].append(gateway)
         if tls:
             volume = {"name": "tls", "secret": {"secretName": f"{self.name}-tls"}}

@@ -23,6 +23,8 @@ from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.values import shown, to_int
 from baton.settings.schema.yaml_file import Section, place_of, spelling_of
 
+_OFF = ("off", "false", "no")  # YAML reads these as False, but `--set` and variables give text
+
 
 class Item(NamedTuple):
     """One key of a section of the file."""
@@ -189,6 +191,22 @@ def named(help: str, pattern: str, rule: str, takes_list: bool = False) -> Any:
     if takes_list:
         schema |= {"type": ["object", "null", "array"], "items": name}
     return _field({}, help, BeforeValidator(read), json_schema_extra=schema)
+
+
+def section_or_off(help: str) -> Any:
+    """A section, or None where the file says `off` in its place."""
+
+    def validate(item: Item, handler: Callable[[Item], Any]) -> Any:
+        is_off = item.value is False or str(item.value).lower() in _OFF
+        return None if is_off else handler(item)
+
+    def add_off(schema: dict[str, Any]) -> None:
+        section = {"$ref": schema.pop("$ref")}
+        schema["anyOf"] = [section, *validators.choice_schema([False, *_OFF])["anyOf"]]
+
+    declared = pydantic.Field(None, description=help, json_schema_extra=add_off)
+    declared.metadata.append(WrapValidator(validate))
+    return declared
 
 
 def _or_default(default: Any) -> WrapValidator:

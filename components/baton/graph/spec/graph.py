@@ -104,7 +104,8 @@ class Graph:
     frontend_env: dict[str, str]
     frontend_secrets: dict[str, Secret]
     discovery: Discovery
-    gateway_argv: tuple[str, ...] | None
+    has_open_gateways: bool  # false with `gateway: off`
+    gateway_argv: tuple[str, ...] | None  # of the guarded one
     api_key: Secret | None
     balance_argv: tuple[str, ...] | None
     env: dict[str, str]

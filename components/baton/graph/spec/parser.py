@@ -43,6 +43,7 @@ def parse(
         frontend_env=_public(top.frontend.env),
         frontend_secrets=_secret(top.frontend.env),
         discovery=topology.read_discovery(top.discovery, nodes, frontend_nodes[0], problems),
+        has_open_gateways=not top.gateway_is_off,
         gateway_argv=top.gateway.argv(folder) if top.gateway else None,
         api_key=top.gateway.api_key if top.gateway else None,
         balance_argv=top.balance.argv(folder) if top.balance else None,

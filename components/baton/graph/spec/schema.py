@@ -11,7 +11,17 @@ from pydantic import model_validator
 from baton.balance.settings import BalanceSettings
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
-from baton.graph.spec.fields import Environment, Keys, choice, named, number, secret, text, words
+from baton.graph.spec.fields import (
+    Environment,
+    Keys,
+    choice,
+    named,
+    number,
+    secret,
+    section_or_off,
+    text,
+    words,
+)
 from baton.graph.spec.graph import MAX_GPUS, MAX_REPLICAS, Secret
 from baton.graph.spec.variables import NAME
 from baton.settings.schema.validators import SchemaAsWritten
@@ -90,7 +100,7 @@ class FrontendKeys(Keys):
     """The frontend's flags, without the dashes, and where it runs."""
 
     settings = FrontendSettings
-    set_elsewhere = _STATE_DIR
+    set_elsewhere = _STATE_DIR | {"inner-port": "`port`, and Baton chooses the one behind it"}
 
     node: Words = words("The node that the frontends run on.")
     nodes: Words = words("The nodes that the frontends go round.")
@@ -104,7 +114,11 @@ class GatewayKeys(Keys):
     """The gateway's flags, without the dashes. One runs on each node that has a frontend."""
 
     settings = GatewaySettings
-    set_elsewhere = _STATE_DIR | {"frontend-url": "the graph's own `frontend`"}
+    set_elsewhere = _STATE_DIR | {
+        "frontend-url": "the graph's own `frontend`",
+        "open": "the frontend's port, which has an open gateway",
+        "no-open": "`gateway: off`",
+    }
 
     api_key: Secret | None = secret("The key that clients must send. By default BATON_API_KEY.")
 
@@ -182,7 +196,9 @@ class GraphKeys(Keys):
     )
     discovery: DiscoveryKeys = DiscoveryKeys.model_construct()
     frontend: FrontendKeys = FrontendKeys.model_construct()
-    gateway: GatewayKeys | None = None
+    gateway: GatewayKeys | None = section_or_off(
+        "A guarded port beside the frontend's. `off` leaves the frontend with no gateway at all."
+    )
     balance: BalanceKeys | None = None
     workers: dict[str, GroupKeys] = named(
         "The groups of workers, by name.", _LABEL, f"a group's {_LABEL_RULE}"
@@ -197,6 +213,11 @@ class GraphKeys(Keys):
         86400,
         to_float,
     )
+
+    @property
+    def gateway_is_off(self) -> bool:
+        """An empty `gateway` reads as a section, so only `off` leaves a written key without one."""
+        return self.gateway is None and "gateway" in self.model_fields_set
 
 
 def json_schema() -> dict[str, Any]:

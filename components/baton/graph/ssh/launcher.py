@@ -13,6 +13,7 @@ from baton.errors import BatonError
 from baton.graph.control import process_table
 from baton.graph.control.nodes import NodeStatus, write_known_nodes
 from baton.graph.plan.launch_plan import LaunchPlan
+from baton.graph.plan.open_gateways import open_gateway_name
 from baton.graph.ssh.connection import Connection
 from baton.graph.ssh.messages import (
     KILL,
@@ -43,6 +44,7 @@ def launch_graph(
     lock = process_table.lock_state_dir(state_dir)
     targets = PrometheusTargets(plan.name, state_dir, targets_path)
     names = [launch.name for launch in plan.launches] + [f"{SUPERVISOR}@{n}" for n in graph.nodes]
+    names += map(open_gateway_name, plan.frontends) if graph.has_open_gateways else ()
     console = Console(names, plan.frontend.log_json)
     console.log(f"Starting the graph {plan.name} on {', '.join(graph.nodes)}")
     variables = forwarded_variables(os.environ) | graph.secret_values

@@ -171,7 +171,8 @@ def _routes_through_prefill(frontend: FrontendSettings, worker: ResolvedWorker) 
 
 
 def _ask(frontend: FrontendSettings, path: str, body: object = None) -> dict[str, Any]:
-    url = http_url(reachable(frontend.host), frontend.port) + path
+    host, port = frontend.own_address
+    url = http_url(reachable(host), port) + path
     data = None if body is None else json.dumps(body)
     _, text = fetch(url, _REQUEST_SECONDS, data, {"Content-Type": "application/json"})
     return dict(json.loads(text))

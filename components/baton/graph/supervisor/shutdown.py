@@ -6,6 +6,7 @@ import signal
 from collections.abc import Collection, Sequence
 
 from baton.errors import BatonError
+from baton.gateways.settings import OPEN_ROLE
 from baton.graph.control.nodes import NodeStatus, fetch_statuses, tell_to_stop
 from baton.graph.control.process_table import DOWN_SIGNAL
 from baton.graph.supervisor.service_manager import ServiceManager
@@ -18,7 +19,7 @@ STOP_ORDER = (
     ("encode",),
     ("prefill",),
     ("decode", "aggregated"),
-    ("frontend",),
+    ("frontend", OPEN_ROLE),  # so that its port stays open for as long as a worker drains
     ("etcd", "nats"),
 )
 

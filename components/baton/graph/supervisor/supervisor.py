@@ -9,6 +9,7 @@ from pathlib import Path
 
 from baton.contract.background import Tasks
 from baton.errors import BatonError
+from baton.gateways.settings import OPEN_ROLE
 from baton.graph.control import process_table
 from baton.graph.control.node_registry import NodeRegistry
 from baton.graph.control.nodes import NodeStatus, current_nodes
@@ -17,6 +18,7 @@ from baton.graph.plan.compatibility import check_compatible
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.plan.model_check import download_models
+from baton.graph.plan.open_gateways import with_open_gateways
 from baton.graph.supervisor import discovery_servers
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.prometheus_targets import PrometheusTargets
@@ -25,7 +27,7 @@ from baton.graph.supervisor.reconciler import monitor_routes, reconcile_files
 from baton.graph.supervisor.service import Service
 from baton.graph.supervisor.service_manager import ServiceManager
 from baton.graph.supervisor.shutdown import StopSignals, drain
-from baton.runtime.addresses import check_free
+from baton.runtime.addresses import check_free, reserved_port
 from baton.runtime.lifecycle import first_of, in_thread
 from baton.runtime.state import STATE_DIR_VARIABLE, StateDir
 
@@ -33,7 +35,7 @@ _POLL_SECONDS = 0.05
 _NODE_POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 10
 _OWN_PREFIXES = ("HF_", "ETCD_AUTH_")  # the supervisor itself downloads models and calls etcd
-_ESSENTIAL_ROLES = ("frontend", "gateway", "etcd", "nats")
+_ESSENTIAL_ROLES = ("frontend", OPEN_ROLE, "gateway", "etcd", "nats")
 
 
 def run_graph(
@@ -43,15 +45,25 @@ def run_graph(
     console: Console | None = None,
 ) -> None:
     """Return once a signal has stopped the graph. Raise `BatonError` if it cannot serve."""
-
-    shared = plan.context.environment(plan.node_name).values
-    os.environ.update({name: shared[name] for name in shared if name.startswith(_OWN_PREFIXES)})
-    ours = {STATE_DIR_VARIABLE: str(state_dir.path), "PYTHONUNBUFFERED": "1"}
-    environ = discovery_servers.cluster_variables(plan, os.environ) | ours
     for launch in plan.local_launches:
         if launch.host and launch.port:
             setting = "--port" if launch.role == "frontend" else "gateway.port"
             check_free(launch.host, launch.port, setting)
+    with contextlib.ExitStack() as held:
+        if plan.graph.has_open_gateways:
+            names = [launch.name for launch in plan.local_launches if launch.role == "frontend"]
+            inner_ports = {name: held.enter_context(reserved_port()) for name in names}
+            plan = with_open_gateways(plan, inner_ports)
+        _run_plan(plan, state_dir, targets_path, console)
+
+
+def _run_plan(
+    plan: LaunchPlan, state_dir: StateDir, targets_path: Path | None, console: Console | None
+) -> None:
+    shared = plan.context.environment(plan.node_name).values
+    os.environ.update({name: shared[name] for name in shared if name.startswith(_OWN_PREFIXES)})
+    ours = {STATE_DIR_VARIABLE: str(state_dir.path), "PYTHONUNBUFFERED": "1"}
+    environ = discovery_servers.cluster_variables(plan, os.environ) | ours
     lock = process_table.lock_state_dir(state_dir)
     servers = list(discovery_servers.server_launches(plan, state_dir))
     discovery_servers.start_events(plan, environ)
