@@ -190,10 +190,8 @@ def test_without_a_gateway_they_are_in_nvext_and_prefill_computes_them(tiny_grap
             bare.completions.create(**request, echo=True, logprobs=1)
 
 
-def test_a_guarded_gateway_answers_alike_even_in_front_of_the_open_one(
-    gateway, tiny_graph, tmp_path
-):
-    body = {"model": tiny_graph.model, "prompt": TEXTS[0], "temperature": 0, **LETTERS}
+def test_a_guarded_gateway_answers_alike_even_before_the_open_one(gateway, tiny_graph, tmp_path):
+    body = {"model": tiny_graph.model, "prompt": "hi", "temperature": 0, "max_tokens": 3, **LETTERS}
     asked = [{"echo": True}, {"prompt_logprobs": 1}, {"echo": True, "logprobs": 2, "max_tokens": 0}]
 
     def choices(door):
