@@ -3,6 +3,7 @@
 import http.client
 import json
 import shlex
+import subprocess
 import urllib.error
 
 import openai
@@ -13,6 +14,7 @@ from tests.support.forward_passes import check_one_split_request
 from tests.support.gateways import GatewayClient
 from tests.support.graphs import ENDLESS, http_get
 from tests.support.processes import run_module, wait_until
+from tests.support.programs import program
 
 pytestmark = pytest.mark.quick
 
@@ -61,6 +63,15 @@ def test_the_printed_port_takes_a_body_as_large_as_the_frontend_does(tiny_graph)
     assert door.post("/v1/completions", request.ljust(45 * 2**20), as_json).status == 200
     too_large = as_json | {"Content-Length": str(45 * 2**20 + 1)}
     assert door.post("/v1/completions", b"", too_large).status == 413
+
+
+def test_the_printed_port_speaks_http2_as_the_frontend_does(tiny_graph):
+    body = {"model": tiny_graph.model, "prompt": "hi", "max_tokens": 3, "ignore_eos": True}
+    flags = ("--http2-prior-knowledge", "--noproxy", "*", "-H", "Content-Type: application/json")
+    command = [program("curl", "curl"), *flags, "-d", json.dumps(body), "-w", "\n%{http_version}"]
+    output = subprocess.check_output([*command, f"{tiny_graph.url}/v1/completions"], timeout=30)
+    answer, version = output.splitlines()
+    assert (version, json.loads(answer)["usage"]["completion_tokens"]) == (b"2", 3)
 
 
 def test_every_listener_is_on_loopback(tiny_graph):

@@ -10,6 +10,7 @@ from typing import cast
 from aiohttp import web
 
 from baton.errors import BatonError
+from baton.gateways.http2 import Http2Tunnels
 from baton.gateways.settings import GatewaySettings
 from baton.runtime.descriptors import RESERVED, raw_refusal, request_capacity
 
@@ -45,14 +46,20 @@ class _Refusal(asyncio.Protocol):
 
 
 async def listen(
-    server: web.Server, settings: GatewaySettings, tls: ssl.SSLContext | None, limit: int
+    server: web.Server,
+    settings: GatewaySettings,
+    tls: ssl.SSLContext | None,
+    limit: int,
+    tunnels: Http2Tunnels | None,
 ) -> asyncio.Server:
     """`limit` is that on open files, which the connections to the frontends share."""
     most = max(1, limit - RESERVED - request_capacity(limit))
     refusal = functools.partial(_Refusal, raw_refusal(limit), dict[asyncio.Transport, None]())
 
     def accept() -> asyncio.BaseProtocol:
-        return server() if len(server.connections) < most else refusal()
+        if len(server.connections) + (tunnels.sockets if tunnels else 0) >= most:
+            return refusal()
+        return tunnels.accept(server) if tunnels else server()
 
     is_ipv6 = ":" in settings.host
     try:

@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from baton.gateways.app import make_app
 from baton.gateways.frontend_client import FrontendClient
+from baton.gateways.http2 import Http2Tunnels
 from baton.gateways.listener import listen
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings
@@ -35,10 +36,13 @@ class _Drain:
     async def track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if self._has_begun:
             raise RefusalError(503, "the gateway is stopping")
+        self.wait_for_this_task()
+        return await handler(request)
+
+    def wait_for_this_task(self) -> None:
         if task := asyncio.current_task():
             self._open.add(task)
             task.add_done_callback(self._open.discard)
-        return await handler(request)
 
     async def run(self, seconds: float) -> None:
         self._has_begun = True
@@ -67,7 +71,10 @@ async def serve(
         await runner.setup()
         try:
             assert runner.server is not None
-            listener = await listen(runner.server, settings, tls, file_limit)
+            tunnels = None
+            if settings.open:  # a tunnel would go round the guards
+                tunnels = Http2Tunnels(settings.frontend_url[0], drain.wait_for_this_task)
+            listener = await listen(runner.server, settings, tls, file_limit, tunnels)
             membership.update(state="ready")
             membership.beat()
             logger.info("Listening at %s", settings.url())
