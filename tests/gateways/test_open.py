@@ -50,7 +50,7 @@ def test_no_header_and_no_field_is_removed(gateway, frontend):
     assert seen.body == PINNED and headers.items() <= seen.headers.items()
 
 
-@pytest.mark.parametrize("target", ["/", "/health", "/live", "/metrics", "/v2/x", "/a/../b%2f"])
+@pytest.mark.parametrize("target", ["/", "/health", "/live", "/metrics", "/v2/x", "/a/../b%2f%0A"])
 def test_every_other_path_is_the_frontends(gateway, frontend, target):
     reply = gateway.get(f"{target}?status=418")
     assert (reply.status, reply.body) == (418, b"answered")

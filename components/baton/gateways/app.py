@@ -32,7 +32,8 @@ def make_app(settings: GatewaySettings, frontends: FrontendClient) -> web.Applic
         app.middlewares.append(_key_check(settings.api_key, frozenset(health)))
     app.add_routes(web.get(path, handler) for path, handler in health.items())
     app.add_routes(V2Routes(settings, frontends, models).routes())
-    passed = "/{rest:.*}" if settings.open else "/v1/{rest:.*}"
+    # A path may hold a model's name, and a dot would not match a newline in that.
+    passed = ("/" if settings.open else "/v1/") + r"{rest:[\s\S]*}"
     app.router.add_route("*", passed, Proxy(settings, frontends).forward)
     return app
 
