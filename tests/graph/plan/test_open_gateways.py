@@ -5,6 +5,7 @@ import pytest
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import GatewaySettings
+from baton.graph.plan.launch_plan import rescale
 from baton.graph.plan.open_gateways import with_open_gateways
 from baton.graph.spec.loader import parse_graph
 from baton.settings.schema.flags import parse
@@ -67,6 +68,13 @@ def test_it_takes_bodies_as_large_as_the_frontend_does(text, megabytes):
     plan = with_open_gateways(plan_of(text), {"frontend": 5})
     expected = megabytes or int(by_name(plan)["frontend"].env["DYN_HTTP_BODY_LIMIT_MB"])
     assert gateway_of(plan, "frontend-gateway").max_body_mb == expected
+
+
+def test_scaling_leaves_the_frontend_and_its_gateway_as_they_are():
+    plan = with_open_gateways(plan_of(DECODE), {"frontend": 5})
+    larger = rescale(plan, "d", 2)
+    assert (larger.launches[:-1], larger.launches[-1].name) == (plan.launches, "d-1")
+    assert larger.frontend.inner_port == 5
 
 
 def test_each_replica_keeps_its_port_and_the_guarded_gateway_goes_straight_to_them():

@@ -56,6 +56,9 @@ def behind_open_gateway(
         argv=argv,
         env=environment.values,
         secrets=environment.secrets,
+        # The frontend's launch already claims this address, and a second claim would conflict.
+        host=None,
+        port=None,
     )
     return replace(frontend, argv=(*frontend.argv, f"--inner-port={inner_port}")), gateway
 

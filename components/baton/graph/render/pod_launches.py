@@ -64,6 +64,7 @@ def pod_launches(graph: Graph, shared_env: Mapping[str, str]) -> PodLaunches:
         if graph.has_open_gateways:
             port = _inner_port(frontend)
             frontend, gateway = behind_open_gateway(context, frontend, port)
+            gateway = replace(gateway, host=frontend.host, port=frontend.port)
             frontend = replace(frontend, host=INNER_HOST, port=port)
     else:
         frontend = _listening(frontend, FrontendSettings, "127.0.0.1")
