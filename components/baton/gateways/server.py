@@ -11,13 +11,18 @@ from aiohttp.typedefs import Handler
 
 from baton.gateways.app import make_app
 from baton.gateways.frontend_client import FrontendClient
+from baton.gateways.http2 import Http2Tunnels
 from baton.gateways.listener import listen
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings
+from baton.runtime.descriptors import FEW_FILES
 from baton.runtime.lifecycle import stop_event
 from baton.runtime.members import Membership
 
 logger = logging.getLogger(__name__)
+
+_LONGEST_HEADER = 2**16  # aiohttp's own 8 KiB is less than a frontend takes
+_IDLE_SECONDS = 7  # longer than the 5 s for which OpenAI's client keeps a connection
 
 
 class _Drain:
@@ -31,10 +36,13 @@ class _Drain:
     async def track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if self._has_begun:
             raise RefusalError(503, "the gateway is stopping")
+        self.wait_for_this_task()
+        return await handler(request)
+
+    def wait_for_this_task(self) -> None:
         if task := asyncio.current_task():
             self._open.add(task)
             task.add_done_callback(self._open.discard)
-        return await handler(request)
 
     async def run(self, seconds: float) -> None:
         self._has_begun = True
@@ -58,11 +66,15 @@ async def serve(
             handler_cancellation=True,  # which closes the connection to the frontend in turn
             auto_decompress=False,  # `read_body` does it, after the key and within the limit
             shutdown_timeout=1,
+            **_connection_limits(settings, file_limit),
         )
         await runner.setup()
         try:
             assert runner.server is not None
-            listener = await listen(runner.server, settings, tls, file_limit)
+            tunnels = None
+            if settings.open:  # a tunnel would go round the guards
+                tunnels = Http2Tunnels(settings.frontend_url[0], drain.wait_for_this_task)
+            listener = await listen(runner.server, settings, tls, file_limit, tunnels)
             membership.update(state="ready")
             membership.beat()
             logger.info("Listening at %s", settings.url())
@@ -72,6 +84,14 @@ async def serve(
             await drain.run(settings.drain_seconds)
         finally:
             await runner.cleanup()
+
+
+def _connection_limits(settings: GatewaySettings, file_limit: int) -> dict[str, Any]:
+    """An open gateway treats connections as the frontend whose port it has taken."""
+    if not settings.open:
+        return {}
+    limits = {"max_line_size": _LONGEST_HEADER, "max_field_size": _LONGEST_HEADER}
+    return limits | ({"keepalive_timeout": _IDLE_SECONDS} if file_limit < FEW_FILES else {})
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
