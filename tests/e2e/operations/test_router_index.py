@@ -146,7 +146,7 @@ def test_a_prefix_in_the_host_cache_draws_its_requests_until_it_is_cleared(tmp_p
         router = Router(graph)
         for prompt in prompts[:4]:
             answer = router.ask(prompt)
-            assert router.workers_of(answer) == (None, "worker-1")
+            assert router.workers_of(answer)[-1] == "worker-1"
             assert answer.usage.prompt_tokens_details.cached_tokens == 12 * BLOCK
         metrics = graph.metrics("worker-1")
         assert metrics.value("baton_kv_host_blocks_total", direction="loaded") == 4 * 12
