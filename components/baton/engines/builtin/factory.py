@@ -70,7 +70,8 @@ def create(raw_options: dict[str, Any], emit: Emit) -> Engine:
 
 def _build(options: BuiltinOptions, emit: Emit, resources: contextlib.ExitStack) -> BuiltinEngine:
     processor_factories = resolve_factories(options.logits_processors)
-    check_host_memory(options, options.tensor_parallel_size)  # before the weights take minutes
+    if options.host_cache_gb:  # before the weights take minutes
+        check_host_memory(options, options.tensor_parallel_size)
     inbox: Queue[InboxItem] = Queue()
     followers = vision = None
     if options.tensor_parallel_size > 1:

@@ -49,10 +49,8 @@ class PauseLimit:
         self._planned_with = self._costs.fit()
         self._errors: deque[float] = deque(maxlen=_ERRORS)  # measured over predicted time
         self._aim = seconds  # for a step's predicted time
-        self._most_decodes, self._most_chunk_tokens = (
-            _LargestStep(1),
-            _LargestStep(_FIRST_CHUNK_TOKENS),
-        )
+        self._most_decodes = _LargestStep(1)
+        self._most_chunk_tokens = _LargestStep(_FIRST_CHUNK_TOKENS)
         self._late_steps = 0
         self._has_warned = False
 

@@ -366,6 +366,6 @@ def _is_forking(sequence: Sequence) -> bool:
 def _can_schedule(sequence: Sequence) -> bool:
     """False while a step in flight samples its last token, or computes the prompt to be shared."""
     group = sequence.group
-    if sequence.children and _is_forking(sequence):
+    if _is_forking(sequence):
         return False
     return sequence.num_scheduled_tokens + 1 - group.prompt_len < group.max_tokens

@@ -11,13 +11,15 @@ import torch
 from baton.contract import StartError
 from baton.contract.background import start_thread
 from baton.engines.builtin.core import BlockCopy, Direction
+from baton.transfer.nixl_agent import merged_runs
 
 # A copy proceeds in slices, so that copies take turns. A step's tokens leave a GPU behind whatever
 # stores are queued, even on another stream, which is why those slices are small.
 _SLICE_BYTES: dict[Direction, int] = {"stored": 8 * 2**20, "loaded": 32 * 2**20}
 _CLOSE_SECONDS = 5
 
-_Slices = Iterator[list[tuple[slice, slice]]]  # each with ranges of the pool and of the host
+_Runs = list[tuple[int, int, int]]  # of neighbouring blocks: in the pool, in the host, how many
+_Slices = Iterator[_Runs]
 
 
 class HostMemory:
@@ -68,8 +70,8 @@ class HostMemory:
             torch.cuda.set_stream(torch.cuda.Stream(self._pool.device))  # type: ignore[no-untyped-call]
         while (job := queue.get()) is not None and not self._closing:
             slices, on_done = job
-            if ranges := next(slices, None):
-                self._copy(direction, ranges)
+            if runs := next(slices, None):
+                self._copy(direction, runs)
                 self._num_slices[direction] += 1
                 queue.put(job)
             else:
@@ -77,9 +79,10 @@ class HostMemory:
                     self._num_open[direction] -= 1
                 on_done()
 
-    def _copy(self, direction: Direction, ranges: list[tuple[slice, slice]]) -> None:
-        for in_pool, in_host in ranges:
-            source, target = self._pool[in_pool], self._host[in_host]
+    def _copy(self, direction: Direction, runs: _Runs) -> None:
+        for in_pool, in_host, count in runs:
+            source = self._pool[in_pool : in_pool + count]
+            target = self._host[in_host : in_host + count]
             if direction == "loaded":
                 source, target = target, source
             if self._pool.is_cuda:
@@ -91,16 +94,9 @@ class HostMemory:
 
 
 def _slices(copy: BlockCopy, per_slice: int) -> _Slices:
-    """Blocks that are neighbours on both sides become one range."""
-    pairs = list(zip(copy.pool_blocks, copy.host_blocks, strict=True))
-    for first in range(0, len(pairs), per_slice):
-        ranges: list[tuple[slice, slice]] = []
-        for in_pool, in_host in pairs[first : first + per_slice]:
-            starts = in_pool, in_host
-            if ranges and (ranges[-1][0].stop, ranges[-1][1].stop) == starts:
-                starts = ranges[-1][0].start, ranges.pop()[1].start
-            ranges.append((slice(starts[0], in_pool + 1), slice(starts[1], in_host + 1)))
-        yield ranges
+    for first in range(0, len(copy.pool_blocks), per_slice):
+        part = slice(first, first + per_slice)
+        yield merged_runs(copy.pool_blocks[part], copy.host_blocks[part])
 
 
 def _pin(memory: torch.Tensor) -> None:
