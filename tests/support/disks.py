@@ -4,13 +4,16 @@ import contextlib
 import errno
 import functools
 import os
+import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
 _NEEDS_ROOT = "a small disk needs the right to mount a file system"
+_SETTLING_SECONDS = 0.1
 
 
 @contextlib.contextmanager
@@ -50,11 +53,20 @@ def filled(folder):
     filler = Path(folder, "filler")
     try:
         with filler.open("wb", buffering=0) as file:
-            for _ in range(1024):
-                file.write(bytes(2**20))
-        raise AssertionError(f"{folder} is not on a small disk")
-    except OSError as error:
-        assert error.errno == errno.ENOSPC
+            # Another process may hold space for a moment, as a supervisor does that tries to
+            # take its reserve. So the disk counts as full only if it still is a little later.
+            while True:
+                _write_until_full(file)
+                time.sleep(_SETTLING_SECONDS)
+                if not shutil.disk_usage(folder).free:
+                    break
         yield
     finally:
         filler.unlink()
+
+
+def _write_until_full(file):
+    with pytest.raises(OSError) as raised:
+        for _ in range(1024):
+            file.write(bytes(2**20))
+    assert raised.value.errno == errno.ENOSPC
