@@ -12,6 +12,7 @@ LANGUAGE_ROLES: tuple[EngineRole, ...] = ("aggregated", "prefill", "decode")
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+MAX_LOGIT_BIAS = 100  # either way
 MAX_PROMPT_LOGPROBS = 2**18  # values in one request, which must fit into one of Dynamo's messages
 # An engine walks these at every step, or compiles them, while other requests share it.
 MAX_LISTED_TOKENS = 4096
@@ -47,6 +48,7 @@ def refusal(request: Request, info: EngineInfo) -> str | None:
         _prompt_logprobs_problems(request, info),
         _size_problems(request, info.vocab_size),
         _token_problems(request, info.vocab_size),
+        _bias_problems(request.sampling),
     )
     return next(problems, None)
 
@@ -144,6 +146,7 @@ def _size_problems(request: Request, vocab_size: int) -> Iterator[str]:
         ("the banned words have", sum(map(len, sampling.banned_sequences)), MAX_LISTED_TOKENS),
         ("stop_token_ids has", len(request.stopping.stop_token_ids), MAX_LISTED_TOKENS),
         ("allowed_token_ids has", len(sampling.allowed_token_ids or ()), vocab_size),
+        ("logit_bias has", len(sampling.logit_bias), vocab_size),
     ]
     for subject, size, limit in sizes:
         if size > limit:
@@ -160,8 +163,22 @@ def _token_problems(request: Request, vocab_size: int) -> Iterator[str]:
         ("the prompt", request.prompt),
         ("stop_token_ids", request.stopping.stop_token_ids),
         ("allowed_token_ids", sampling.allowed_token_ids or ()),
+        ("logit_bias", [token_id for token_id, _ in sampling.logit_bias]),
         ("a banned word", tuple(chain.from_iterable(sampling.banned_sequences))),
     ):
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token_id < vocab_size:
                 yield f"{name} has token id {token_id}; the vocabulary is 0 to {vocab_size - 1}"
+
+
+def _bias_problems(sampling: Sampling) -> Iterator[str]:
+    seen = set()
+    for token_id, bias in sampling.logit_bias:
+        if token_id in seen:
+            yield f"logit_bias has token id {token_id} more than once"
+        if not -MAX_LOGIT_BIAS <= bias <= MAX_LOGIT_BIAS:
+            yield (
+                f"logit_bias is {bias} for token id {token_id}; "
+                f"it must be between {-MAX_LOGIT_BIAS} and {MAX_LOGIT_BIAS}"
+            )
+        seen.add(token_id)

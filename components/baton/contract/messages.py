@@ -135,6 +135,8 @@ class Sampling(Record, frozen=True):
     banned_sequences: tuple[tuple[int, ...], ...] = ()
     guide: Guide | None = None
     prompt_logprobs: int | None = None  # as `logprobs`, for the tokens of the client's prompt
+    # Pairs of a token id and what is added to its logit, before any other edit. No id is repeated.
+    logit_bias: tuple[tuple[int, float], ...] = ()
 
 
 class Stopping(Record, frozen=True):
