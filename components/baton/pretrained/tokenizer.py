@@ -53,6 +53,22 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
+def adds_special_tokens(tokenizer: Tokenizer) -> bool:
+    """Whether `encode_prompt` gives any token that is not in the text."""
+    return bool(tokenizer.num_special_tokens_to_add(is_pair=False))
+
+
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """A text prompt with the special tokens that its tokenizer adds, but no second start token."""
+    (encoding,) = tokenizer.encode_batch_fast([text])  # unlike `encode`, it releases the GIL
+    token_ids: list[int] = encoding.ids
+    is_added = encoding.special_tokens_mask  # 0 for a special token that the text spells out
+    text_start = is_added.index(0) if 0 in is_added else 0
+    if text_start and token_ids[text_start] == token_ids[0]:
+        return token_ids[text_start:]
+    return token_ids
+
+
 def special_tokens(folder: Path) -> dict[str, str]:
     """The text of `eos_token` and its like."""
     found: dict[str, str] = {}
