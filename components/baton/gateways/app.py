@@ -3,16 +3,20 @@
 import hashlib
 import hmac
 import logging
-from http import HTTPStatus
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from baton.gateways.answerer import Answerer
 from baton.gateways.bodies import json_reply
+from baton.gateways.error_shapes import error_body
 from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.proxy import Proxy
 from baton.gateways.refusal import RefusalError
+from baton.gateways.retries.retrier import Retrier
+from baton.gateways.served_models import ServedModels
 from baton.gateways.settings import GatewaySettings
+from baton.gateways.tokenizing import TokenizingRoutes
 from baton.gateways.v2.models import ModelNames
 from baton.gateways.v2.routes import V2Routes
 
@@ -20,7 +24,9 @@ logger = logging.getLogger(__name__)
 
 
 def make_app(settings: GatewaySettings, frontends: FrontendClient) -> web.Application:
-    models = ModelNames(frontends)
+    models, retrier = ModelNames(frontends), Retrier(frontends, settings.retry_seconds)
+    served = ServedModels(retrier)
+    answerer = Answerer(retrier, served)
     health: dict[str, Handler] = {
         "/v2/health/live": _live,
         "/v2/health/ready": _readiness(models, 400),  # Triton's status for not ready
@@ -31,10 +37,12 @@ def make_app(settings: GatewaySettings, frontends: FrontendClient) -> web.Applic
     if settings.api_key:
         app.middlewares.append(_key_check(settings.api_key, frozenset(health)))
     app.add_routes(web.get(path, handler) for path, handler in health.items())
-    app.add_routes(V2Routes(settings, frontends, models).routes())
+    app.add_routes(V2Routes(settings, answerer, models).routes())
+    tokenizing = TokenizingRoutes(frontends, retrier, served, answerer, settings.max_body_bytes)
+    app.add_routes(tokenizing.routes())
     # A path may hold a model's name, and a dot would not match a newline in that.
     passed = ("/" if settings.open else "/v1/") + r"{rest:[\s\S]*}"
-    app.router.add_route("*", passed, Proxy(settings, frontends).forward)
+    app.router.add_route("*", passed, Proxy(settings, frontends, answerer).forward)
     return app
 
 
@@ -81,7 +89,8 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except RefusalError as refusal:
-        reply = _error_reply(request, refusal.status, refusal.message)
+        reply = json_reply(error_body(request.path, refusal), refusal.status)
+        reply.headers.extend(each for each in refusal.headers if each[0].lower().startswith("x-"))
     except web.HTTPMethodNotAllowed as error:
         allowed = error.headers["Allow"]
         reply = _error_reply(request, 405, f"this route takes {allowed}, not {request.method}")
@@ -103,8 +112,4 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 def _error_reply(request: web.Request, status: int, message: str) -> web.Response:
-    """In Triton's shape under /v2, and otherwise in OpenAI's."""
-    if request.path == "/v2" or request.path.startswith("/v2/"):
-        return json_reply({"error": message}, status)
-    kind = next((known.phrase for known in HTTPStatus if known == status), "Error")
-    return json_reply({"error": {"message": message, "type": kind, "code": status}}, status)
+    return json_reply(error_body(request.path, RefusalError(status, message)), status)

@@ -14,7 +14,7 @@ import msgspec
 from yarl import URL
 
 from baton.contract.background import Tasks
-from baton.gateways.refusal import RefusalError
+from baton.gateways.refusal import FrontendLostError, RefusalError
 from baton.runtime.descriptors import out_of_room, request_capacity
 from baton.runtime.openai_wire import model_names, parse_event, split_events
 
@@ -30,7 +30,7 @@ _NOT_SERVING = (404, 503)  # what a frontend says while it starts or drains, amo
 _MODELS = "/v1/models"
 _PROBES = (_MODELS, "/health", "/live", "/metrics")
 _KEEP_ALIVE = b":"  # the comment that a frontend sends while a stream has no token
-_JSON = (("Content-Type", "application/json"),)
+JSON_HEADERS = (("Content-Type", "application/json"),)
 
 
 @dataclass
@@ -82,7 +82,9 @@ class FrontendClient:
         if self._file_limit and target not in _PROBES:  # a full gateway is still healthy
             open_requests = sum(frontend.open_requests for frontend in self._frontends)
             if open_requests >= request_capacity(self._file_limit):
-                raise RefusalError(503, out_of_room(self._file_limit))
+                refusal = RefusalError(503, out_of_room(self._file_limit))
+                refusal.headers.append(("Retry-After", "1"))
+                raise refusal
         candidates = sorted(self._frontends, key=_Frontend.cost)
         for frontend in candidates:
             frontend.open_requests += 1
@@ -100,10 +102,10 @@ class FrontendClient:
                     yield reply
                     return
             except (aiohttp.ClientPayloadError, aiohttp.ClientOSError) as error:
-                raise RefusalError(502, "the frontend broke off its answer") from error
+                raise FrontendLostError(502, "the frontend broke off its answer") from error
             finally:
                 frontend.open_requests -= 1
-        raise RefusalError(503, "no frontend answers")
+        raise FrontendLostError(503, "no frontend answers")
 
     async def call(self, path: str, body: object = None) -> Any:
         """The JSON reply to a POST, or to a GET if there is no body."""
@@ -132,7 +134,7 @@ class FrontendClient:
     @contextlib.asynccontextmanager
     async def _accepted(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
         method, data = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
-        async with self.request(method, path, data, _JSON) as reply:
+        async with self.request(method, path, data, JSON_HEADERS) as reply:
             if reply.status != 200:
                 raise RefusalError.from_reply(reply.status, await reply.read())
             yield reply

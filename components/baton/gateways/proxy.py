@@ -1,14 +1,16 @@
 """Passes a request to a frontend, and each piece of its answer back as it comes."""
 
-from aiohttp import ClientResponse, web
-from multidict import CIMultiDictProxy
+from collections.abc import Iterable
 
+from aiohttp import ClientResponse, web
+
+from baton.gateways.answerer import Answerer
 from baton.gateways.bodies import COMPRESSIONS, Stream, content_coding, read_as_sent, read_body
+from baton.gateways.error_shapes import error_events
 from baton.gateways.frontend_client import FrontendClient, Headers
-from baton.gateways.prompts.replies import stream_reply, whole_reply
-from baton.gateways.prompts.requests import prompt_request
 from baton.gateways.refusal import RefusalError
 from baton.gateways.request_filter import PINNING_HEADERS, is_under_v1, unpinned
+from baton.gateways.routes import GENERATING
 from baton.gateways.settings import GatewaySettings
 
 _HOP_BY_HOP = frozenset(
@@ -22,6 +24,7 @@ _HOP_BY_HOP = frozenset(
         "upgrade",
     }
 )
+_REWRITTEN = _HOP_BY_HOP | {"content-length"}
 _NEVER_FORWARDED = _HOP_BY_HOP | {"expect", "content-length"}
 _GUARDED = _NEVER_FORWARDED | {
     *("host", "content-encoding", "authorization", "proxy-authorization", "x-api-key"),
@@ -30,34 +33,51 @@ _GUARDED = _NEVER_FORWARDED | {
 
 
 class Proxy:
-    def __init__(self, settings: GatewaySettings, frontends: FrontendClient) -> None:
+    def __init__(
+        self, settings: GatewaySettings, frontends: FrontendClient, answerer: Answerer
+    ) -> None:
         self._frontends = frontends
+        self._answerer = answerer
         self._limit = settings.max_body_bytes
         self._may_pin = settings.allow_worker_pinning
         self._admit = self._admit_open if settings.open else self._admit_guarded
 
     async def forward(self, request: web.Request) -> web.StreamResponse:
-        target = request.rel_url.raw_path_qs
         body, dropped = await self._admit(request)
-        if asked := prompt_request(request.rel_url.raw_path, body):
-            body = asked.body
-        headers = _without(request.headers, dropped)
-        response = Stream()
+        headers = _without(request.headers.items(), dropped)
+        if request.method == "POST" and request.rel_url.raw_path in GENERATING:
+            return await self._answer(request, body, headers)
+        target, response = request.rel_url.raw_path_qs, Stream()
         try:
             async with self._frontends.request(request.method, target, body, headers) as reply:
                 response.set_status(reply.status)
-                response.headers.extend(_without(reply.headers, _HOP_BY_HOP))
-                if asked is None or not asked.needs_mending or reply.status != 200:
-                    await _relay(reply, request, response)
-                elif asked.stream:
-                    await stream_reply(asked, reply, request, response)
-                else:
-                    return await whole_reply(asked, reply)
+                response.headers.extend(_without(reply.headers.items(), _HOP_BY_HOP))
+                await _relay(reply, request, response)
         except RefusalError:
             if not response.prepared:
                 raise
             if request.transport:  # a proper end would make half an answer look whole
                 request.transport.close()
+        return response
+
+    async def _answer(
+        self, request: web.Request, body: bytes, headers: Headers
+    ) -> web.StreamResponse:
+        response = Stream()
+        try:
+            async with self._answerer.answer(request.rel_url.raw_path_qs, body, headers) as answer:
+                kept = _without(answer.headers, _REWRITTEN)
+                if not answer.is_stream:
+                    return web.Response(body=await answer.read(), headers=kept)
+                response.headers.extend(kept)
+                async for piece in answer.pieces:
+                    if not response.prepared:  # late, so that a refusal has its status
+                        await response.prepare(request)
+                    await response.write(piece)
+        except RefusalError as refusal:
+            if not response.prepared:
+                raise
+            await response.write(error_events(request.rel_url.raw_path, refusal))
         return response
 
     async def _admit_open(self, request: web.Request) -> tuple[bytes, frozenset[str]]:
@@ -80,10 +100,10 @@ async def _relay(reply: ClientResponse, request: web.Request, response: web.Stre
         await response.write(piece)
 
 
-def _without(headers: CIMultiDictProxy[str], dropped: frozenset[str]) -> Headers:
+def _without(headers: Iterable[tuple[str, str]], dropped: frozenset[str]) -> Headers:
     # Text that is not UTF-8 arrives with surrogates, which could not be sent on.
     return [
         (name, value)
-        for name, value in headers.items()
+        for name, value in headers
         if name.lower() not in dropped and value.replace("\t", "").isprintable()
     ]

@@ -1,16 +1,25 @@
 """An error for a client. Each protocol renders it in its own shape."""
 
 import contextlib
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 
 class RefusalError(Exception):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(
+        self, status: int, message: str, *, code: str | None = None, param: str | None = None
+    ) -> None:
+        """`code` is OpenAI's word for the cause, and `param` is the field that is at fault."""
         super().__init__(message)
         self.status = status
         self.message = message
+        self.code = code
+        self.param = param
+        # These hold what a frontend sent, if the error is its own.
+        self.reply: dict[str, Any] = {}
+        self.headers: list[tuple[str, str]] = []
+        self.events = b""  # with which it ended a stream
 
     @classmethod
     def from_reply(cls, status: int, body: bytes) -> Self:
@@ -22,8 +31,35 @@ class RefusalError(Exception):
                 return cls(status, error)
             code = error.get("code")
             is_status = isinstance(code, int) and 400 <= code < 600
-            message = str(error["message"])
-            if details := error.get("details"):  # the numbers, for a prompt that is too long
-                message += f": {msgspec.json.encode(details).decode()}"
-            return cls(code if is_status else status, message)
+            refusal = cls(
+                code if is_status else status,
+                str(error["message"]),
+                code=code if isinstance(code, str) else None,
+                param=error.get("param"),
+            )
+            refusal.reply = reply
+            details = error.get("details") or {}
+            if details.get("type") == "context_length":
+                refusal.message = context_message(details["limit"], f"{details['actual']} tokens")
+                refusal.code = CONTEXT_CODE
+            return refusal
         return cls(status, body.decode(errors="replace").strip() or f"HTTP {status}")
+
+
+class FrontendLostError(RefusalError):
+    """No frontend could be reached, or one broke off its answer."""
+
+
+CONTEXT_CODE = "context_length_exceeded"
+
+
+def context_message(limit: int, requested: str) -> str:
+    """Clients such as LiteLLM know this error by OpenAI's words for it."""
+    return (
+        f"This model's maximum context length is {limit} tokens. However, you requested "
+        f"{requested}. Please reduce the length of the prompt or of the completion."
+    )
+
+
+def invalid(param: str, message: str) -> RefusalError:
+    return RefusalError(400, message, param=param)

@@ -63,6 +63,13 @@ class GatewaySettings:
         maximum=MAX_BODY_MB,
     )
     drain_seconds: int = _http(30, "How long open requests get to finish after SIGTERM.", minimum=0)
+    retry_seconds: float = _http(
+        10.0,
+        "How long a request waits for a worker or a frontend to return, before it gets a 503. "
+        "With 0 no request is sent again.",
+        env=("BATON_RETRY_SECONDS",),
+        minimum=0,
+    )
 
     api_key: str | None = _access(
         None,

@@ -1,12 +1,17 @@
 """A tokenizer's chat templates, from each place where a folder may keep them."""
 
+import json
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from baton.errors import BatonError
 from baton.runtime.hub import read_model_json
+
+if TYPE_CHECKING:
+    import jinja2
 
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 
@@ -57,15 +62,26 @@ def check_syntax(template: str, place: Path) -> None:
     """The frontend would only log the mistake, and never list the model."""
     import jinja2
 
-    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols", "jinja2.ext.do"])
     try:
-        environment.parse(_GENERATION_TAG.sub("", template))
+        _environment().parse(_GENERATION_TAG.sub("", template))
     except jinja2.TemplateSyntaxError as error:
         raise BatonError(
             f"the chat template in {place} is not valid Jinja, at its line {error.lineno}: "
             f"{str(error.message).rstrip('.')}; mend it, or give another with "
             "--custom-jinja-template"
         ) from None
+
+
+def compile_template(template: str) -> "jinja2.Template":
+    return _environment().from_string(_GENERATION_TAG.sub("", template))
+
+
+def _environment() -> "jinja2.Environment":
+    from jinja2.sandbox import SandboxedEnvironment
+
+    environment = SandboxedEnvironment(extensions=["jinja2.ext.loopcontrols", "jinja2.ext.do"])
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **options)
+    return environment
 
 
 def _in_json(path: Path) -> str | dict[str, str]:

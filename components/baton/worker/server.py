@@ -38,6 +38,7 @@ from baton.worker.serving.encoder_client import EncoderClient
 from baton.worker.serving.handlers import HANDLERS
 from baton.worker.serving.images import media_rules
 from baton.worker.serving.migration_table import MigrationTable
+from baton.worker.serving.model_describer import ModelDescriber, model_info
 from baton.worker.serving.prompt_describer import PromptDescriber
 from baton.worker.serving.request_manager import RequestManager
 from baton.worker.watchdog import Watchdog, watch_engine
@@ -75,6 +76,8 @@ class Worker:
         for notice in files.notices:
             logger.warning("%s", notice)
         self._model_files = frontend_folder(files)
+        self._tokenizer_folder = files.tokenizer_folder
+        self._model_info = model_info(files, self._settings.custom_jinja_template)
         self._defaults = files.sampling_defaults
         self._stand_by_prompt = stand_by_prompt(files)
         self._tasks = Tasks()
@@ -169,7 +172,10 @@ class Worker:
         self._publish_role(worker.role)
         requests = await self._request_manager(client)
         prompts = PromptDescriber(self._model_files)
-        handlers = {role: kind(requests, metrics, prompts) for role, kind in HANDLERS.items()}
+        model = ModelDescriber(self._model_info, client.info.max_seq_len, self._tokenizer_folder)
+        handlers = {
+            role: kind(requests, metrics, prompts, model) for role, kind in HANDLERS.items()
+        }
         self._endpoints = RoleEndpoints(
             runtime, client, settings, self._model_files, handlers, self._listing, self._tasks
         )

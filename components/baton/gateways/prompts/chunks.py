@@ -61,6 +61,9 @@ class ChunkMender:
             logprobs = _generated_logprobs(choice.get("logprobs"), offset)
             if is_first:
                 echoed = _echoed_logprobs(data, asked.logprobs, asked.tokens_as_ids)
+                # A start token that the tokenizer added is no part of the client's text.
+                added = max(0, data["echo"]["text"].find(prompt))
+                echoed["text_offset"] = [max(0, each - added) for each in echoed["text_offset"]]
                 logprobs = {name: echoed[name] + logprobs[name] for name in _LOGPROB_LISTS}
             choice["logprobs"] = logprobs
         if is_first and asked.prompt_logprobs is not None:

@@ -5,9 +5,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from baton.gateways.routes import CHAT, COMPLETIONS
 from baton.runtime.prompt_data import ECHO, PROMPT_LOGPROBS
-
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 

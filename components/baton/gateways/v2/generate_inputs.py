@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import msgspec
 
 from baton.gateways.bodies import parse_json
+from baton.gateways.fields.bad_words import MAX_WORDS
 from baton.gateways.refusal import RefusalError
 from baton.gateways.v2.sampling import sampling_fields
 
@@ -29,7 +30,7 @@ _OFF_AT_ZERO = ("no_repeat_ngram_size", "prompt_vocab_size")
 _MAX_FIELDS = 256
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
-_Words = Annotated[list[str], msgspec.Meta(max_length=256)]
+_Words = Annotated[list[str], msgspec.Meta(max_length=MAX_WORDS)]
 
 
 class Inputs(msgspec.Struct, kw_only=True):
@@ -97,7 +98,6 @@ def parse_inputs(body: bytes) -> Inputs:
 
 
 def completion_request(inputs: Inputs, model: str) -> dict[str, Any]:
-    """All but `bad_words`, which must first become tokens."""
     request: dict[str, Any] = {
         "model": model,
         "prompt": inputs.text_input,

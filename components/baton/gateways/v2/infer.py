@@ -6,8 +6,8 @@ import msgspec
 from aiohttp import web
 
 from baton.concurrency import map_concurrently
+from baton.gateways.answerer import Answerer
 from baton.gateways.bodies import json_reply
-from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
 from baton.gateways.v2.metadata import INPUTS, MAX_PROMPTS, OUTPUT
 from baton.gateways.v2.models import VERSION
@@ -19,7 +19,7 @@ _ACCEPTED = {"BYTES": ("BYTES",), "INT64": ("INT", "UINT"), "FP32": ("FP",)}  # 
 
 
 async def infer(
-    frontends: FrontendClient, request: web.Request, body: bytes, name: str, model: str
+    answerer: Answerer, request: web.Request, body: bytes, name: str, model: str
 ) -> web.Response:
     header, tensors = parse_request(body, request.headers.get(HEADER_LENGTH), MAX_PROMPTS)
     is_binary = _wants_binary(header)
@@ -30,7 +30,7 @@ async def infer(
 
     async def complete(row: int) -> str:
         try:
-            answer = await frontends.call("/v1/completions", fields | {"prompt": prompts[row]})
+            answer = await answerer.call("/v1/completions", fields | {"prompt": prompts[row]})
         except RefusalError as refusal:
             raise RefusalError(refusal.status, f"prompt {row}: {refusal.message}") from None
         return str(answer["choices"][0]["text"])

@@ -4,8 +4,8 @@ import re
 
 from aiohttp import web
 
+from baton.gateways.answerer import Answerer
 from baton.gateways.bodies import content_coding, json_reply, read_body
-from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings
 from baton.gateways.v2 import metadata
@@ -23,13 +23,11 @@ _POSTED = ("generate", "generate_stream", "infer")
 
 
 class V2Routes:
-    def __init__(
-        self, settings: GatewaySettings, frontends: FrontendClient, models: ModelNames
-    ) -> None:
+    def __init__(self, settings: GatewaySettings, answerer: Answerer, models: ModelNames) -> None:
         self._limit = settings.max_body_bytes
-        self._frontends = frontends
+        self._answerer = answerer
         self._models = models
-        self._generator = GenerateRoutes(frontends)
+        self._generator = GenerateRoutes(answerer)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -75,7 +73,7 @@ class V2Routes:
         self, action: str, request: web.Request, body: bytes, name: str, model: str
     ) -> web.StreamResponse:
         if action == "infer":
-            return await infer(self._frontends, request, body, name, model)
+            return await infer(self._answerer, request, body, name, model)
         if action == "generate":
             return await self._generator.generate(body, name, model)
         return await self._generator.generate_stream(request, body, name, model)

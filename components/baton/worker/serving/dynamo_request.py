@@ -1,6 +1,8 @@
 """Dynamo's preprocessed request, as a request of the engine contract. Pure."""
 
+import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_type_hints
 
@@ -8,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from baton.contract import Guide, Request, Sampling, Stopping
+from baton.runtime.gateway_link import LOGIT_BIAS
 from baton.runtime.prompt_data import PROMPT_LOGPROBS
 
 DynamoRequest = Mapping[str, Any]
@@ -32,6 +35,8 @@ _EXTRA_OPTIONS = {
 }
 _STOP_LISTS = ("stop_token_ids", "stop_token_ids_visible", "stop_token_ids_hidden")
 _GUIDE_KINDS = get_args(get_type_hints(Guide)["kind"])
+# The frontend numbers the prompts of a list at the end of their ids, which are otherwise UUIDs.
+_PROMPT_NUMBER = re.compile(r"-[0-9]{1,3}$")
 _PRIORITY_SCALE = 100  # the hint that lies halfway between the default and the highest priority
 _ECHO_NEEDS_GATEWAY = (
     "echo works only through Baton's gateway. A worker cannot tell it from prompt_logprobs: 1, so "
@@ -80,6 +85,16 @@ def without_impossible_ends(request: Request, body: DynamoRequest, vocab_size: i
         return request
     ids = tuple(token for token in request.stopping.stop_token_ids if token not in impossible)
     return replace(request, stopping=replace(request.stopping, stop_token_ids=ids))
+
+
+def with_spare_seed(request: Request, spare: str | None, dynamo_id: str) -> Request:
+    """Seed a request that has no seed, from what its gateway sent. Each prompt gets its own."""
+    if spare is None or request.sampling.seed is not None:
+        return request
+    number = found[0] if (found := _PROMPT_NUMBER.search(dynamo_id)) else ""
+    digest = hashlib.blake2b(f"{spare}{number}".encode(), digest_size=8).digest()
+    seed = int.from_bytes(digest, signed=True)
+    return replace(request, sampling=replace(request.sampling, seed=seed))
 
 
 def image_urls(body: DynamoRequest) -> list[str]:
@@ -133,7 +148,20 @@ def _sampling(body: DynamoRequest, defaults: Sampling) -> Sampling:
         | _without_none(_section(body, "output_options"), ("logprobs", "prompt_logprobs"))
         | {_EXTRA_OPTIONS[name]: value for name, value in _extra_options(body).items()}
         | {"guide": _guide(_section(given, "guided_decoding"))}
+        | {"logit_bias": _logit_bias(body)}
     )
+
+
+def _logit_bias(body: DynamoRequest) -> list[tuple[int, float]]:
+    """The frontend drops the field, so it comes as an annotation."""
+    for annotation in body.get("annotations") or ():
+        if annotation.startswith(LOGIT_BIAS):
+            try:
+                biases = msgspec.json.decode(annotation[len(LOGIT_BIAS) :], type=dict[int, float])
+            except ValueError as error:
+                raise RefusedError(f"logit_bias must map token ids to numbers: {error}") from None
+            return list(biases.items())
+    return []
 
 
 def _sampling_from(options: dict[str, Any]) -> Sampling:

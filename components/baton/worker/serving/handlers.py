@@ -49,6 +49,7 @@ from baton.worker.serving.dynamo_request import (
 from baton.worker.serving.encoder_client import KEEP_ALIVE_SECONDS
 from baton.worker.serving.images import forwarded_urls, hash_images
 from baton.worker.serving.migration_table import OriginalPrompt
+from baton.worker.serving.model_describer import ModelDescriber
 from baton.worker.serving.prompt_describer import PromptDescriber
 from baton.worker.serving.request_manager import (
     AlreadyAnsweredError,
@@ -62,18 +63,23 @@ logger = logging.getLogger(__name__)
 
 class Handler(ABC):
     def __init__(
-        self, requests: RequestManager, metrics: WorkerMetrics, prompts: PromptDescriber
+        self,
+        requests: RequestManager,
+        metrics: WorkerMetrics,
+        prompts: PromptDescriber,
+        model: ModelDescriber | None = None,
     ) -> None:
         self.last_arrival = 0.0  # on the monotonic clock
         self.num_starting = 0  # requests that do not stream yet; on prefill, all open ones
         self._requests = requests
         self._metrics = metrics
         self._prompts = prompts
+        self._model = model
 
     async def generate(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         """Dynamo calls this for each request. It passes `context` only to an argument so named."""
-        if has_annotation(body, ROUTE_CHECK):  # it only tests the router
-            yield self._route_check_output()
+        if has_annotation(body, ROUTE_CHECK):  # no engine sees it
+            yield await self._route_check_output(body)
             return
         try:
             async for output in await self._start_and_track(body, context):
@@ -108,8 +114,16 @@ class Handler(ABC):
     async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         """Admit the request, and return its outputs as a stream."""
 
-    def _route_check_output(self) -> DynamoOutput:
-        return {"token_ids": [], "finish_reason": "stop"}
+    async def _route_check_output(self, body: DynamoRequest) -> DynamoOutput:
+        output: DynamoOutput = {"token_ids": [], "finish_reason": "stop"}
+        if self._model is not None and (data := await self._model.engine_data(body)):
+            output["engine_data"] = data
+        return output
+
+    def _check_tokenizer(self, context: Context) -> None:
+        """Not on prefill, since the frontend uses the tokenizer of the workers that answer."""
+        if self._model is not None:
+            self._model.check_tokenizer(context)
 
     def _empty_answer(self) -> list[DynamoOutput]:
         return []
@@ -148,6 +162,7 @@ class Handler(ABC):
 
 class AggregatedHandler(Handler):
     async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
+        self._check_tokenizer(context)
         request, original = await self._requests.admit(body, context)
         return self._stream(request, original, body, context)
 
@@ -155,7 +170,7 @@ class AggregatedHandler(Handler):
 class PrefillHandler(Handler):
     """Answers with one output, whose `disaggregated_params` the frontend gives to decode."""
 
-    def _route_check_output(self) -> DynamoOutput:
+    async def _route_check_output(self, body: DynamoRequest) -> DynamoOutput:
         return _prefill_output()
 
     def _empty_answer(self) -> list[DynamoOutput]:
@@ -199,20 +214,27 @@ class DecodeHandler(Handler):
     """Continues from prefill's ticket, and computes the prompt itself when there is none."""
 
     def __init__(
-        self, requests: RequestManager, metrics: WorkerMetrics, prompts: PromptDescriber
+        self,
+        requests: RequestManager,
+        metrics: WorkerMetrics,
+        prompts: PromptDescriber,
+        model: ModelDescriber | None = None,
     ) -> None:
-        super().__init__(requests, metrics, prompts)
+        super().__init__(requests, metrics, prompts, model)
         self._causes = CauseLog(logger, "Computing prompts here, as %s")
 
     async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         params = (body.get("prefill_result") or {}).get("disaggregated_params")
         if isinstance(params, dict) and "answer" in params:  # the answer ended on prefill
+            self._check_tokenizer(context)
             refuse_if_answered(body)
             return _as_stream(params["answer"])
         if params is None or (ticket := self._read_ticket(params)) is None:
+            self._check_tokenizer(context)
             request, original = await self._requests.admit(body, context)
             return self._stream(request, original, body, context)
         try:
+            self._check_tokenizer(context)
             from_prefill = OriginalPrompt(*params["origin"]) if "origin" in params else None
             forwarded = params.get("image_urls", ())
             request, original = await self._requests.admit(body, context, from_prefill, forwarded)
@@ -247,7 +269,7 @@ class EncodeHandler(Handler):
         images = tuple(image_of(base64.b64decode(text)) for text in body.get("images", ()))
         probe = bool(body.get(HEALTH_CHECK))
         if not probe:
-            self._requests.check_capacity()
+            self._requests.check_capacity(context)
         request_id, prompt = engine_request_id(context), tuple(body.get("token_ids", ()))
         request = Request(request_id, prompt, phase="encode", images=images, probe=probe)
         return self._encode(request, context)

@@ -13,11 +13,13 @@ from baton.contract import EngineClient, Image, Request, Sampling, Stream
 from baton.media.loader import check_images, read_images
 from baton.media.rules import MediaError, MediaRules
 from baton.pretrained.chat_template import NO_TEMPLATE
+from baton.runtime.gateway_link import QUEUE_FULL_MESSAGE, QUEUE_FULL_STATUS, SEED
 from baton.worker.serving.dynamo_request import (
     DynamoRequest,
     RefusedError,
     image_urls,
     to_request,
+    with_spare_seed,
     without_impossible_ends,
 )
 from baton.worker.serving.encoder_client import EncoderClient
@@ -94,6 +96,9 @@ class RequestManager:
         if request.prompt == self._stand_by_prompt:
             raise InvalidArgument(NO_TEMPLATE)
         request = without_impossible_ends(request, body, self.client.info.vocab_size)
+        numerics = self.client.info.numerics
+        if numerics and numerics.exact:  # elsewhere a seed repeats nothing, and may have a cost
+            request = with_spare_seed(request, context.metadata.get(SEED), context.id())
         # This is the frontend's max_tokens for a client that set none. The KV cache may hold less.
         if request.stopping.max_tokens == self.client.info.max_seq_len - len(request.prompt):
             request = replace(request, stopping=replace(request.stopping, max_tokens=None))
@@ -107,7 +112,7 @@ class RequestManager:
             raise AlreadyAnsweredError
         # A full worker still takes a migrated request, and must not fail its health check.
         if not resumed_tokens and not request.probe:
-            self.check_capacity()
+            self.check_capacity(context)
         urls = [forwarded or url for url, forwarded in itertools.zip_longest(urls, forwarded_urls)]
         images = await self._load_images(urls, original) if urls else ()
         if original is not None and original.images_hash != hash_images(images):
@@ -122,9 +127,10 @@ class RequestManager:
         )
         return request, original
 
-    def check_capacity(self) -> None:
+    def check_capacity(self, context: Context) -> None:
         if len(self._open) >= self._max_open:
-            raise HttpError(503, f"the worker has {len(self._open)} open requests; try again later")
+            status = QUEUE_FULL_STATUS if SEED in context.metadata else 503
+            raise HttpError(status, QUEUE_FULL_MESSAGE)
 
     async def fetch_embeddings(self, request: Request, context: Context) -> Request:
         """Add an encode worker's ticket. Submit the request next, so that the engine frees it."""

@@ -1,16 +1,16 @@
-"""Turns banned words into tokens with the frontend's tokenizer, so the gateway needs no model."""
+"""Turns banned words into tokens with the frontend's tokenizer, which every model has."""
 
 import functools
 import time
 from collections.abc import Sequence
 
-import msgspec
-
 from baton.concurrency import map_concurrently
-from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
-from baton.runtime.route_check import ROUTE_CHECK
+from baton.gateways.retries.retrier import Retrier
+from baton.gateways.route_checks import prompt_token_ids
+from baton.gateways.routes import COMPLETIONS
 
+MAX_WORDS = 256
 _MAX_CHARACTERS = 1024
 _KEPT_TEXTS = 4096
 _KEPT_SECONDS = 60  # another model may come to be served under the same name
@@ -19,8 +19,8 @@ _UNRELATED = ("a", "the")  # the tokens that these share are the tokenizer's pre
 
 
 class BadWords:
-    def __init__(self, frontends: FrontendClient) -> None:
-        self._frontends = frontends
+    def __init__(self, retrier: Retrier) -> None:
+        self._retrier = retrier
         self._known: dict[tuple[str, str], list[int]] = {}
         self._cleared_at = 0.0
 
@@ -42,14 +42,8 @@ class BadWords:
     async def _tokenize(self, model: str, text: str) -> list[int]:
         if (known := self._known.get((model, text))) is not None:
             return known
-        # The frontend reports a prompt's tokens when asked, and no engine sees a route check.
-        request = {"model": model, "prompt": text, "max_tokens": 1, "stream": True}
-        request["nvext"] = {"annotations": ["token_ids", ROUTE_CHECK]}
-        async with self._frontends.raw_events("/v1/completions", request) as batches:
-            events = [event async for batch in batches for event in batch]
-        for event in events:
-            if event.startswith(b"event: token_ids"):
-                listed = event[event.index(b"[") : event.rindex(b"]") + 1]
-                self._known[model, text] = msgspec.json.decode(listed, type=list[int])
-                return self._known[model, text]
-        raise RefusalError(501, "bad_words need a frontend whose `nvext` extensions are enabled")
+        tokens = await prompt_token_ids(
+            self._retrier, COMPLETIONS, {"model": model, "prompt": text}
+        )
+        self._known[model, text] = tokens
+        return tokens

@@ -1,0 +1,1 @@
+"""Corrections to the chunks of an answer. A whole answer is treated as one chunk."""

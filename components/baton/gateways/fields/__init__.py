@@ -1,0 +1,1 @@
+"""Rewrites a client's request into one that the frontend takes and passes on whole."""

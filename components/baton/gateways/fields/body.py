@@ -1,0 +1,54 @@
+"""A request's fields. Each stays as it was written until it is asked for. Pure."""
+
+from typing import Any
+
+import msgspec
+
+from baton.gateways.refusal import invalid
+
+_DECODER = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+class Fields:
+    def __init__(self, body: bytes) -> None:
+        """Raises `ValueError` or `RecursionError` unless the body is a JSON object."""
+        self.raw = _DECODER.decode(body)
+        self._body: bytes | None = body
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.raw
+
+    def get(self, name: str, kind: Any = Any) -> Any:
+        """None if it is missing. A value of another type is refused."""
+        if (raw := self.raw.get(name)) is None:
+            return None
+        try:
+            return msgspec.json.decode(raw, type=kind)
+        except (ValueError, RecursionError) as error:
+            raise invalid(name, f"{name} is invalid: {error}") from None
+
+    def pop(self, name: str, kind: Any = Any) -> Any:
+        value = self.get(name, kind)
+        self.drop(name)
+        return value
+
+    def drop(self, name: str) -> None:
+        if self.raw.pop(name, None) is not None:
+            self._body = None
+
+    def set(self, name: str, value: object) -> None:
+        self.raw[name], self._body = msgspec.Raw(msgspec.json.encode(value)), None
+
+    def nvext(self, name: str) -> list[Any]:
+        """One of the lists under `nvext`."""
+        listed = (self.get("nvext", dict) or {}).get(name) or []
+        if not isinstance(listed, list):
+            raise invalid("nvext", f"nvext.{name} must be a list")
+        return listed
+
+    def extend_nvext(self, name: str, *items: str) -> None:
+        self.set("nvext", (self.get("nvext", dict) or {}) | {name: [*self.nvext(name), *items]})
+
+    def encode(self) -> bytes:
+        """The client's own bytes, if nothing has changed."""
+        return msgspec.json.encode(self.raw) if self._body is None else self._body

@@ -1,0 +1,69 @@
+"""Tells a gateway about the model. A gateway may run on a host that has none of its files."""
+
+import asyncio
+import hashlib
+import zlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from dynamo.llm.exceptions import InvalidArgument
+from dynamo.runtime import Context
+
+from baton.pretrained.chat_template import read_text
+from baton.pretrained.tokenizer import adds_special_tokens, load_tokenizer, special_tokens
+from baton.runtime import gateway_link
+from baton.runtime.gateway_link import ModelInfo, PackedTokenizer
+from baton.worker.model_files import ModelFiles
+from baton.worker.serving.dynamo_request import DynamoRequest, has_annotation
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+
+class ModelDescriber:
+    def __init__(self, info: ModelInfo, max_seq_len: int, tokenizer_folder: Path) -> None:
+        self._info = msgspec.structs.replace(info, max_seq_len=max_seq_len)
+        self._folder = tokenizer_folder
+
+    async def engine_data(self, body: DynamoRequest) -> dict[str, Any] | None:
+        """What a route check asks for, if anything."""
+        described: msgspec.Struct
+        if has_annotation(body, gateway_link.MODEL_INFO):
+            described = self._info
+        elif has_annotation(body, gateway_link.TOKENIZER) and self._info.tokenizer_digest:
+            described = PackedTokenizer(
+                self._info.tokenizer_digest, await asyncio.to_thread(self._packed_tokenizer)
+            )
+        else:
+            return None
+        return dict(msgspec.to_builtins(described))
+
+    def check_tokenizer(self, context: Context) -> None:
+        """Another model may have come to be served under the name that the gateway knew."""
+        digest = context.metadata.get(gateway_link.TOKENIZER_DIGEST)
+        if digest is not None and digest != str(self._info.tokenizer_digest):
+            raise InvalidArgument(gateway_link.OTHER_TOKENIZER_MESSAGE)
+
+    def _packed_tokenizer(self) -> bytes:
+        return zlib.compress(load_tokenizer(self._folder).to_str().encode(), level=1)
+
+
+def model_info(files: ModelFiles, custom_template: Path | None) -> ModelInfo:
+    """All but `max_seq_len`, which only the started engine knows."""
+    templates = files.templates
+    if custom_template is not None:
+        templates = dict.fromkeys(("default", "tool_use"), read_text(custom_template))
+    return ModelInfo(
+        max_seq_len=0,
+        tokenizer_digest=_digest(files.tokenizer_folder) if files.tokenizer else None,
+        adds_special_tokens=files.tokenizer is not None and adds_special_tokens(files.tokenizer),
+        templates=templates,
+        special_tokens=special_tokens(files.tokenizer_folder),
+    )
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in filter(Path.exists, (folder / name for name in _TOKENIZER_FILES)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
