@@ -2,11 +2,15 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from baton.errors import BatonError
 from baton.runtime.hub import read_model_json
+
+if TYPE_CHECKING:
+    from jinja2 import nodes
 
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 
@@ -57,15 +61,32 @@ def check_syntax(template: str, place: Path) -> None:
     """The frontend would only log the mistake, and never list the model."""
     import jinja2
 
-    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols", "jinja2.ext.do"])
     try:
-        environment.parse(_GENERATION_TAG.sub("", template))
+        _parse(template)
     except jinja2.TemplateSyntaxError as error:
         raise BatonError(
             f"the chat template in {place} is not valid Jinja, at its line {error.lineno}: "
             f"{str(error.message).rstrip('.')}; mend it, or give another with "
             "--custom-jinja-template"
         ) from None
+
+
+def reads_variable(template: str, name: str) -> bool:
+    """False for a template that is not valid Jinja, which renders nothing."""
+    import jinja2
+
+    try:
+        uses = _parse(template).find_all(jinja2.nodes.Name)
+    except jinja2.TemplateSyntaxError:
+        return False
+    return any(use.name == name and use.ctx == "load" for use in uses)
+
+
+def _parse(template: str) -> "nodes.Template":
+    import jinja2
+
+    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols", "jinja2.ext.do"])
+    return environment.parse(_GENERATION_TAG.sub("", template))
 
 
 def _in_json(path: Path) -> str | dict[str, str]:

@@ -20,6 +20,7 @@ from baton.pretrained.tokenizer import (
 from baton.runtime.hub import file_names, has_tokenizer, model_folder, read_model_json
 from baton.runtime.model_formats import refuse_other_formats
 from baton.settings.worker import WorkerSettings
+from baton.worker.parsers import Parsers, choose_parsers
 from baton.worker.serving.dynamo_request import model_defaults
 
 # A tiktoken file lacks the regex that splits text. The frontend knows that of these models.
@@ -36,6 +37,7 @@ class ModelFiles:
     end_ids: list[int]
     sampling_defaults: Sampling
     notices: list[str]
+    parsers: Parsers
 
 
 def model_and_tokenizer(settings: WorkerSettings) -> tuple[Path, Path]:
@@ -71,15 +73,20 @@ def read_model_files(model: Path, source: Path, settings: WorkerSettings) -> Mod
     tokenizer = None if is_tiktoken(folder) else load_tokenizer(folder)
     templates, end_ids = read_templates(folder), end_token_ids(model, folder, tokenizer)
     notices = list(_vocabulary_notices(vocab_size(model), tokenizer, end_ids))
+    in_use = templates
     if (custom := settings.custom_jinja_template) is not None:
-        check_syntax(read_text(custom), custom)
+        in_use = dict.fromkeys(("default", "tool_use"), read_text(custom))
+        check_syntax(in_use["default"], custom)
     elif "chat" in settings.endpoint_types:
         for template in set(templates.values()):
             check_syntax(template, source)
         if not templates:
             notices.append(f"Chat requests will be refused: {NO_TEMPLATE}")
     defaults = sampling_defaults(model)
-    return ModelFiles(model, source, folder, tokenizer, templates, end_ids, defaults, notices)
+    parsers = choose_parsers(settings, in_use, tokenizer)
+    return ModelFiles(
+        model, source, folder, tokenizer, templates, end_ids, defaults, notices, parsers
+    )
 
 
 def sampling_defaults(folder: Path) -> Sampling:

@@ -74,6 +74,9 @@ class Worker:
         files = read_model_files(*model_and_tokenizer(self._settings), self._settings)
         for notice in files.notices:
             logger.warning("%s", notice)
+        self._parsers = files.parsers
+        if resolved.role != "encode":
+            logger.info("Parsers: %s", files.parsers)
         self._model_files = frontend_folder(files)
         self._defaults = files.sampling_defaults
         self._stand_by_prompt = stand_by_prompt(files)
@@ -171,7 +174,14 @@ class Worker:
         prompts = PromptDescriber(self._model_files)
         handlers = {role: kind(requests, metrics, prompts) for role, kind in HANDLERS.items()}
         self._endpoints = RoleEndpoints(
-            runtime, client, settings, self._model_files, handlers, self._listing, self._tasks
+            runtime,
+            client,
+            settings,
+            self._model_files,
+            handlers,
+            self._listing,
+            self._tasks,
+            self._parsers,
         )
         body = health_check_request(settings.health_check_payload, client.info)
         self._health_check = HealthCheck(
@@ -214,7 +224,7 @@ class Worker:
             media_rules(settings),
             encoder_client,
             self._stand_by_prompt,
-            has_parser=bool(settings.dyn_tool_call_parser or settings.dyn_reasoning_parser),
+            has_parser=bool(self._parsers.tool_call or self._parsers.reasoning),
         )
 
     def _publish_role(self, role: Role) -> None:

@@ -8,6 +8,7 @@ from baton.bench.shapes import save_byte_tokenizer
 from baton.errors import BatonError
 from baton.settings.resolve import resolve
 from baton.worker.model_files import sampling_defaults
+from baton.worker.parsers import Parsers, choose_parsers
 from baton.worker.roles.registration import check_parsers, roles_needed, runtime_config
 from tests.support.folders import frontend_files
 from tests.support.scripted_client import INFO
@@ -25,7 +26,7 @@ def folder_with(folder, *names):
 
 
 def test_dynamo_learns_the_engines_limits():
-    config = runtime_config(settings(), replace(INFO, data_parallel_size=2))
+    config = runtime_config(settings(), replace(INFO, data_parallel_size=2), Parsers())
     assert (config.context_length, config.total_kv_blocks, config.data_parallel_size) == (64, 20, 2)
     assert (config.max_num_seqs, config.max_num_batched_tokens) == (8, 32)
 
@@ -40,7 +41,7 @@ def test_dynamo_learns_the_api_settings():
         "--no-publish-kv-events",
     )
     check_parsers(given)
-    config = runtime_config(given, INFO)
+    config = runtime_config(given, INFO, choose_parsers(given, {}, None))
     assert (config.tool_call_parser, config.reasoning_parser) == ("hermes", "qwen3")
     assert config.get_engine_specific("default_thinking_mode") == "disabled"
     assert config.structural_tag["scope"] == "always"

@@ -16,6 +16,7 @@ from baton.runtime.listing import Listing
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role, WorkerSettings
 from baton.worker.metrics.publishers import CachePublisher, ForwardPassPublisher, LoadPublisher
+from baton.worker.parsers import Parsers
 from baton.worker.roles.registration import deregister_endpoint, register_model_card
 from baton.worker.serving.handlers import Handler
 
@@ -39,12 +40,14 @@ class RoleEndpoints:
         handlers: Mapping[Role, Handler],
         listing: Listing,
         tasks: Tasks,
+        parsers: Parsers,
     ) -> None:
         self.serving: list[asyncio.Future[Exception | None]] = []
         self.roles: dict[str, Role] = {}  # of every endpoint ever served
         self._runtime = runtime
         self._info = client.info
         self._model_files = model_files
+        self._parsers = parsers
         self._handlers = handlers
         self._listing = listing
         self._tasks = tasks
@@ -97,7 +100,9 @@ class RoleEndpoints:
             self._servers[name] = self._tasks.spawn(self._serve(name))
             self.serving.append(self._servers[name])
         if worker.role != "encode":  # only other workers call an encoder
-            await register_model_card(endpoint, worker, self._info, self._model_files)
+            await register_model_card(
+                endpoint, worker, self._info, self._model_files, self._parsers
+            )
 
     async def _serve(self, name: str) -> Exception | None:
         """A failure ends the worker if the endpoint is active. Otherwise `register` reports it."""

@@ -23,6 +23,7 @@ from baton.errors import BatonError
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role, WorkerSettings
 from baton.worker.frontend_files import as_plain_text
+from baton.worker.parsers import RAW, Parsers
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +45,19 @@ def check_parsers(settings: WorkerSettings) -> None:
         ("--dyn-tool-call-parser", settings.dyn_tool_call_parser, get_tool_parser_names()),
         ("--dyn-reasoning-parser", settings.dyn_reasoning_parser, get_reasoning_parser_names()),
     ):
-        if name is not None and name not in known:
-            raise BatonError(f"{flag}: Dynamo has no {name!r}; it has {', '.join(sorted(known))}")
+        if name not in (None, RAW, *known):
+            raise BatonError(
+                f"{flag}: Dynamo has no {name!r}; it has {', '.join(sorted(known))}. "
+                f"`{RAW}` gives the raw text"
+            )
 
 
 async def register_model_card(
-    endpoint: Endpoint, worker: ResolvedWorker, info: EngineInfo, model_files: Path
+    endpoint: Endpoint,
+    worker: ResolvedWorker,
+    info: EngineInfo,
+    model_files: Path,
+    parsers: Parsers,
 ) -> None:
     settings = worker.settings
     kinds = "none" if worker.role == "prefill" else settings.endpoint_types
@@ -64,7 +72,7 @@ async def register_model_card(
             worker_type=_WORKER_TYPES[worker.role],
             needs=roles_needed(worker.role, info),
             kv_cache_block_size=info.layout.block_size,
-            runtime_config=runtime_config(settings, info),
+            runtime_config=runtime_config(settings, info, parsers),
             custom_template_path=None
             if template is None
             else str(as_plain_text(template.absolute())),
@@ -95,7 +103,9 @@ def roles_needed(role: Role, info: EngineInfo) -> list[list[WorkerType]]:
     return []
 
 
-def runtime_config(settings: WorkerSettings, info: EngineInfo) -> ModelRuntimeConfig:
+def runtime_config(
+    settings: WorkerSettings, info: EngineInfo, parsers: Parsers
+) -> ModelRuntimeConfig:
     config = ModelRuntimeConfig()
     config.context_length = info.max_seq_len
     if info.num_blocks is not None:
@@ -105,8 +115,8 @@ def runtime_config(settings: WorkerSettings, info: EngineInfo) -> ModelRuntimeCo
     config.data_parallel_size = info.data_parallel_size
     config.kv_event_publishing_enabled = settings.publish_kv_events
     config.enable_local_indexer = settings.publish_kv_events
-    config.tool_call_parser = settings.dyn_tool_call_parser
-    config.reasoning_parser = settings.dyn_reasoning_parser
+    config.tool_call_parser = parsers.tool_call
+    config.reasoning_parser = parsers.reasoning
     config.exclude_tools_when_tool_choice_none = settings.exclude_tools_when_tool_choice_none
     config.set_structural_tag(settings.dyn_structural_tag)
     if (thinking := settings.dyn_default_thinking_mode) is not None:
