@@ -25,8 +25,8 @@ NO_CAUSE = "Invalid request"
 _WRONG_TYPE = "Failed to deserialize"
 _ADDRESS = re.compile(r"(?!data:)[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _REFUSED_ADDRESS = (
-    "the address of an image was refused: it must be an https URL whose host has a public address. "
-    "Send the image as a data: URL, or start the workers with --allow-private-media-urls"
+    "the address of an image was refused: its host must be a name, with a public address and no "
+    "port. Send the image as a data: URL, or start the workers with --allow-private-media-urls"
 )
 _SHORT_TEXT = 64
 _LONGEST_CAUSE = 500

@@ -63,7 +63,7 @@ def check_syntax(template: str, place: Path) -> None:
     import jinja2
 
     try:
-        _environment().parse(_GENERATION_TAG.sub("", template))
+        _parse(template)
     except jinja2.TemplateSyntaxError as error:
         raise BatonError(
             f"the chat template in {place} is not valid Jinja, at its line {error.lineno}: "
@@ -73,7 +73,22 @@ def check_syntax(template: str, place: Path) -> None:
 
 
 def compile_template(template: str) -> "jinja2.Template":
-    return _environment().from_string(_GENERATION_TAG.sub("", template))
+    return _environment().from_string(_parse(template))
+
+
+def reads_variable(template: str, name: str) -> bool:
+    """False for a template that is not valid Jinja, which renders nothing."""
+    import jinja2
+
+    try:
+        uses = _parse(template).find_all(jinja2.nodes.Name)
+    except jinja2.TemplateSyntaxError:
+        return False
+    return any(use.name == name and use.ctx == "load" for use in uses)
+
+
+def _parse(template: str) -> "jinja2.nodes.Template":
+    return _environment().parse(_GENERATION_TAG.sub("", template))
 
 
 def _environment() -> "jinja2.Environment":

@@ -75,6 +75,9 @@ class Worker:
         files = read_model_files(*model_and_tokenizer(self._settings), self._settings)
         for notice in files.notices:
             logger.warning("%s", notice)
+        self._parsers = files.parsers
+        if resolved.role != "encode":
+            logger.info("Parsers: %s", files.parsers)
         self._model_files = frontend_folder(files)
         self._tokenizer_folder = files.tokenizer_folder
         self._model_info = model_info(files, self._settings.custom_jinja_template)
@@ -177,7 +180,14 @@ class Worker:
             role: kind(requests, metrics, prompts, model) for role, kind in HANDLERS.items()
         }
         self._endpoints = RoleEndpoints(
-            runtime, client, settings, self._model_files, handlers, self._listing, self._tasks
+            runtime,
+            client,
+            settings,
+            self._model_files,
+            handlers,
+            self._listing,
+            self._tasks,
+            self._parsers,
         )
         body = health_check_request(settings.health_check_payload, client.info)
         self._health_check = HealthCheck(
@@ -220,7 +230,7 @@ class Worker:
             media_rules(settings),
             encoder_client,
             self._stand_by_prompt,
-            has_parser=bool(settings.dyn_tool_call_parser or settings.dyn_reasoning_parser),
+            has_parser=bool(self._parsers.tool_call or self._parsers.reasoning),
         )
 
     def _publish_role(self, role: Role) -> None:

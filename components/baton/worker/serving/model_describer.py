@@ -57,6 +57,7 @@ def model_info(files: ModelFiles, custom_template: Path | None) -> ModelInfo:
         max_seq_len=0,
         tokenizer_digest=_digest(files.tokenizer_folder) if files.tokenizer else None,
         adds_special_tokens=files.tokenizer is not None and adds_special_tokens(files.tokenizer),
+        tool_problem=files.parsers.tool_problem,
         templates=templates,
         special_tokens=special_tokens(files.tokenizer_folder),
     )
