@@ -32,6 +32,7 @@ STEERED_SETTINGS = [
     Sampling(temperature=0, repetition_penalty=1.3, frequency_penalty=0.5, presence_penalty=0.2),
     Sampling(seed=4, allowed_token_ids=(5, 6, 7), banned_sequences=((5, 5),)),
     Sampling(seed=5, guide=Guide("regex", "[a-f]{5,30}")),
+    Sampling(seed=6, top_p=0.9, logit_bias=((5, 4.0), (6, -100.0))),
 ]
 
 

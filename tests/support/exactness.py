@@ -11,12 +11,21 @@ from baton.engines.builtin.core import scheduler
 from tests.support.engines import answer, request, running, split_answer
 from tests.support.tiny_models import VOCAB_SIZE
 
+BIAS = tuple((token, (token % 9 - 4) * 0.7) for token in range(3, 200, 2))
 SETTINGS = [
     Sampling(temperature=0, logprobs=0),
     Sampling(temperature=0, logprobs=5),
     Sampling(temperature=0.8, top_p=0.9, top_k=50, min_p=0.01, logprobs=2),
     Sampling(n=3, logprobs=1),
-    Sampling(temperature=0.7, top_p=0.8, repetition_penalty=1.2, frequency_penalty=0.4, logprobs=3),
+    Sampling(
+        temperature=0.7,
+        top_p=0.8,
+        repetition_penalty=1.2,
+        frequency_penalty=0.4,
+        logprobs=3,
+        logit_bias=BIAS,
+    ),
+    Sampling(n=2, logprobs=1, logit_bias=BIAS),
 ]
 ANSWER_TOKENS = 24
 

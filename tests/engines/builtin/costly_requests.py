@@ -42,6 +42,7 @@ CASES = {
     "nullable": Sampling(guide=Guide("grammar", 'start: "x" ' + "a " * 60000 + '\na: "a"?')),
     "bans": Sampling(banned_sequences=tuple((token, token) for token in range(2048))),
     "allowed": Sampling(allowed_token_ids=tuple(range(49152)), logprobs=20),
+    "biased": Sampling(logit_bias=tuple((token, token % 3) for token in range(49152))),
 }
 
 

@@ -1,4 +1,4 @@
-"""Penalties, bans, guides and processors, against a plain loop over `transformers`."""
+"""Biases, penalties, bans, guides and processors, against a plain loop over `transformers`."""
 
 import asyncio
 import json
@@ -20,13 +20,16 @@ from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 from baton.contract import ChildProcessClient, Guide, Sampling
 from baton.contract.limits import MAX_GUIDE_CHARACTERS
 from baton.engines.builtin.core import SequenceGroup
+from baton.engines.builtin.sampling import logits_processing
 from baton.engines.builtin.sampling.processor_builder import LogitsProcessorBuilder
 from baton.engines.builtin.sampling.state import BadWords
+from tests.support import exactness
 from tests.support.engines import GREEDY, BuiltinKit, answer, outcome, request, running, until_idle
 from tests.support.processes import wait_until
 
 PROMPT = tuple(range(40, 60))
 FEW = tuple(range(50, 66))  # so that tokens repeat, in the prompt too
+BIAS = ((5, 100.0), *((token, token % 5 - 1.5) for token in FEW))  # 5 is not allowed
 SETTINGS = [
     replace(GREEDY, allowed_token_ids=FEW, **options)
     for options in (
@@ -37,6 +40,8 @@ SETTINGS = [
         {"frequency_penalty": 0.5},
         {"frequency_penalty": 1.0, "presence_penalty": -1.0, "repetition_penalty": 1.2},
         {"banned_sequences": ((50,), *((token, token) for token in FEW))},
+        {"logit_bias": BIAS},
+        {"logit_bias": BIAS, "repetition_penalty": 1.7},
     )
 ]
 
@@ -47,6 +52,8 @@ def reference_answer(model, sampling, length):
         context = torch.tensor([[*PROMPT, *output]])
         with torch.no_grad():
             logits = model(context).logits[:, -1]
+        for token, bias in sampling.logit_bias:
+            logits[0, token] += bias
         scores = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(context, logits)[0]
         for token, count in Counter(output).items():
             scores[token] -= sampling.presence_penalty + count * sampling.frequency_penalty
@@ -76,7 +83,7 @@ async def tokens(engine, asked):
     return token_ids
 
 
-async def test_each_row_of_a_batch_has_its_own_penalties_and_bans(engine, tiny_model):
+async def test_each_row_of_a_batch_has_its_own_biases_penalties_and_bans(engine, tiny_model):
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     actual = await asyncio.gather(*(tokens(engine, request(PROMPT, 30, each)) for each in SETTINGS))
     assert actual == [reference_answer(model, each, 30) for each in SETTINGS]
@@ -88,6 +95,24 @@ async def test_a_resumed_answer_goes_on_as_if_it_had_never_stopped(engine, sampl
     whole = await tokens(engine, request(PROMPT, 30, sampling))
     rest = await tokens(engine, request(PROMPT + whole[:9], 21, sampling, resumed_tokens=9))
     assert rest == whole[9:]
+
+
+async def test_a_bias_changes_no_logprob_and_yields_to_a_guide(engine):
+    biased = replace(GREEDY, logit_bias=((70, 100.0), (68, 50.0)), logprobs=3)  # d and b
+    forced = replace(biased, logit_bias=(), allowed_token_ids=(70,))
+    actual, expected = [await answer(engine, request(PROMPT, 4, each)) for each in (biased, forced)]
+    assert exactness.bits(actual) == exactness.bits(expected)
+    guided = replace(biased, guide=Guide("regex", "[a-c]+"))
+    assert await tokens(engine, request(PROMPT, 4, guided)) == (68,) * 4
+
+
+async def test_long_lists_of_biases_give_the_bits_of_short_ones(engine, monkeypatch):
+    biases = (BIAS[1:], (), exactness.BIAS, BIAS[1:3])
+    requests = [request(PROMPT, 8, Sampling(seed=1, n=2, logit_bias=each)) for each in biases]
+    expected = await exactness.together(engine, requests, 0)
+    assert expected[0] != expected[1] != expected[2]
+    monkeypatch.setattr(logits_processing, "_MAX_SHORT_BIAS", 2)
+    assert await exactness.together(engine, requests, 0) == expected
 
 
 async def test_min_tokens_holds_back_exactly_that_many(engine):

@@ -62,7 +62,7 @@ def logprobs(response):
 
 def mixed_requests(seed):
     short, long, other = random_prompts([5, 150, 40], VOCAB_SIZE, seed)
-    sampled = Sampling(seed=1, n=3, logprobs=1, repetition_penalty=1.2)
+    sampled = Sampling(seed=1, n=3, logprobs=1, repetition_penalty=1.2, logit_bias=((70, 4.0),))
     guided = Sampling(seed=2, logprobs=1, guide=Guide("regex", "[a-f]{30}"))
     return [
         request(short, 24, SCORED),

@@ -109,6 +109,7 @@ DIGITS = Guide("regex", r"(ab{1,3}c,){9}")
 FEATURES = {
     "hot": (Sampling(temperature=1.5, top_p=0.9, **FEW), {}),
     "penalties": (Sampling(repetition_penalty=1.3, frequency_penalty=0.1, **FEW), {}),
+    "biased": (Sampling(logit_bias=((5, 1.5), (7, -0.5)), **FEW), {}),
     "banned": (Sampling(banned_sequences=((5, 6, 5), (7, 7)), **FEW), {}),
     "stop": (Sampling(n=4, **FEW), {"stop": [7], "min_tokens": 25}),
     "guide": (Sampling(guide=DIGITS, n=2, logprobs=1, seed=1), {"stop": [2]}),

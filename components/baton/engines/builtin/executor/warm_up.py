@@ -14,7 +14,12 @@ from baton.engines.builtin.models.model import Model
 _GREEDY = Sampling(temperature=0)
 _FILTERED = Sampling(top_k=2, top_p=0.5, min_p=0.1, logprobs=1)
 _PROCESSED = Sampling(
-    top_p=0.5, logprobs=1, repetition_penalty=1.1, presence_penalty=1, allowed_token_ids=(0, 1)
+    top_p=0.5,
+    logprobs=1,
+    repetition_penalty=1.1,
+    presence_penalty=1,
+    allowed_token_ids=(0, 1),
+    logit_bias=((0, 1.0),),
 )
 _BAD_WORDS = Sampling(banned_sequences=((0,),))
 _SCORED = Sampling(temperature=0, prompt_logprobs=MAX_LOGPROBS)

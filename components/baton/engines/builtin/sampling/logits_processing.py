@@ -1,9 +1,10 @@
-"""Edits to the logits before sampling: penalties, users' processors, then forbidden tokens.
+"""Edits to the logits before sampling: biases, penalties, users' processors, then forbidden tokens.
 
 Each edit follows from the request and its tokens alone, so none has state to hand over.
 """
 
 import logging
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,11 @@ import torch
 from baton.contract import Failure, Sampling
 from baton.engines.builtin.core import Sequence
 from baton.engines.builtin.executor.staging import upload
-from baton.engines.builtin.sampling.state import NO_TOKENS, TokenIds
+from baton.engines.builtin.sampling.state import NO_TOKENS, SamplingState, TokenIds
 
 logger = logging.getLogger(__name__)
 
+_MAX_SHORT_BIAS = 4096  # tokens
 _NOTHING_ALLOWED = Failure(
     "invalid_request", "the guide, allowed_token_ids and the banned words leave no next token"
 )
@@ -49,6 +51,7 @@ def process_logits(
     failures: dict[int, Failure] = {}
     if edited:
         logits = logits.float()
+        _apply_biases(logits, edited)
         _apply_penalties(logits, rows, last_sampled)
         failures = _apply_processors(logits, edited) | _mask_forbidden(logits, edited)
     return logits, failures
@@ -67,8 +70,35 @@ def _has_edits(row: SampleRow) -> bool:
         group.needs_output_ids
         or _has_penalty(sampling)
         or sampling.allowed_token_ids is not None
-        or bool(sampling.banned_sequences or len(_premature_stops(row)))
+        or bool(sampling.logit_bias or sampling.banned_sequences or len(_premature_stops(row)))
     )
+
+
+def _apply_biases(logits: torch.Tensor, rows: dict[int, SampleRow]) -> None:
+    """Short lists share one upload. A long one goes up alone, but only once for all of its rows.
+
+    No logit is added to twice, so the order in which the device adds does not show.
+    """
+    vocab_size, device = logits.shape[1], logits.device
+    indices, values = [], []
+    long_lists: defaultdict[SamplingState, list[int]] = defaultdict(list)
+    for index, row in rows.items():
+        state = row.sequence.group.sampling_state
+        if len(state.biases) > _MAX_SHORT_BIAS:
+            long_lists[state].append(index)
+        elif len(state.biases):
+            indices.append(index * vocab_size + state.biased_ids)
+            values.append(state.biases)
+    if indices:
+        flat_indices = upload(np.concatenate(indices), np.int64, device)
+        logits.view(-1).index_add_(
+            0, flat_indices, upload(np.concatenate(values), np.float32, device)
+        )
+    for state, own_rows in long_lists.items():
+        token_ids = upload(state.biased_ids, np.int64, device)
+        biases = upload(state.biases, np.float32, device)
+        for index in own_rows:
+            logits[index].index_add_(0, token_ids, biases)
 
 
 def _apply_penalties(

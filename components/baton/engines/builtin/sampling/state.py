@@ -19,6 +19,9 @@ class SamplingState:
         self.prompt_ids = request.prompt[: len(request.prompt) - request.resumed_tokens]
         self.stop_token_ids = np.array(request.stopping.stop_token_ids, np.int64)
         self.bad_words = BadWords(request.sampling.banned_sequences)
+        pairs = request.sampling.logit_bias
+        self.biased_ids = np.array([token_id for token_id, _ in pairs], np.int64)
+        self.biases = np.array([bias for _, bias in pairs], np.float32)
         self._allowed_token_ids = request.sampling.allowed_token_ids or ()
         self._allowed_mask: npt.NDArray[np.bool_] | None = None
 
