@@ -56,6 +56,18 @@ async def test_min_tokens_holds_back_every_stop_token(start):
     assert tokens[:5] == (0,) * 5 and len(tokens) == 6
 
 
+async def test_a_bias_steers_its_own_request_within_masks_and_guides(start):
+    adapter = await start(guided_decoding_backend="llguidance")
+    plain, bias = await adapter.tokens(), ((70, 100.0), (68, 50.0))  # d and b
+    assert await asyncio.gather(
+        adapter.tokens(logit_bias=bias),
+        adapter.tokens(logit_bias=bias, allowed_token_ids=(67, 68, 69)),
+        adapter.tokens(logit_bias=bias, guide=Guide("regex", "[a-c]+")),
+        adapter.tokens(),
+    ) == [(70,) * 12, (68,) * 12, (68,) * 12, plain]
+    assert plain[0] not in await adapter.tokens(logit_bias=((plain[0], -100.0),))
+
+
 async def test_banned_words(start):
     adapter = await start(disable_overlap_scheduler=True)
     tokens = await adapter.tokens()
@@ -136,6 +148,7 @@ _DRAFTS = {"speculative_config": {"decoding_type": "MTP"}}
         ({}, {"allowed_token_ids": (4,), "banned_sequences": ((4,),)}, "no token to sample"),
         (_LLGUIDANCE, {"guide": Guide("regex", "a"), "allowed_token_ids": (4,)}, "combined"),
         (_DRAFTS, {"allowed_token_ids": (4,)}, "allowed_token_ids"),
+        (_DRAFTS, {"logit_bias": ((4, 1.0),)}, "logit_bias"),
         (_LLGUIDANCE, {"guide": Guide("structural_tag", "{}")}, "xgrammar"),
         (_LLGUIDANCE, {"guide": Guide("regex", "(")}, "Guided decoding error"),
         (_LLGUIDANCE, {"guide": Guide("regex", "")}, "empty"),

@@ -107,6 +107,8 @@ class Capabilities:
             for name in _PENALTIES if greedy else ("seed", "min_p", *_PENALTIES):
                 if (value := getattr(sampling, name)) != getattr(_DEFAULT_SAMPLING, name):
                     yield f"{name} is {value}, which the default sampler of {engine} would ignore"
+        if sampling.logit_bias and self.speculates:
+            yield "logit_bias cannot be honoured while the worker decodes speculatively"
         if sampling.logprobs is not None and not greedy and not self.reports_sampled_logprob:
             yield f"logprobs needs temperature 0 on {engine}"
 

@@ -23,9 +23,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class RequestLogitsProcessor:
-    """Applies users' processors, then the masks that the engine's sampler lacks or gets wrong.
+    """Applies the bias, users' processors, then the masks that the engine lacks or gets wrong.
 
     The engine's min_tokens holds back one stop token only, and older releases ignore banned words.
+    Its `embedding_bias` is a whole vocabulary of floats that it uploads again at every step, and
+    with drafts in the batch it adds them to the rows of other requests.
     """
 
     info: ProcessorInfo
@@ -35,13 +37,14 @@ class RequestLogitsProcessor:
     failure_file: Path
     resumed_tokens: int = 0
     _processors: tuple[Processor, ...] | None = field(default=None, init=False)
+    _bias: "tuple[torch.Tensor, torch.Tensor] | None" = field(default=None, init=False)
 
     @property
     def needed(self) -> bool:
         sampling, stopping = self.info.sampling, self.stopping
-        masks = sampling.allowed_token_ids or sampling.banned_sequences
+        edits = sampling.logit_bias or sampling.allowed_token_ids or sampling.banned_sequences
         return bool(
-            self.factory_names or masks or (stopping.min_tokens and stopping.stop_token_ids)
+            self.factory_names or edits or (stopping.min_tokens and stopping.stop_token_ids)
         )
 
     def failure(self) -> str | None:
@@ -66,8 +69,19 @@ class RequestLogitsProcessor:
             if stream_ptr is not None:
                 stream = torch.cuda.ExternalStream(stream_ptr)  # type: ignore[no-untyped-call]
                 stack.enter_context(torch.cuda.stream(stream))
+            self._apply_bias(logits[0, 0])
             self._apply_processors(token_ids[0], logits[0, 0])
             self._apply_masks(token_ids[0], logits[0, 0])
+
+    def _apply_bias(self, logits: "torch.Tensor") -> None:
+        import torch
+
+        if not self.info.sampling.logit_bias:
+            return
+        if self._bias is None:  # built here, where the device is known
+            token_ids, biases = zip(*self.info.sampling.logit_bias, strict=True)
+            self._bias = torch.tensor(token_ids, device=logits.device), logits.new_tensor(biases)
+        logits.index_add_(0, *self._bias)
 
     def _apply_processors(self, context: list[int], logits: "torch.Tensor") -> None:
         try:
