@@ -15,6 +15,7 @@ from baton.settings import engine_choice
 from tests.support.graphs import LETTERS
 from tests.support.parrot import save_parrot, say
 from tests.support.processes import wait_until
+from tests.support.tiny_models import VOCAB_SIZE
 from tests.support.trtllm import CURRENT, fake_package
 
 GREEDY = {"temperature": 0} | LETTERS
@@ -68,6 +69,12 @@ def test_prompts_and_numbers_may_come_in_other_forms(llm):
     assert llm.chat([HELLO, HELLO], 4, **GREEDY) == [llm.chat(HELLO, 4, **GREEDY)] * 2
 
 
+def test_a_bias_takes_token_ids_in_any_form_and_up_to_the_whole_vocabulary(llm):
+    whole = dict.fromkeys(range(VOCAB_SIZE), -100) | {70: 0}
+    for bias in ({70: 100}, {"70": 100.0}, {np.int64(70): np.float32(100)}, whole):
+        assert llm.generate("a", 3, logit_bias=bias) == "ddd"
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -81,6 +88,14 @@ def test_prompts_and_numbers_may_come_in_other_forms(llm):
         (lambda llm: llm.generate("a", temperature="hot"), "temperature: Expected"),
         (lambda llm: llm.generate("a", temperature=float("nan")), "temperature is nan"),
         (lambda llm: llm.generate("a", n=2), "repeat the prompt"),
+        (lambda llm: llm.generate("a", logit_bias=[5]), "logit_bias maps .* got list"),
+        (lambda llm: llm.generate("a", logit_bias={"five": 1}), "logit_bias maps .*'five'"),
+        (lambda llm: llm.generate("a", logit_bias={5.5: 1}), "logit_bias maps .* got `float`"),
+        (lambda llm: llm.generate("a", logit_bias={5: 1, "5": 2}), "logit_bias .* more than once"),
+        (lambda llm: llm.generate("a", logit_bias={259: 1}), "logit_bias has token id 259"),
+        (lambda llm: llm.generate("a", logit_bias={-1: 1}), "logit_bias has token id -1"),
+        (lambda llm: llm.generate("a", logit_bias={5: -101}), "logit_bias is -101"),
+        (lambda llm: llm.generate("a", logit_bias={5: np.nan}), "logit_bias is nan"),
         (lambda llm: llm.stream("a", 0), "max_tokens is 0"),
         (lambda llm: llm.chat(["Hello"]), "a list of messages"),
         (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image_url"}]}]), "only text"),

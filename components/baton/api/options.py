@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, get_type_hints
 
 import msgspec
+from msgspec.structs import replace
 
 from baton.api.json_values import to_json_value
 from baton.contract import Request, Sampling
@@ -23,6 +24,7 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
     stop: str | list[str] | None
     stop_token_ids: list[int] | None
     ignore_eos: bool | None
@@ -64,7 +66,9 @@ class CallOptions:
 def parse_options(
     options: Mapping[str, Any], defaults: Sampling, eos_ids: Sequence[int]
 ) -> CallOptions:
-    given = {name: _checked(name, value) for name, value in options.items()}
+    given = dict(options)
+    logit_bias = _bias_pairs(given.pop("logit_bias", None))
+    given = {name: _checked(name, value) for name, value in given.items()}
     given = {name: value for name, value in given.items() if value is not None}
     if "max_length" in given:
         given.setdefault("max_tokens", given["max_length"])
@@ -72,8 +76,9 @@ def parse_options(
         given |= {"stop": [], "stop_token_ids": []}
     stop = given.get("stop", [])
     stop = [stop] if isinstance(stop, str) else stop
+    request = _request(given, defaults, eos_ids)
     return CallOptions(
-        _request(given, defaults, eos_ids),
+        replace(request, sampling=replace(request.sampling, logit_bias=logit_bias)),
         tuple(filter(None, stop)),
         given.get("include_stop_str_in_output", False),
         given.get("skip_special_tokens", True),
@@ -91,6 +96,20 @@ def _checked(name: str, value: object) -> Any:
     if name in _FRONTEND_MAXIMA and (converted or 0) > _FRONTEND_MAXIMA[name]:
         raise BatonError(f"{name} is {converted}; it must be at most {_FRONTEND_MAXIMA[name]}")
     return converted
+
+
+def _bias_pairs(biases: object) -> tuple[tuple[int, float], ...]:
+    """Read as pairs, since JSON's keys take no NumPy number and would merge 5 with "5"."""
+    if biases is None:
+        return ()
+    if not isinstance(biases, Mapping):
+        raise BatonError(f"logit_bias maps token ids to biases; got {type(biases).__name__}")
+    listed = to_json_value(list(biases.items()), "logit_bias")
+    try:
+        pairs = msgspec.convert(listed, list[tuple[int | str, float]])
+        return tuple((int(token_id), bias) for token_id, bias in pairs)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise BatonError(f"logit_bias maps token ids to biases: {error}") from None
 
 
 def _request(given: dict[str, Any], defaults: Sampling, eos_ids: Sequence[int]) -> Request:
