@@ -4,7 +4,7 @@ import statistics
 from itertools import pairwise, takewhile
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from baton.bench.workloads.flags import add_workload_flags, dataset_from
 from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
@@ -120,6 +120,16 @@ def test_text_comes_back_as_the_same_tokens(tiny_model):
     ):
         generator = PromptGenerator(1, tokenizer)
         assert tokenizer.encode(generator.text(prompt)).ids == generator.token_ids(prompt)
+
+
+def test_a_completions_text_has_its_length_with_the_start_token(tiny_model):
+    tokenizer = load_tokenizer(tiny_model)
+    generator, prompt = PromptGenerator(1, tokenizer), [Segment("a", 30)]
+    assert generator.completion_text(prompt) == generator.text(prompt)
+    tokenizer.post_processor = processors.TemplateProcessing("s $A", special_tokens=[("s", 1)])
+    served = tokenizer.encode(generator.completion_text(prompt)).ids
+    assert served == [1, *generator.token_ids(prompt)[:29]]
+    assert generator.completion_text([Segment("a", 1)])
 
 
 def test_workloads_load_without_the_load_generator():

@@ -66,7 +66,7 @@ class OpenAIClient:
         if options.prompts == "chat":
             body["messages"] = [{"role": "user", "content": generator.text(request.prompt)}]
         else:
-            write = generator.text if options.prompts == "text" else generator.token_ids
+            write = generator.completion_text if options.prompts == "text" else generator.token_ids
             body["prompt"] = write(request.prompt)
         body |= options.extra_body
         return msgspec.json.encode({key: value for key, value in body.items() if value is not None})

@@ -38,6 +38,13 @@ class PromptGenerator:
         assert self._tokenizer is not None
         return str(self._tokenizer.decode(self.token_ids(prompt)))
 
+    def completion_text(self, prompt: Sequence[Segment]) -> str:
+        """Text that leaves room for the special tokens that a server adds. It is never empty."""
+        assert self._tokenizer is not None
+        token_ids = self.token_ids(prompt)
+        length = len(token_ids) - self._tokenizer.num_special_tokens_to_add(is_pair=False)
+        return str(self._tokenizer.decode(token_ids[: max(length, 1)]))
+
 
 def load_tokenizer(model: str) -> Tokenizer:
     folder = tokenizer_files.with_tokenizer_json(model_folder(model, weights=False))
