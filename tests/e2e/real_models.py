@@ -28,7 +28,7 @@ def reference_texts(name):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     texts = []
     for prompt in PROMPTS:
-        inputs = tokenizer(prompt, return_tensors="pt", add_special_tokens=False)
+        inputs = tokenizer(prompt, return_tensors="pt")
         (output,) = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
         new_ids = output[inputs.input_ids.shape[1] :]
         texts.append(tokenizer.decode(new_ids, skip_special_tokens=True))

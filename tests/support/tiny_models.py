@@ -21,7 +21,9 @@ TINY_SHAPE = {
 }
 
 
-def save_tiny_model(folder, family="llama", seed=0, shard_size="1GB", **overrides):
+def save_tiny_model(
+    folder, family="llama", seed=0, shard_size="1GB", start_token=False, **overrides
+):
     """Write a config, float32 weights and a tokenizer into `folder`, and return it as a string."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -35,7 +37,21 @@ def save_tiny_model(folder, family="llama", seed=0, shard_size="1GB", **override
                 parameter.add_(torch.randn_like(parameter) * 0.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
     save_byte_tokenizer(folder)
+    if start_token:
+        add_special_tokens(folder)
     return str(folder)
+
+
+def add_special_tokens(folder, template="<|im_start|> $A"):
+    """Make the tokenizer add them to every text. By default it adds a start token, as Llama 3's."""
+    from tokenizers import Tokenizer, processors
+
+    path = str(Path(folder, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(path)
+    added = [(name, tokenizer.token_to_id(name)) for name in template.split() if name != "$A"]
+    adding = processors.TemplateProcessing(template, special_tokens=added)
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), adding])
+    tokenizer.save(path)
 
 
 def edit_json(path, **changes):

@@ -1,4 +1,4 @@
-"""From prompts and conversations to token ids, by the rules of the frontend."""
+"""From prompts and conversations to token ids, by the rules of the HTTP API."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from baton.api.json_values import to_json_value
 from baton.errors import BatonError
 from baton.pretrained.chat_template import no_template_message, read_templates, read_text
 from baton.pretrained.end_tokens import end_token_ids
-from baton.pretrained.tokenizer import load_tokenizer
+from baton.pretrained.tokenizer import encode_prompt, load_tokenizer
 
 _PROBE = "a probe of the template"
 
@@ -24,23 +24,21 @@ class PromptEncoder:
         self.eos_ids = sorted(end_token_ids(model, tokenizer, self.tokenizer))
 
     def encode(self, prompt: object) -> tuple[int, ...]:
-        """Text is taken as it is written, with no token put before it."""
+        """Text gets the special tokens that the tokenizer adds, and token ids get none."""
+        if isinstance(prompt, str):
+            return tuple(encode_prompt(self.tokenizer, _valid(prompt)))
         try:
-            if not isinstance(prompt, str):
-                return msgspec.convert(to_json_value(prompt, "a prompt"), tuple[int, ...])
-            prompt.encode()
+            return msgspec.convert(to_json_value(prompt, "a prompt"), tuple[int, ...])
         except msgspec.ValidationError as error:
             raise BatonError(f"a prompt is text or a list of token ids: {error}") from None
-        except UnicodeEncodeError as error:
-            raise BatonError(f"the text is not valid Unicode: {error}") from None
-        return tuple(self.tokenizer.encode(prompt, add_special_tokens=False).ids)
 
     def encode_chat(self, messages: object, variables: Mapping[str, Any] | None) -> tuple[int, ...]:
-        """The prompt for the assistant's next turn."""
+        """The prompt for the assistant's next turn. It has only what the template writes."""
         conversation = _conversation(messages)
         if self._needs_parts:
             conversation = list(map(_in_parts, conversation))
-        return self.encode(self._render(conversation, variables))
+        text = _valid(self._render(conversation, variables))
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False).ids)
 
     def _render(self, conversation: object, variables: Mapping[str, Any] | None) -> str:
         options = {"add_generation_prompt": True, **(variables or {})}
@@ -81,6 +79,14 @@ class PromptEncoder:
         if templates := read_templates(self._folder):
             return templates
         raise BatonError(no_template_message("generate()", "custom_jinja_template=FILE"))
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BatonError(f"the text is not valid Unicode: {error}") from None
+    return text
 
 
 def _conversation(messages: object) -> list[dict[str, Any]]:

@@ -19,6 +19,8 @@ OTHER_TOKENIZER = "name a model or a folder that has its tokenizer.json with --t
 
 _CONVERTER = "baton.pretrained.convert_tokenizer"  # a process, since it imports transformers
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+# The model types that have GPT-NeoX's tokenizer where tokenizer_config.json names no class.
+_NEOX_TYPES = ("falcon_mamba", "gpt_neox", "mamba", "mamba2", "mpt", "olmo", "olmoe", "rwkv")
 
 
 def is_tiktoken(folder: Path) -> bool:
@@ -43,6 +45,7 @@ def with_tokenizer_json(folder: Path) -> Path:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
+    """It adds the special tokens that transformers 5 does, which ignores `add_bos_token`."""
     path = folder / "tokenizer.json"
     try:
         tokenizer: Tokenizer = Tokenizer.from_file(str(path))
@@ -50,6 +53,9 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         raise BatonError(f"cannot read {path}: {error}; {OTHER_TOKENIZER}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    # transformers overrules these files: OLMo's would end each prompt with an end-of-text token.
+    if adds_special_tokens(tokenizer) and _is_neox(folder):
+        tokenizer.post_processor = None
     return tokenizer
 
 
@@ -76,6 +82,13 @@ def special_tokens(folder: Path) -> dict[str, str]:
         config = read_model_json(folder / name, required=False)
         found |= {key: text for key in _SPECIAL_TOKENS if (text := _text(config.get(key)))}
     return found
+
+
+def _is_neox(folder: Path) -> bool:
+    config = read_model_json(folder / "tokenizer_config.json", required=False)
+    if name := config.get("tokenizer_class"):
+        return name in ("GPTNeoXTokenizer", "GPTNeoXTokenizerFast")
+    return read_model_json(folder / "config.json", required=False).get("model_type") in _NEOX_TYPES
 
 
 def _text(token: Any) -> str | None:

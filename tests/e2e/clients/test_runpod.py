@@ -5,7 +5,6 @@ import json
 import psutil
 import pytest
 import yaml
-from tokenizers import Tokenizer, processors
 
 from baton import LLM
 from baton.gateways.runpod.handler import Handler
@@ -201,14 +200,9 @@ def test_an_unfit_machine_is_given_up_before_the_graph_starts(tmp_path, tiny_mod
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Its tokenizer would add a first token, and it has sampling defaults of its own."""
+    """Its tokenizer adds a start token, and it has sampling defaults of its own."""
     folder = tmp_path_factory.mktemp("opinionated")
-    save_tiny_model(folder)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
-    )
-    tokenizer.save(str(folder / "tokenizer.json"))
+    save_tiny_model(folder, start_token=True)
     defaults = {"do_sample": False, "repetition_penalty": 1.5, "eos_token_id": [2, 70, 71]}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     return str(folder)
@@ -238,7 +232,7 @@ def test_a_job_is_split_and_python_reads_the_models_files_alike(split_worker, mo
     jobs = [split_worker.queue.run(form | {"sampling_params": options}) for form in forms]
     choices = [job.output[0]["choices"][0] for job in jobs]
     assert [text_of(choice) for choice in choices] == expected and all(expected)
-    assert jobs[0].output[0]["usage"]["prompt_tokens"] == len("Hello")
+    assert jobs[0].output[0]["usage"]["prompt_tokens"] == 1 + len("Hello")
     assert "stop" in [choice["finish_reason"] for choice in choices]
     assert split_worker.metrics("decode-0").value("baton_kv_transfers_total", outcome="ok") >= 2
 

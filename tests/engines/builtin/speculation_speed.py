@@ -41,7 +41,7 @@ TOPICS = ["a fox", "a storm", "an old map", "a violin", "a bakery", "a comet", "
 def workloads(encoder):
     def chat(text, start=""):
         prompt = encoder.encode_chat([{"role": "user", "content": text}], None)
-        return prompt + (encoder.encode(start) if start else ())
+        return prompt + tuple(encoder.tokenizer.encode(start, add_special_tokens=False).ids)
 
     def stories(count):
         prompts = [chat(f"Tell a story about {TOPICS[n % len(TOPICS)]}.") for n in range(count)]
