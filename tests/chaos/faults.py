@@ -1,7 +1,6 @@
 """The faults of the chaos script. Each returns once the graph is whole again."""
 
 import contextlib
-import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,11 +27,20 @@ class Faults:
     def __init__(self, graph, pause_seconds):
         self._graph = graph
         self._pause_seconds = pause_seconds
-        self.resumed_at = -math.inf  # when the last pause ended
 
     def kill(self, name):
         with self._replaced(name) as worker:
             worker.kill()
+
+    def kill_frontend(self, _):
+        self.kill("frontend")
+
+    def kill_all(self, name):
+        """Every worker of its role, so that none is left for a while."""
+        role = name.partition("-")[0]
+        with self._replaced(f"{role}-0") as one, self._replaced(f"{role}-1") as other:
+            one.kill()
+            other.kill()
 
     def freeze(self, name):
         with self._replaced(name) as worker:
@@ -68,7 +76,6 @@ class Faults:
                     process.suspend()
             time.sleep(self._pause_seconds)
         finally:
-            self.resumed_at = time.monotonic()
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.resume()

@@ -2,11 +2,11 @@
 
     python -m tests.chaos.run --requests 10000 --faults 100 --model tiny
 
-The graph has two prefill and two decode workers, and one of each is always left serving. The
-references come from one unsplit worker, in float32. After the first third of the faults, prefill-0
-and decode-0 are spared, so that their memory and descriptors can be compared from then on. Filling
-the disk needs the right to mount a file system, and is left out without it. With
-`--ranks` above 1, every worker has that tensor-parallel size, and faults strike single ranks too.
+The graph has two prefill and two decode workers, and no request may fail. The references come from
+one unsplit worker, in float32. After the first third of the faults, the frontend, prefill-0 and
+decode-0 are spared, so that their memory and descriptors can be compared from then on. Filling the
+disk needs the right to mount a file system, and is left out without it. With `--ranks` above 1,
+every worker has that tensor-parallel size, and faults strike single ranks too.
 """
 
 import argparse
@@ -23,7 +23,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import openai
 import psutil
 
 from tests.chaos.faults import Faults
@@ -34,8 +33,10 @@ from tests.support.slow_tokens import A_LITTLE_SLOW
 from tests.support.tiny_models import save_tiny_model
 
 ROLES = ("prefill", "decode")
-# A method of `Faults`, and the role that it strikes.
+# A method of `Faults`, and the role that it strikes. The early ones spare no process of it.
+EARLY_KINDS = (("kill_frontend", "frontend"), ("kill_all", "decode"))
 KINDS = (
+    *EARLY_KINDS,
     *itertools.product(("kill", "freeze", "restart", "kill_engine"), ROLES),
     ("full_disk", "decode"),
     ("pause", "all"),
@@ -45,13 +46,16 @@ RANK_KINDS = tuple(itertools.product(("kill_rank", "freeze_rank"), ROLES))
 PHASES = 3
 DISK_MIB = 320
 LEASE_SECONDS = 5
-RELISTING_SECONDS = 3  # the documented limit: for so long after a pause, requests may be refused
+RETRY_SECONDS = 90  # on busy cores, a worker takes far longer to start than the default allows
+SPARED = ("frontend", "frontend-gateway", "prefill-0", "decode-0")
 WORDS = ("the", "a", "ship", "keeper", "night", "storm", "lamp", "saw", "and", "then", "sea", "old")
 SETTINGS = [
     {},
     {"temperature": 1.0, "top_p": 0.9},
     {"temperature": 0.8, "frequency_penalty": 1.0, "presence_penalty": 0.5},
     {"repetition_penalty": 1.3, "min_tokens": 8},
+    {"temperature": 1.0, "n": 2},
+    {"temperature": 1.0, "guided_regex": "[a-z]{999}"},
 ]
 # What allocators and connection pools move by without any leak.
 MEMORY_SLACK, DESCRIPTOR_SLACK = 0.05, 8
@@ -63,7 +67,6 @@ class Report:
     faults: list = field(default_factory=list)  # (kind, role, when)
     waits: list = field(default_factory=list)  # (from, to): each request's longest silence
     footprints: dict = field(default_factory=dict)  # (name, pid): (bytes, descriptors) by phase
-    refusals: list = field(default_factory=list)  # how long after a pause each came
     problems: list = field(default_factory=list)
 
 
@@ -97,6 +100,7 @@ class Storm:
         pick, strikes = random.Random(self._seed), self._strikes
         kinds = [kind for kind in kinds if kind[0] != "full_disk" or can_mount()]
         plan = [kind for _ in range(faults) for kind in pick.sample(kinds, len(kinds))][:faults]
+        plan.sort(key=lambda kind: kind not in EARLY_KINDS)
         for phase in range(PHASES):
             self._faults_done.clear()
             with ThreadPoolExecutor(clients) as threads:
@@ -133,11 +137,6 @@ class Storm:
         try:
             reply = ask(self._graph, **case, on_chunk=lambda: times.append(time.monotonic()))
         except Exception as error:  # a timeout, that is a hung request, among them
-            since_pause = time.monotonic() - self._strikes.resumed_at
-            refused = isinstance(error, openai.APIStatusError)
-            if refused and since_pause < RELISTING_SECONDS:
-                self.report.refusals.append(since_pause)
-                return
             self.report.problems.append(f"failed {self._when()}: {error!r} for {case}")
         else:
             if reply != reference:
@@ -168,7 +167,7 @@ class Storm:
         """Every process that is spared, with all that it has started."""
         graph = self._graph
         processes = [("supervisor", psutil.Process(graph.process.pid))]
-        for name in ("frontend", "prefill-0", "decode-0"):
+        for name in SPARED:
             process = graph.process_of(name)
             processes.append((name, process))
             processes += [(f"{name} {_module(p)}", p) for p in process.children(recursive=True)]
@@ -210,7 +209,7 @@ def run_chaos(
     workers, home = split(settings, replicas=2, restart="always"), Path(folder, "storm")
     with (
         small_disk(home, DISK_MIB) if can_mount() else contextlib.nullcontext(),
-        running_graph(home, model, workers) as graph,
+        running_graph(home, model, workers, env={"BATON_RETRY_SECONDS": RETRY_SECONDS}) as graph,
     ):
         try:
             storm = Storm(graph, cases, references, requests, seed, pause_seconds)
@@ -222,7 +221,7 @@ def run_chaos(
 def growth(report):
     """Across the last phase, by when every cache has filled."""
     lasting = {key: sizes for key, sizes in report.footprints.items() if len(sizes) > 1}
-    for name in {"supervisor", "frontend", "prefill-0", "decode-0"} - {name for name, _ in lasting}:
+    for name in {"supervisor", *SPARED} - {name for name, _ in lasting}:
         yield f"{name} was replaced, although no fault struck it"
     for (name, _), (*_, (bytes_then, then), (bytes_now, now)) in lasting.items():
         if bytes_now > bytes_then * (1 + MEMORY_SLACK) or now > then + DESCRIPTOR_SLACK:
@@ -231,8 +230,6 @@ def growth(report):
 
 def describe(report):
     yield f"{dict(report.counts)}, {len(report.faults)} faults"
-    if report.refusals:
-        yield f"{len(report.refusals)} refused, at most {max(report.refusals):.2f} s after a pause"
     stalls = defaultdict(list)
     ends = [when for _, _, when in report.faults[1:]] + [time.monotonic()]
     for (kind, role, when), end in zip(report.faults, ends, strict=True):

@@ -4,13 +4,15 @@ import contextlib
 import itertools
 import json
 import socket
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pytest
 
-from tests.support.graphs import LETTERS, UNROUTED, group, running_graph, split, unsplit
+from tests.support.graphs import LETTERS, group, running_graph, split, unsplit
 from tests.support.processes import ROOT, wait_until
 from tests.support.replies import ask
 from tests.support.slow_tokens import SLOW
@@ -24,6 +26,7 @@ PENALIZED = STORY | {"temperature": 1, "seed": 1, "frequency_penalty": 2, "prese
 def started(tmp_path_factory, tiny_model):
     workers = split(SLOW, restart="always") | {"decode": group("decode", SLOW, replicas=2)}
     env = {"PYTHONPATH": f"{ROOT}:{ROOT}/tests/support/late_death"}
+    env["BATON_RETRY_SECONDS"] = 90  # on busy cores, a process takes long to start again
     with running_graph(tmp_path_factory.mktemp("faults"), tiny_model, workers, env=env) as graph:
         yield graph
 
@@ -31,7 +34,7 @@ def started(tmp_path_factory, tiny_model):
 @pytest.fixture
 def graph(started):
     """Whole again, whatever the last test killed."""
-    for name in ("prefill-0", "decode-0", "decode-1"):
+    for name in ("frontend", "prefill-0", "decode-0", "decode-1"):
         started.wait_for_state(name, "ready")
     wait_until(started.splits_again, "a split request")
     return started
@@ -97,19 +100,66 @@ def test_a_worker_that_is_lost_after_the_last_token_changes_nothing(graph, endin
     graph.wait_until_idle()
 
 
-def test_what_cannot_migrate_ends_in_an_error(graph):
-    pinned = {"nvext": {"decode_worker_id": graph.members()["decode-0"].worker_id}}
-    options = {"max_tokens": 500, "stream": True, "temperature": 1}
-    streams = [
-        graph.complete("hi", **options, extra_body=pinned | {"guided_regex": "[a-z]{400}"}),
-        graph.complete("hi", **options, n=2, extra_body=pinned | {"ignore_eos": True}),
+def test_what_dynamo_cannot_migrate_goes_on_even_with_no_decode_worker_left(graph):
+    """None has a seed, so the second run would differ unless the gateway had given one."""
+    sampled = {"prompt": "hi", "max_tokens": 120, "temperature": 1, "logprobs": 1}
+    cases = [
+        sampled | {"stream": True, "guided_regex": "[a-z]{400}"},
+        sampled | {"stream": True, "n": 3, **LETTERS},
+        sampled | {"stream": True, "prompt": ["hi", "hi"], **LETTERS},
     ]
-    for stream in streams:
-        next(stream)
-    kill(graph, "decode-0")
-    for stream in streams:
-        with pytest.raises(openai.APIError, match="unavailable"):
-            list(stream)
+    begun = threading.Barrier(len(cases) + 1, timeout=60)
+    with ThreadPoolExecutor() as threads:
+        futures = [
+            threads.submit(ask, graph, **case, on_chunk=at_chunk(10, begun.wait)) for case in cases
+        ]
+        begun.wait()
+        assert any("running" in graph.metrics(name).busy() for name in ("decode-0", "decode-1"))
+        for worker in [graph.process_of(name) for name in ("decode-0", "decode-1")]:
+            worker.kill()
+        assert ask(graph, **STORY).completion_tokens == 60
+    for future, count in zip(futures, (1, 3, 2), strict=True):
+        choices = future.result().choices
+        assert [(len(each.text), len(each.logprobs)) for each in choices] == [(120, 120)] * count
+        assert len({each.text for each in choices}) == count
+
+
+def test_the_streams_of_every_protocol_survive_their_frontend(graph):
+    claude = anthropic.Anthropic(base_url=graph.url, api_key="unused", max_retries=0)
+    greedy = {"model": graph.model, "extra_body": {"temperature": 0}}
+
+    def chat(on_chunk):
+        return ask(graph, chat="hi", max_tokens=120, stream=True, on_chunk=on_chunk, **LETTERS)
+
+    def messages(on_chunk):
+        turns = [{"role": "user", "content": "hi"}]
+        with claude.messages.stream(messages=turns, max_tokens=120, **greedy) as stream:
+            for _ in stream:
+                on_chunk()
+            return stream.get_final_text(), stream.get_final_message().usage.output_tokens
+
+    def responses(on_chunk):
+        events = []
+        for event in graph.client.responses.create(
+            input="hi", max_output_tokens=120, stream=True, **greedy
+        ):
+            on_chunk()
+            events.append(event)
+        assert [event.sequence_number for event in events] == list(range(len(events)))
+        assert events[0].response.id == events[-1].response.id
+        text = "".join(event.delta for event in events if event.type.endswith("text.delta"))
+        assert text == events[-1].response.output_text
+        return text
+
+    doors = (chat, messages, responses)
+    begun = threading.Barrier(len(doors) + 1, timeout=60)
+    with ThreadPoolExecutor() as threads:
+        expected = list(threads.map(lambda door: door(lambda: None), doors))
+        futures = [threads.submit(door, at_chunk(10, begun.wait)) for door in doors]
+        begun.wait()
+        assert any("running" in graph.metrics(name).busy() for name in ("decode-0", "decode-1"))
+        kill(graph, "frontend")
+    assert [future.result() for future in futures] == expected
 
 
 def test_decode_goes_on_without_its_prefill_worker(graph):
@@ -121,7 +171,7 @@ def test_decode_goes_on_without_its_prefill_worker(graph):
     assert not graph.is_split()
 
 
-def test_a_request_inside_the_only_prefill_worker_is_answered_or_gets_a_503(graph):
+def test_a_request_inside_the_only_prefill_worker_is_answered(graph):
     expected = ask(graph, **STORY)
     (engine,) = graph.process_of("prefill-0").children()
     engine.suspend()
@@ -130,31 +180,21 @@ def test_a_request_inside_the_only_prefill_worker_is_answered_or_gets_a_503(grap
         in_flight = "dynamo_component_inflight_requests"
         wait_until(lambda: graph.metrics("prefill-0").value(in_flight), "the request to arrive")
         kill(graph, "prefill-0")
-        try:
-            assert reply.result(timeout=10) == expected
-        except openai.APIStatusError as error:
-            assert error.status_code == 503
+        assert reply.result(timeout=60) == expected
 
 
-def test_the_only_prefill_worker_drains_and_fails_no_request_that_was_routed(graph):
-    """Dynamo can fail the one that a client sends just as the last prefill worker is unlisted."""
+def test_the_only_prefill_worker_drains_and_fails_no_request(graph):
     prefill, expected = graph.process_of("prefill-0"), ask(graph, **STORY | {"max_tokens": 2})
 
     def keep_asking():
-        unrouted = 0
         while graph.members()["prefill-0"].pid == prefill.pid:
-            try:
-                assert ask(graph, **STORY | {"max_tokens": 2}) == expected
-            except openai.InternalServerError:
-                unrouted += 1
-        return unrouted
+            assert ask(graph, **STORY | {"max_tokens": 2}) == expected
 
     with ThreadPoolExecutor() as threads:
         clients = [threads.submit(keep_asking) for _ in range(3)]
         prefill.terminate()
-    counts = [each.result() for each in clients]
-    assert max(counts) <= 1
-    wait_until(lambda: graph.output.count(UNROUTED) >= sum(counts), "the cause of each failure")
+    for client in clients:
+        client.result()
 
 
 def test_a_reused_request_id_is_no_migration(graph):

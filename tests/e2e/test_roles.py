@@ -4,11 +4,10 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 
 from baton.errors import BatonError
-from tests.support.graphs import LETTERS, UNROUTED
+from tests.support.graphs import LETTERS
 from tests.support.processes import run_module, wait_until
 from tests.support.replies import ask
 from tests.support.roles import START, give, restore, roles_of, some_cases, three_workers, traffic
@@ -156,11 +155,7 @@ def test_the_last_prefill_worker_leaves_under_load_and_returns(graph):
     expected = [ask(graph, **case) for case in cases]
     with traffic(graph, cases) as outcomes:
         give(graph, "prefill-0", "decode")
-    # Dynamo can fail the one request of each of the four clients that it is routing just then.
-    failed = [got for index, got in outcomes if got != expected[index]]
-    assert outcomes and len(failed) <= 4
-    assert all(isinstance(each, openai.InternalServerError) for each in failed), failed
-    wait_until(lambda: graph.output.count(UNROUTED) >= len(failed), "the cause of each failure")
+    assert outcomes and [got for index, got in outcomes if got != expected[index]] == []
     assert not graph.is_split()
     give(graph, "prefill-0", "prefill")
     assert graph.is_split()

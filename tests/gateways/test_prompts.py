@@ -1,14 +1,15 @@
 """The gateway's part in `echo` and `prompt_logprobs`, in cases that a healthy graph never shows."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
 from baton.gateways.prompts.chunks import ChunkMender, join_chunks
-from baton.gateways.prompts.replies import whole_reply
-from baton.gateways.prompts.requests import CHAT, COMPLETIONS, prompt_request
+from baton.gateways.prompts.replies import with_prompt_data
+from baton.gateways.prompts.requests import prompt_request
 from baton.gateways.refusal import RefusalError
+from baton.gateways.retries.retrier import Answer
+from baton.gateways.routes import CHAT, COMPLETIONS
 
 
 def asked(path=COMPLETIONS, **fields):
@@ -57,9 +58,9 @@ def test_an_answer_that_lacks_the_workers_data_is_an_error(path):
 
 
 async def test_a_stream_that_ends_early_makes_no_whole_answer():
-    async def iter_any():
+    async def pieces():
         yield b"data: " + json.dumps(chunk("a", echo("p"))).encode() + b"\n\n"
 
-    reply = SimpleNamespace(content=SimpleNamespace(iter_any=iter_any))
+    answer = with_prompt_data(Answer([], True, pieces()), asked(prompt="p", echo=True))
     with pytest.raises(RefusalError, match="broke off"):
-        await whole_reply(asked(prompt="p", echo=True), reply)
+        await answer.read()

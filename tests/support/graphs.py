@@ -23,8 +23,6 @@ from tests.support.processes import Running, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READY = "Baton is ready at"
-# The frontend's log of a request that it was routing as a role's last worker left.
-UNROUTED = "Failed to generate completions: no endpoints available to route work"
 # For the tiny model: other bytes make no text, and so hide a wrong token.
 LETTERS = {"allowed_token_ids": list(range(67, 93))}
 ENDLESS = {"max_tokens": 1500, "stream": True, "extra_body": {"ignore_eos": True}}

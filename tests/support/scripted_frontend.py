@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from baton.runtime.addresses import free_port
+from baton.runtime.gateway_link import MODEL_INFO
 
 FIRST, LAST = b"data: first\n\n", b"data: last\n\n"
 
@@ -59,6 +60,8 @@ class ScriptedFrontend:
             return web.json_response({"data": [{"id": name} for name in self.models]})
         headers = {name.lower(): value for name, value in request.headers.items()}
         body = await request.content.read()
+        if MODEL_INFO.encode() in body and json.loads(body)["model"] in self.models:
+            return web.json_response({"nvext": {"engine_data": {"max_seq_len": 2048}}})
         self.seen.append(Seen(request.method, request.raw_path, headers, body))
         is_completion = request.path == "/v1/completions"
         if not self.models or (is_completion and json.loads(body)["model"] not in self.models):

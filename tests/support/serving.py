@@ -12,6 +12,7 @@ SERVING = (
 # These of them check answers on graphs that they share. They strike no fault and race no deadline.
 ANSWERING = (
     "tests/e2e/clients/",
+    "tests/e2e/gateway/test_fields.py",
     "tests/e2e/gateway/test_generate.py",
     "tests/e2e/gateway/test_kserve.py",
     "tests/e2e/gateway/test_passing.py",

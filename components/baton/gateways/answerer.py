@@ -92,7 +92,7 @@ class Answerer:
         if limits.has_long_text(fields):
             name = fields.get("model", str | None)
             info = (await self._models.get(name))[1] if name else None
-            await asyncio.to_thread(limits.check_text, fields, info and info.max_seq_len)
+            await asyncio.to_thread(limits.check_text, fields, info.max_seq_len if info else None)
         return fields
 
     async def _open(

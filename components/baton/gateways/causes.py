@@ -126,7 +126,7 @@ def _cause_in_messages(body: dict[str, Any], info: ModelInfo | None) -> str | No
         return f"the model's chat template refused the messages: {failure}"
     if any(_ADDRESS.match(url) for url in _image_urls(messages)):
         return _REFUSED_ADDRESS
-    return failure and f"the model's chat template failed on the messages: {failure}"
+    return f"the model's chat template failed on the messages: {failure}" if failure else None
 
 
 def _template_failure(body: dict[str, Any], messages: Any, info: ModelInfo) -> Exception | None:

@@ -38,6 +38,7 @@ class ModelFiles:
     sampling_defaults: Sampling
     notices: list[str]
     parsers: Parsers
+    templates_in_use: dict[str, str]  # the custom one, if there is one
 
 
 def model_and_tokenizer(settings: WorkerSettings) -> tuple[Path, Path]:
@@ -85,7 +86,7 @@ def read_model_files(model: Path, source: Path, settings: WorkerSettings) -> Mod
     defaults = sampling_defaults(model)
     parsers = choose_parsers(settings, in_use, tokenizer)
     return ModelFiles(
-        model, source, folder, tokenizer, templates, end_ids, defaults, notices, parsers
+        model, source, folder, tokenizer, templates, end_ids, defaults, notices, parsers, in_use
     )
 
 

@@ -27,7 +27,8 @@ def bytes_mender(fields: Fields, tokenizer: "Tokenizer") -> Mender:
     """It has the frontend write ids for tokens, and so changes the request."""
     wants_ids = fields.get("return_tokens_as_token_ids") is True
     fields.set("return_tokens_as_token_ids", True)
-    spell = functools.lru_cache(1024)(functools.partial(text_and_bytes, tokenizer))
+    skips = fields.get("skip_special_tokens") is not False
+    spell = functools.partial(text_and_bytes, tokenizer, skips_special_tokens=skips)
 
     def mend(chunk: Chunk) -> None:
         for choice in chunk["choices"]:
@@ -39,8 +40,10 @@ def bytes_mender(fields: Fields, tokenizer: "Tokenizer") -> Mender:
     return Mender(_ID_PREFIX.encode(), mend)
 
 
-def text_and_bytes(tokenizer: "Tokenizer", token_id: int) -> tuple[str, list[int]]:
-    text = tokenizer.decode([token_id], skip_special_tokens=False)
+def text_and_bytes(
+    tokenizer: "Tokenizer", token_id: int, skips_special_tokens: bool = True
+) -> tuple[str, list[int] | None]:
+    text = tokenizer.decode([token_id], skip_special_tokens=skips_special_tokens)
     piece = tokenizer.id_to_token(token_id) or ""
     if byte := _BYTE_TOKEN.fullmatch(piece):
         return text, [int(byte[1], 16)]
@@ -48,4 +51,4 @@ def text_and_bytes(tokenizer: "Tokenizer", token_id: int) -> tuple[str, list[int
         return text, [_BYTE_OF[letter] for letter in piece]
     # SentencePiece writes a word's space as this sign, and drops it at the start of a text.
     is_word = piece.startswith("\N{LOWER ONE EIGHTH BLOCK}") and len(piece) > len(text)
-    return text, list((" " * is_word + text).encode())
+    return text, list((" " * is_word + text).encode()) or None

@@ -52,5 +52,5 @@ def _failure(event: bytes) -> RefusalError | None:
     chunk = msgspec.json.decode(data)
     if not (error := chunk.get("response", chunk).get("error")):
         return None
-    status = _ANTHROPIC_STATUSES.get(error.get("type"), 500) if isinstance(error, dict) else 500
+    status = _ANTHROPIC_STATUSES.get(error.get("type", ""), 500) if isinstance(error, dict) else 500
     return RefusalError.from_reply(status, msgspec.json.encode({"error": error}))

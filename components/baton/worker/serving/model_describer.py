@@ -10,7 +10,6 @@ import msgspec
 from dynamo.llm.exceptions import InvalidArgument
 from dynamo.runtime import Context
 
-from baton.pretrained.chat_template import read_text
 from baton.pretrained.tokenizer import adds_special_tokens, load_tokenizer, special_tokens
 from baton.runtime import gateway_link
 from baton.runtime.gateway_link import ModelInfo, PackedTokenizer
@@ -48,17 +47,14 @@ class ModelDescriber:
         return zlib.compress(load_tokenizer(self._folder).to_str().encode(), level=1)
 
 
-def model_info(files: ModelFiles, custom_template: Path | None) -> ModelInfo:
+def model_info(files: ModelFiles) -> ModelInfo:
     """All but `max_seq_len`, which only the started engine knows."""
-    templates = files.templates
-    if custom_template is not None:
-        templates = dict.fromkeys(("default", "tool_use"), read_text(custom_template))
     return ModelInfo(
         max_seq_len=0,
         tokenizer_digest=_digest(files.tokenizer_folder) if files.tokenizer else None,
         adds_special_tokens=files.tokenizer is not None and adds_special_tokens(files.tokenizer),
         tool_problem=files.parsers.tool_problem,
-        templates=templates,
+        templates=files.templates_in_use,
         special_tokens=special_tokens(files.tokenizer_folder),
     )
 
