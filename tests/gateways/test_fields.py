@@ -91,6 +91,18 @@ def test_an_image_is_no_text_and_a_long_context_allows_more():
         limits.check_text(text, 2048)
 
 
+def test_text_cannot_pass_for_an_image():
+    disguised = {"type": "image", "source": "A" * 2 * limits.FREE_TEXT}
+    call = {"type": "tool_use", "input": {"content": [disguised]}}
+    for given in (
+        {"messages": [disguised | {"role": "user"}]},
+        {"messages": [{"role": "assistant", "content": [call]}]},
+        {"tools": [{"content": [disguised]}]},
+    ):
+        with pytest.raises(RefusalError, match="maximum context length"):
+            limits.check_text(fields_of(**given), 2048)
+
+
 def test_options_count_once_for_each_prompt():
     vocabulary = list(range(262_144))
     limits.check_options(fields_of(prompt=[1, 2, 3], allowed_token_ids=vocabulary))

@@ -28,6 +28,7 @@ _REFUSED_ADDRESS = (
     "the address of an image was refused: its host must be a name, with a public address and no "
     "port. Send the image as a data: URL, or start the workers with --allow-private-media-urls"
 )
+_WORKER_IDS = ("backend_instance_id", "prefill_worker_id", "decode_worker_id")
 _SHORT_TEXT = 64
 _LONGEST_CAUSE = 500
 
@@ -58,6 +59,8 @@ _TYPES_BY_ROUTE: dict[str, dict[str, Any]] = {
     CHAT: {"logprobs": bool},
     COMPLETIONS: {"logprobs": _Small, "prompt": str | list[str | _Count | list[_Count]]},
 }
+# Words in the names of the frontend's own types.
+_FIELDS_OF_TYPES = {"ToolChoice": "tool_choice", "MessageContent": "messages"}
 
 
 class _TemplateRefusalError(Exception):
@@ -83,7 +86,12 @@ class Causes:
                 # Anthropic's clients know this error by its first words.
                 refusal.message = f"prompt is too long. {context_message(info.max_seq_len, asked)}"
                 refusal.code = CONTEXT_CODE
-            elif cause := await asyncio.to_thread(_cause_in_messages, body, info):
+            elif pins := [name for name in _WORKER_IDS if name in (body.get("nvext") or ())]:
+                refusal.message = f"nvext.{' or '.join(pins)} names no worker that serves now"
+                refusal.param = "nvext"
+            elif path != COMPLETIONS and (
+                cause := await asyncio.to_thread(_cause_in_messages, body, info)
+            ):
                 refusal.message, refusal.param = cause[:_LONGEST_CAUSE], "messages"
                 self._log.note(refusal.message)
 
@@ -107,6 +115,10 @@ def _name_field(refusal: RefusalError, path: str, fields: Fields) -> None:
             fields.get(name, kind)
     except RefusalError as fault:
         refusal.message, refusal.param = fault.message, fault.param
+        return
+    for words, name in _FIELDS_OF_TYPES.items():
+        if words in refusal.message:
+            refusal.message, refusal.param = f"{name} is invalid: {refusal.message}", name
 
 
 def _shortened(value: Any) -> Any:

@@ -163,6 +163,7 @@ def test_a_field_without_effect_gets_a_warning(door, path, name, value):
         *(("functions", [TOOL["function"]]), ("logit_bias", {"9999": 1}), ("logit_bias", {"a": 1})),
         *(("temperature", "hot"), ("max_tokens", -1), ("seed", 2**63), ("logprobs", 3)),
         *(("structured_outputs", {"structural_tag": "x"}), ("truncate_prompt_tokens", 2)),
+        *(("tool_choice", [1]), ("priority", 2**40), ("nvext", {"decode_worker_id": 5})),
     ],
 )
 def test_any_other_field_is_refused_by_name(door, name, value):
@@ -195,7 +196,8 @@ def test_each_token_of_a_character_has_its_own_byte_and_nothing_else_changes(doo
 
     ours, theirs = logprobs(door.port), logprobs(int(door.graph.bare_url.rpartition(":")[2]))
     assert [entry["bytes"] for entry in ours[:4]] == [[230], [157], [177], [97]]
-    assert list(map(comparable, ours)) == list(map(comparable, theirs))
+    assert list(map(comparable, ours[:4])) == list(map(comparable, theirs[:4]))
+    assert [entry["token"] for entry in ours[4:]] == ["<|im_end|>" if skips is False else ""]
     assert all(top["bytes"] != [239, 191, 189] for each in ours for top in each["top_logprobs"])
 
 

@@ -50,5 +50,6 @@ def text_and_bytes(
     if "\N{REPLACEMENT CHARACTER}" in text and all(letter in _BYTE_OF for letter in piece):
         return text, [_BYTE_OF[letter] for letter in piece]
     # SentencePiece writes a word's space as this sign, and drops it at the start of a text.
-    is_word = piece.startswith("\N{LOWER ONE EIGHTH BLOCK}") and len(piece) > len(text)
-    return text, list((" " * is_word + text).encode()) or None
+    if piece.startswith("\N{LOWER ONE EIGHTH BLOCK}") and len(piece) > len(text):
+        text = f" {text}"
+    return text, list(text.encode()) or None

@@ -20,7 +20,9 @@ TEXT_PER_TOKEN = 16  # of the context; real text has about 4
 FREE_TEXT = 2**20  # so much is left to the frontend whatever the context
 
 _PROMPT_FIELDS = ("prompt", "messages", "input", "system", "instructions", "tools")
-_MEDIA = ("image_url", "image", "input_image", "input_audio", "audio_url", "video_url")
+_PART_LISTS = ("content", "output")
+_MEDIA_TYPES = ("image_url", "image", "input_image", "input_audio", "audio_url", "video_url")
+_MEDIA_FIELDS = ("image_url", "source", "input_audio", "audio_url", "video_url")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _SMALL_OPTIONS = MAX_OPTION_BYTES // 128  # the frontend takes no more prompts
 
@@ -67,8 +69,12 @@ def has_long_text(fields: Fields) -> bool:
 
 
 def check_text(fields: Fields, max_seq_len: int | None) -> None:
-    shared = sum(_text_size(fields.get(name)) for name in _PROMPT_FIELDS if name != "prompt")
-    sizes = [shared + _text_size(prompt) for prompt in _prompts(fields)]
+    shared = sum(
+        _text_size(fields.get(name), "" if name in ("messages", "input") else name)
+        for name in _PROMPT_FIELDS
+        if name != "prompt"
+    )
+    sizes = [shared + _text_size(prompt, "prompt") for prompt in _prompts(fields)]
     if max_seq_len and max(sizes) > (limit := max(FREE_TEXT, TEXT_PER_TOKEN * max_seq_len)):
         requested = f"a prompt of {max(sizes)} characters, and the limit for those is {limit}"
         raise RefusalError(400, context_message(max_seq_len, requested), code=CONTEXT_CODE)
@@ -88,15 +94,20 @@ def _prompts(fields: Fields) -> list[Any]:
     return prompt if is_list else [prompt]
 
 
-def _text_size(value: Any) -> int:
+def _text_size(value: Any, key: str) -> int:
     """The characters that a template may write, which are all but those of images."""
-    size, unread = 0, [value]
+    size, unread = 0, [(value, key)]  # each with the key that it lies under, or "" for a message
     while unread:
-        item = unread.pop()
+        item, key = unread.pop()
         if isinstance(item, str):
             size += len(item)
         elif isinstance(item, list):
-            unread += (each for each in item if not isinstance(each, int))
-        elif isinstance(item, dict) and item.get("type") not in _MEDIA:
-            unread += (*item, *item.values())
+            unread += ((each, key) for each in item if not isinstance(each, int))
+        elif isinstance(item, dict):
+            size += sum(map(len, item))
+            is_media = key in _PART_LISTS and item.get("type") in _MEDIA_TYPES
+            for name, each in item.items():
+                if not (is_media and name in _MEDIA_FIELDS):
+                    # Below any other key lies what a template writes out, such as a tool's input.
+                    unread.append((each, name if key in ("", *_PART_LISTS) else key))
     return size

@@ -5,7 +5,7 @@ A field that is not named here goes to the frontend, which serves it or refuses 
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -50,6 +50,7 @@ _NO_EFFECT = {
 }
 _REPLACED = {"functions": "tools", "function_call": "tool_choice"}
 _GUIDES = ("json", "regex", "choice", "grammar", "whitespace_pattern")
+_Priority = Annotated[int, msgspec.Meta(gt=-(2**31), lt=2**31)]
 
 
 def drop_unset(fields: Fields) -> None:
@@ -99,7 +100,7 @@ def _translate_sampling(fields: Fields) -> None:
         fields.set("top_k", 1)
     if (biases := fields.pop("logit_bias", dict[int, float])) is not None:
         fields.extend_nvext("annotations", LOGIT_BIAS + msgspec.json.encode(biases).decode())
-    if priority := fields.pop("priority", int):  # in vLLM the lower goes first
+    if priority := fields.pop("priority", _Priority):  # in vLLM the lower goes first
         nvext = fields.get("nvext", dict) or {}
         hints = nvext.get("agent_hints") or {}
         if isinstance(hints, dict):
