@@ -5,6 +5,7 @@ from itertools import groupby
 
 from baton.settings.engine_args.merge import TRTLLM_NAMES
 from baton.settings.schema.setting import Setting, UnsupportedFlags, settings_of
+from baton.settings.schema.values import FALSE_WORDS, TRUE_WORDS
 from baton.settings.worker import WorkerSettings
 
 
@@ -18,10 +19,21 @@ def settings_tables(settings: Iterable[Setting]) -> str:
 
 def unsupported_table(unsupported_flags: Iterable[UnsupportedFlags]) -> str:
     rows = (
-        (_codes(unsupported.flags), unsupported.reason[0].upper() + unsupported.reason[1:] + ".")
+        (
+            _codes(unsupported.flags),
+            unsupported.reason[0].upper() + unsupported.reason[1:] + ".",
+            _codes(_passing(unsupported)),
+        )
         for unsupported in unsupported_flags
     )
-    return _table(("Flags", "Reason"), rows)
+    return _table(("Flags", "Reason", "Values that pass"), rows)
+
+
+def _passing(unsupported: UnsupportedFlags) -> list[str]:
+    """One spelling of true or of false stands for all."""
+    is_switch = {"true", "false"} & set(unsupported.harmless)
+    spellings = TRUE_WORDS[1:] + FALSE_WORDS[1:] if is_switch else ()
+    return [value for value in unsupported.harmless if value not in spellings]
 
 
 def _row(setting: Setting) -> tuple[str, ...]:
@@ -37,9 +49,10 @@ def _row(setting: Setting) -> tuple[str, ...]:
         meaning.append("May be repeated.")
     if setting.name in TRTLLM_NAMES and setting in settings_of(WorkerSettings):
         meaning.append(f"Engine argument: `{TRTLLM_NAMES[setting.name]}`.")
+    meaning += [f"`{theirs}` means `{ours}`." for theirs, ours in setting.synonyms.items()]
     meaning += [f"`{value}` is refused: {reason}." for value, reason in setting.refused.items()]
     return (
-        _codes((usage, *setting.aliases)),
+        _codes((usage, *setting.flags[1:])),
         _default(setting),
         _codes(setting.env),
         " ".join(meaning),

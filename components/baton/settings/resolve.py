@@ -18,11 +18,13 @@ from baton.settings.engine_choice import (
     choose_engine,
 )
 from baton.settings.notices import worker_notices
+from baton.settings.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS, parser_problem
 from baton.settings.redaction import redact
 from baton.settings.runtime import to_name
+from baton.settings.schema.command_line import split
 from baton.settings.schema.flags import fields_set, parse
 from baton.settings.schema.setting import settings_of
-from baton.settings.worker import Role, WorkerSettings
+from baton.settings.worker import WHOLE_GPU_FLAG, Role, WorkerSettings
 
 _SPLIT_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode", "encode": "encode"}
 
@@ -57,6 +59,12 @@ def resolve(
         given = dataclasses.replace(given, modality="multimodal", enable_multimodal=True)
     check_engine_suits_settings(given)
     engine = engine or choose_engine(given, environ)
+    if engine.name == "trtllm" and dict(split(WorkerSettings, argv)).get(WHOLE_GPU_FLAG):
+        raise BatonError(
+            f"{WHOLE_GPU_FLAG} is a share of the whole GPU, which TensorRT-LLM cannot keep to; "
+            "--free-gpu-memory-fraction is the KV pool's share of what the weights leave free. "
+            "Use that, or --engine builtin"
+        )
     given_fields = fields_set(WorkerSettings, argv, environ)
     merged = merge(given, given_fields, load_keywords(engine.keywords))
     if problem := next(_problems(merged.settings), None):
@@ -93,6 +101,12 @@ def _problems(settings: WorkerSettings) -> Iterator[str]:
             yield f"{setting.flag}: there is no file at {path}"
     if settings.encode_endpoint and settings.modality == "text":
         yield "--encode-endpoint is for a model that takes images; add --modality multimodal"
+    for flag, name, known in (
+        ("--dyn-tool-call-parser", settings.dyn_tool_call_parser, TOOL_CALL_PARSERS),
+        ("--dyn-reasoning-parser", settings.dyn_reasoning_parser, REASONING_PARSERS),
+    ):
+        if problem := parser_problem(flag, name, known):
+            yield problem
 
 
 def _default_endpoint(namespace: str, role: Role, environ: Mapping[str, str]) -> str:

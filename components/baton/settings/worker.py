@@ -7,13 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from baton.settings import worker_values
+from baton.settings import parser_names, worker_values
+from baton.settings.other_servers import ENGINE_FLAGS, SERVER_FLAGS
 from baton.settings.runtime import RuntimeSettings
 from baton.settings.schema.setting import UnsupportedFlags, setting
 from baton.settings.unsupported import NO_DIFFUSION, NO_GMS, UNSUPPORTED_FLAGS
 
 Role = Literal["prefill", "decode", "aggregated", "encode"]
 CHANGEABLE_ROLES: tuple[Role, ...] = ("prefill", "decode", "aggregated")
+WHOLE_GPU_FLAG = "--gpu-memory-utilization"  # an alias on the built-in engine only
 
 _model = partial(setting, group="Model")
 _role = partial(setting, group="Role")
@@ -30,7 +32,11 @@ _older = partial(setting, group="Older launch scripts")
 class WorkerSettings(RuntimeSettings):
     """Serve a model as a prefill, decode, aggregated or encode worker."""
 
-    unsupported_flags: ClassVar[tuple[UnsupportedFlags, ...]] = UNSUPPORTED_FLAGS
+    unsupported_flags: ClassVar[tuple[UnsupportedFlags, ...]] = (
+        *UNSUPPORTED_FLAGS,
+        *SERVER_FLAGS,
+        *ENGINE_FLAGS,
+    )
 
     model: str = _model(
         "",
@@ -48,6 +54,7 @@ class WorkerSettings(RuntimeSettings):
         None,
         "A tokenizer to use in place of the model's own.",
         env=("TRTLLM_TOKENIZER",),
+        borrowed=("--tokenizer-path",),
     )
     revision: str | None = _model(
         None,
@@ -63,6 +70,7 @@ class WorkerSettings(RuntimeSettings):
         "auto",
         "The type of the weights. `auto` is the checkpoint's on a GPU and float32 on the CPU.",
         choices=("auto", "float32", "bfloat16", "float16"),
+        synonyms={"half": "float16", "float": "float32"},
         env=("BATON_DTYPE",),
     )
     quantization: Literal["fp8"] | None = _model(
@@ -162,6 +170,9 @@ class WorkerSettings(RuntimeSettings):
         "TensorRT-LLM needs one for structured output.",
         env=("DYN_TRTLLM_GUIDED_DECODING_BACKEND",),
     )
+    enforce_eager: bool = _engine(
+        False, "Capture no CUDA graphs.", borrowed=("--disable-cuda-graph",)
+    )
     speculative_tokens: int = _engine(
         0,
         "The most tokens to draft for an answer in one step, from n-grams of its prompt and "
@@ -183,6 +194,7 @@ class WorkerSettings(RuntimeSettings):
         None,
         "The most requests in one step. By default the engine chooses.",
         env=("TRTLLM_MAX_BATCH_SIZE", "DYN_TRTLLM_MAX_BATCH_SIZE"),
+        borrowed=("--max-num-seqs", "--max-running-requests"),
         minimum=1,
     )
     max_num_tokens: int | None = _memory(
@@ -190,6 +202,8 @@ class WorkerSettings(RuntimeSettings):
         "The token budget of one step. By default the engine chooses, and the built-in one takes "
         "shorter steps on a GPU while answers stream.",
         env=("TRTLLM_MAX_NUM_TOKENS", "DYN_TRTLLM_MAX_NUM_TOKENS"),
+        borrowed=("--max-num-batched-tokens",),
+        read=worker_values.to_tokens,
         minimum=1,
     )
     max_pause_ms: float | None = _memory(
@@ -205,6 +219,9 @@ class WorkerSettings(RuntimeSettings):
         None,
         "The most tokens in a prompt and its answer together. By default the model's context.",
         env=("TRTLLM_MAX_SEQ_LEN", "DYN_TRTLLM_MAX_SEQ_LEN"),
+        borrowed=("--max-model-len", "--context-length"),
+        read=worker_values.to_tokens,
+        refused=dict.fromkeys(("auto", "-1"), "give a number, or leave the flag out"),
         minimum=1,
     )
     max_beam_width: int = _memory(
@@ -218,6 +235,7 @@ class WorkerSettings(RuntimeSettings):
         "Tokens in one KV block. Prefill and decode must agree. Unless it is given, "
         "TensorRT-LLM takes the model's own default, which for most models is this one.",
         env=("DYN_TRTLLM_KV_BLOCK_SIZE",),
+        borrowed=("--block-size", "--page-size"),
         builtin_option="block_size",
         minimum=1,
     )
@@ -226,6 +244,7 @@ class WorkerSettings(RuntimeSettings):
         "`fp8` halves the KV cache of a 16-bit model. `auto` is the model's type. "
         "Prefill and decode must agree.",
         choices=("auto", "fp8"),
+        synonyms={"fp8_e4m3": "fp8"},
         env=("BATON_KV_CACHE_DTYPE",),
     )
     num_kv_blocks: int | None = _memory(
@@ -235,11 +254,18 @@ class WorkerSettings(RuntimeSettings):
         builtin_option="num_blocks",
         minimum=1,
     )
+    enable_prefix_caching: bool | None = _memory(
+        None, "Reuse the KV cache of earlier prompts. Both engines do by default."
+    )
+    enable_chunked_prefill: bool | None = _memory(
+        None, "Compute a long prompt over several steps. The built-in engine always does."
+    )
     host_cache_gb: float = _memory(
         0.0,
         "Host memory that keeps the blocks which the KV pool evicts, in GiB for all of the "
         "worker's ranks together. 0 is off.",
         env=("BATON_HOST_CACHE_GB",),
+        borrowed=("--kv-offloading-size",),
         minimum=0,
         maximum=1_000_000,
     )
@@ -255,6 +281,7 @@ class WorkerSettings(RuntimeSettings):
         "This worker's part of its GPU, weights included. `baton up` sets it for workers that "
         "share one. On TensorRT-LLM it scales the fraction above.",
         env=("BATON_GPU_MEMORY_SHARE",),
+        borrowed=(WHOLE_GPU_FLAG,),
         above=0,
         maximum=1,
     )
@@ -263,18 +290,21 @@ class WorkerSettings(RuntimeSettings):
         1,
         "GPUs that share each layer. On the CPU, the built-in engine starts this many processes.",
         env=("TRTLLM_TP_SIZE", "DYN_TRTLLM_TENSOR_PARALLEL_SIZE"),
+        borrowed=("--tp", "--tp-size"),
         minimum=1,
     )
     pipeline_parallel_size: int = _parallel(
         1,
         "Stages that the layers are divided into, on TensorRT-LLM.",
         env=("TRTLLM_PP_SIZE", "DYN_TRTLLM_PIPELINE_PARALLEL_SIZE"),
+        borrowed=("--pp", "--pp-size"),
         minimum=1,
     )
     expert_parallel_size: int | None = _parallel(
         None,
         "Groups that the experts are divided into, among the tensor-parallel GPUs.",
         env=("DYN_TRTLLM_EXPERT_PARALLEL_SIZE",),
+        borrowed=("--ep", "--ep-size"),
         minimum=1,
     )
     enable_attention_dp: bool = _parallel(
@@ -365,14 +395,23 @@ class WorkerSettings(RuntimeSettings):
         None,
         "A chat template to use in place of the model's own.",
         env=("DYN_CUSTOM_JINJA_TEMPLATE",),
+        borrowed=("--chat-template",),
         read=worker_values.to_template,
         must_exist=True,
     )
     dyn_tool_call_parser: str | None = _api(
-        None, "Dynamo's parser for the model's tool calls.", env=("DYN_TOOL_CALL_PARSER",)
+        None,
+        "Dynamo's parser for the model's tool calls.",
+        env=("DYN_TOOL_CALL_PARSER",),
+        borrowed=("--tool-call-parser",),
+        synonyms=parser_names.TOOL_CALL_SYNONYMS,
     )
     dyn_reasoning_parser: str | None = _api(
-        None, "Dynamo's parser for the model's reasoning.", env=("DYN_REASONING_PARSER",)
+        None,
+        "Dynamo's parser for the model's reasoning.",
+        env=("DYN_REASONING_PARSER",),
+        borrowed=("--reasoning-parser",),
+        synonyms=parser_names.REASONING_SYNONYMS,
     )
     dyn_default_thinking_mode: Literal["enabled", "disabled"] | None = _api(
         None,

@@ -2,13 +2,14 @@
 
 import os
 import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from baton.settings.runtime import to_name
-from baton.settings.schema.values import to_bool, to_float, to_object, to_path
+from baton.settings.schema.values import to_bool, to_float, to_int, to_object, to_path
 
 
 class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,6 +36,13 @@ def to_endpoint_types(text: str) -> str:
     if kinds != {"none"} and not kinds <= {"chat", "completions"}:
         raise ValueError(f"expected chat, completions, both with a comma, or none, got {text!r}")
     return ",".join(sorted(kinds))
+
+
+def to_tokens(text: object) -> int:
+    """As in vLLM, `32k` is 32,000 and `32K` is 32,768."""
+    if match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([kK])", str(text).strip()):
+        return int(Decimal(match[1]) * (1000 if match[2] == "k" else 1024))
+    return to_int(text)
 
 
 def to_device(text: str) -> str:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer
 
 from baton.pretrained.chat_template import reads_variable
+from baton.settings.parser_names import RAW
 from baton.settings.worker import WorkerSettings
-
-RAW = "none"  # as either flag's value
 
 # A template spells out the form of a call, in its instructions or where it renders earlier ones.
 # The first match counts, since several families share `<tool_call>`.

@@ -33,7 +33,6 @@ from baton.worker.roles.coordinator import RoleCoordinator
 from baton.worker.roles.endpoints import RoleEndpoints
 from baton.worker.roles.manager import RoleManager
 from baton.worker.roles.profile import profile_of
-from baton.worker.roles.registration import check_parsers
 from baton.worker.serving.encoder_client import EncoderClient
 from baton.worker.serving.handlers import HANDLERS
 from baton.worker.serving.images import media_rules
@@ -71,7 +70,6 @@ class Worker:
         self._settings = resolved.settings
         self._membership = membership
         # These can fail in a moment, so they come before an engine that may load for minutes.
-        check_parsers(self._settings)
         files = read_model_files(*model_and_tokenizer(self._settings), self._settings)
         for notice in files.notices:
             logger.warning("%s", notice)

@@ -9,7 +9,7 @@ from baton.errors import BatonError
 from baton.settings.resolve import resolve
 from baton.worker.model_files import sampling_defaults
 from baton.worker.parsers import Parsers, choose_parsers
-from baton.worker.roles.registration import check_parsers, roles_needed, runtime_config
+from baton.worker.roles.registration import roles_needed, runtime_config
 from tests.support.folders import frontend_files
 from tests.support.scripted_client import INFO
 
@@ -40,7 +40,6 @@ def test_dynamo_learns_the_api_settings():
         "--no-exclude-tools-when-tool-choice-none",
         "--no-publish-kv-events",
     )
-    check_parsers(given)
     config = runtime_config(given, INFO, choose_parsers(given, {}, None))
     assert (config.tool_call_parser, config.reasoning_parser) == ("hermes", "qwen3")
     assert config.get_engine_specific("default_thinking_mode") == "disabled"
@@ -51,7 +50,7 @@ def test_dynamo_learns_the_api_settings():
 
 def test_an_unknown_parser_is_refused_with_the_known_ones():
     with pytest.raises(BatonError, match=r"--dyn-tool-call-parser.*'hermez'.*hermes"):
-        check_parsers(settings("--dyn-tool-call-parser=hermez"))
+        settings("--dyn-tool-call-parser=hermez")
 
 
 def test_decode_offers_to_serve_alone_only_if_it_can_prefill():

@@ -18,7 +18,8 @@ from baton.graph.spec.graph import Secret
 from baton.graph.spec.json_schema import complete_schema
 from baton.graph.spec.problems import Problems
 from baton.settings.schema import validators
-from baton.settings.schema.flags import graph_keys, is_known, to_argv
+from baton.settings.schema.flags import graph_keys, is_known, other_names, to_argv
+from baton.settings.schema.setting import unsupported_for
 from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.values import shown, to_int
 from baton.settings.schema.yaml_file import Section, place_of, spelling_of
@@ -89,6 +90,7 @@ class Keys(pydantic.BaseModel):
             if key not in own:
                 with problems.noted():
                     cls._check_flag(Item(written, key))
+                    cls._check_one_name(Item(written, key), flags)
                     flags[key] = written[key]
         return {key: Item(written, key) for key in own if key in written} | {"section": flags}
 
@@ -103,10 +105,19 @@ class Keys(pydantic.BaseModel):
             raise BatonError(f"{place}: {key}: a value cannot hold a NUL character")
 
     @classmethod
+    def _check_one_name(cls, item: Item, earlier: Section) -> None:
+        assert cls.settings
+        if others := other_names(cls.settings, item.key, earlier):
+            raise BatonError(f"{item.place}: {item.key} and {others[0]} are one setting; keep one")
+
+    @classmethod
     def _hint(cls, unknown: object) -> str:
         own = cls.own_keys()
         if cls.settings:
-            return suggestion(unknown, [*own, *graph_keys(cls.settings)])
+            if refused := unsupported_for(cls.settings, f"--{unknown}".replace("_", "-")):
+                return f"; {refused.reason}"
+            near = suggestion(unknown, [*own, *graph_keys(cls.settings)], cutoff=0.7)
+            return near or "; docs/flags.md lists the flags"
         if near := suggestion(unknown, own, cutoff=0.75):
             return near
         for key, annotation in own.items():

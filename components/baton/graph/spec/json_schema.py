@@ -8,6 +8,8 @@ from baton.settings.schema.validators import SchemaAsWritten, choice_schema
 
 Schema = dict[str, Any]
 
+_UNQUOTED = {"false": False, "0": 0, "true": True, "1": 1}
+
 
 def complete_schema(schema: Schema, keys: Any) -> None:
     """Add the flags and the short form of a `Keys` class to the schema of its fields."""
@@ -48,7 +50,7 @@ def _flags(cls: type) -> Schema:
         properties[setting.flag[2:]] = {"description": setting.help} | value
     for unsupported in unsupported_flags_of(cls):
         if unsupported.harmless:
-            unquoted = [False, 0] if "false" in unsupported.harmless else []
+            unquoted = [_UNQUOTED[word] for word in unsupported.harmless if word in _UNQUOTED]
             value = {"deprecated": True} | choice_schema([*unsupported.harmless, *unquoted])
             properties |= {flag[2:]: value for flag in unsupported.flags}
     return properties

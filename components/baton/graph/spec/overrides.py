@@ -4,8 +4,10 @@ from typing import Any
 
 from baton.errors import BatonError
 from baton.graph.spec.variables import escape
+from baton.settings.schema.flags import other_names
 from baton.settings.schema.suggestions import suggestion
 from baton.settings.schema.yaml_file import MAX_DEPTH, Section
+from baton.settings.worker import WorkerSettings
 
 
 def apply_override(top: Section, assignment: str) -> None:
@@ -37,7 +39,8 @@ def apply_override(top: Section, assignment: str) -> None:
         section, name = section[key], keys[depth]
     # A group's or a frontend's `node` and `nodes` say the same, so either one replaces both.
     is_placement = key in ("node", "nodes") and section is not top
-    for replaced in ("node", "nodes") if is_placement else (key,):
+    same = other_names(WorkerSettings, key, section) if name == "args" else []
+    for replaced in ("node", "nodes") if is_placement else (key, *same):
         section.pop(replaced, None)
         section.spellings.pop(replaced, None)
     if not removes:

@@ -30,6 +30,8 @@ TRTLLM_NAMES = {
     "kv_block_size": "kv_cache_config.tokens_per_block",
     "kv_cache_dtype": "kv_cache_config.dtype",
     "free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "enable_prefix_caching": "kv_cache_config.enable_block_reuse",
+    "enable_chunked_prefill": "enable_chunked_prefill",
     "tensor_parallel_size": "tensor_parallel_size",
     "pipeline_parallel_size": "pipeline_parallel_size",
     "expert_parallel_size": "moe_expert_parallel_size",
@@ -108,6 +110,8 @@ def _sources(settings: WorkerSettings) -> Iterator[list[Entry]]:
         yield list(entries.flatten(read_yaml(path), str(path)))
     yield list(entries.flatten(settings.override_engine_args or {}, "--override-engine-args"))
     yield [entry for key, text in settings.trtllm for entry in _dotted_flag(key, text)]
+    if settings.enforce_eager:  # last, since any other key of that section would turn graphs on
+        yield list(entries.flatten({"cuda_graph_config": None}, "--enforce-eager"))
 
 
 def _dotted_flag(key: str, text: str) -> Iterator[Entry]:

@@ -4,17 +4,20 @@ import argparse
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
-from importlib import metadata
 from typing import Any, NoReturn
 
 from baton.errors import BatonError
 from baton.settings.schema.setting import (
     Setting,
+    setting_for,
     settings_of,
     unsupported_flags_of,
     unsupported_for,
 )
 from baton.settings.schema.suggestions import suggestion
+from baton.version import version_text
+
+_SHORT_FLAGS = {"-tp": "--tp", "-pp": "--pp", "-dp": "--dp", "-q": "--quantization"}  # vLLM's
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,9 +40,15 @@ class _Record(argparse.Action):
 def split(cls: type, argv: Sequence[str], prog: str | None = None) -> list[tuple[str, str]]:
     """Each (flag, text) in `argv`. Exits after `--help` or `--version`."""
     given: list[tuple[str, str]] = []
-    _, unknown = _parser(cls, prog).parse_known_args(
-        list(_fold_dotted(cls, argv)), argparse.Namespace(given=given)
-    )
+    words = list(_fold_dotted(cls, argv))
+    if any(setting.borrowed for setting in settings_of(cls)):
+        words = [_respelt(cls, word) for word in words]
+    _, unknown = _parser(cls, prog).parse_known_args(words, argparse.Namespace(given=given))
+    # A class may name a setting whose value can stand alone, with no flag before it.
+    if (name := getattr(cls, "positional", None)) and unknown and not unknown[0].startswith("-"):
+        flags = next(setting.flags for setting in settings_of(cls) if setting.name == name)
+        if not any(flag in flags for flag, _ in given):
+            given.append((flags[0], unknown.pop(0)))
     for flag, text in given:
         if unsupported := unsupported_for(cls, flag):
             unsupported.check(text, flag)
@@ -54,6 +63,14 @@ def split(cls: type, argv: Sequence[str], prog: str | None = None) -> list[tuple
     if unknown:
         raise BatonError(f"unexpected argument {unknown[0]!r}; each value follows its own flag")
     return given
+
+
+def _respelt(cls: type, word: str) -> str:
+    """vLLM also takes its flags with underscores, and a few with one dash."""
+    written, equals, value = word.partition("=")
+    flag = _SHORT_FLAGS.get(written, written.replace("_", "-"))
+    is_known = "." not in flag and (setting_for(cls, flag) or unsupported_for(cls, flag))
+    return flag + equals + value if is_known else word
 
 
 def _fold_dotted(cls: type, argv: Sequence[str]) -> Iterator[str]:
@@ -71,15 +88,16 @@ def _fold_dotted(cls: type, argv: Sequence[str]) -> Iterator[str]:
 
 @functools.cache  # it keeps no state, and building it takes longer than parsing
 def _parser(cls: type, prog: str | None) -> _Parser:
+    positional = getattr(cls, "positional", "")
     parser = _Parser(
         prog=prog,
-        usage="%(prog)s [FLAGS]",
+        usage=" ".join(filter(None, ("%(prog)s", positional.upper(), "[FLAGS]"))),
         description=cls.__doc__,
         epilog="Every switch also has a --no- form.",
         allow_abbrev=False,
         conflict_handler="resolve",
     )
-    parser.add_argument("--version", action="version", version=f"Baton {_version()}")
+    parser.add_argument("--version", action="version", version=version_text())
     groups: dict[str, Any] = {}
     own = inspect.get_annotations(cls)  # these come before the inherited ones
     for setting in sorted(settings_of(cls), key=lambda setting: setting.name not in own):
@@ -100,13 +118,6 @@ def _parser(cls: type, prog: str | None) -> _Parser:
             _add_hidden(parser, flag)
             _add_hidden(parser, f"--no-{flag[2:]}")
     return parser
-
-
-def _version() -> str:
-    try:
-        return metadata.version("baton-llm")
-    except metadata.PackageNotFoundError:
-        return "from a source folder"
 
 
 def _add_hidden(parser: _Parser, flag: str) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from baton.errors import BatonError
 from baton.settings.schema import command_line
 from baton.settings.schema.setting import (
     Setting,
+    setting_for,
     settings_of,
     unsupported_flags_of,
     unsupported_for,
@@ -51,7 +52,7 @@ def to_argv(
     argv: list[str] = []
     for key in args:
         place, flag = place_of(args, key, where), f"--{key}"
-        setting = _setting_for(cls, flag)
+        setting = setting_for(cls, flag)
         if setting is None:
             if not (unsupported := unsupported_for(cls, flag)):
                 raise BatonError(f"{place}: unknown key {key!r}{suggestion(key, graph_keys(cls))}")
@@ -75,7 +76,27 @@ def graph_keys(cls: type) -> list[str]:
 
 def is_known(cls: type, key: object) -> bool:
     """Whether `to_argv` takes this key, or has a reason of its own to refuse it."""
-    return bool(_setting_for(cls, f"--{key}") or unsupported_for(cls, f"--{key}"))
+    return bool(setting_for(cls, f"--{key}") or unsupported_for(cls, f"--{key}"))
+
+
+def other_names(cls: type, key: object, keys: Iterable[object]) -> list[object]:
+    """Those of `keys` that name the same setting as `key`, where either name is a borrowed one.
+
+    Baton's own aliases may stand together, since one of them can set several settings.
+    """
+    setting = setting_for(cls, f"--{key}")
+    if setting is None:
+        return []
+
+    def is_borrowed(name: object) -> bool:
+        return f"--{str(name).removeprefix('no-')}" in setting.borrowed
+
+    return [
+        other
+        for other in keys
+        if other != key and f"--{other}" in setting.flags + setting.negations
+        if is_borrowed(key) or is_borrowed(other)
+    ]
 
 
 def exported(settings: object) -> dict[str, str]:
@@ -116,15 +137,6 @@ def _from_environment(setting: Setting, environ: Mapping[str, str]) -> list[Any]
             texts = text.replace(",", " ").split() if setting.repeatable else [text]
             return [setting.convert(text, variable) for text in texts]
     return []
-
-
-def _setting_for(cls: type, flag: str) -> Setting | None:
-    for setting in settings_of(cls):
-        if setting.dotted and flag.startswith(f"{setting.flag}."):
-            return setting
-        if not setting.dotted and flag in setting.flags + setting.negations:
-            return setting
-    return None
 
 
 def _texts(setting: Setting, args: Mapping[Any, Any], key: object, where: str) -> list[str]:

@@ -33,6 +33,8 @@ class Setting:
     help: str
     group: str = "Options"  # the heading in `--help` and in the reference
     aliases: tuple[str, ...] = ()  # one that several settings share sets them all
+    borrowed: tuple[str, ...] = ()  # the flags of vLLM and SGLang whose values mean the same
+    synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)  # their value: ours
     env: tuple[str, ...] = ()  # the first that is set wins
     choices: tuple[str, ...] = ()  # a `Literal` annotation fills these in
     refused: Mapping[str, str] = dataclasses.field(default_factory=dict)  # value: reason
@@ -57,7 +59,7 @@ class Setting:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return (self.flag, *self.aliases)
+        return (self.flag, *self.aliases, *self.borrowed)
 
     @property
     def negations(self) -> tuple[str, ...]:
@@ -86,9 +88,10 @@ class Setting:
         if given in self.refused:
             raise BatonError(f"{where}: {given!r} is not supported: {self.refused[str(given)]}")
         try:
-            return self.adapter.validate_python(given)
+            value = self.adapter.validate_python(given)
         except ValueError as error:
             raise BatonError(f"{where}: {reason(error)}") from None
+        return self.synonyms.get(value, value) if self.synonyms else value
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,15 @@ def _bound_settings(cls: type) -> tuple[Setting, ...]:
         _bind(field.metadata["setting"], field.name, annotations[field.name])
         for field in dataclasses.fields(cls)
     )
+
+
+def setting_for(cls: type, flag: str) -> Setting | None:
+    for setting in settings_of(cls):
+        if setting.dotted and flag.startswith(f"{setting.flag}."):
+            return setting
+        if not setting.dotted and flag in setting.flags + setting.negations:
+            return setting
+    return None
 
 
 def unsupported_flags_of(cls: type) -> tuple[UnsupportedFlags, ...]:

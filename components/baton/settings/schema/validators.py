@@ -57,7 +57,7 @@ def flag_adapter(setting: Setting) -> TypeAdapter[Any]:
     kind: Any = setting.kind
     checks: list[Any] = []
     if setting.choices:
-        kind = Literal[setting.choices]
+        kind = Literal[(*setting.choices, *setting.synonyms)]
         checks.append(choice_message(setting.choices, cutoff=0.6))
     if setting.limits:
         checks.append(Field(ge=setting.minimum, gt=setting.above, le=setting.maximum))

@@ -7,7 +7,6 @@ import logging
 import operator
 from pathlib import Path
 
-from dynamo._core import get_reasoning_parser_names, get_tool_parser_names
 from dynamo.llm import (
     ModelInput,
     ModelRuntimeConfig,
@@ -23,7 +22,7 @@ from baton.errors import BatonError
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role, WorkerSettings
 from baton.worker.frontend_files import as_plain_text
-from baton.worker.parsers import RAW, Parsers
+from baton.worker.parsers import Parsers
 
 logger = logging.getLogger(__name__)
 
@@ -38,18 +37,6 @@ _MODEL_TYPES = {
     "completions": ModelType.Completions,
     "none": ModelType.Empty,
 }
-
-
-def check_parsers(settings: WorkerSettings) -> None:
-    for flag, name, known in (
-        ("--dyn-tool-call-parser", settings.dyn_tool_call_parser, get_tool_parser_names()),
-        ("--dyn-reasoning-parser", settings.dyn_reasoning_parser, get_reasoning_parser_names()),
-    ):
-        if name not in (None, RAW, *known):
-            raise BatonError(
-                f"{flag}: Dynamo has no {name!r}; it has {', '.join(sorted(known))}. "
-                f"`{RAW}` gives the raw text"
-            )
 
 
 async def register_model_card(
