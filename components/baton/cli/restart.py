@@ -1,4 +1,4 @@
-"""Replace the workers of a group one at a time, while the graph goes on serving."""
+"""Replace a worker, a frontend or a whole group, while the graph goes on serving."""
 
 import argparse
 
@@ -8,7 +8,11 @@ from baton.graph.control.process_table import running_state_dir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("group", metavar="GROUP", help="a group under the graph's `workers`")
+    parser.add_argument(
+        "group",
+        metavar="NAME",
+        help="a group under `workers`, `frontend`, or one worker or frontend in `baton ps`",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -50,6 +50,11 @@ def test_no_request_fails_while_groups_are_restarted_and_scaled(graph):
         assert {name for name in after if after[name].pid != before[name].pid} == {"decode-0"}
         assert after["decode-0"].state == "ready"
 
+        assert command(graph, "restart", "frontend").stdout == "frontend: restarted frontend\n"
+        last = graph.members()
+        assert {name for name in last if last[name].pid != after[name].pid} == {"frontend"}
+        assert graph.is_split()
+
         assert command(graph, "scale", "prefill", 2).stdout == "prefill: added prefill-1\n"
         give(graph, "prefill-1", "decode")
         assert command(graph, "scale", "decode", 0).stdout == "decode: removed decode-0\n"

@@ -7,6 +7,7 @@ import pytest
 
 from baton.errors import BatonError
 from baton.graph.control.nodes import NodeStatus
+from baton.graph.control.operations import restart_targets
 from baton.graph.control.scale_checks import check_removable, needs_stand_in
 from baton.graph.plan.launch_plan import make_plan
 from baton.graph.spec.loader import parse_graph
@@ -63,6 +64,15 @@ def test_a_stand_in_is_for_the_only_serving_worker_of_a_role():
     assert needing(members()) == ["p-0", "other-0"]
     assert needing(members({"d-0": ("prefill", "ready")})) == ["d-1", "other-0"]
     assert needing(members({"p-0": ("prefill", "failed")})) == ["other-0"]
+
+
+def test_a_restart_names_a_group_a_worker_or_frontends():
+    text = "frontend: {replicas: 2}\nworkers:\n  d: {role: decode, replicas: 2}\n"
+    assert restart_targets(make_plan(graph_of(text), None, {})) == {
+        "d": ["d-0", "d-1"],
+        "frontend": ["frontend-0", "frontend-1"],
+        **{name: [name] for name in ("d-0", "d-1", "frontend-0", "frontend-1")},
+    }
 
 
 @pytest.mark.parametrize("is_stopping", [True, False])

@@ -26,6 +26,8 @@ class Operations:
         self._running_operation: str | None = None
 
     async def scale(self, group: str, replicas: int) -> dict[str, Any]:
+        groups = [known.name for known in self._manager.plan.graph.groups]
+        _require_known("group of workers", group, groups)
         async with self._exclusive("scale", group) as nodes:
             before = self._manager.plan.worker_names(group)
             after = rescale(self._manager.plan, group, replicas).worker_names(group)
@@ -39,32 +41,30 @@ class Operations:
                     added.append(member.name)
             return {"added": added, "removed": removed}
 
-    async def restart(self, group: str) -> dict[str, Any]:
-        async with self._exclusive("restart", group) as nodes:
-            names = self._manager.plan.worker_names(group)
-            _check_reachable(self._manager.plan, names, nodes)
+    async def restart(self, target: str) -> dict[str, Any]:
+        async with self._exclusive("restart", target) as nodes:
+            plan = self._manager.plan
+            targets = restart_targets(plan)
+            _require_known("group, worker or frontend", target, list(targets))
+            names = targets[target]
+            _check_reachable(plan, names, nodes)
             for name in names:
                 members = _members(await self._nodes())  # a role may have changed meanwhile
-                worker = next((member for member in members if member.name == name), None)
-                if worker is None:
+                member = next((member for member in members if member.name == name), None)
+                if member is None:
                     raise BatonError(f"the node of {name} has left")
-                if needs_stand_in(self._manager.plan, members, worker):
-                    await self._restart_behind_stand_in(worker, group, len(names))
+                if member.is_worker and member.group and needs_stand_in(plan, members, member):
+                    size = len(plan.worker_names(member.group))
+                    await self._restart_behind_stand_in(member, member.group, size)
                 else:
-                    await self._restart(worker)
+                    await self._restart(member)
             return {"restarted": names}
 
     @contextlib.asynccontextmanager
-    async def _exclusive(self, verb: str, group: str) -> AsyncIterator[list[NodeStatus]]:
-        groups = [known.name for known in self._manager.plan.graph.groups]
-        if group not in groups:
-            raise BatonError(
-                f"there is no group of workers {group!r}{suggestion(group, groups)}; "
-                f"there are: {', '.join(groups)}"
-            )
+    async def _exclusive(self, verb: str, target: str) -> AsyncIterator[list[NodeStatus]]:
         if self._running_operation:
             raise BatonError(f"`{self._running_operation}` is still under way")
-        self._running_operation = f"baton {verb} {group}"
+        self._running_operation = f"baton {verb} {target}"
         try:
             nodes = [node for node in await self._nodes() if node.is_reachable]
             if not nodes or any(not node.has_started or node.is_stopping for node in nodes):
@@ -94,10 +94,10 @@ class Operations:
         except BatonError as error:
             raise BatonError(f"{worker.name} has restarted, but {error}") from None
 
-    async def _restart(self, worker: Member) -> None:
-        nodes = [node for node in await self._nodes() if node.name == (worker.node or "")]
-        async with self._stopping([worker.name]):
-            await self._call_all(nodes, "replace", {"name": worker.name})
+    async def _restart(self, member: Member) -> None:
+        nodes = [node for node in await self._nodes() if node.name == (member.node or "")]
+        async with self._stopping([member.name] if member.is_worker else []):
+            await self._call_all(nodes, "replace", {"name": member.name})
         await self._until_routable()
 
     async def _resize(self, group: str, replicas: int, role: str | None = None) -> None:
@@ -168,6 +168,21 @@ class Operations:
 
     async def _nodes(self) -> list[NodeStatus]:
         return await in_thread(current_nodes, self._state_dir)
+
+
+def restart_targets(plan: LaunchPlan) -> dict[str, list[str]]:
+    """The processes that each name stands for. A group wins over a process with its name."""
+    groups = {group.name: plan.worker_names(group.name) for group in plan.graph.groups}
+    groups.setdefault("frontend", list(plan.frontends))
+    names = [name for members in (*groups.values(), plan.frontends) for name in members]
+    return groups | {name: [name] for name in names if name not in groups}
+
+
+def _require_known(kind: str, name: str, known: Sequence[str]) -> None:
+    if name not in known:
+        raise BatonError(
+            f"there is no {kind} {name!r}{suggestion(name, known)}; there are: {', '.join(known)}"
+        )
 
 
 def _check_reachable(plan: LaunchPlan, names: Sequence[str], nodes: Sequence[NodeStatus]) -> None:

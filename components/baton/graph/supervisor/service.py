@@ -64,6 +64,7 @@ class Service:
         self._record: Path | None = None
         self._record_content: Member | None = None
         self._is_overdue = False
+        self._is_asked_to_restart = False
         self._role = launch.role
         self._ready_at = math.inf
         self._stopping = asyncio.Event()
@@ -102,6 +103,19 @@ class Service:
         if not self._running.done():
             self._console.log(f"{self.launch.name} did not stop in time, so it is killed")
             await self.kill()
+
+    async def restart(self) -> None:
+        """Drain the process and start another. One that is starting already is only waited for."""
+        if self.state in ("ready", "unlisted") and (process := self._process):
+            self._is_asked_to_restart = True
+            self._signal(signal.SIGTERM)
+            self._set("draining")
+            await first_of(
+                process.wait(), _until_overdue(self.launch.drain_seconds + _EXIT_SECONDS)
+            )
+            if self._process is process:
+                self.abort()
+        await self.until_ready()
 
     async def kill(self) -> None:
         self._stopping.set()
@@ -151,6 +165,9 @@ class Service:
                 status, cause = await self._run_once()
             except (BatonError, OSError) as error:
                 status, cause = 1, f"{self.launch.name}: {error}"
+            if self._is_asked_to_restart:
+                self._is_asked_to_restart = False
+                continue
             if self._stopping.is_set() or not self.may_restart:
                 has_failed = status and not self._stopping.is_set()
                 return self._end("failed" if has_failed else "stopped", cause)

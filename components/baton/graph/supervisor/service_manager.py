@@ -68,6 +68,10 @@ class ServiceManager:
         if (old := self.services.get(name)) is None:
             raise BatonError(f"there is no worker {name!r} here")
         self._console.log(f"Restarting {name}")
+        # The supervisor watches a frontend's service, and ends the graph when the last one ends.
+        if old.role == "frontend" and old.state not in ("failed", "stopped"):
+            await old.restart()
+            return
         await old.stop()
         self._refuse_if_stopping()
         await _until_serving(self._start(replace(old.launch, role=old.role)))
