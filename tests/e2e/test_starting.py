@@ -116,6 +116,9 @@ def test_a_workers_flags_take_effect(tiny_model, tmp_path):
         with pytest.raises(openai.NotFoundError):
             graph.complete("abc", model="my model")
         assert "dyn://elsewhere.backend.generate" in http_get(f"{graph.url}/health")
+        load = ("--prompts=chat", "--requests=1", "--input-tokens=9", "--output-tokens=1")
+        bench = run_module("baton", "bench", *load, "--state-dir", graph.state_dir)
+        assert bench.returncode == 0, bench.stderr
         assert json.loads((tmp_path / "d").read_text())["role"] == "decode"
         assert graph.stop() == 0
 

@@ -47,7 +47,8 @@ def servers_from(arguments: argparse.Namespace, model: str | None) -> list[Graph
     if not graphs and not arguments.peer:
         urls = urls or [_running_url(arguments)]
         served = served or model
-    return [*graphs, *(UrlTarget(urlsplit(url).netloc, url, served) for url in urls)]
+    files = arguments.model if arguments.served_model_name else None
+    return [*graphs, *(UrlTarget(urlsplit(url).netloc, url, served, files) for url in urls)]
 
 
 def _graph_target(name: str, arguments: argparse.Namespace, model: str | None) -> GraphTarget:

@@ -10,8 +10,9 @@ from typing import Any
 
 from baton.bench.jobs import BaselineJob, BaselineResult, ModelOptions, run_job
 from baton.bench.report.outcome import Outcome
-from baton.bench.serving.client import RequestOptions, connect
+from baton.bench.serving.client import OpenAIClient, RequestOptions, connect
 from baton.bench.serving.load_generator import LoadGenerator
+from baton.bench.serving.served_tokenizer import served_tokenizer
 from baton.bench.workloads.prompts import PromptGenerator, load_tokenizer
 from baton.bench.workloads.workload import Workload
 from baton.errors import BatonError
@@ -44,12 +45,13 @@ class UrlTarget:
     name: str
     url: str  # ends in /v1
     model: str | None  # None means the server's only model
+    files: str | None = None  # what has its tokenizer, if that is not `model`
 
     async def run(self, config: RunConfig, observer: Observer) -> None:
         async with connect(self.url, config.options) as client:
             model = self.model or await client.only_model()
             observer.details.update(url=self.url, model=model)
-            generator = _prompt_generator(config, model)
+            generator = await _prompt_generator(config, client, model, self.files)
             make_body = functools.partial(client.request_body, model, generator)
             observer.show_phase("warming up")
             warm_up: list[Outcome] = []
@@ -85,9 +87,9 @@ class GraphTarget:
         async with running_graph(path, model=self.model, env=self.env, log=log) as graph:
             details["ready_seconds"] = time.perf_counter() - started
             try:
-                yield UrlTarget(
-                    self.name, f"{graph.url}/v1", self.plan.workers[0].served_model_name
-                )
+                worker = self.plan.workers[0]
+                files = worker.settings.tokenizer or worker.settings.model
+                yield UrlTarget(self.name, f"{graph.url}/v1", worker.served_model_name, files)
             finally:
                 show_phase("stopping")
 
@@ -126,12 +128,16 @@ class BaselineTarget:
 Target = UrlTarget | GraphTarget | BaselineTarget
 
 
-def _prompt_generator(config: RunConfig, model: str) -> PromptGenerator:
+async def _prompt_generator(
+    config: RunConfig, client: OpenAIClient, model: str, files: str | None
+) -> PromptGenerator:
     if config.tokenizer is not None:
         return PromptGenerator(config.prompt_seed, load_tokenizer(config.tokenizer))
     if config.options.prompts == "ids":
         return PromptGenerator(config.prompt_seed)
     try:
-        return PromptGenerator(config.prompt_seed, load_tokenizer(model))
+        return PromptGenerator(config.prompt_seed, load_tokenizer(files or model))
     except BatonError as error:
+        if tokenizer := await served_tokenizer(client, model, config.options.prompts == "chat"):
+            return PromptGenerator(config.prompt_seed, tokenizer)
         raise BatonError(f"text needs a tokenizer, which --tokenizer names: {error}") from None
