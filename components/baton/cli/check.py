@@ -9,6 +9,7 @@ from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware, find_hardware
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.plan.model_check import check_models
+from baton.graph.plan.start_check import check_starts
 from baton.graph.plan.validation import validate_graph
 from baton.graph.spec.graph import MAX_GPUS
 
@@ -52,6 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     # The Hub's client reads these as it is imported.
     shared = plan.context.environment(None).values
     os.environ.update({name: shared[name] for name in shared if name.startswith("HF_")})
+    check_starts(plan, for_this_machine=for_this_machine)
     notes = check_models(plan, online=arguments.online, for_this_machine=for_this_machine)
     print(_summary(plan))
     for note in notes:

@@ -1,40 +1,19 @@
-"""The request with which a worker checks its own health."""
+"""A worker's check of its own health."""
 
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 from dynamo.runtime import Context
 
 from baton.concurrency import is_done_within
-from baton.contract import EngineClient, EngineInfo, LoadSnapshot, Sampling
-from baton.contract.limits import refusal
+from baton.contract import EngineClient, LoadSnapshot
 from baton.errors import BatonError
 from baton.worker.serving.dynamo_request import (
-    HEALTH_CHECK,
     DynamoRequest,
-    RefusedError,
-    to_request,
 )
 
 Generate = Callable[[DynamoRequest, Context], AsyncIterator[object]]
-
-_ONE_TOKEN = {"token_ids": [0], "stop_conditions": {"max_tokens": 1}, "sampling_options": {}}
-
-
-def health_check_request(payload: DynamoRequest | None, info: EngineInfo) -> dict[str, Any]:
-    """The payload is checked now, because a bad one would later look like a failed worker."""
-    body = {**_ONE_TOKEN, **(payload or {}), HEALTH_CHECK: True}
-    if "aggregated" in info.role_refusals:  # an encode worker ignores the payload
-        return {HEALTH_CHECK: True}
-    try:
-        problem = refusal(to_request(body, "canary", Sampling()), info)
-    except (RefusedError, TypeError, AttributeError) as error:
-        problem = str(error)
-    if problem is not None:
-        raise BatonError(f"--health-check-payload is not a request that can be served: {problem}")
-    return body
 
 
 class HealthCheck:

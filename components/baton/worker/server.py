@@ -26,7 +26,8 @@ from baton.runtime.members import Membership
 from baton.settings.resolve import ResolvedWorker
 from baton.settings.worker import Role
 from baton.worker.frontend_files import frontend_folder, stand_by_prompt
-from baton.worker.health_check import HealthCheck, health_check_request
+from baton.worker.health_check import HealthCheck
+from baton.worker.health_payload import health_check_request
 from baton.worker.metrics.prometheus import WorkerMetrics
 from baton.worker.model_files import model_and_tokenizer, read_model_files
 from baton.worker.roles.coordinator import RoleCoordinator

@@ -17,6 +17,7 @@ from tests.support.folders import copy_model
 from tests.support.hub import serving_hub
 from tests.support.processes import run_module
 from tests.support.tiny_models import edit_config, edit_json
+from tests.support.tiny_vision import save_tiny_vision_model
 
 ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"."}
 GGUF = {"model.Q4_K_M.gguf": b"GGUF"}
@@ -88,6 +89,13 @@ def test_a_folder_gets_the_warnings_and_the_refusals_of_a_start(tiny_model, tmp_
 def test_images_need_a_tower(tiny_model):
     with pytest.raises(BatonError, match="has no vision tower"):
         check(tiny_model, modality="multimodal")
+
+
+@pytest.mark.slow
+def test_an_option_that_the_image_processor_lacks_is_refused(tmp_path):
+    save_tiny_vision_model(tmp_path)
+    with pytest.raises(BatonError, match="has no option 'do_spliting'"):
+        check(tmp_path, modality="multimodal", **{"mm-processor-kwargs": {"do_spliting": False}})
 
 
 def test_an_interrupted_download_has_no_tokenizer():

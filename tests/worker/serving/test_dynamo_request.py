@@ -2,7 +2,7 @@ import pytest
 
 from baton.contract import Guide, Request, Sampling, Stopping
 from baton.errors import BatonError
-from baton.worker.health_check import health_check_request
+from baton.worker.health_payload import health_check_request
 from baton.worker.serving.dynamo_request import RefusedError, model_defaults, to_request
 from tests.support.scripted_client import INFO
 

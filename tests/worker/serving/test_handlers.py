@@ -16,7 +16,7 @@ from baton.contract import (
 )
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.worker import CHANGEABLE_ROLES
-from baton.worker.health_check import health_check_request
+from baton.worker.health_payload import health_check_request
 from baton.worker.serving.migration_table import MigrationTable, OriginalPrompt
 from tests.support.handler_bench import BODY, TICKET, Bench, after_prefill
 from tests.support.scripted_client import INFO

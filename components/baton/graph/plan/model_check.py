@@ -115,7 +115,11 @@ def _uses_builtin(plan: LaunchPlan, launch: Launch, is_here: bool) -> bool | Non
 def _ask_builtin_engine(folder: Path, worker: ResolvedWorker) -> None:
     settings = worker.settings
     multimodal = settings.modality == "multimodal"
-    options = (multimodal, settings.max_seq_len, settings.model_impl, settings.quantization)
+    kwargs = settings.mm_processor_kwargs
+    # The Hub's cache may hold only some of a model's small files.
+    has_processor = (folder / "preprocessor_config.json").exists() and hub.has_tokenizer(folder)
+    images = json.dumps(kwargs) if kwargs and has_processor and not settings.tokenizer else ""
+    options = (multimodal, images, settings.max_seq_len, settings.model_impl, settings.quantization)
     # An engine file may give the expert groups by their size, so the settings may lack them.
     sizes = (settings.tensor_parallel_size, worker.engine_args["expert_parallel_size"])
     if problem := _builtin_refusal(folder, settings.model, options + sizes):

@@ -1,0 +1,56 @@
+"""Finds what would stop a worker's start on this machine, apart from its model."""
+
+import functools
+import json
+import os
+
+from baton.errors import BatonError
+from baton.graph.plan.launch import Launch
+from baton.graph.plan.launch_plan import LaunchPlan
+from baton.graph.spec.problems import Problems
+from baton.runtime.process import ModuleError, module_output
+from baton.settings.resolve import resolve
+from baton.worker.health_payload import health_check_request
+
+_PROCESSOR_CHECK = "baton.engines.check_processors"  # a process, since it runs the user's code
+
+
+def check_starts(plan: LaunchPlan, *, for_this_machine: bool) -> None:
+    problems = Problems()
+    for launch in {launch.group: launch for launch in plan.launches}.values():
+        if launch.worker is None:
+            continue
+        with problems.noted(f"{plan.graph.group(launch.group).place}: {launch.group}: "):
+            if launch.role != "encode":  # which ignores the payload
+                health_check_request(launch.worker.settings.health_check_payload)
+            if for_this_machine:
+                _check_here(plan, launch)
+    problems.raise_any()
+
+
+def _check_here(plan: LaunchPlan, launch: Launch) -> None:
+    environ = launch.environ(plan.context.environ)
+    worker = resolve(launch.argv, environ)  # unlike the plan, this looks for TensorRT-LLM
+    settings = worker.settings
+    found = len(launch.placement.gpus) if launch.placement else 0
+    if settings.device.startswith("cuda") and found < (launch.gpus or 1):
+        raise BatonError(
+            f"--device is {settings.device}, but this machine has too few GPUs for that; "
+            "use --gpus N to check the graph for another"
+        )
+    if (path := settings.dump_config_to) and not os.access(path.parent, os.W_OK):
+        raise BatonError(f"--dump-config-to: cannot write in {path.parent}")
+    if settings.logits_processor and launch.role != "encode":
+        environ.pop("OMP_NUM_THREADS", None)  # it may differ by group, and changes no import
+        if problem := _processor_refusal(settings.logits_processor, tuple(environ.items())):
+            raise BatonError(problem)
+
+
+@functools.cache  # prefill and decode must have the same ones
+def _processor_refusal(names: tuple[str, ...], environ: tuple[tuple[str, str], ...]) -> str | None:
+    try:
+        output = module_output(_PROCESSOR_CHECK, names, dict(environ))
+    except ModuleError as cause:
+        return f"--logits-processor: its import ended the process: {cause}"
+    refusal: str | None = json.loads(output.splitlines()[-1])
+    return refusal
