@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 from baton.runtime.addresses import free_port
@@ -13,6 +14,10 @@ def test_the_command_and_the_module_are_one():
     shown = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
     assert shown == run_module("baton", "--help").stdout
     assert "Run a graph" in shown
+
+
+def test_the_version_is_the_distributions():
+    assert run_module("baton", "--version").stdout == f"Baton {metadata.version('baton-llm')}\n"
 
 
 def test_help_loads_nothing_heavy():

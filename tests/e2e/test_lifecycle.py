@@ -7,7 +7,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.graphs import ENDLESS, running_graph, split, unsplit
+from tests.support.graphs import ENDLESS, READY, Served, running_graph, split, unsplit
 from tests.support.processes import wait_until, wait_until_gone
 from tests.support.slow_tokens import SLOW
 
@@ -121,7 +121,10 @@ def test_a_stream_that_outlasts_the_drain_moves_to_another_worker(tmp_path, tiny
 
 
 def test_a_frozen_engine_does_not_keep_its_worker_from_stopping(tmp_path, tiny_model):
-    with running_graph(tmp_path, tiny_model, unsplit({"drain-seconds": 2})) as graph:
+    with Served(tmp_path, tiny_model, "--drain-seconds=2", "--max-model-len", 64) as graph:
+        graph.wait_for_output(READY, seconds=240)
+        assert "with 1 aggregated worker" in graph.output
+        assert "a context of 64 tokens" in graph.output
         worker = graph.process_of("worker-0")
         worker.children()[0].suspend()
         worker.terminate()

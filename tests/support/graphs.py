@@ -96,16 +96,19 @@ class Graph(Running):
     """Started, but not waited for: most tests want `running_graph`."""
 
     def __init__(self, folder, model, workers, frontend=None, env=None, top=None):
+        self.path = Path(folder, "graph.yaml")
+        content = {"model": str(model), "frontend": frontend, "workers": workers} | (top or {})
+        self.path.write_text(yaml.safe_dump(json.loads(json.dumps(content)), sort_keys=False))
+        self._start(folder, model, ("up", self.path), env)
+
+    def _start(self, folder, model, words, env):
         self.model = str(model)
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai_client(self.url)
         self.state_dir = Path(folder, "state")
-        self.path = Path(folder, "graph.yaml")
-        content = {"model": self.model, "frontend": frontend, "workers": workers} | (top or {})
-        self.path.write_text(yaml.safe_dump(json.loads(json.dumps(content)), sort_keys=False))
         flags = ("--port", self.port, "--state-dir", self.state_dir)
-        super().__init__("baton", "up", self.path, *flags, env=env)
+        super().__init__("baton", *words, *flags, env=env)
 
     def members(self):
         """The rows of `baton ps --all`, by name."""
@@ -162,3 +165,10 @@ class Graph(Running):
             return {m.name: held for m in workers if (held := Metrics(m.metrics_url).busy())}
 
         wait_until(lambda: not busy(), lambda: f"idle workers, but they hold {busy()}", seconds)
+
+
+class Served(Graph):
+    """`baton serve`, started but not waited for."""
+
+    def __init__(self, folder, model, *flags):
+        self._start(folder, model, ("serve", model, "--device=cpu", *flags), env=None)

@@ -1,0 +1,1 @@
+"""`baton serve`: a graph for one model, made from flags."""
