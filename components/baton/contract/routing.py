@@ -41,13 +41,15 @@ class Stream:
             await self._arrived.wait()
         return self._frames.popleft()
 
-    def with_backlog(self, frame: Tokens) -> Tokens:
+    def with_backlog(
+        self, frame: Tokens, stop_at: Callable[[Tokens], bool] | None = None
+    ) -> Tokens:
         """If the reader is behind, add the waiting tokens to the frame that it has just read."""
         if len(self._frames) < MIN_BACKLOG or frame.logprobs is not None:
             return frame
         token_ids, last = list(frame.token_ids), frame
         while self._frames and isinstance(waiting := self._frames[0], Tokens):
-            if waiting.choice != frame.choice:
+            if waiting.choice != frame.choice or (stop_at and stop_at(waiting)):
                 break
             self._frames.popleft()
             token_ids += waiting.token_ids

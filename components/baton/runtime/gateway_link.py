@@ -12,6 +12,9 @@ SEED = "baton-seed"
 # Metadata: the digest of the tokenizer with which the gateway rewrote the request.
 TOKENIZER_DIGEST = "baton-tokenizer"
 OTHER_TOKENIZER_MESSAGE = "the gateway read this request with another model's tokenizer"
+# Metadata: that the frontend's parsers will read the answer, and whether they look for tool calls.
+CHAT_KIND = "baton-chat"
+WITH_TOOLS, WITHOUT_TOOLS = "tools", "plain"
 
 LOGIT_BIAS = "baton-logit-bias="  # an annotation, which goes on with the field's JSON
 # Annotations of a route check. They ask for `engine_data` with a `ModelInfo`, or with a tokenizer.

@@ -39,6 +39,7 @@ from baton.worker.serving.handlers import HANDLERS
 from baton.worker.serving.images import media_rules
 from baton.worker.serving.migration_table import MigrationTable
 from baton.worker.serving.model_describer import ModelDescriber, model_info
+from baton.worker.serving.parsing.aids import ParserAids
 from baton.worker.serving.prompt_describer import PromptDescriber
 from baton.worker.serving.request_manager import RequestManager
 from baton.worker.watchdog import Watchdog, watch_engine
@@ -76,6 +77,7 @@ class Worker:
         for notice in files.notices:
             logger.warning("%s", notice)
         self._parsers = files.parsers
+        self._parser_aids = ParserAids(files.parsers, files.tokenizer)
         if resolved.role != "encode":
             logger.info("Parsers: %s", files.parsers)
         self._model_files = frontend_folder(files)
@@ -230,7 +232,7 @@ class Worker:
             media_rules(settings),
             encoder_client,
             self._stand_by_prompt,
-            has_parser=bool(self._parsers.tool_call or self._parsers.reasoning),
+            parser_aids=self._parser_aids,
         )
 
     def _publish_role(self, role: Role) -> None:

@@ -140,7 +140,8 @@ class Handler(ABC):
             request = await self._requests.fetch_embeddings(request, context)
         builder, echo, num_tokens = None, has_annotation(body, ECHO), 0
         # An output costs far more than a token, so a worker that lags sends fewer of them.
-        may_join = self._requests.may_join_tokens(request, body)
+        join = self._requests.token_join(request, body)
+        editor = self._requests.parser_aids.editor(request, body, context.metadata)
         with self._requests.submit(request, context) as stream:
             async for frame in stream:
                 if isinstance(frame, Tokens):
@@ -150,10 +151,12 @@ class Handler(ABC):
                         )
                         data = await self._prompts.describe(request, frame.prompt_logprobs, echo)
                         builder = OutputBuilder(request, original, frame.added_tokens, data)
-                    elif may_join:
-                        frame = stream.with_backlog(frame)
+                    elif join:
+                        frame = join(stream, frame)
                     num_tokens += len(frame.token_ids)
-                    yield builder.build(frame.choice, frame)
+                    output = builder.build(frame.choice, frame)
+                    for each in editor.edited(output) if editor else (output,):
+                        yield each
                 elif frame.reason in ("cancelled", "error") and not context.is_stopped():
                     raise _dynamo_error(request, frame.failure)
         if original is not None:

@@ -14,6 +14,7 @@ from baton.media.loader import check_images, read_images
 from baton.media.rules import MediaError, MediaRules
 from baton.pretrained.chat_template import NO_TEMPLATE
 from baton.runtime.gateway_link import QUEUE_FULL_MESSAGE, QUEUE_FULL_STATUS, SEED
+from baton.worker.parsers import Parsers
 from baton.worker.serving.dynamo_request import (
     DynamoRequest,
     RefusedError,
@@ -25,6 +26,7 @@ from baton.worker.serving.dynamo_request import (
 from baton.worker.serving.encoder_client import EncoderClient
 from baton.worker.serving.images import hash_images
 from baton.worker.serving.migration_table import MigrationTable, OriginalPrompt
+from baton.worker.serving.parsing.aids import Join, ParserAids
 
 # Dynamo sends a migrated request again under its old id, and the engine needs a new one.
 _serial_numbers = itertools.count()
@@ -54,10 +56,10 @@ class RequestManager:
         media_rules: MediaRules,
         encoder_client: EncoderClient | None = None,
         stand_by_prompt: tuple[int, ...] | None = None,
-        has_parser: bool = False,
+        parser_aids: ParserAids | None = None,
     ) -> None:
         self.client = client
-        self._has_parser = has_parser  # for tool calls or reasoning, in the frontend
+        self.parser_aids = parser_aids or ParserAids(Parsers(), None)
         self._stand_by_prompt = stand_by_prompt  # a chat's, if the model has no template
         self._defaults = defaults
         self._migrations = migrations
@@ -66,14 +68,14 @@ class RequestManager:
         self._max_open = client.info.max_batch_size * client.info.data_parallel_size + max_queued
         self._open: set[object] = set()
 
-    def may_join_tokens(self, request: Request, body: DynamoRequest) -> bool:
-        """Whether the answer stays the same if one output holds several of its tokens.
+    def token_join(self, request: Request, body: DynamoRequest) -> Join | None:
+        """How one output may hold several tokens, so that the answer stays the same.
 
-        The frontend would count the tokens that follow a stop string in the same output. Its
-        parsers, which also read a guided tool call, would lose the text between two calls.
+        The frontend would count the tokens that follow a stop string in the same output. It reads a
+        guided tool call even if it has no parser.
         """
         has_stop_strings = (body.get("stop_conditions") or {}).get("stop")
-        return not (has_stop_strings or self._has_parser or request.sampling.guide)
+        return None if has_stop_strings or request.sampling.guide else self.parser_aids.join()
 
     async def admit(
         self,

@@ -1,0 +1,1 @@
+"""Shapes a worker's outputs so that the frontend's parsers read them rightly."""
