@@ -1,5 +1,6 @@
 """Graphs that the whole session shares. A test leaves them as it found them."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -20,10 +21,13 @@ def unsplit_graph(tmp_path_factory):
         yield graph
 
 
-# A template that differs from the tokenizer's, and shows the tools.
+# A template that differs from the tokenizer's. The parsers follow from its tools and its tags.
 _PARROT_TEMPLATE = (
     "{% for tool in tools or [] %}tool {{ tool.function.name }}\n{% endfor %}"
-    "{% for message in messages %}{{ message.role }}> {{ message.content }}\n{% endfor %}assistant>"
+    "{% for message in messages %}{{ message.role }}> {{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{{ '\\n' }}{% endfor %}"
+    "assistant>{% if opens_reasoning %}<think>{% endif %}"
 )
 
 
@@ -31,11 +35,10 @@ def _parrot_graph(folder, workers):
     (folder / "chat.jinja").write_text(_PARROT_TEMPLATE)
     args = {
         "logits-processor": "tests.support.parrot:factory",
-        "dyn-tool-call-parser": "hermes",
-        "dyn-reasoning-parser": "qwen3",
         "custom-jinja-template": "chat.jinja",
     }
-    env = {"PYTHONPATH": Path(__file__).parents[2]}
+    paths = (os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2]))
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     return running_graph(folder, save_parrot(folder / "model"), workers(args), env=env)
 
 

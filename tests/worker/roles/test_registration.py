@@ -49,6 +49,13 @@ def test_dynamo_learns_the_api_settings():
     assert config.kv_event_publishing_enabled is False
 
 
+def test_none_is_a_parser_of_which_dynamo_does_not_hear():
+    given = settings("--dyn-tool-call-parser=none", "--dyn-reasoning-parser=none")
+    check_parsers(given)
+    config = runtime_config(given, INFO, choose_parsers(given, {}, None))
+    assert (config.tool_call_parser, config.reasoning_parser) == (None, None)
+
+
 def test_an_unknown_parser_is_refused_with_the_known_ones():
     with pytest.raises(BatonError, match=r"--dyn-tool-call-parser.*'hermez'.*hermes"):
         check_parsers(settings("--dyn-tool-call-parser=hermez"))
