@@ -152,6 +152,18 @@ def test_the_balancer_runs_once_beside_the_first_frontend():
     assert launch.argv == ("--ttft=2s", "--itl=50")
 
 
+def test_a_parser_that_one_group_names_holds_for_its_whole_model():
+    text = """
+        workers:
+          p: {role: prefill, args: {dyn-tool-call-parser: hermes, dyn-reasoning-parser: qwen3}}
+          d: {role: decode, args: {dyn-reasoning-parser: none}}
+          other: {role: aggregated, args: {served-model-name: text}}
+    """
+    settings = [worker.settings for worker in plan_of(text, dry_run=True).workers]
+    parsers = [(each.dyn_tool_call_parser, each.dyn_reasoning_parser) for each in settings]
+    assert parsers == [("hermes", "qwen3"), ("hermes", "none"), (None, None)]
+
+
 def test_an_encoder_is_wired_to_the_workers_of_its_model():
     text = """
         workers:

@@ -16,6 +16,7 @@ from baton.settings.worker import WorkerSettings
 
 _BUILTIN = EngineChoice("builtin", "the graph alone does not call for TensorRT-LLM")
 _TRTLLM = EngineChoice("trtllm", "the graph calls for it")
+_PARSERS = ("dyn_tool_call_parser", "dyn_reasoning_parser")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ def resolve_group(context: PlanContext, group: Group, node: str | None) -> Group
     if group.gpus == 0 and "device" not in fields_set(WorkerSettings, argv, {}):
         argv += ("--device=cpu",)
     argv += _encoder_argv(context, group, argv, environ)
+    argv += _parser_argv(context, group, argv, environ)
     given = parse(WorkerSettings, argv, environ)
     names = fields_set(WorkerSettings, argv, environ)
     *earlier, last = _engines(context, group, node, given, environ)
@@ -125,6 +127,26 @@ def _encoder_argv(
         unset = [name for name in flags if name not in names]
         return tuple(f"--{name.replace('_', '-')}={flags[name]}" for name in unset)
     return ()
+
+
+def _parser_argv(
+    context: PlanContext, group: Group, argv: Sequence[str], environ: Mapping[str, str]
+) -> tuple[str, ...]:
+    """A parser that any group names is the model's. The frontend reads none from prefill."""
+    if group.role == "encode":
+        return ()
+    own, found = parse(WorkerSettings, argv, environ), dict[str, str]()
+    for other in context.graph.groups:
+        try:
+            environment = context.environment(first_node(other)).overridden_by(other.env, {})
+            other_argv = (*context.model_argv(), *other.argv)
+            theirs = parse(WorkerSettings, other_argv, context.environ_with(environment))
+        except BatonError:
+            continue  # that group reports it
+        if (theirs.served_model_name or theirs.model) == (own.served_model_name or own.model):
+            unset = [name for name in _PARSERS if not getattr(own, name)]
+            found = {name: value for name in unset if (value := getattr(theirs, name))} | found
+    return tuple(f"--{name.replace('_', '-')}={value}" for name, value in found.items())
 
 
 def first_node(group: Group) -> str | None:
