@@ -369,10 +369,16 @@ class WorkerSettings(RuntimeSettings):
         must_exist=True,
     )
     dyn_tool_call_parser: str | None = _api(
-        None, "Dynamo's parser for the model's tool calls.", env=("DYN_TOOL_CALL_PARSER",)
+        None,
+        "Dynamo's parser for the model's tool calls, or `none` for the raw text. Unset, it follows "
+        "from the chat template.",
+        env=("DYN_TOOL_CALL_PARSER",),
     )
     dyn_reasoning_parser: str | None = _api(
-        None, "Dynamo's parser for the model's reasoning.", env=("DYN_REASONING_PARSER",)
+        None,
+        "Dynamo's parser for the model's reasoning, or `none` for the raw text. Unset, it follows "
+        "from the chat template.",
+        env=("DYN_REASONING_PARSER",),
     )
     dyn_default_thinking_mode: Literal["enabled", "disabled"] | None = _api(
         None,
