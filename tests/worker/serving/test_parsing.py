@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from baton.contract import Guide, Request, Sampling, Stream, Tokens
-from baton.runtime.gateway_link import CHAT_KIND, WITH_TOOLS, WITHOUT_TOOLS
+from baton.runtime.gateway_link import WITH_TOOLS, WITHOUT_TOOLS
 from baton.worker.parsers import Parsers
 from baton.worker.serving.parsing.aids import ParserAids
 
@@ -27,7 +27,7 @@ def ids(text):
 def edited(answer, prompt="a", kind=WITH_TOOLS, body=None, given=None, **request):
     """The text that the frontend's parsers would get."""
     request = Request("r", ids(prompt), **request)
-    editor = (given or aids()).editor(request, body or {}, {CHAT_KIND: kind} if kind else {})
+    editor = (given or aids()).editor(request, body or {}, kind)
     outputs = [{"token_ids": [token], "index": 0} for token in ids(answer)]
     if editor:
         outputs = [each for output in outputs for each in editor.edited(output)]

@@ -35,6 +35,7 @@ from baton.contract import (
     ticket_to_text,
 )
 from baton.media.loader import image_of
+from baton.runtime.gateway_link import CHAT_KIND
 from baton.runtime.prompt_data import ECHO
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.worker import Role
@@ -141,7 +142,7 @@ class Handler(ABC):
         builder, echo, num_tokens = None, has_annotation(body, ECHO), 0
         # An output costs far more than a token, so a worker that lags sends fewer of them.
         join = self._requests.token_join(request, body)
-        editor = self._requests.parser_aids.editor(request, body, context.metadata)
+        editor = self._requests.parser_aids.editor(request, body, context.metadata.get(CHAT_KIND))
         with self._requests.submit(request, context) as stream:
             async for frame in stream:
                 if isinstance(frame, Tokens):

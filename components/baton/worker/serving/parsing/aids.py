@@ -1,7 +1,7 @@
 """Decides what each request's outputs need, from the parsers that the frontend will run on them."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from tokenizers import Tokenizer
 
@@ -41,10 +41,10 @@ class ParserAids:
         return TokenJoiner(self._text_of).join if is_known and self._text_of else None
 
     def editor(
-        self, request: Request, body: DynamoRequest, metadata: Mapping[str, str]
+        self, request: Request, body: DynamoRequest, kind: str | None
     ) -> OutputEditor | None:
-        """A completion must stay raw, and looks like a chat here unless a gateway says which."""
-        kind, guide = metadata.get(gateway_link.CHAT_KIND), request.sampling.guide
+        """A completion must stay raw. Only a gateway, with `kind`, can tell a chat from one."""
+        guide = request.sampling.guide
         if self._text_of is None or not (kind or body.get("require_reasoning")):
             return None
         if guide is not None and guide.kind != "structural_tag":
