@@ -7,11 +7,14 @@ from tokenizers import Tokenizer, decoders, models
 
 from baton.gateways.chunks.stops import stop_mender
 from baton.gateways.chunks.token_bytes import text_and_bytes
-from baton.gateways.fields import limits
+from baton.gateways.fields import limits, structure
 from baton.gateways.fields.body import Fields
 from baton.gateways.fields.rules import apply_rules
 from baton.gateways.refusal import RefusalError
 from baton.gateways.routes import CHAT, COMPLETIONS
+from baton.runtime.gateway_link import ModelInfo
+
+SMALL = ModelInfo(max_seq_len=2048, takes_images=True)
 
 
 def fields_of(**values):
@@ -28,6 +31,8 @@ def test_an_ordinary_request_keeps_its_bytes():
     "given, sent",
     [
         ({"stop": ["", "a", None]}, {"stop": ["a"]}),
+        ({"guided_json": {}}, {"guided_json": {}}),
+        ({"structured_outputs": {"json": {}}}, {"guided_json": {}}),
         ({"logprobs": 0}, {"logprobs": 0}),
         ({"logprobs": False}, {}),
         ({"best_of": 3, "n": 3}, {"n": 3}),
@@ -41,6 +46,13 @@ def test_a_completions_field_is_rewritten(given, sent):
     fields = fields_of(**given)
     apply_rules(COMPLETIONS, fields)
     assert json.loads(fields.encode()) == sent
+
+
+def test_what_the_frontend_forgives_is_read_and_the_rest_is_refused():
+    assert Fields(b'{"prompt": "a\nb\xff"}').get("prompt") == "a\nb\N{REPLACEMENT CHARACTER}"
+    for body in (b'{"echo": true', b"[]", b"", b'{"a": "\\ud800"}', b'{"a":' + b"[" * 10**5):
+        with pytest.raises(RefusalError, match="not a JSON object"):
+            Fields(body)
 
 
 def test_two_guides_are_refused():
@@ -75,20 +87,26 @@ def test_the_bytes_of_sentencepiece_tokens_add_up_to_their_text():
 
 
 def test_brackets_and_quotes_in_text_do_not_count_as_structure():
-    limits.check_structure(json.dumps({"prompt": '["{' * limits.MAX_ITEMS}).encode())
-    for many in ([[]] * limits.MAX_ITEMS, [""] * limits.MAX_ITEMS, [0] * (limits.MAX_VALUES + 1)):
+    structure.check_structure(json.dumps({"prompt": '["{' * structure.MAX_ITEMS}).encode())
+    for many in (
+        [[]] * structure.MAX_ITEMS,
+        [""] * structure.MAX_ITEMS,
+        [0] * (structure.MAX_VALUES + 1),
+    ):
         with pytest.raises(RefusalError, match="more than the limit"):
-            limits.check_structure(json.dumps({"prompt": many}).encode())
+            structure.check_structure(json.dumps({"prompt": many}).encode())
 
 
 def test_an_image_is_no_text_and_a_long_context_allows_more():
     size = 3 * limits.FREE_TEXT
     image = {"type": "image_url", "image_url": {"url": "data:" + "A" * size}}
-    limits.check_text(fields_of(messages=[{"role": "user", "content": [image]}]), 2048)
+    limits.check_text(fields_of(messages=[{"role": "user", "content": [image]}]), SMALL)
+    with pytest.raises(RefusalError, match="text only"):
+        limits.check_text(fields_of(messages=[{"content": [image]}]), ModelInfo(max_seq_len=2048))
     text = fields_of(messages=[{"role": "user", "content": "data:" + "A" * size}])
-    limits.check_text(text, size // 4)
+    limits.check_text(text, ModelInfo(max_seq_len=size // 4))
     with pytest.raises(RefusalError, match="maximum context length is 2048"):
-        limits.check_text(text, 2048)
+        limits.check_text(text, SMALL)
 
 
 def test_text_cannot_pass_for_an_image():
@@ -97,10 +115,11 @@ def test_text_cannot_pass_for_an_image():
     for given in (
         {"messages": [disguised | {"role": "user"}]},
         {"messages": [{"role": "assistant", "content": [call]}]},
+        {"messages": [{"content": [{"type": "input_audio", "input_audio": disguised}]}]},
         {"tools": [{"content": [disguised]}]},
     ):
         with pytest.raises(RefusalError, match="maximum context length"):
-            limits.check_text(fields_of(**given), 2048)
+            limits.check_text(fields_of(**given), SMALL)
 
 
 def test_options_count_once_for_each_prompt():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from baton.gateways.fields.body import Fields
 from baton.gateways.prompts.chunks import ChunkMender, join_chunks
 from baton.gateways.prompts.replies import with_prompt_data
 from baton.gateways.prompts.requests import prompt_request
@@ -13,7 +14,7 @@ from baton.gateways.routes import CHAT, COMPLETIONS
 
 
 def asked(path=COMPLETIONS, **fields):
-    return prompt_request(path, json.dumps(fields).encode())
+    return prompt_request(path, Fields(json.dumps(fields).encode()))
 
 
 def chunk(text, data=None, finish=None, **nvext):
@@ -26,17 +27,17 @@ def echo(text):
 
 
 @pytest.mark.parametrize(
-    "body",
-    [b'{"prompt": "echo"}', b'{"echo": false, "prompt_logprobs": null}', b'{"echo": true', b"[]"],
+    "body", [b'{"prompt": "echo"}', b'{"echo": false, "prompt_logprobs": null}']
 )
 def test_other_requests_are_left_as_they_are(body):
-    assert prompt_request(COMPLETIONS, body) is None
+    fields = Fields(body)
+    assert prompt_request(COMPLETIONS, fields) is None and fields.encode() is body
 
 
 def test_a_clients_own_nvext_is_kept():
     nvext = {"extra_fields": ["completion_token_ids"], "cache_salt": "salt"}
-    request = asked(prompt=[5], echo=True, nvext=nvext)
-    sent = json.loads(request.body)["nvext"]
+    fields = Fields(json.dumps({"prompt": [5], "echo": True, "nvext": nvext}).encode())
+    request, sent = prompt_request(COMPLETIONS, fields), fields.get("nvext")
     assert sent["cache_salt"] == "salt" and "completion_token_ids" in sent["extra_fields"]
     mender = ChunkMender(request)
     chunks = [chunk("a", echo("p"), completion_token_ids=[7]), chunk("b", completion_token_ids=[8])]

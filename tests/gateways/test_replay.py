@@ -132,6 +132,29 @@ def test_another_or_a_shorter_answer_is_noticed(write, other):
         continued(sent, write("two", [TEXTS[0], other], chance))
 
 
+def test_a_longer_answer_is_noticed_after_its_end_was_sent():
+    def chunk(text, finish=None):
+        return {"choices": [{"index": 0, "text": text, "finish_reason": finish}]}
+
+    with pytest.raises(DivergenceError):
+        continued([event(chunk("ab", "stop"))], [chunk("abcd"), chunk("", "stop")])
+
+
+@pytest.mark.parametrize("other", [{"type": "tool_use", "name": "delete"}, {"type": "text"}])
+def test_a_block_that_opens_otherwise_is_noticed(other):
+    def start(block):
+        return {"type": "content_block_start", "index": 0, "content_block": block}
+
+    with pytest.raises(DivergenceError):
+        continued([event(start({"type": "tool_use", "name": "read"}))], [start(other)])
+
+
+def test_the_first_chunk_of_a_choice_passes_although_it_has_no_text():
+    chunks = [{"choices": [{"index": index, "text": ""}], "nvext": {}} for index in range(2)]
+    _, second, _ = continued([event(chunks[0])], chunks)
+    assert json.loads(parse_event(second).data) == chunks[1]
+
+
 def test_other_logprobs_are_noticed():
     def chunk(logprob):
         return {"choices": [{"index": 0, "text": "a", "logprobs": {"token_logprobs": [logprob]}}]}

@@ -13,8 +13,6 @@ from baton.gateways.error_shapes import error_body
 from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.proxy import Proxy
 from baton.gateways.refusal import RefusalError
-from baton.gateways.retries.retrier import Retrier
-from baton.gateways.served_models import ServedModels
 from baton.gateways.settings import GatewaySettings
 from baton.gateways.tokenizing import TokenizingRoutes
 from baton.gateways.v2.models import ModelNames
@@ -24,9 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 def make_app(settings: GatewaySettings, frontends: FrontendClient) -> web.Application:
-    models, retrier = ModelNames(frontends), Retrier(frontends, settings.retry_seconds)
-    served = ServedModels(retrier)
-    answerer = Answerer(retrier, served)
+    answerer = Answerer(frontends, settings.retry_seconds)
+    models = ModelNames(frontends, answerer.retrier)
     health: dict[str, Handler] = {
         "/v2/health/live": _live,
         "/v2/health/ready": _readiness(models, 400),  # Triton's status for not ready
@@ -38,8 +35,7 @@ def make_app(settings: GatewaySettings, frontends: FrontendClient) -> web.Applic
         app.middlewares.append(_key_check(settings.api_key, frozenset(health)))
     app.add_routes(web.get(path, handler) for path, handler in health.items())
     app.add_routes(V2Routes(settings, answerer, models).routes())
-    tokenizing = TokenizingRoutes(frontends, retrier, served, answerer, settings.max_body_bytes)
-    app.add_routes(tokenizing.routes())
+    app.add_routes(TokenizingRoutes(settings, frontends, answerer).routes())
     # A path may hold a model's name, and a dot would not match a newline in that.
     passed = ("/" if settings.open else "/v1/") + r"{rest:[\s\S]*}"
     app.router.add_route("*", passed, Proxy(settings, frontends, answerer).forward)

@@ -27,11 +27,17 @@ async def read_body(request: web.Request, limit: int) -> bytes:
     coding = content_coding(request)
     if coding not in (None, *COMPRESSIONS):
         raise RefusalError(415, f"Content-Encoding {coding!a} is not supported; gzip is")
-    body = await read_as_sent(request, limit)
+    body = await _read_as_sent(request, limit)
     return await asyncio.to_thread(_inflate, body, limit) if coding else body
 
 
-async def read_as_sent(request: web.Request, limit: int) -> bytes:
+async def read_open_body(request: web.Request, limit: int) -> bytes:
+    """Like the frontend, it ignores an unknown coding, since some clients put a charset there."""
+    is_compressed = content_coding(request) in COMPRESSIONS
+    return await (read_body if is_compressed else _read_as_sent)(request, limit)
+
+
+async def _read_as_sent(request: web.Request, limit: int) -> bytes:
     _check_size(request.content_length or 0, limit)
     body = bytearray()
     try:

@@ -14,14 +14,14 @@ from baton.cause_log import CauseLog
 from baton.gateways.fields.body import Fields
 from baton.gateways.refusal import CONTEXT_CODE, RefusalError, context_message
 from baton.gateways.retries.retrier import Retrier
-from baton.gateways.route_checks import count_message_tokens
+from baton.gateways.route_checks import count_input_tokens
 from baton.gateways.routes import CHAT, COMPLETIONS, MESSAGES
 from baton.gateways.served_models import ServedModels
 from baton.runtime.gateway_link import ModelInfo
 
 logger = logging.getLogger(__name__)
 
-NO_CAUSE = "Invalid request"
+_NO_CAUSE = "Invalid request"
 _WRONG_TYPE = "Failed to deserialize"
 _ADDRESS = re.compile(r"(?!data:)[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _REFUSED_ADDRESS = (
@@ -79,7 +79,7 @@ class Causes:
             refusal.status = 400  # it names a field that is not supported
         elif refusal.message.startswith(_WRONG_TYPE):
             _name_field(refusal, path, fields)
-        elif refusal.message == NO_CAUSE:
+        elif refusal.message == _NO_CAUSE:
             body = {name: fields.get(name) for name in fields.raw}
             _, info = await self._models.get(body["model"])
             if info and path == MESSAGES and (asked := await self._overflow(body, info)):
@@ -98,11 +98,11 @@ class Causes:
     async def _overflow(self, body: dict[str, Any], info: ModelInfo) -> str | None:
         """What the request asked for, if it is too long. This route's errors have no numbers."""
         with contextlib.suppress(RefusalError):
-            total = await count_message_tokens(self._retrier, body) + body["max_tokens"]
+            total = await count_input_tokens(self._retrier, MESSAGES, body) + body["max_tokens"]
             return f"{total} tokens" if total > info.max_seq_len else None
         without_tools = {name: value for name, value in body.items() if "tool" not in name}
         try:
-            await count_message_tokens(self._retrier, _shortened(without_tools))
+            await count_input_tokens(self._retrier, MESSAGES, _shortened(without_tools))
         except RefusalError:
             return None
         return f"a prompt of {info.max_seq_len} tokens or more"

@@ -6,8 +6,8 @@ import msgspec
 
 from baton.gateways.refusal import RefusalError
 from baton.gateways.routes import MESSAGES, RESPONSES
+from baton.runtime.openai_wire import END_EVENT
 
-_END = b"data: [DONE]\n\n"
 _INVALID = "invalid_request_error"
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 503: "service_unavailable"}
 _ANTHROPIC_TYPES = {
@@ -41,10 +41,15 @@ def error_body(path: str, refusal: RefusalError) -> dict[str, Any]:
 def error_events(path: str, refusal: RefusalError) -> bytes:
     """The end of a stream that has begun."""
     if refusal.events:
-        return refusal.events + _END
+        return refusal.events + END_EVENT
     body = {"error": error_body(path, refusal)["error"]}
     if path not in (MESSAGES, RESPONSES):
-        return b"data: " + msgspec.json.encode(body) + b"\n\n" + _END
+        return b"data: " + msgspec.json.encode(body) + b"\n\n" + END_EVENT
     if path == RESPONSES:
         body |= {"code": "server_error", "message": refusal.message, "param": None}
-    return b"event: error\ndata: " + msgspec.json.encode({"type": "error"} | body) + b"\n\n" + _END
+    return (
+        b"event: error\ndata: "
+        + msgspec.json.encode({"type": "error"} | body)
+        + b"\n\n"
+        + END_EVENT
+    )

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from aiohttp import ClientResponse, web
 
 from baton.gateways.answerer import Answerer
-from baton.gateways.bodies import COMPRESSIONS, Stream, content_coding, read_as_sent, read_body
+from baton.gateways.bodies import COMPRESSIONS, Stream, content_coding, read_body, read_open_body
 from baton.gateways.error_shapes import error_events
+from baton.gateways.fields.structure import check_structure
 from baton.gateways.frontend_client import FrontendClient, Headers
 from baton.gateways.refusal import RefusalError
 from baton.gateways.request_filter import PINNING_HEADERS, is_under_v1, unpinned
@@ -47,6 +48,7 @@ class Proxy:
         headers = _without(request.headers.items(), dropped)
         if request.method == "POST" and request.rel_url.raw_path in GENERATING:
             return await self._answer(request, body, headers)
+        check_structure(body)
         target, response = request.rel_url.raw_path_qs, Stream()
         try:
             async with self._frontends.request(request.method, target, body, headers) as reply:
@@ -82,15 +84,13 @@ class Proxy:
 
     async def _admit_open(self, request: web.Request) -> tuple[bytes, frozenset[str]]:
         """The body to pass on, and the headers to leave out."""
-        if content_coding(request) in COMPRESSIONS:
-            return await read_body(request, self._limit), _NEVER_FORWARDED | {"content-encoding"}
-        # The frontend ignores any other coding, and some clients put a charset there.
-        return await read_as_sent(request, self._limit), _NEVER_FORWARDED
+        coding = {"content-encoding"} if content_coding(request) in COMPRESSIONS else set()
+        return await read_open_body(request, self._limit), _NEVER_FORWARDED | coding
 
     async def _admit_guarded(self, request: web.Request) -> tuple[bytes, frozenset[str]]:
         if not is_under_v1(request.rel_url.raw_path_qs):
             raise web.HTTPNotFound
-        body = await read_body(request, self._limit)
+        check_structure(body := await read_body(request, self._limit))
         return (body, _GUARDED) if self._may_pin else (unpinned(body), _GUARDED | PINNING_HEADERS)
 
 

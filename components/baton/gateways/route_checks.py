@@ -6,12 +6,15 @@ import msgspec
 
 from baton.gateways.refusal import RefusalError
 from baton.gateways.retries.retrier import Retrier
-from baton.gateways.routes import MESSAGES
+from baton.gateways.routes import RESPONSES
 from baton.runtime.openai_wire import split_events
 from baton.runtime.route_check import ROUTE_CHECK
 
 _TOKEN_IDS = "token_ids"
-_COUNTED = ("model", "messages", "system", "tools", "tool_choice", "thinking")
+_COUNTED = (
+    *("model", "messages", "input", "system", "instructions"),
+    *("tools", "tool_choice", "thinking", "reasoning"),
+)
 
 
 async def prompt_token_ids(retrier: Retrier, path: str, body: dict[str, object]) -> list[int]:
@@ -24,9 +27,10 @@ async def prompt_token_ids(retrier: Retrier, path: str, body: dict[str, object])
     raise RefusalError(501, "this needs a frontend whose `nvext` extensions are enabled")
 
 
-async def count_message_tokens(retrier: Retrier, body: dict[str, Any]) -> int:
-    """The prompt tokens of a request of /v1/messages."""
-    check = {"max_tokens": 1, "nvext": {"annotations": [ROUTE_CHECK]}}
+async def count_input_tokens(retrier: Retrier, path: str, body: dict[str, Any]) -> int:
+    """Of a request of /v1/messages or /v1/responses."""
+    limit = "max_output_tokens" if path == RESPONSES else "max_tokens"
+    check = {limit: 1, "nvext": {"annotations": [ROUTE_CHECK]}}
     prompt = {name: body[name] for name in _COUNTED if name in body}
-    usage = msgspec.json.decode(await retrier.post(MESSAGES, prompt | check))["usage"]
-    return int(usage["input_tokens"] + (usage.get("cache_read_input_tokens") or 0))
+    usage = msgspec.json.decode(await retrier.post(path, prompt | check))["usage"]
+    return int(usage["input_tokens"])

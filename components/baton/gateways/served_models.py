@@ -38,10 +38,10 @@ class ServedModel:
         self._retrier = retrier
         self._tokenizer: tuple[str, SharedCall[Tokenizer]] | None = None
 
-    async def refresh(self) -> None:
-        """For a request that reaches no worker, which would notice a change of tokenizer."""
+    async def fresh_info(self) -> ModelInfo | None:
+        """For a decision that no worker will check. The workers may have been replaced."""
         self.info.expire_if_older(_CHECKED_SECONDS)
-        await self.info()
+        return await self.info()
 
     async def tokenizer(self, purpose: str) -> "Tokenizer":
         """It is fetched on first use, since most requests to most models need none."""

@@ -1,26 +1,24 @@
-"""vLLM's /tokenize and /detokenize, and Anthropic's count of a request's tokens."""
+"""vLLM's /tokenize and /detokenize, and the routes that count a request's tokens."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
 
-from baton.gateways.answerer import Answerer
-from baton.gateways.bodies import json_reply, read_body
-from baton.gateways.causes import NO_CAUSE, Causes
+from baton.gateways.answerer import Answerer, warning_header
+from baton.gateways.bodies import json_reply, read_body, read_open_body
 from baton.gateways.fields.body import Fields
-from baton.gateways.fields.prompts import token_ids
+from baton.gateways.fields.prompt_tokens import token_ids
 from baton.gateways.fields.rules import drop_unset
 from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError, invalid
-from baton.gateways.retries.retrier import Retrier
-from baton.gateways.route_checks import count_message_tokens, prompt_token_ids
-from baton.gateways.routes import CHAT, MESSAGES
-from baton.gateways.served_models import ServedModel, ServedModels
+from baton.gateways.route_checks import count_input_tokens, prompt_token_ids
+from baton.gateways.routes import CHAT, MESSAGES, RESPONSES
+from baton.gateways.served_models import ServedModel
+from baton.gateways.settings import GatewaySettings
 
-_COUNT_TOKENS = f"{MESSAGES}/count_tokens"
+_COUNTED_ROUTES = {f"{MESSAGES}/count_tokens": MESSAGES, f"{RESPONSES}/input_tokens": RESPONSES}
 _CHAT_FIELDS = (
     *("messages", "tools", "chat_template_kwargs"),
     *("add_generation_prompt", "continue_final_message"),
@@ -30,42 +28,22 @@ _TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 class TokenizingRoutes:
     def __init__(
-        self,
-        frontends: FrontendClient,
-        retrier: Retrier,
-        models: ServedModels,
-        answerer: Answerer,
-        max_body_bytes: int,
+        self, settings: GatewaySettings, frontends: FrontendClient, answerer: Answerer
     ) -> None:
+        self._limit = settings.max_body_bytes
+        self._read_body = read_open_body if settings.open else read_body
         self._frontends = frontends
-        self._retrier = retrier
-        self._models = models
         self._answerer = answerer
-        self._causes = Causes(retrier, models)
-        self._limit = max_body_bytes
 
     def routes(self) -> list[web.RouteDef]:
-        handlers = {
-            "/tokenize": self._tokenize,
-            "/detokenize": self._detokenize,
-            _COUNT_TOKENS: self._count,
-        }
-        return [web.post(path, self._handler(answer)) for path, answer in handlers.items()]
+        return [
+            web.post("/tokenize", self._tokenize),
+            web.post("/detokenize", self._detokenize),
+            *(web.post(path, self._count) for path in _COUNTED_ROUTES),
+        ]
 
-    def _handler(
-        self, answer: Callable[[Fields], Awaitable[web.Response]]
-    ) -> Callable[[web.Request], Awaitable[web.Response]]:
-        async def handle(request: web.Request) -> web.Response:
-            try:
-                fields = await self._answerer.read_fields(await read_body(request, self._limit))
-            except ValueError as error:
-                raise RefusalError(400, f"the body is not a JSON object: {error}") from None
-            drop_unset(fields)
-            return await answer(fields)
-
-        return handle
-
-    async def _tokenize(self, fields: Fields) -> web.Response:
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        fields = await self._fields(request)
         model = await self._model(fields)
         tokenizer = await model.tokenizer("/tokenize")
         if "messages" in fields:
@@ -89,15 +67,15 @@ class TokenizingRoutes:
         for name in ("chat_template", "add_special_tokens"):
             if fields.get(name):
                 raise invalid(name, f"{name} is not supported for messages")
-        fields.set("model", model.name)
         body = {name: fields.get(name) for name in ("model", *_CHAT_FIELDS) if name in fields}
         try:
-            return await prompt_token_ids(self._retrier, CHAT, body)
+            return await prompt_token_ids(self._answerer.retrier, CHAT, body)
         except RefusalError as refusal:
-            await self._causes.explain(refusal, CHAT, fields)
+            await self._answerer.causes.explain(refusal, CHAT, fields)
             raise
 
-    async def _detokenize(self, fields: Fields) -> web.Response:
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        fields = await self._fields(request)
         tokenizer = await (await self._model(fields)).tokenizer("/detokenize")
         tokens = fields.get("tokens", list[_TokenId]) or []
         if unknown := [each for each in set(tokens) if tokenizer.id_to_token(each) is None]:
@@ -105,24 +83,36 @@ class TokenizingRoutes:
         (text,) = await asyncio.to_thread(tokenizer.decode_batch, [tokens], False)
         return json_reply({"prompt": text})
 
-    async def _count(self, fields: Fields) -> web.Response:
-        """The frontend's own count is a guess from the number of characters."""
-        body: dict[str, Any] = {name: fields.get(name) for name in fields.raw}
+    async def _count(self, request: web.Request) -> web.Response:
+        """The frontend's own count is a guess from the characters, but it takes any request."""
+        fields, counted = await self._fields(request), _COUNTED_ROUTES[request.path]
         try:
-            return json_reply({"input_tokens": await count_message_tokens(self._retrier, body)})
+            await self._model(fields)
+            body: dict[str, Any] = {name: fields.get(name) for name in fields.raw}
+            count = await count_input_tokens(self._answerer.retrier, counted, body)
         except RefusalError as refusal:
-            if refusal.message != NO_CAUSE:
+            if refusal.status in (413, 503):
                 raise
-        reply = json_reply(await self._frontends.call(_COUNT_TOKENS, body))
-        reply.headers["Warning"] = '299 baton "this is an estimate: the model refuses the prompt"'
-        return reply
+            guess = await self._frontends.call(request.path, msgspec.Raw(fields.encode()))
+            reply = json_reply(guess)
+            reply.headers.add(*warning_header(f"this is an estimate: {refusal.message:.200}"))
+            return reply
+        kind = {"object": "response.input_tokens"} if counted == RESPONSES else {}
+        return json_reply(kind | {"input_tokens": count})
+
+    async def _fields(self, request: web.Request) -> Fields:
+        fields = Fields(await self._read_body(request, self._limit))
+        drop_unset(fields)
+        return fields
 
     async def _model(self, fields: Fields) -> ServedModel:
-        """As in vLLM, the only model need not be named. No worker checks these requests."""
+        """As in vLLM, the only model need not be named. This also checks the request's limits."""
         if not (name := fields.get("model", str | None)):
-            if len(served := await self._frontends.models()) != 1:
-                raise invalid("model", f"model is required, since {len(served)} are served")
-            (name,) = served
-        model, _ = await self._models.get(name)
-        await model.refresh()
+            name, *others = await self._answerer.retrier.served_models()
+            if others:
+                raise invalid("model", "model is required, since several are served")
+            fields.set("model", name)
+        await self._answerer.rewriter.check_limits(name, fields)
+        model, _ = await self._answerer.models.get(name)
+        await model.fresh_info()
         return model

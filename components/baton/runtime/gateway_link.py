@@ -10,7 +10,7 @@ import msgspec
 # can have the answer again.
 SEED = "baton-seed"
 # Metadata: the digest of the tokenizer with which the gateway rewrote the request.
-TOKENIZER_DIGEST = "baton-tokenizer"
+TOKENIZER_DIGEST = "baton-tokenizer-digest"
 OTHER_TOKENIZER_MESSAGE = "the gateway read this request with another model's tokenizer"
 
 LOGIT_BIAS = "baton-logit-bias="  # an annotation, which goes on with the field's JSON
@@ -22,10 +22,16 @@ TOKENIZER = "baton-tokenizer"
 # answers a gateway with this status, which the gateway makes a 503.
 QUEUE_FULL_STATUS = 429
 QUEUE_FULL_MESSAGE = "the worker's queue is full; try again later"
+TEXT_ONLY_MESSAGE = (
+    "the request has an image, but this model is served for text only; images need a vision model "
+    "and workers with --modality multimodal"
+)
 
 
 class ModelInfo(msgspec.Struct, frozen=True):
-    max_seq_len: int
+    max_seq_len: int = 0
+    vocab_size: int = 0
+    takes_images: bool = False
     tokenizer_digest: str | None = None  # None if the model has no tokenizer.json
     adds_special_tokens: bool = False
     tool_problem: str | None = None  # why a request's tools would not be served

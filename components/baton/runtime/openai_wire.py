@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
+END_EVENT = b"data: [DONE]\n\n"
+
 _EMPTY_LINE = re.compile(rb"\n[ \t\r]*\n")
 
 

@@ -175,7 +175,7 @@ class Worker:
         self._publish_role(worker.role)
         requests = await self._request_manager(client)
         prompts = PromptDescriber(self._model_files)
-        model = ModelDescriber(self._model_info, client.info.max_seq_len, self._tokenizer_folder)
+        model = ModelDescriber(self._model_info, client.info, self._tokenizer_folder)
         handlers = {
             role: kind(requests, metrics, prompts, model) for role, kind in HANDLERS.items()
         }

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from tests.support.gateways import GatewayClient
 from tests.support.graphs import LETTERS, running_graph, split
+from tests.support.parrot import say
 from tests.support.tiny_models import VOCAB_SIZE, edit_json, save_tiny_model
 
 CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
@@ -110,6 +111,24 @@ def test_anthropics_count_is_that_of_a_request(split_parrot):
     total = usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
     assert parrot.answer(f"{MESSAGES}/count_tokens", tools=tools) == {"input_tokens": total}
     assert parrot.answer(f"{MESSAGES}/count_tokens")["input_tokens"] < total
+    guess = parrot.send(f"{MESSAGES}/count_tokens", model="another")
+    assert guess.status == 200 and "estimate" in guess.headers["Warning"]
+
+
+def test_the_count_of_a_response_is_that_of_a_request(door):
+    body = {"model": door.graph.model, "input": "hello there"}
+    counted = door.graph.client.responses.input_tokens.count(**body)
+    assert (counted.input_tokens, counted.object) == (len("hello there"), "response.input_tokens")
+
+
+def test_reasoning_can_be_left_out(split_parrot):
+    fields = {"messages": user(say("<think>a</think>b")), "max_tokens": 9}
+    said = [Door(split_parrot).answer(CHAT, include_reasoning=i, **fields) for i in (True, False)]
+    messages = [answer["choices"][0]["message"] for answer in said]
+    assert [(m["content"], m.get("reasoning_content")) for m in messages] == [
+        ("b", "a"),
+        ("b", None),
+    ]
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
@@ -143,6 +162,7 @@ def test_empty_default_and_harmless_values_change_nothing(door, path):
     "path, name, value",
     [
         (COMPLETIONS, "suffix", "end"),
+        (COMPLETIONS, "logit_bias", {"50256": -100}),
         (CHAT, "verbosity", "low"),
         (CHAT, "web_search_options", {}),
         (CHAT, "modalities", ["audio"]),
@@ -160,10 +180,10 @@ def test_a_field_without_effect_gets_a_warning(door, path, name, value):
     "name, value",
     [
         *(("use_beam_search", True), ("length_penalty", 2), ("chat_template", "x"), ("nope", 1)),
-        *(("functions", [TOOL["function"]]), ("logit_bias", {"9999": 1}), ("logit_bias", {"a": 1})),
+        *(("functions", [TOOL["function"]]), ("logit_bias", {"5": 101}), ("logit_bias", [5])),
         *(("temperature", "hot"), ("max_tokens", -1), ("seed", 2**63), ("logprobs", 3)),
         *(("structured_outputs", {"structural_tag": "x"}), ("truncate_prompt_tokens", 2)),
-        *(("tool_choice", [1]), ("priority", 2**40), ("nvext", {"decode_worker_id": 5})),
+        *(("tool_choice", [1]), ("priority", 2**40), ("nvext", {"prefill_worker_id": 5})),
     ],
 )
 def test_any_other_field_is_refused_by_name(door, name, value):
@@ -230,7 +250,7 @@ def test_a_refused_image_address_is_named(door):
 
 def test_a_worker_refuses_what_was_read_with_another_tokenizer(door):
     body = {"model": door.graph.model, "prompt": [5], "max_tokens": 4}
-    reply = door.post(COMPLETIONS, body, {"x-dynamo-meta-baton-tokenizer": "other"})
+    reply = door.post(COMPLETIONS, body, {"x-dynamo-meta-baton-tokenizer-digest": "other"})
     assert reply.status == 400 and "another model's tokenizer" in reply.json()["message"]
     door.graph.wait_until_idle()
 
@@ -254,6 +274,8 @@ def test_hostile_bodies_are_refused_under_a_cap_on_memory(door):
         for fields, status, cause in bodies:
             assert cause in door.error(COMPLETIONS, status, **fields)["message"]
         assert "context length" in door.error(CHAT, messages=user("a b " * 7_500_000))["message"]
+        assert door.post("/tokenize", {"prompt": "a b " * 1_500_000}).status == 400
+        assert door.post("/v1/embeddings", {"input": [[5]] * 10**6}).status == 413
         assert door.send(COMPLETIONS).status == 200
     finally:
         for process, limit in zip(processes, limits, strict=True):

@@ -1,18 +1,30 @@
 """A request's fields. Each stays as it was written until it is asked for. Pure."""
 
+import json
 from typing import Any
 
 import msgspec
 
-from baton.gateways.refusal import invalid
+from baton.gateways.fields.structure import check_structure
+from baton.gateways.refusal import RefusalError, invalid
 
 _DECODER = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class Fields:
     def __init__(self, body: bytes) -> None:
-        """Raises `ValueError` or `RecursionError` unless the body is a JSON object."""
-        self.raw = _DECODER.decode(body)
+        """Like the frontend, it forgives bytes that are not UTF-8, and a line break in a string."""
+        check_structure(body)
+        if not body.isascii():
+            body = body.decode(errors="replace").encode()
+        try:
+            try:
+                self.raw = _DECODER.decode(body)
+            except msgspec.DecodeError:
+                body = msgspec.json.encode(json.loads(body, strict=False))
+                self.raw = _DECODER.decode(body)
+        except (ValueError, RecursionError) as error:
+            raise RefusalError(400, f"the body is not a JSON object: {error}") from None
         self._body: bytes | None = body
 
     def __contains__(self, name: str) -> bool:

@@ -1,18 +1,15 @@
 """Refuses a body on which the frontend would spend gigabytes. Pure.
 
-The frontend takes about 170 bytes for each character that it tokenizes, and a kilobyte for each
-list or object, before it checks any limit of its own.
+It takes about 170 bytes for each character that it tokenizes, before it checks any limit itself.
 """
 
-import re
 from typing import Any
 
 from baton.contract.limits import MAX_LISTED_TOKENS
 from baton.gateways.fields.body import Fields
 from baton.gateways.refusal import CONTEXT_CODE, RefusalError, context_message, invalid
+from baton.runtime.gateway_link import TEXT_ONLY_MESSAGE, ModelInfo
 
-MAX_ITEMS = 2**18  # strings, keys, lists and objects
-MAX_VALUES = 2**22  # numbers too, such as token ids
 MAX_SALT_BYTES = 4096
 MAX_OPTION_BYTES = 2**22  # all but the prompt, counted once for each prompt of a list
 MAX_TEXT = 2**23  # the characters of all of a list's prompts
@@ -20,29 +17,10 @@ TEXT_PER_TOKEN = 16  # of the context; real text has about 4
 FREE_TEXT = 2**20  # so much is left to the frontend whatever the context
 
 _PROMPT_FIELDS = ("prompt", "messages", "input", "system", "instructions", "tools")
+_MESSAGE_FIELDS = ("messages", "input")
 _PART_LISTS = ("content", "output")
-_MEDIA_TYPES = ("image_url", "image", "input_image", "input_audio", "audio_url", "video_url")
-_MEDIA_FIELDS = ("image_url", "source", "input_audio", "audio_url", "video_url")
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_IMAGE_FIELDS = {"image_url": "image_url", "input_image": "image_url", "image": "source"}  # by type
 _SMALL_OPTIONS = MAX_OPTION_BYTES // 128  # the frontend takes no more prompts
-
-
-def check_structure(body: bytes) -> None:
-    """This comes before any parsing, and bounds what that takes."""
-    if len(body) <= MAX_ITEMS or _fits(body, body.count(b'"') // 2):
-        return
-    # Text may hold commas and brackets too, so count again without it.
-    if not _fits(*_STRING.subn(b"", body, count=MAX_ITEMS + 1)):
-        raise RefusalError(
-            413,
-            f"the body has more than the limit of {MAX_ITEMS} strings, lists and objects, or of "
-            f"{MAX_VALUES} values",
-        )
-
-
-def _fits(text: bytes, num_strings: int) -> bool:
-    items = num_strings + text.count(b"[") + text.count(b"{")
-    return items <= MAX_ITEMS and text.count(b",") < MAX_VALUES
 
 
 def check_options(fields: Fields) -> None:
@@ -68,13 +46,14 @@ def has_long_text(fields: Fields) -> bool:
     return sum(len(fields.raw.get(name, b"")) for name in _PROMPT_FIELDS) > FREE_TEXT
 
 
-def check_text(fields: Fields, max_seq_len: int | None) -> None:
-    shared = sum(
-        _text_size(fields.get(name), "" if name in ("messages", "input") else name)
-        for name in _PROMPT_FIELDS
-        if name != "prompt"
-    )
-    sizes = [shared + _text_size(prompt, "prompt") for prompt in _prompts(fields)]
+def check_text(fields: Fields, info: ModelInfo | None) -> None:
+    max_seq_len, shared = info.max_seq_len if info else None, 0
+    for name in _PROMPT_FIELDS[1:]:
+        size, has_image = _text_size(fields.get(name), "" if name in _MESSAGE_FIELDS else name)
+        shared += size
+        if has_image and info and not info.takes_images:  # its template may write the image as text
+            raise invalid(name, TEXT_ONLY_MESSAGE)
+    sizes = [shared + _text_size(prompt, "prompt")[0] for prompt in _prompts(fields)]
     if max_seq_len and max(sizes) > (limit := max(FREE_TEXT, TEXT_PER_TOKEN * max_seq_len)):
         requested = f"a prompt of {max(sizes)} characters, and the limit for those is {limit}"
         raise RefusalError(400, context_message(max_seq_len, requested), code=CONTEXT_CODE)
@@ -94,9 +73,10 @@ def _prompts(fields: Fields) -> list[Any]:
     return prompt if is_list else [prompt]
 
 
-def _text_size(value: Any, key: str) -> int:
-    """The characters that a template may write, which are all but those of images."""
-    size, unread = 0, [(value, key)]  # each with the key that it lies under, or "" for a message
+def _text_size(value: Any, key: str) -> tuple[int, bool]:
+    """The characters that a template may write, which leave out images, and whether it has one."""
+    size, has_image = 0, False
+    unread = [(value, key)]  # each with the key that it lies under, or "" for a message
     while unread:
         item, key = unread.pop()
         if isinstance(item, str):
@@ -105,9 +85,10 @@ def _text_size(value: Any, key: str) -> int:
             unread += ((each, key) for each in item if not isinstance(each, int))
         elif isinstance(item, dict):
             size += sum(map(len, item))
-            is_media = key in _PART_LISTS and item.get("type") in _MEDIA_TYPES
+            image = _IMAGE_FIELDS.get(str(item.get("type"))) if key in _PART_LISTS else None
+            has_image |= image is not None
             for name, each in item.items():
-                if not (is_media and name in _MEDIA_FIELDS):
-                    # Below any other key lies what a template writes out, such as a tool's input.
+                # Below any other key lies what a template writes out, such as a tool's input.
+                if name != image:
                     unread.append((each, name if key in ("", *_PART_LISTS) else key))
-    return size
+    return size, has_image

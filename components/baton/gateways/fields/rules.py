@@ -16,11 +16,15 @@ from baton.runtime.gateway_link import LOGIT_BIAS
 
 _UNSET = re.compile(rb'null|""|\[\s*\]|\{\s*\}')
 _REQUIRED = ("model", "prompt", "messages", "input")
+_TOKEN_ID = re.compile(r"[0-9]{1,10}")
+_AUDIO_PART = re.compile(rb'"input_audio"\s*:')
+_ANY_JSON = re.compile(rb"\{\s*\}")  # as a schema
 
 # No value of these changes an answer.
 _HARMLESS = (
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("service_tier", "request_id", "session_id", "stream_interval", "guided_decoding_backend"),
+    "prediction",
 )
 # Each of these is served with this one value.
 _DEFAULTS: dict[str, object] = {
@@ -30,7 +34,6 @@ _DEFAULTS: dict[str, object] = {
     "best_of": 1,
     "detokenize": True,
     "spaces_between_special_tokens": True,
-    "include_reasoning": True,
     "return_token_ids": False,
     "return_prompt_text": False,
     "return_token_offsets": False,
@@ -56,7 +59,8 @@ _Priority = Annotated[int, msgspec.Meta(gt=-(2**31), lt=2**31)]
 def drop_unset(fields: Fields) -> None:
     """Empty and null values mean what a missing field means."""
     for name in [name for name, raw in fields.raw.items() if _UNSET.fullmatch(raw)]:
-        if name not in _REQUIRED:
+        is_schema = name == "guided_json" and _ANY_JSON.fullmatch(fields.raw[name])
+        if name not in _REQUIRED and not is_schema:
             fields.drop(name)
 
 
@@ -73,8 +77,27 @@ def apply_rules(path: str, fields: Fields) -> list[str]:
     if path == COMPLETIONS and "max_completion_tokens" in fields:
         fields.set("max_tokens", fields.pop("max_completion_tokens"))
     warnings = list(_without_effect(fields))
-    fields.drop("verbosity")
+    for name in _NO_EFFECT:
+        fields.drop(name)
     return [*warnings, "web_search_options has no effect"] if searches else warnings
+
+
+def carry_logit_bias(fields: Fields, vocab_size: int) -> list[str]:
+    """The frontend drops the field, but not an annotation. Return any warning.
+
+    Programs that were written for another tokenizer send ids that this model lacks.
+    """
+    if (given := fields.pop("logit_bias", dict[str, float])) is None:
+        return []
+    known = {
+        int(key): bias
+        for key, bias in given.items()
+        if _TOKEN_ID.fullmatch(key) and int(key) < vocab_size
+    }
+    fields.extend_nvext("annotations", LOGIT_BIAS + msgspec.json.encode(known).decode())
+    if len(known) < len(given):
+        return [f"logit_bias has no effect for keys that are not token ids below {vocab_size}"]
+    return []
 
 
 def _drop_idle(path: str, fields: Fields) -> None:
@@ -98,8 +121,6 @@ def _translate_sampling(fields: Fields) -> None:
     if fields.get("top_p") == 0:  # only the likeliest token is left
         fields.drop("top_p")
         fields.set("top_k", 1)
-    if (biases := fields.pop("logit_bias", dict[int, float])) is not None:
-        fields.extend_nvext("annotations", LOGIT_BIAS + msgspec.json.encode(biases).decode())
     if priority := fields.pop("priority", _Priority):  # in vLLM the lower goes first
         nvext = fields.get("nvext", dict) or {}
         hints = nvext.get("agent_hints") or {}
@@ -109,7 +130,7 @@ def _translate_sampling(fields: Fields) -> None:
 
 def _translate_guides(path: str, fields: Fields) -> None:
     for name, value in (fields.pop("structured_outputs", dict) or {}).items():
-        if name in _GUIDES and value:
+        if name in _GUIDES and (value or (name, value) == ("json", {})):
             _set_guide(fields, "structured_outputs", f"guided_{name}", value)
         elif name == "json_object" and value:
             _set_guide(fields, "structured_outputs", "guided_json", {"type": "object"})
@@ -117,7 +138,8 @@ def _translate_guides(path: str, fields: Fields) -> None:
             raise invalid(
                 "structured_outputs", f"structured_outputs.{name!s:.100} is not supported"
             )
-    if path == COMPLETIONS and (schema := _schema(fields.pop("response_format", dict))):
+    schema = _schema(fields.pop("response_format", dict)) if path == COMPLETIONS else None
+    if schema is not None:
         _set_guide(fields, "response_format", "guided_json", schema)
 
 
@@ -144,6 +166,8 @@ def _without_effect(fields: Fields) -> Iterator[str]:
             yield f"{name} has no effect: {reason}"
     if fields.get("modalities") not in (None, ["text"]):
         yield "modalities has no effect: answers are text"
+    if _AUDIO_PART.search(fields.raw.get("messages", b"")):
+        yield "input_audio has no effect: the model does not hear it"
     if fields.get("top_logprobs") and not fields.get("logprobs"):
         yield "top_logprobs has no effect without logprobs"
     if fields.get("ignore_eos"):

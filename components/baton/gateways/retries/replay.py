@@ -21,6 +21,7 @@ _LOGPROBS = ("content", "tokens", "token_logprobs", "top_logprobs")
 _INDEXES = ("content_index", "summary_index")
 _ENDS_ITEM = ("content_block_stop", "response.output_item.done")
 _ENDS_ALL = ("message_delta", "response.completed", "response.incomplete")
+_KINDS = ("type", "name", "stop_reason")
 _IDS = ("id", "call_id")
 
 
@@ -34,16 +35,19 @@ class Replay:
         self._strands: dict[_Key, list[Any]] = defaultdict(list)
         self._matched: dict[_Key, int] = defaultdict(int)
         self._once: dict[_Key, _Json] = {}  # the events that are no part of a strand
-        self._first: _Json = {}
+        self._first: dict[object, _Json] = {}  # the first chunk of each choice
+        self._ended: set[object] = set()
         self._renamed: dict[bytes, bytes] = {}
         self._sequence_number = 0
         for event in sent:
             key, chunk = _read(event)
             self._sequence_number = chunk.get("sequence_number", -1) + 1 or self._sequence_number
+            self._ended |= _ended_items(chunk)
             if key is not None:
                 self._once[key] = chunk
                 continue
-            self._first = self._first or chunk
+            for choice in chunk.get("choices", ()):
+                self._first.setdefault(choice["index"], chunk)
             for strand, holder, field in _parts(chunk):
                 self._strands[strand].extend(holder[field])
 
@@ -53,7 +57,7 @@ class Replay:
             event = event.replace(new, old)
         key, chunk = _read(event)
         if key in self._once:
-            self._learn_ids(chunk, self._once[key])
+            self._match_once(chunk, self._once[key])
             return b""
         if key is None and not self._cut(chunk):
             return b""
@@ -61,7 +65,7 @@ class Replay:
         if not chunk:
             return event + b"\n\n"
         if "choices" in chunk:
-            chunk |= {name: self._first[name] for name in ("id", "created") if name in self._first}
+            self._restore_id(chunk)
         if "sequence_number" in chunk:
             chunk["sequence_number"] = self._sequence_number
             self._sequence_number += 1
@@ -70,14 +74,16 @@ class Replay:
 
     def _cut(self, chunk: _Json) -> bool:
         """Take out of the chunk what was sent before. Return whether anything is left."""
-        has_news = False
+        # A choice's first chunk may have no text, and still carry the prompt's logprobs.
+        has_news = any(choice["index"] not in self._first for choice in chunk.get("choices", ()))
         for strand, holder, field in list(_parts(chunk)):
             value, start = holder[field], self._matched[strand]
             known = self._strands[strand][start : start + len(value)]
-            if list(value[: len(known)]) != known:
+            is_longer = len(known) < len(value)
+            if list(value[: len(known)]) != known or (is_longer and strand[0] in self._ended):
                 raise DivergenceError
             self._matched[strand] += len(known)
-            has_news |= len(known) < len(value)
+            has_news |= is_longer
             holder[field] = value[len(known) :]
             if known and not holder[field] and field != "text":
                 holder[field] = None
@@ -87,20 +93,26 @@ class Replay:
 
     def _check_ends(self, chunk: _Json) -> None:
         """An answer that ends before the first run's did has diverged too."""
-        kind = chunk.get("type")
-        ended = {each["index"] for each in chunk.get("choices", ()) if each.get("finish_reason")}
-        if kind in _ENDS_ITEM:
-            ended.add(_item(chunk))
-        ends_all = kind in _ENDS_ALL or chunk.get("choices") == []
+        ended = _ended_items(chunk)
+        ends_all = chunk.get("type") in _ENDS_ALL or chunk.get("choices") == []
         if ended or ends_all:
             for strand, sent in self._strands.items():
                 if (ends_all or strand[0] in ended) and self._matched[strand] < len(sent):
                     raise DivergenceError
 
-    def _learn_ids(self, new: _Json, old: _Json) -> None:
+    def _restore_id(self, chunk: _Json) -> None:
+        """The prompts of a list have an id each."""
+        index = chunk["choices"][0]["index"] if chunk["choices"] else None
+        first = self._first.get(index) or next(iter(self._first.values()), {})
+        chunk |= {name: first[name] for name in ("id", "created") if name in first}
+
+    def _match_once(self, new: _Json, old: _Json) -> None:
+        """Check that an event opens what it did in the first run, and learn its new ids."""
         for name, value in new.items():
             if isinstance(value, dict) and isinstance(old.get(name), dict):
-                self._learn_ids(value, old[name])
+                self._match_once(value, old[name])
+            elif name in _KINDS and value != old.get(name):
+                raise DivergenceError
             elif name in _IDS and value and old.get(name) and value != old[name]:
                 self._renamed[msgspec.json.encode(value)] = msgspec.json.encode(old[name])
 
@@ -119,6 +131,12 @@ def _read(event: bytes) -> tuple[_Key | None, _Json]:
 
 def _item(chunk: _Json) -> object:
     return chunk.get("index", chunk.get("output_index"))
+
+
+def _ended_items(chunk: _Json) -> set[object]:
+    if chunk.get("type") in _ENDS_ITEM:
+        return {_item(chunk)}
+    return {choice["index"] for choice in chunk.get("choices", ()) if choice.get("finish_reason")}
 
 
 def _parts(chunk: _Json) -> Iterator[_Part]:

@@ -19,7 +19,7 @@ from baton.gateways.retries.streams import pieces_until_error
 from baton.gateways.retries.transcript import Transcript
 from baton.gateways.shared_call import SharedCall
 from baton.runtime.gateway_link import QUEUE_FULL_MESSAGE, QUEUE_FULL_STATUS, SEED, metadata_header
-from baton.runtime.openai_wire import split_events
+from baton.runtime.openai_wire import END_EVENT, split_events
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _LISTING_SECONDS = 0.05  # for which the waiting requests share one list of mode
 _TRANSIENT = (500, 502, 503, 504)
 _WORKERS_OWN_FAULT = "Internal server error"  # the frontend's words for an exception in a worker
 _SEED_HEADER = metadata_header(SEED)
-_END = b"data: [DONE]\n\n"
+_NO_WORKER = "no worker is available at present; try again later"
 _DIVERGED = (
     "the answer was lost with a worker or a frontend, and a second run gave another one; only "
     "workers with exact numerics repeat a sampled answer"
@@ -84,7 +84,7 @@ class Retrier:
 
     @contextlib.asynccontextmanager
     async def answer(
-        self, target: str, model: str | None, body: bytes, headers: Headers
+        self, target: str, model: str, body: bytes, headers: Headers
     ) -> AsyncIterator[Answer]:
         """It raises `RefusalError`, and so may the answer's pieces."""
         if not any(name.lower() == _SEED_HEADER for name, _ in headers):  # an outer gateway's
@@ -100,8 +100,17 @@ class Retrier:
         async with self.answer(path, model, data, JSON_HEADERS) as answer:
             return await answer.read()
 
+    async def served_models(self) -> list[str]:
+        """The names of the models that can serve. It waits for one as a request does."""
+        budget = _Budget(self._seconds)
+        budget.allows_retry(is_costly=False)
+        while not (models := await self._models()):
+            if not await budget.pause():
+                raise RefusalError(503, _NO_WORKER)
+        return models
+
     async def _tries(
-        self, target: str, model: str | None, body: bytes, headers: Headers
+        self, target: str, model: str, body: bytes, headers: Headers
     ) -> AsyncGenerator[aiohttp.ClientResponse | bytes, None]:
         """First the reply that has the headers, once its first piece has come. Then the pieces."""
         budget, sent = _Budget(self._seconds), Transcript()
@@ -131,14 +140,14 @@ class Retrier:
                 logger.warning("A stream was cut off: %s", _DIVERGED)
                 raise RefusalError(503, _DIVERGED) from None
             except RefusalError as failure:
-                if last.endswith(_END):
+                if last.endswith(END_EVENT):
                     return
                 if not sent.is_whole:
                     raise
                 await self._wait_or_raise(failure, model, budget, time.monotonic() - tried_at)
 
     async def _wait_or_raise(
-        self, failure: RefusalError, model: str | None, budget: _Budget, seconds_tried: float
+        self, failure: RefusalError, model: str, budget: _Budget, seconds_tried: float
     ) -> None:
         if not _may_pass(failure):
             raise failure
@@ -155,7 +164,7 @@ class Retrier:
                     return
         if models or isinstance(failure, FrontendLostError):
             raise failure
-        raise RefusalError(503, "no worker is available at present; try again later")
+        raise RefusalError(503, _NO_WORKER)
 
     async def _list_models(self) -> list[str]:
         try:

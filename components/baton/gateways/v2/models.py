@@ -4,6 +4,7 @@ import asyncio
 
 from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
+from baton.gateways.retries.retrier import Retrier
 
 VERSION = "1"
 _TRITON_NAMES = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm")
@@ -11,8 +12,9 @@ _LISTING_SECONDS = 5
 
 
 class ModelNames:
-    def __init__(self, frontends: FrontendClient) -> None:
+    def __init__(self, frontends: FrontendClient, retrier: Retrier) -> None:
         self._frontends = frontends
+        self._retrier = retrier
         self._served: list[str] = []
 
     async def served(self) -> list[str]:
@@ -28,6 +30,12 @@ class ModelNames:
 
     async def names(self) -> list[str]:
         return list(_by_name(await self.served()))
+
+    async def resolve_waiting(self, name: str, *, fresh: bool = False) -> str:
+        """As `resolve`, for a request that runs the model and so waits for a worker."""
+        if fresh or name not in _by_name(self._served):
+            await self._retrier.served_models()
+        return await self.resolve(name, fresh=fresh)
 
     async def resolve(self, name: str, *, fresh: bool = False) -> str:
         """The served model that goes by this name. Unless `fresh`, the last listing will do."""

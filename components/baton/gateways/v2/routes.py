@@ -50,7 +50,10 @@ class V2Routes:
         methods = ("POST",) if action in _POSTED else ("GET", "HEAD")
         if request.method not in methods:
             raise web.HTTPMethodNotAllowed(request.method, methods)
-        model = await self._models.resolve(name, fresh=action not in _POSTED)
+        if action in _POSTED:
+            model = await self._models.resolve_waiting(name)
+        else:
+            model = await self._models.resolve(name, fresh=True)
         if version not in (None, VERSION):
             raise RefusalError(404, f"{name!r} has no version {version}; it has {VERSION}")
         if action == "ready":
@@ -66,7 +69,7 @@ class V2Routes:
             # The model may have gone since the last listing, and another may have its name now.
             if refusal.status != 404:
                 raise
-        model = await self._models.resolve(name, fresh=True)
+        model = await self._models.resolve_waiting(name, fresh=True)
         return await self._answer(action, request, body, name, model)
 
     async def _answer(

@@ -10,6 +10,7 @@ import msgspec
 from dynamo.llm.exceptions import InvalidArgument
 from dynamo.runtime import Context
 
+from baton.contract import EngineInfo
 from baton.pretrained.tokenizer import adds_special_tokens, load_tokenizer, special_tokens
 from baton.runtime import gateway_link
 from baton.runtime.gateway_link import ModelInfo, PackedTokenizer
@@ -20,8 +21,13 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 class ModelDescriber:
-    def __init__(self, info: ModelInfo, max_seq_len: int, tokenizer_folder: Path) -> None:
-        self._info = msgspec.structs.replace(info, max_seq_len=max_seq_len)
+    def __init__(self, info: ModelInfo, engine: EngineInfo, tokenizer_folder: Path) -> None:
+        self._info = msgspec.structs.replace(
+            info,
+            max_seq_len=engine.max_seq_len,
+            vocab_size=engine.vocab_size,
+            takes_images=engine.takes_images,
+        )
         self._folder = tokenizer_folder
 
     async def engine_data(self, body: DynamoRequest) -> dict[str, Any] | None:
@@ -48,9 +54,8 @@ class ModelDescriber:
 
 
 def model_info(files: ModelFiles) -> ModelInfo:
-    """All but `max_seq_len`, which only the started engine knows."""
+    """All but what only the started engine knows."""
     return ModelInfo(
-        max_seq_len=0,
         tokenizer_digest=_digest(files.tokenizer_folder) if files.tokenizer else None,
         adds_special_tokens=files.tokenizer is not None and adds_special_tokens(files.tokenizer),
         tool_problem=files.parsers.tool_problem,

@@ -13,7 +13,12 @@ from baton.contract import EngineClient, Image, Request, Sampling, Stream
 from baton.media.loader import check_images, read_images
 from baton.media.rules import MediaError, MediaRules
 from baton.pretrained.chat_template import NO_TEMPLATE
-from baton.runtime.gateway_link import QUEUE_FULL_MESSAGE, QUEUE_FULL_STATUS, SEED
+from baton.runtime.gateway_link import (
+    QUEUE_FULL_MESSAGE,
+    QUEUE_FULL_STATUS,
+    SEED,
+    TEXT_ONLY_MESSAGE,
+)
 from baton.worker.serving.dynamo_request import (
     DynamoRequest,
     RefusedError,
@@ -196,10 +201,7 @@ class RequestManager:
         self, urls: Sequence[str], original: OriginalPrompt | None
     ) -> tuple[Image, ...]:
         if not self.client.info.takes_images:
-            raise InvalidArgument(
-                "the request has an image, but this model is served for text only; images need "
-                "a vision model and workers with --modality multimodal"
-            )
+            raise InvalidArgument(TEXT_ONLY_MESSAGE)
         try:
             with self._count_as_open():
                 images = await read_images(urls, self._media_rules)

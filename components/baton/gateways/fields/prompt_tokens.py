@@ -12,6 +12,7 @@ import msgspec
 from baton.gateways.fields.body import Fields
 from baton.gateways.refusal import CONTEXT_CODE, RefusalError, context_message
 from baton.gateways.served_models import ServedModel
+from baton.runtime.gateway_link import ModelInfo
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -26,26 +27,31 @@ def has_text_prompt(fields: Fields) -> bool:
     return bool(_TEXT.match(fields.raw.get("prompt", b"")))
 
 
-async def rewrite_prompts(fields: Fields, model: ServedModel | None) -> tuple[str, ...]:
+def prompt_texts(fields: Fields) -> tuple[str, ...]:
+    """Empty if the prompts are token ids."""
+    given = fields.get("prompt", str | tuple[str, ...]) if has_text_prompt(fields) else ()
+    return (given,) if isinstance(given, str) else given
+
+
+async def rewrite_prompts(fields: Fields, model: ServedModel, info: ModelInfo) -> tuple[str, ...]:
     """Return the texts that have become token ids whole, which an echo shows in their place."""
-    may_add = fields.pop("add_special_tokens", bool) is not False
+    adds = fields.pop("add_special_tokens", bool) is not False
     side = fields.pop("truncation_side", Literal["left", "right"])
-    if model is None or (info := await model.info()) is None or "prompt" not in fields:
-        return ()
     kept = fields.pop("truncate_prompt_tokens", _Kept)
-    adds = may_add and info.adds_special_tokens and has_text_prompt(fields)
-    if not (adds or kept):
+    # Text that is to get no special tokens becomes ids too, or a second gateway would add them.
+    if "prompt" not in fields or not (
+        kept or (info.adds_special_tokens and has_text_prompt(fields))
+    ):
         return ()
-    texts: tuple[str, ...] = ()
-    if has_text_prompt(fields):
-        given = fields.get("prompt", str | tuple[str, ...])
-        texts = (given,) if isinstance(given, str) else given
+    if texts := prompt_texts(fields):
         tokenizer = await model.tokenizer("truncate_prompt_tokens")
         prompts = [await token_ids(tokenizer, text, adds) for text in texts]
     elif _ID_LISTS.match(fields.raw["prompt"]):
         prompts = fields.get("prompt", list[list[int]])
     else:
         prompts = [fields.get("prompt", list[int])]
+    if kept == -1 or max(map(len, prompts)) > info.max_seq_len:
+        info = await model.fresh_info() or info
     if kept == -1:  # as many as fit
         kept = max(1, info.max_seq_len - (fields.get("max_tokens", int) or 1))
     if kept and any(len(prompt) > kept for prompt in prompts):
