@@ -14,20 +14,21 @@ from baton.cause_log import CauseLog
 from baton.gateways.fields.body import Fields
 from baton.gateways.refusal import CONTEXT_CODE, RefusalError, context_message
 from baton.gateways.retries.retrier import Retrier
-from baton.gateways.route_checks import count_message_tokens
+from baton.gateways.route_checks import count_input_tokens
 from baton.gateways.routes import CHAT, COMPLETIONS, MESSAGES
 from baton.gateways.served_models import ServedModels
 from baton.runtime.gateway_link import ModelInfo
 
 logger = logging.getLogger(__name__)
 
-NO_CAUSE = "Invalid request"
+_NO_CAUSE = "Invalid request"
 _WRONG_TYPE = "Failed to deserialize"
 _ADDRESS = re.compile(r"(?!data:)[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _REFUSED_ADDRESS = (
     "the address of an image was refused: its host must be a name, with a public address and no "
     "port. Send the image as a data: URL, or start the workers with --allow-private-media-urls"
 )
+_WORKER_IDS = ("backend_instance_id", "prefill_worker_id", "decode_worker_id")
 _SHORT_TEXT = 64
 _LONGEST_CAUSE = 500
 
@@ -58,6 +59,8 @@ _TYPES_BY_ROUTE: dict[str, dict[str, Any]] = {
     CHAT: {"logprobs": bool},
     COMPLETIONS: {"logprobs": _Small, "prompt": str | list[str | _Count | list[_Count]]},
 }
+# Words in the names of the frontend's own types.
+_FIELDS_OF_TYPES = {"ToolChoice": "tool_choice", "MessageContent": "messages"}
 
 
 class _TemplateRefusalError(Exception):
@@ -76,25 +79,30 @@ class Causes:
             refusal.status = 400  # it names a field that is not supported
         elif refusal.message.startswith(_WRONG_TYPE):
             _name_field(refusal, path, fields)
-        elif refusal.message == NO_CAUSE:
+        elif refusal.message == _NO_CAUSE:
             body = {name: fields.get(name) for name in fields.raw}
             _, info = await self._models.get(body["model"])
             if info and path == MESSAGES and (asked := await self._overflow(body, info)):
                 # Anthropic's clients know this error by its first words.
                 refusal.message = f"prompt is too long. {context_message(info.max_seq_len, asked)}"
                 refusal.code = CONTEXT_CODE
-            elif cause := await asyncio.to_thread(_cause_in_messages, body, info):
+            elif pins := [name for name in _WORKER_IDS if name in (body.get("nvext") or ())]:
+                refusal.message = f"nvext.{' or '.join(pins)} names no worker that serves now"
+                refusal.param = "nvext"
+            elif path != COMPLETIONS and (
+                cause := await asyncio.to_thread(_cause_in_messages, body, info)
+            ):
                 refusal.message, refusal.param = cause[:_LONGEST_CAUSE], "messages"
                 self._log.note(refusal.message)
 
     async def _overflow(self, body: dict[str, Any], info: ModelInfo) -> str | None:
         """What the request asked for, if it is too long. This route's errors have no numbers."""
         with contextlib.suppress(RefusalError):
-            total = await count_message_tokens(self._retrier, body) + body["max_tokens"]
+            total = await count_input_tokens(self._retrier, MESSAGES, body) + body["max_tokens"]
             return f"{total} tokens" if total > info.max_seq_len else None
         without_tools = {name: value for name, value in body.items() if "tool" not in name}
         try:
-            await count_message_tokens(self._retrier, _shortened(without_tools))
+            await count_input_tokens(self._retrier, MESSAGES, _shortened(without_tools))
         except RefusalError:
             return None
         return f"a prompt of {info.max_seq_len} tokens or more"
@@ -107,6 +115,10 @@ def _name_field(refusal: RefusalError, path: str, fields: Fields) -> None:
             fields.get(name, kind)
     except RefusalError as fault:
         refusal.message, refusal.param = fault.message, fault.param
+        return
+    for words, name in _FIELDS_OF_TYPES.items():
+        if words in refusal.message:
+            refusal.message, refusal.param = f"{name} is invalid: {refusal.message}", name
 
 
 def _shortened(value: Any) -> Any:
@@ -126,7 +138,7 @@ def _cause_in_messages(body: dict[str, Any], info: ModelInfo | None) -> str | No
         return f"the model's chat template refused the messages: {failure}"
     if any(_ADDRESS.match(url) for url in _image_urls(messages)):
         return _REFUSED_ADDRESS
-    return failure and f"the model's chat template failed on the messages: {failure}"
+    return f"the model's chat template failed on the messages: {failure}" if failure else None
 
 
 def _template_failure(body: dict[str, Any], messages: Any, info: ModelInfo) -> Exception | None:

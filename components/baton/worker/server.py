@@ -82,7 +82,7 @@ class Worker:
             logger.info("Parsers: %s", files.parsers)
         self._model_files = frontend_folder(files)
         self._tokenizer_folder = files.tokenizer_folder
-        self._model_info = model_info(files, self._settings.custom_jinja_template)
+        self._model_info = model_info(files)
         self._defaults = files.sampling_defaults
         self._stand_by_prompt = stand_by_prompt(files)
         self._tasks = Tasks()
@@ -177,7 +177,7 @@ class Worker:
         self._publish_role(worker.role)
         requests = await self._request_manager(client)
         prompts = PromptDescriber(self._model_files)
-        model = ModelDescriber(self._model_info, client.info.max_seq_len, self._tokenizer_folder)
+        model = ModelDescriber(self._model_info, client.info, self._tokenizer_folder)
         handlers = {
             role: kind(requests, metrics, prompts, model) for role, kind in HANDLERS.items()
         }
