@@ -20,6 +20,7 @@ ANSWERING = (
     "tests/e2e/test_api.py",
     "tests/e2e/test_guided.py",
     "tests/e2e/test_parity.py",
+    "tests/e2e/test_parsers.py",
     "tests/e2e/test_prompt_logprobs.py",
     "tests/e2e/test_serving.py",
     "tests/e2e/test_verify.py",

@@ -63,7 +63,9 @@ class Answerer:
             raise invalid("model", "model is required")
         rewriting = await self.rewriter.rewrite(path, model, fields)
         asked = prompt_request(path, fields)
-        tried = self.retrier.answer(target, model, fields.encode(), [*headers, *rewriting.headers])
+        tried = self.retrier.answer(
+            target, model, fields.encode(), [*headers, *rewriting.headers.items()]
+        )
         try:
             answer = mended(await stack.enter_async_context(tried), rewriting.menders)
         except RefusalError as refusal:
@@ -72,7 +74,7 @@ class Answerer:
         if asked and asked.needs_mending:
             asked = dataclasses.replace(asked, texts=rewriting.texts or asked.texts)
             answer = with_prompt_data(answer, asked)
-        answer.headers += map(warning_header, rewriting.warnings)
+        answer.headers += map(warning_header, dict.fromkeys(rewriting.warnings))
         return answer
 
 

@@ -38,6 +38,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     tokenizer_digest: str | None = None  # None if the model has no tokenizer.json
     adds_special_tokens: bool = False
     tool_problem: str | None = None  # why a request's tools would not be served
+    takes_json_for_calls: bool = False  # a parser would read an answer's JSON as a tool call
     templates: dict[str, str] = {}  # `default` and `tool_use`
     special_tokens: dict[str, str] = {}  # `bos_token` and its like, which a template may write
 

@@ -82,7 +82,7 @@ class Worker:
             logger.info("Parsers: %s", files.parsers)
         self._model_files = frontend_folder(files)
         self._tokenizer_folder = files.tokenizer_folder
-        self._model_info = model_info(files)
+        self._model_info = model_info(files, self._settings)
         self._defaults = files.sampling_defaults
         self._stand_by_prompt = stand_by_prompt(files)
         self._tasks = Tasks()

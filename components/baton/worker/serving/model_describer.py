@@ -14,6 +14,7 @@ from baton.contract import EngineInfo
 from baton.pretrained.tokenizer import adds_special_tokens, load_tokenizer, special_tokens
 from baton.runtime import gateway_link
 from baton.runtime.gateway_link import ModelInfo, PackedTokenizer
+from baton.settings.worker import WorkerSettings
 from baton.worker.model_files import ModelFiles
 from baton.worker.serving.dynamo_request import DynamoRequest, has_annotation
 
@@ -53,12 +54,15 @@ class ModelDescriber:
         return zlib.compress(load_tokenizer(self._folder).to_str().encode(), level=1)
 
 
-def model_info(files: ModelFiles) -> ModelInfo:
+def model_info(files: ModelFiles, settings: WorkerSettings) -> ModelInfo:
     """All but what only the started engine knows."""
+    tags = settings.dyn_structural_tag or {}
+    tells_calls_apart = tags.get("allow_tool_calls_with_structured_output")
     return ModelInfo(
         tokenizer_digest=_digest(files.tokenizer_folder) if files.tokenizer else None,
         adds_special_tokens=files.tokenizer is not None and adds_special_tokens(files.tokenizer),
         tool_problem=files.parsers.tool_problem,
+        takes_json_for_calls=bool(files.parsers.tool_call) and not tells_calls_apart,
         templates=files.templates_in_use,
         special_tokens=special_tokens(files.tokenizer_folder),
     )
