@@ -1,6 +1,7 @@
 """Set-up for every part of the suite. More running graphs are in e2e/conftest.py."""
 
 import ctypes
+import gc
 import os
 
 import pytest
@@ -69,6 +70,12 @@ def _put_lasting_graphs_last(items):
     """Even idle, these graphs slow every other test's starts."""
     sharing = {item.path for item in items if _LASTING_GRAPHS.intersection(item.fixturenames)}
     items.sort(key=lambda item: item.path in sharing)
+
+
+def pytest_collection_finish():
+    """By now torch and transformers are loaded, whose objects every collection would visit."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(optionalhook=True)
