@@ -401,14 +401,16 @@ class WorkerSettings(RuntimeSettings):
     )
     dyn_tool_call_parser: str | None = _api(
         None,
-        "Dynamo's parser for the model's tool calls.",
+        "Dynamo's parser for the model's tool calls, or `none` for the raw text. Unset, it follows "
+        "from the chat template.",
         env=("DYN_TOOL_CALL_PARSER",),
         borrowed=("--tool-call-parser",),
         synonyms=parser_names.TOOL_CALL_SYNONYMS,
     )
     dyn_reasoning_parser: str | None = _api(
         None,
-        "Dynamo's parser for the model's reasoning.",
+        "Dynamo's parser for the model's reasoning, or `none` for the raw text. Unset, it follows "
+        "from the chat template.",
         env=("DYN_REASONING_PARSER",),
         borrowed=("--reasoning-parser",),
         synonyms=parser_names.REASONING_SYNONYMS,

@@ -39,6 +39,7 @@ from baton.worker.serving.handlers import HANDLERS
 from baton.worker.serving.images import media_rules
 from baton.worker.serving.migration_table import MigrationTable
 from baton.worker.serving.model_describer import ModelDescriber, model_info
+from baton.worker.serving.parsing.aids import ParserAids
 from baton.worker.serving.prompt_describer import PromptDescriber
 from baton.worker.serving.request_manager import RequestManager
 from baton.worker.watchdog import Watchdog, watch_engine
@@ -75,11 +76,12 @@ class Worker:
         for notice in files.notices:
             logger.warning("%s", notice)
         self._parsers = files.parsers
+        self._parser_aids = ParserAids(files.parsers, files.tokenizer)
         if resolved.role != "encode":
             logger.info("Parsers: %s", files.parsers)
         self._model_files = frontend_folder(files)
         self._tokenizer_folder = files.tokenizer_folder
-        self._model_info = model_info(files)
+        self._model_info = model_info(files, self._settings)
         self._defaults = files.sampling_defaults
         self._stand_by_prompt = stand_by_prompt(files)
         self._tasks = Tasks()
@@ -174,7 +176,7 @@ class Worker:
         self._publish_role(worker.role)
         requests = await self._request_manager(client)
         prompts = PromptDescriber(self._model_files)
-        model = ModelDescriber(self._model_info, client.info.max_seq_len, self._tokenizer_folder)
+        model = ModelDescriber(self._model_info, client.info, self._tokenizer_folder)
         handlers = {
             role: kind(requests, metrics, prompts, model) for role, kind in HANDLERS.items()
         }
@@ -229,7 +231,7 @@ class Worker:
             media_rules(settings),
             encoder_client,
             self._stand_by_prompt,
-            has_parser=bool(self._parsers.tool_call or self._parsers.reasoning),
+            parser_aids=self._parser_aids,
         )
 
     def _publish_role(self, role: Role) -> None:

@@ -10,9 +10,11 @@ import msgspec
 from dynamo.llm.exceptions import InvalidArgument
 from dynamo.runtime import Context
 
+from baton.contract import EngineInfo
 from baton.pretrained.tokenizer import adds_special_tokens, load_tokenizer, special_tokens
 from baton.runtime import gateway_link
 from baton.runtime.gateway_link import ModelInfo, PackedTokenizer
+from baton.settings.worker import WorkerSettings
 from baton.worker.model_files import ModelFiles
 from baton.worker.serving.dynamo_request import DynamoRequest, has_annotation
 
@@ -20,8 +22,13 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 class ModelDescriber:
-    def __init__(self, info: ModelInfo, max_seq_len: int, tokenizer_folder: Path) -> None:
-        self._info = msgspec.structs.replace(info, max_seq_len=max_seq_len)
+    def __init__(self, info: ModelInfo, engine: EngineInfo, tokenizer_folder: Path) -> None:
+        self._info = msgspec.structs.replace(
+            info,
+            max_seq_len=engine.max_seq_len,
+            vocab_size=engine.vocab_size,
+            takes_images=engine.takes_images,
+        )
         self._folder = tokenizer_folder
 
     async def engine_data(self, body: DynamoRequest) -> dict[str, Any] | None:
@@ -47,13 +54,15 @@ class ModelDescriber:
         return zlib.compress(load_tokenizer(self._folder).to_str().encode(), level=1)
 
 
-def model_info(files: ModelFiles) -> ModelInfo:
-    """All but `max_seq_len`, which only the started engine knows."""
+def model_info(files: ModelFiles, settings: WorkerSettings) -> ModelInfo:
+    """All but what only the started engine knows."""
+    tags = settings.dyn_structural_tag or {}
+    tells_calls_apart = tags.get("allow_tool_calls_with_structured_output")
     return ModelInfo(
-        max_seq_len=0,
         tokenizer_digest=_digest(files.tokenizer_folder) if files.tokenizer else None,
         adds_special_tokens=files.tokenizer is not None and adds_special_tokens(files.tokenizer),
         tool_problem=files.parsers.tool_problem,
+        takes_json_for_calls=bool(files.parsers.tool_call) and not tells_calls_apart,
         templates=files.templates_in_use,
         special_tokens=special_tokens(files.tokenizer_folder),
     )
