@@ -53,8 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
     # The Hub's client reads these as it is imported.
     shared = plan.context.environment(None).values
     os.environ.update({name: shared[name] for name in shared if name.startswith("HF_")})
-    check_starts(plan, for_this_machine=for_this_machine)
-    notes = check_models(plan, online=arguments.online, for_this_machine=for_this_machine)
+    notes = check_starts(plan, for_this_machine=for_this_machine)
+    notes += check_models(plan, online=arguments.online, for_this_machine=for_this_machine)
     print(_summary(plan))
     for note in notes:
         print(note, file=sys.stderr)

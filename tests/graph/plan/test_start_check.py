@@ -13,7 +13,7 @@ from tests.support.processes import environment
 def check(keys, gpus=(), is_here=True):
     graph = graph_of(f"workers:\n  w: {{role: aggregated, {keys}}}")
     plan = validate_graph(graph, Hardware(1, gpus), environment())
-    check_starts(plan, for_this_machine=is_here)
+    return check_starts(plan, for_this_machine=is_here)
 
 
 @pytest.mark.parametrize(
@@ -34,12 +34,23 @@ def test_what_any_machine_would_refuse(args, words):
     [
         ("engine: trtllm", "TensorRT-LLM is not installed"),
         ("device: 'cuda:1'", "too few GPUs"),
+    ],
+)
+def test_a_graph_for_another_machine_passes_with_a_warning(monkeypatch, args, words):
+    monkeypatch.setattr("baton.settings.engine_choice._is_installed", lambda: False)
+    assert check(f"args: {{{args}}}", ("0",), is_here=False) == []
+    (warning,) = check(f"args: {{{args}}}", ("0",))
+    assert words in warning
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
         ("dump-config-to: /no/folder/d", "cannot write"),
         ("logits-processor: 'absent:factory'", "No module named 'absent'"),
     ],
 )
-def test_what_only_this_machine_would_refuse(monkeypatch, args, words):
-    monkeypatch.setattr("baton.settings.engine_choice._is_installed", lambda: False)
+def test_what_only_this_machine_would_refuse(args, words):
     check(f"args: {{{args}}}", ("0",), is_here=False)
     with pytest.raises(BatonError, match=words):
         check(f"args: {{{args}}}", ("0",))
