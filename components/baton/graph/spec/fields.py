@@ -158,13 +158,13 @@ def number(
     return _field(default, help, message, reader, ge=minimum, le=maximum)
 
 
-def words(help: str, separator: str = r"[,\s]+") -> Any:
+def words(help: str, split: Callable[[str], list[str]] = re.compile(r"[^,\s]+").findall) -> Any:
     """A list. One text, which is all that `--set` and a variable can give, is split."""
 
     def read(item: Item) -> list[str]:
         if isinstance(item.value, list):
             return [_single(word, str(word)) for word in item.value if word not in (None, "")]
-        return [word for word in re.split(separator, _spelling(item)) if word]
+        return split(_spelling(item))
 
     return _field(None, help, BeforeValidator(read))
 

@@ -23,6 +23,7 @@ from baton.graph.spec.fields import (
     words,
 )
 from baton.graph.spec.graph import MAX_GPUS, MAX_REPLICAS, Secret
+from baton.graph.spec.quoting import split_arguments
 from baton.graph.spec.variables import NAME
 from baton.settings.schema.validators import SchemaAsWritten
 from baton.settings.schema.values import to_float
@@ -62,7 +63,7 @@ class NodeKeys(Keys):
     ssh: str | None = text(
         "What to give `ssh`. By default the address.", r"[^-\s]\S*", "[USER@]HOST"
     )
-    ssh_options: Words = words("More arguments for `ssh`.", separator=r"\s+")
+    ssh_options: Words = words("More arguments for `ssh`.", split_arguments)
     python: str | None = text("The interpreter that has Baton there.")
     workdir: str | None = text("The folder to start in there.")
     env: Environment = _env("its processes")
