@@ -316,3 +316,9 @@ def test_pods_are_not_sent_to_the_etcd_of_the_rendering_machine(tmp_path, monkey
     monkeypatch.setenv("ETCD_ENDPOINTS", "http://localhost:2379")
     with pytest.raises(BatonError, match="no pod could reach the etcd at http://localhost:2379"):
         render(write_graph(tmp_path, nodes={"a": {}}, workers=unsplit()), "kubernetes")
+
+
+def test_pods_are_not_sent_to_a_loopback_nats(tmp_path):
+    path = write_graph(tmp_path, discovery={"nats": "127.0.0.1:4222"}, workers=unsplit())
+    with pytest.raises(BatonError, match=r"no pod could reach the NATS at nats://127\.0\.0\.1"):
+        render(path, "kubernetes")

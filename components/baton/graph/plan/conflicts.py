@@ -1,7 +1,5 @@
-"""Finds processes that would take the same port or name, or could not reach one another."""
+"""Finds processes that would take the same port or name."""
 
-import contextlib
-import ipaddress
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -41,25 +39,6 @@ def check_conflicts(context: PlanContext, launches: Sequence[Launch], problems: 
         if overlapping := [old for old in earlier if _overlap(old.host, new.host)]:
             problems.append(_message(context, overlapping[0], new))
         earlier.append(new)
-
-
-def check_addresses(context: PlanContext, problems: Problems) -> None:
-    """A host name is left alone: only its own machine can tell what it stands for."""
-    if context.hardware is None:
-        return
-    addresses = {}
-    for node in context.graph.nodes.values():
-        with contextlib.suppress(ValueError):
-            literal = "127.0.0.1" if node.address == "localhost" else node.address
-            addresses[node.name] = ipaddress.ip_address(literal)
-    remote = [name for name, ip in addresses.items() if not (ip.is_loopback or ip.is_unspecified)]
-    for name, address in addresses.items():
-        if address.is_unspecified or (address.is_loopback and remote):
-            problems.append(
-                f"{context.graph.place('nodes', name, 'address')}: address: "
-                f"{remote[0] if remote else 'a peer'} could not reach {name} at {address}; "
-                f"give the address that {name} has on the nodes' network"
-            )
 
 
 def _overlap(host: str | None, other: str | None) -> bool:

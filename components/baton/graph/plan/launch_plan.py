@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from baton.errors import BatonError
 from baton.frontend.settings import FrontendSettings
-from baton.graph.plan.conflicts import check_addresses, check_conflicts
+from baton.graph.plan.conflicts import check_conflicts
 from baton.graph.plan.context import PlanContext
 from baton.graph.plan.front_launches import balancer_launches, frontend_launches, gateway_launches
 from baton.graph.plan.hardware import Hardware
 from baton.graph.plan.host_memory import check_host_caches
 from baton.graph.plan.launch import Launch
+from baton.graph.plan.reachability import check_addresses
 from baton.graph.plan.worker_launches import worker_launches
 from baton.graph.spec.graph import MAX_REPLICAS, Graph, Node
 from baton.graph.spec.problems import Problems
@@ -82,13 +83,13 @@ def make_plan(
     context.model_argv()  # raises if the graph names no model
     problems = Problems()
     context.check_gpus(problems)
-    check_addresses(context, problems)
     replicas = {group.name: range(group.replicas) for group in graph.groups}
     workers = worker_launches(context, replicas, (), problems)
     frontends = frontend_launches(context, workers, port, problems)
     fronts = [launch for launch, _ in frontends]
     gateways = gateway_launches(context, fronts, problems)
     launches = (*fronts, *workers, *gateways, *balancer_launches(context, problems))
+    check_addresses(context, launches, problems)
     _check(context, launches, problems)
     return LaunchPlan(context, launches, {launch.name: settings for launch, settings in frontends})
 

@@ -34,6 +34,11 @@ def render(graph: Graph, rdma: Rdma | None = None) -> Rendering:
     servers = [] if etcd_urls else [_etcd(env["ETCD_ENDPOINTS"])]
     if nats:
         env["NATS_SERVER"] = _given(nats) or f"nats://{name}-nats:{_NATS_PORT}"
+        if url := next(filter(_LOOPBACK.fullmatch, env["NATS_SERVER"].split(",")), None):
+            raise BatonError(
+                f"{graph.place('discovery', 'nats')}: no pod could reach the NATS at {url}; give "
+                "its address in the cluster, or write `nats: {}` for one of the graph's own"
+            )
         servers += [_nats()] if nats.started else []
     pods = Pods(graph, pod_launches(graph, env), rdma)
     for pod in pods.workers:
