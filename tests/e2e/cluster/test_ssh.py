@@ -1,11 +1,13 @@
 """A launcher in a fourth namespace starts the three nodes through real ssh servers."""
 
 import re
+import shlex
 import shutil
 import signal
 
 import psutil
 import pytest
+import yaml
 
 from tests.support.clusters import Cluster, ssh_servers
 from tests.support.graphs import READY
@@ -27,7 +29,8 @@ def ssh_options(network, tmp_path_factory):
 @pytest.fixture
 def cluster_of(network, ssh_options, tmp_path):
     def cluster_of(model, **top):
-        keys = {"ssh-options": ssh_options, "workdir": str(tmp_path)}
+        options = shlex.join([*ssh_options, "-o", "ConnectionAttempts 1"])
+        keys = {"ssh-options": options, "workdir": str(tmp_path)}
         cluster = Cluster(network, tmp_path, model, node_keys=keys, **top)
         cluster.state_dir = tmp_path / "hub"
         return cluster
@@ -56,6 +59,11 @@ def test_the_same_launch_over_ssh_ends_when_the_launcher_is_killed(
     top = {"env": {"PLAIN": "${GIVEN}"}, "secrets": ["MY_KEY"], "discovery": {"nats": {}}}
     cluster = cluster_of(model, **top)
     variables = {"GIVEN": AWKWARD, "MY_KEY": SECRET, "BATON_ANY": AWKWARD, "PRIVATE": "mine"}
+    variables |= {"BATON_PREFILL_KEY": "s3cret-prefill", "BATON_API_KEY": "s3cret-gateway"}
+    variables["STORE"] = "http://me:s3cret-store@store"
+    content = yaml.safe_load(cluster.path.read_text())
+    content["workers"]["prefill"]["env"] = {"OWN": "${BATON_PREFILL_KEY}", "URL": "${STORE}"}
+    cluster.path.write_text(yaml.safe_dump(content, sort_keys=False))
     with cluster.up("hub", env=variables) as launcher:
         launcher.wait_for_output(READY)
         family = processes_of(cluster)
@@ -73,6 +81,11 @@ def test_the_same_launch_over_ssh_ends_when_the_launcher_is_killed(
         environ = psutil.Process(rows["decode-0"]["pid"]).environ()
         arrived = [environ.get(name) for name in ("PLAIN", "MY_KEY", "BATON_ANY", "PRIVATE")]
         assert arrived == [AWKWARD, SECRET, AWKWARD, None]
+        of_prefill = psutil.Process(rows["prefill-0"]["pid"]).environ()
+        assert (of_prefill["OWN"], of_prefill["URL"]) == ("s3cret-prefill", variables["STORE"])
+        assert "s3cret-gateway" not in str(of_prefill)
+        for name in ("frontend", "decode-0"):
+            assert "s3cret-" not in str(psutil.Process(rows[name]["pid"]).environ()), name
         assert not (tmp_path / "owned").exists()
         visible = launcher.output + str([each.cmdline() for each in family + launcher.family()])
         assert "s3cret" not in visible

@@ -14,6 +14,7 @@ from baton.errors import BatonError
 from baton.graph.plan import mpi_rank
 from baton.graph.plan.context import PlanContext
 from baton.graph.plan.launch import Launch
+from baton.graph.plan.secret_scope import private_variables
 from baton.graph.spec.graph import Group, Node
 from baton.graph.ssh.messages import forwarded_variables
 
@@ -83,10 +84,12 @@ def _setup(
     for secret in environment.secrets.values():
         if secret.problem and context.runs_here(first.name) and secret in node.secrets.values():
             raise BatonError(secret.problem)
+    private = private_variables(context.graph, environment.secrets.values())
+    exported = {name: value for name, value in context.environ.items() if name not in private}
     # Under Slurm every rank inherits the first node's variables, so the other nodes undo them.
-    undo = {name: (value, context.environ.get(name)) for name, value in first.env.items()}
+    undo = {name: (value, exported.get(name)) for name, value in first.env.items()}
     default_devices = {} if context.environ.get("UCX_NET_DEVICES") else {"UCX_NET_DEVICES": ""}
-    variables = default_devices | _shared(context.environ) | environment.values
+    variables = default_devices | _shared(exported) | environment.values
     return mpi_rank.RankSetup(node.name, node.address, variables, undo, node.workdir)
 
 

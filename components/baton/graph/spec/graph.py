@@ -21,6 +21,7 @@ class Secret:
     optional: bool = False
     value: str | None = field(default=None, repr=False)
     problem: str | None = None  # why a process that needs it cannot start here
+    sources: tuple[str, ...] = field(default=(), compare=False)  # the variables it is made from
 
 
 @dataclass(frozen=True)

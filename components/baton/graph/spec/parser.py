@@ -30,6 +30,7 @@ def parse(
     if 0 < top.heartbeat_seconds < 1:
         problem = f"expected 1 to 3600, or 0 for no limit, got {top.heartbeat_seconds:g}"
         problems.add(document, "heartbeat-seconds", problem)
+    api_key = top.gateway.api_key if top.gateway else None
     graph = Graph(
         name=top.name or path.stem,
         path=path,
@@ -45,10 +46,10 @@ def parse(
         discovery=topology.read_discovery(top.discovery, nodes, frontend_nodes[0], problems),
         has_open_gateways=not top.gateway_is_off,
         gateway_argv=top.gateway.argv(folder) if top.gateway else None,
-        api_key=top.gateway.api_key if top.gateway else None,
+        api_key=api_key,
         balance_argv=top.balance.argv(folder) if top.balance else None,
         env=_public(top.env),
-        secrets=secrets.inherited() | _secret(top.env),
+        secrets=secrets.inherited(api_key) | _secret(top.env),
         image=top.image,
         text=portable_text(document, path.stem),
         secret_values=secrets.values,

@@ -1,6 +1,7 @@
 """Which of a graph's values are secret, and the variable that stands for each."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain, count
 
 from baton.gateways.settings import API_KEY_VARIABLE
@@ -27,12 +28,13 @@ class Secrets:
         self._unused_names: dict[str, Iterator[str]] = {}
         self.values: dict[str, str] = {}
 
-    def inherited(self) -> dict[str, Secret]:
-        """The declared ones, which every process gets if they are set."""
+    def inherited(self, api_key: Secret | None) -> dict[str, Secret]:
+        """The declared ones, which every process gets if they are set, less the gateway's key."""
+        of_gateway = (API_KEY_VARIABLE, *(api_key.sources if api_key else ()))
         return {
-            name: self._secret(name, True, self._environ.get(name))
+            name: replace(self._secret(name, True, self._environ.get(name)), sources=(name,))
             for name in self._declared
-            if name != API_KEY_VARIABLE
+            if name not in of_gateway
         }
 
     def is_secret_name(self, name: str) -> bool:
@@ -48,6 +50,15 @@ class Secrets:
 
     def take(self, name: str, written: str, where: str) -> Secret:
         """The `Secret` for a value. An unset variable is an error only when a process starts."""
+        secret = self._read(name, written, where)
+        names = names_in(written)
+        sources = (n for n in names if n == secret.variable or self._holds_secret(n))
+        return replace(secret, sources=tuple(sources))
+
+    def _holds_secret(self, variable: str) -> bool:
+        return self.is_secret_name(variable) or has_credentials(self._environ.get(variable, ""))
+
+    def _read(self, name: str, written: str, where: str) -> Secret:
         whole = REFERENCE.fullmatch(written)
         variable = whole["name"] if whole else self._own_variable(name, written)
         optional = whole is not None and whole["default"] == ""

@@ -7,7 +7,7 @@ import queue
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -15,11 +15,11 @@ import msgspec
 from baton.contract.background import start_thread
 from baton.errors import BatonError
 from baton.graph.spec.graph import Node
-from baton.graph.ssh.messages import Line, Report, StartRequest
+from baton.graph.ssh.messages import Line, Report
+from baton.graph.ssh.node_start import NodeStart
 from baton.graph.supervisor.console import SUPERVISOR
 from baton.runtime.binding import is_this_machine
 from baton.runtime.lifecycle import ERROR_PREFIX
-from baton.runtime.state import STATE_DIR_VARIABLE
 
 _BEATS = 5  # within the time that silence is allowed
 _SSH_FAILED = 255
@@ -47,13 +47,8 @@ def command_for(node: Node, silence_seconds: float) -> list[str]:
 
 
 class Connection:
-    def __init__(
-        self,
-        node: Node,
-        request: StartRequest,
-        environ: Mapping[str, str],
-        on_report: Callable[[Report], None],
-    ) -> None:
+    def __init__(self, start: NodeStart, on_report: Callable[[Report], None]) -> None:
+        node, request = start.node, start.request
         self.name = node.name
         self._on_report = on_report
         self._last_error = ""
@@ -66,7 +61,7 @@ class Connection:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={name: environ[name] for name in environ if name != STATE_DIR_VARIABLE},
+                env=start.environ,
                 start_new_session=True,  # Ctrl-C is for the launcher, which stops them in order
             )
         except OSError as error:

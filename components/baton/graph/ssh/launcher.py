@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,15 +14,8 @@ from baton.graph.control.nodes import NodeStatus, write_known_nodes
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.plan.open_gateways import open_gateway_name
 from baton.graph.ssh.connection import Connection
-from baton.graph.ssh.messages import (
-    KILL,
-    STOP,
-    Line,
-    Report,
-    StartRequest,
-    Status,
-    forwarded_variables,
-)
+from baton.graph.ssh.messages import KILL, STOP, Line, Report, Status
+from baton.graph.ssh.node_start import NodeStart, node_start
 from baton.graph.supervisor.console import SUPERVISOR, Console
 from baton.graph.supervisor.prometheus_targets import PrometheusTargets
 from baton.graph.supervisor.readiness import ready_message
@@ -47,21 +39,11 @@ def launch_graph(
     names += map(open_gateway_name, plan.frontends) if graph.has_open_gateways else ()
     console = Console(names, plan.frontend.log_json)
     console.log(f"Starting the graph {plan.name} on {', '.join(graph.nodes)}")
-    variables = forwarded_variables(os.environ) | graph.secret_values
-    variables[TOKEN_VARIABLE] = control_token(state_dir)
-    requests = [
-        StartRequest(
-            node=node.name,
-            graph_text=graph.text,
-            graph_path=str(graph.path.absolute()),
-            variables=variables,
-            workdir=node.workdir,
-            launcher_dir=str(Path.cwd()),
-            silence_seconds=silence_seconds,
-        )
-        for node in graph.nodes.values()
+    token = {TOKEN_VARIABLE: control_token(state_dir)}
+    starts = [
+        node_start(plan.context, node, token, silence_seconds) for node in graph.nodes.values()
     ]
-    asyncio.run(_Launcher(plan, state_dir, console).run(requests, targets, lock))
+    asyncio.run(_Launcher(plan, state_dir, console).run(starts, targets, lock))
 
 
 class _Launcher:
@@ -75,16 +57,15 @@ class _Launcher:
 
     async def run(
         self,
-        requests: list[StartRequest],
+        starts: list[NodeStart],
         targets: PrometheusTargets,
         lock: process_table.StateDirLock,
     ) -> None:
         signals, connections = StopSignals(), []
         tasks = Tasks(lambda error: self._failures.append(f"the launcher failed: {error!r}"))
         try:
-            for request in requests:
-                node = self._plan.graph.nodes[request.node]
-                connections.append(Connection(node, request, os.environ, self._receiver(node.name)))
+            for start in starts:
+                connections.append(Connection(start, self._receiver(start.node.name)))
             ends = [tasks.spawn(self._until_ended(connection)) for connection in connections]
             one_ends = asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             stops = (signals.first.wait(), signals.down.wait(), lock.until_lost())

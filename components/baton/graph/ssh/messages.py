@@ -7,18 +7,21 @@ line. Empty lines follow as heartbeats, and then STOP or KILL. The node's output
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Self
 
 import msgspec
 
 from baton.errors import BatonError
 from baton.graph.control.nodes import NodeStatus
+from baton.graph.spec.graph import Graph
+from baton.graph.spec.loader import parse_graph
 from baton.runtime.binding import HOST_VARIABLES
 from baton.runtime.state import STATE_DIR_VARIABLE
 
 STOP, KILL = b"stop\n", b"kill\n"
 
-_VERSION = 1
+_VERSION = 2
 _FORWARDED = (
     "BATON_",
     "DYN_",
@@ -46,9 +49,15 @@ class StartRequest:
     graph_text: str
     graph_path: str  # relative paths in the graph begin beside it
     variables: dict[str, str]
+    withheld: list[str]  # the text's variables that hold other nodes' secrets
     workdir: str | None  # None takes the launcher's, if the node has it
     launcher_dir: str
     silence_seconds: float
+
+    def graph(self, environ: Mapping[str, str]) -> Graph:
+        """Empty values stand in for the withheld ones, since an unset variable may be an error."""
+        blanks = dict.fromkeys(self.withheld, "")
+        return parse_graph(self.graph_text, Path(self.graph_path), {**environ, **blanks})
 
     def encode(self) -> bytes:
         # Not msgspec, which refuses the bytes in a variable that are not UTF-8.

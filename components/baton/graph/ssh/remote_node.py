@@ -17,7 +17,6 @@ from baton.errors import BatonError
 from baton.graph.control.nodes import NodeStatus, read_known_nodes
 from baton.graph.plan.hardware import find_hardware
 from baton.graph.plan.launch_plan import make_plan
-from baton.graph.spec.loader import parse_graph
 from baton.graph.ssh.messages import KILL, STOP, Line, Ready, Report, StartRequest, Status
 from baton.graph.supervisor.console import SUPERVISOR, Console
 from baton.graph.supervisor.supervisor import run_graph
@@ -38,7 +37,7 @@ def run_node() -> None:
     except OSError as error:
         if request.workdir:
             raise BatonError(f"cannot enter {request.workdir}: {error.strerror}") from None
-    graph = parse_graph(request.graph_text, Path(request.graph_path))
+    graph = request.graph(os.environ)
     plan = make_plan(graph, find_hardware(os.environ), os.environ, node=request.node)
     state_dir = StateDir.chosen(None) or StateDir.of_port(plan.frontend.port, request.node)
     console = _ReportingConsole(state_dir)
