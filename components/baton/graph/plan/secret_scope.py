@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from baton.gateways.settings import API_KEY_VARIABLE
 from baton.graph.plan.context import PlanContext
-from baton.graph.spec.graph import Graph, Secret
+from baton.graph.spec.graph import Graph, Group, Node, Secret
 from baton.runtime.control import TOKEN_VARIABLE
 
 # No node can join the others without these, even if only one `env` mentions them.
@@ -29,7 +29,7 @@ def needed_secrets(context: PlanContext, node: str) -> Iterator[Secret]:
 
 def private_variables(graph: Graph, needed: Iterable[Secret]) -> set[str]:
     """The variables that hold the gateway's key, or a secret of the graph that is not needed."""
-    owners = (*graph.nodes.values(), *graph.groups)
+    owners: list[Node | Group] = [*graph.nodes.values(), *graph.groups]
     secrets = [
         *graph.secrets.values(),
         *graph.frontend_secrets.values(),
