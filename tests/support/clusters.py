@@ -115,7 +115,7 @@ def ssh_servers(network, folder):
                 "StrictModes": "no",
                 "PidFile": "none",
                 "LogLevel": "ERROR",
-                "SetEnv": f"TMPDIR={folder / name} PYTHONPATH={ROOT}",
+                "SetEnv": f"TMPDIR={folder / name} PYTHONPATH={ROOT / 'components'}:{ROOT}",
             }
             flags = [f"-o{key}={value}" for key, value in options.items()]
             with network.on(name):
