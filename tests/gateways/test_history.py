@@ -135,6 +135,22 @@ def test_calls_become_text_for_a_template_that_drops_them():
     )
 
 
+def test_calls_with_one_id_are_all_kept():
+    chat = [calling(call(), call(), call()), *[result("a")] * 3]
+    assert mended_messages(chat, ONE_CALL) == [calling(call()), result("a")] * 3
+
+
+def test_results_join_the_users_turn_for_a_template_without_their_role():
+    chat = [USER, calling(call(), call(call_id="b")), result("a"), result("b"), USER]
+    assert mended_messages(chat, NO_TOOLS)[2:] == [message("user", "a\n\na\n\na")]
+
+
+def test_calls_keep_null_content_for_a_template_that_shows_them_only_so():
+    source = template("{% if m.content is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}")
+    chat = [USER, calling(call()) | {"content": None}, result("a")]
+    assert mended_messages(chat, source) == chat
+
+
 _KEYS = ("role", "content", "tool_calls", "tool_call_id", "function_call", "refusal")
 _WORDS = ("assistant", "system", "tool", "function", "custom", "id", "name", "arguments", "type")
 _VALUES = st.recursive(

@@ -23,6 +23,7 @@ def from_graph(args, *sets):
     [
         ("max-model-len", "32k", "max_seq_len", 32_000),
         ("max-model-len", "32K", "max_seq_len", 32_768),
+        ("max-model-len", "1M", "max_seq_len", 2**20),
         ("context-length", "512", "max_seq_len", 512),
         ("max-num-seqs", "7", "max_batch_size", 7),
         ("max-running-requests", "7", "max_batch_size", 7),

@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from baton.errors import BatonError
+
 
 def run(argv: Sequence[str]) -> None:
     # These would slow down `baton --help`.
@@ -15,7 +17,14 @@ def run(argv: Sequence[str]) -> None:
     from baton.runtime.state import StateDir
     from baton.settings.schema.flags import parse
 
-    settings = parse(ServeSettings, argv, os.environ, prog="baton serve")
+    try:
+        settings = parse(ServeSettings, argv, os.environ, prog="baton serve")
+    except BatonError as error:
+        if not argv or not argv[0].startswith("-") or any(w.startswith("--model") for w in argv):
+            raise
+        raise BatonError(
+            f"{error}\nPut the model first, or a switch may take it as its value"
+        ) from None
     plan, description = choose_graph(argv, settings, find_hardware(os.environ), os.environ)
     message = f"Serving {settings.model} with {description}"
     if settings.dry_run:

@@ -1,6 +1,7 @@
 """Run in a process of its own: say why an engine would refuse these logits processors."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 
@@ -19,5 +20,6 @@ def refusal(names: Sequence[str]) -> str | None:
 
 
 if __name__ == "__main__":
-    # The answer is the last line, since the user's code may print its own.
-    print(f"\n{json.dumps(refusal(sys.argv[1:]))}")
+    # The answer is the last line, since the user's code may print its own, even at the exit.
+    print(f"\n{json.dumps(refusal(sys.argv[1:]))}", flush=True)
+    os._exit(0)

@@ -29,6 +29,7 @@ TOOL_CALL_SYNONYMS = {
     "deepseekv31": "deepseek_v3_1",
     "deepseekv32": "deepseek_v3_2",
     "gpt-oss": "harmony",
+    "granite": "mistral",
     "llama3": "llama3_json",
     "llama4_json": "llama3_json",
     "minimax-m2": "minimax_m2",

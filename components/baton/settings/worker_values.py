@@ -11,6 +11,8 @@ import msgspec
 from baton.settings.runtime import to_name
 from baton.settings.schema.values import to_bool, to_float, to_int, to_object, to_path
 
+_SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
 
 class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
     """What Dynamo's `ModelRuntimeConfig.set_structural_tag` takes."""
@@ -40,8 +42,8 @@ def to_endpoint_types(text: str) -> str:
 
 def to_tokens(text: object) -> int:
     """As in vLLM, `32k` is 32,000 and `32K` is 32,768."""
-    if match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([kK])", str(text).strip()):
-        return int(Decimal(match[1]) * (1000 if match[2] == "k" else 1024))
+    if match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([kKmM])", str(text).strip()):
+        return int(Decimal(match[1]) * _SUFFIXES[match[2]])
     return to_int(text)
 
 

@@ -22,6 +22,8 @@ def check(keys, gpus=(), is_here=True):
         ("dyn-tool-call-parser: hermez", "did you mean 'hermes'.*llama3_json"),
         ("reasoning-parser: hermes", "Dynamo has no 'hermes'.*deepseek_r1"),
         ("health-check-payload: {token_ids: 5}", "not a request"),
+        ("health-check-payload: {token_ids: []}", "0 tokens"),
+        ("health-check-payload: {sampling_options: {temperature: -1}}", "temperature"),
     ],
 )
 def test_what_any_machine_would_refuse(args, words):
@@ -46,7 +48,7 @@ def test_a_graph_for_another_machine_passes_with_a_warning(monkeypatch, args, wo
 @pytest.mark.parametrize(
     ("args", "words"),
     [
-        ("dump-config-to: /no/folder/d", "cannot write"),
+        ("dump-config-to: /dev/null/d", "cannot write"),
         ("logits-processor: 'absent:factory'", "No module named 'absent'"),
     ],
 )
@@ -56,8 +58,14 @@ def test_what_only_this_machine_would_refuse(args, words):
         check(f"args: {{{args}}}", ("0",))
 
 
+def test_a_dump_may_go_into_folders_that_are_not_there_yet(tmp_path):
+    assert check(f"args: {{engine: builtin, dump-config-to: '{tmp_path}/a/b/c.json'}}") == []
+
+
 def test_a_processor_is_looked_for_with_the_groups_variables(tmp_path):
-    (tmp_path / "mine.py").write_text("print('loaded', end='')\nfactory = 1")
+    (tmp_path / "mine.py").write_text(
+        "import atexit\natexit.register(print, 'bye')\nprint('loaded', end='')\nfactory = 1"
+    )
     args = "engine: builtin, logits-processor: 'mine:factory'"
     path = environment()["PYTHONPATH"]
     with pytest.raises(BatonError, match="must be a function"):

@@ -82,6 +82,7 @@ def test_a_key_guards_the_port_that_was_asked_for(flags, env):
     ("line", "message"),
     [
         ("", "name a model"),
+        ("m --api-key ''", "--api-key is empty"),
         ("m other", "unexpected argument 'other'"),
         ("m --model other", "unexpected argument 'm'"),
         ("m --max-model-length 4", "unknown flag --max-model-length; did you mean '--max-model-l"),

@@ -7,6 +7,7 @@ from baton.contract import Guide, Request, Sampling, Stream, Tokens
 from baton.runtime.gateway_link import WITH_TOOLS, WITHOUT_TOOLS
 from baton.worker.parsers import Parsers
 from baton.worker.serving.parsing.aids import ParserAids
+from baton.worker.serving.parsing.hermes import HermesText
 
 QWEN3 = Parsers("hermes", "qwen3")
 EMPTY = "<tool_call></tool_call>"
@@ -76,6 +77,15 @@ def test_no_tokens_are_joined_for_a_parser_whose_markers_are_words(parsers):
 )
 def test_hermes_sees_only_real_calls_and_their_real_ends(answer, text):
     assert edited(answer) == text
+
+
+@pytest.mark.parametrize(
+    "start", [["<think>", "</think>\n<tool_call>"], ["<think></think><tool_call>"]]
+)
+def test_an_output_of_several_tokens_may_end_the_reasoning_and_open_a_call(start):
+    hermes = HermesText(has_call_token=True, parses_reasoning=True, is_thinking=False)
+    outputs = [*start, '{"a": ', '"</tool_call>"}']
+    assert list(map(hermes.mended, outputs)) == [*outputs[:-1], '"</tool_call\\u003e"}']
 
 
 def test_a_call_is_not_broken_where_its_tag_takes_several_tokens():

@@ -1,6 +1,7 @@
 """Rewrites the parts of a history that the model's template would drop or refuse. Pure."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any, NotRequired, TypedDict
@@ -43,9 +44,10 @@ def fitted(messages: list[Any], limits: TemplateLimits) -> list[Any]:
     if limits.no_calls:
         messages = [_with_calls_as_text(each, limits.lists_calls) for each in messages]
     if limits.no_tool_role:
+        messages = _with_results_as_the_users(messages)
+    if limits.calls_need_null:
         messages = [
-            {"role": "user", "content": each["content"]} if each["role"] == "tool" else each
-            for each in messages
+            each | {"content": None} if each.get("tool_calls") else each for each in messages
         ]
     return messages
 
@@ -58,23 +60,36 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
     return [{"role": "system", "content": _joined(contents, "\n\n")}, *others]
 
 
+def _with_results_as_the_users(messages: list[Message]) -> list[Message]:
+    """Such templates want the roles to alternate, so results join the user's turns beside them."""
+    turns: list[Message] = []
+    for is_users, group in itertools.groupby(messages, lambda m: m["role"] in ("user", "tool")):
+        run = list(group)
+        if is_users and any(each["role"] == "tool" for each in run):
+            run = [{"role": "user", "content": _joined([each["content"] for each in run], "\n\n")}]
+        turns += run
+    return turns
+
+
 def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
     """Each call gets a message of its own, which its result follows."""
-    waiting: dict[str, Message] = {}
+    waiting: list[Message] = []  # some clients give every call the same id
+    unanswered: str | None = None  # the call that has stayed in its message
     for message in messages:
         if message["role"] == "tool":
-            if call := waiting.pop(message.get("tool_call_id", ""), None):
-                yield call
+            ids = [each["tool_calls"][0]["id"] for each in waiting]
+            if (call_id := message.get("tool_call_id", "")) == unanswered:
+                unanswered = None
+            elif call_id in ids:
+                yield waiting.pop(ids.index(call_id))
             yield message
             continue
-        yield from waiting.values()
+        yield from waiting
         first, *others = message.get("tool_calls") or [None]
-        waiting = {
-            call["id"]: {"role": "assistant", "content": "", "tool_calls": [call]}
-            for call in others
-        }
+        waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in others]
+        unanswered = first and first["id"]
         yield message | {"tool_calls": [first]} if others else message
-    yield from waiting.values()
+    yield from waiting
 
 
 def _with_short_ids(message: Message) -> Message:

@@ -25,6 +25,7 @@ class TemplateLimits:
     short_ids: bool = False
     no_tool_role: bool = False
     no_calls: bool = False  # it drops or refuses `tool_calls`
+    calls_need_null: bool = False  # it shows `tool_calls` only beside null content, as DeepSeek's
     lists_calls: bool = False  # the model writes its calls as one list, as Granite 3 does
 
 
@@ -42,12 +43,16 @@ def template_limits(template: str) -> TemplateLimits:
     short, other_short = "a" * SHORT_ID_LENGTH, "b" * SHORT_ID_LENGTH
     call = _call(short, _SHOWN)
     shows_calls = shows([_USER, _calling(call), _USER]) or shows(_round_trip(call))
+    as_text = call | {"function": {"name": _SHOWN, "arguments": "{}"}}
+    beside_null = ([_USER, _calling(each) | {"content": None}, _USER] for each in (call, as_text))
+    calls_need_null = not shows_calls and any(map(shows, beside_null))
     return TemplateLimits(
         one_system_message=shows([system, _USER]) and not all(map(shows, later)),
         one_call_a_message=shows_calls and not shows(_round_trip(_call(other_short), call)),
         short_ids=shows(_round_trip(call)) and not shows(_round_trip(_call(short * 4, _SHOWN))),
         no_tool_role=not shows(_round_trip(_call(short), result=_SHOWN)),
-        no_calls=not shows_calls,
+        no_calls=not (shows_calls or calls_need_null),
+        calls_need_null=calls_need_null,
         lists_calls="<|tool_call|>" in template,
     )
 

@@ -49,8 +49,10 @@ def _lack_here(plan: LaunchPlan, launch: Launch) -> str | None:
 def _check_here(plan: LaunchPlan, launch: Launch) -> None:
     environ = launch.environ(plan.context.environ)
     settings = resolve(launch.argv, environ).settings  # with the engine that this machine has
-    if (path := settings.dump_config_to) and not os.access(path.parent, os.W_OK):
-        raise BatonError(f"--dump-config-to: cannot write in {path.parent}")
+    if path := settings.dump_config_to:  # the worker makes the folders that are missing
+        nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+        if not os.access(nearest, os.W_OK) or nearest.is_dir() == (nearest == path):
+            raise BatonError(f"--dump-config-to: cannot write {path}")
     if settings.logits_processor and launch.role != "encode":
         environ.pop("OMP_NUM_THREADS", None)  # it may differ by group, and changes no import
         if problem := _processor_refusal(settings.logits_processor, tuple(environ.items())):

@@ -12,6 +12,7 @@ from baton.graph.plan.launch_plan import LaunchPlan, make_plan
 from baton.graph.serve.document import graph_text
 from baton.graph.serve.settings import ServeSettings
 from baton.graph.spec.loader import parse_graph
+from baton.settings.schema.command_line import split
 
 _SPLIT = {"prefill": "prefill", "decode": "decode"}
 _UNSPLIT = {"worker": "aggregated"}
@@ -29,6 +30,8 @@ def choose_graph(
     argv: Sequence[str], settings: ServeSettings, hardware: Hardware, environ: Mapping[str, str]
 ) -> Choice:
     """`settings` are those of `argv`."""
+    if ("--api-key", "") in split(ServeSettings, argv):  # as from a variable that is not set
+        raise BatonError("--api-key is empty; give a key, or leave the flag out to ask for none")
     if settings.api_key:
         environ = {**environ, API_KEY_VARIABLE: settings.api_key}
 

@@ -33,8 +33,7 @@ class HermesText:
 
     def mended(self, text: str) -> str:
         so_far, self._tail = self._tail, (self._tail + text)[-_TAIL_LENGTH:]
-        if self._is_thinking:
-            self._is_thinking = END_THINK not in text
+        if self._is_thinking and END_THINK not in text:
             return text
         if not self._is_escaped and not _NOTABLE.search(text):
             return text
@@ -45,7 +44,9 @@ class HermesText:
                 written += self._follow_string(character, so_far)
                 continue
             written += character
-            if self._in_call:
+            if self._is_thinking:
+                self._is_thinking, misleads = not so_far.endswith(END_THINK), False
+            elif self._in_call:
                 self._in_string = character == '"'
                 self._in_call = not so_far.endswith(_END_CALL)
             else:
