@@ -50,7 +50,9 @@ def _check_here(plan: LaunchPlan, launch: Launch) -> None:
     environ = launch.environ(plan.context.environ)
     settings = resolve(launch.argv, environ).settings  # with the engine that this machine has
     if path := settings.dump_config_to:  # the worker makes the folders that are missing
-        nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+        nearest = next(
+            each for each in (path, *path.absolute().parents) if os.access(each, os.F_OK)
+        )
         if not os.access(nearest, os.W_OK) or nearest.is_dir() == (nearest == path):
             raise BatonError(f"--dump-config-to: cannot write {path}")
     if settings.logits_processor and launch.role != "encode":
