@@ -4,7 +4,6 @@ import collections
 import contextlib
 import http.client
 import json
-import signal
 import socket
 import time
 
@@ -97,13 +96,9 @@ def test_a_second_burst_on_the_same_connections_is_served_or_refused(toy_state):
         serving("baton.frontend", toy_state, files="512:512") as frontend,
         pool(frontend.port, 290) as connections,
     ):
-        # On busy cores the requests would otherwise trickle in, and never be open all at once.
-        frontend.process.send_signal(signal.SIGSTOP)
-        try:
-            for connection in connections:
-                send(connection, REQUEST)
-        finally:
-            frontend.process.send_signal(signal.SIGCONT)
+        # Answers that end could come and go between two of the frontend's looks at its files.
+        for connection in connections:
+            send(connection, REQUEST | {"max_tokens": STALLING, "stream": True})
         statuses = collections.Counter(each.getresponse().status for each in connections)
         assert statuses.keys() == {200, 503}
 

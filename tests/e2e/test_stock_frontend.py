@@ -35,7 +35,8 @@ def test_it_splits_a_request_between_our_workers(tiny_graph):
                 extra_body={"nvext": {"extra_fields": ["worker_id"]}},
                 **options,
             )
-            return "prefill_worker_id" in answer.nvext["worker_id"] and answer
+            used = answer.nvext["worker_id"]  # an unsplit request names one worker for both
+            return used.get("prefill_worker_id") not in (None, used["decode_worker_id"]) and answer
 
     with Running("dynamo.frontend", *flags, "--router-mode", "kv", env=env):
         answer = wait_until(split_answer, "a split answer", seconds=60)

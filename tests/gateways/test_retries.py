@@ -56,7 +56,8 @@ async def scripted(*steps, models=("m",), seconds=30):
     await web.TCPSite(runner, "127.0.0.1", port).start()
     try:
         async with FrontendClient([f"http://127.0.0.1:{port}"]) as frontends:
-            retrier = Retrier(frontends, seconds)
+            script.stopping = asyncio.Event()
+            retrier = Retrier(frontends, seconds, script.stopping)
             script.ask = lambda model="m": retrier.post(COMPLETIONS, {"model": model})
             script.open = lambda: retrier.answer(COMPLETIONS, "m", b"{}", ())
             yield script
@@ -143,6 +144,12 @@ async def test_a_request_waits_for_a_worker_and_is_not_sent_meanwhile():
         assert len(script.seeds) <= 1 and not asking.done()
         script.models.append("m")
         assert await asking == DONE
+
+
+async def test_a_stopping_gateway_waits_no_longer():
+    async with scripted(lambda: web.Response(status=404), models=(), seconds=3600) as script:
+        asyncio.get_running_loop().call_later(0.1, script.stopping.set)
+        assert (await refusal_of(script.ask())).status == 503
 
 
 async def test_with_no_worker_in_time_the_status_is_503():

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models, processors
 
 from baton.gateways.answerer import Answerer
 from baton.gateways.frontend_client import FrontendClient
+from baton.gateways.retries.retrier import Retrier
 from baton.gateways.routes import COMPLETIONS
 from baton.runtime import gateway_link as link
 from baton.runtime.addresses import free_port
@@ -47,7 +48,7 @@ async def test_the_gateway_follows_a_new_tokenizer_and_a_longer_context(monkeypa
     await web.TCPSite(runner, "127.0.0.1", port).start()
     try:
         async with FrontendClient([f"http://127.0.0.1:{port}"]) as frontends:
-            answerer, prompts = Answerer(frontends, retry_seconds=0), []
+            answerer, prompts = Answerer(Retrier(frontends, seconds=0)), []
             for workers.start in (None, 7, 8):
                 prompts.append(await answerer.call(COMPLETIONS, {"model": "m", "prompt": "a"}))
             assert prompts == ["a", [7, 0], [8, 0]]

@@ -41,6 +41,12 @@ async def test_a_program_that_cannot_be_run_is_named(tmp_path):
     assert cause == f"exited with status 1: cannot run {path}: Permission denied"
 
 
+async def test_an_error_is_the_cause_even_if_a_routine_line_runs_into_it():
+    line = "error: the engine died WARN runtime-config watch closed"
+    cause, _ = await run("sh", "-c", f"echo '{line}'; echo later; exit 1")
+    assert cause.startswith("exited with status 1: the engine died")
+
+
 def test_output_may_be_cut_anywhere():
     splitter, data = LineSplitter(), "één\r\n\ntwo\nno end".encode()
     lines = [line for byte in data for line in splitter.feed(bytes([byte]))]

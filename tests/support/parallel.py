@@ -2,14 +2,15 @@
 
 from xdist.scheduler import LoadScopeScheduling
 
-from tests.support.serving import ANSWERING, SERVING
+from tests.support.serving import ANSWERING, CLIENTS, SERVING
 
 
 class ServingScheduling(LoadScopeScheduling):
     """One process runs the tests that start and stop graphs, in order.
 
     Two of those at once would starve each other's deadlines. Another process takes the tests that
-    need no graph, by file, and then those that only ask for answers.
+    need no graph, by file, and then those that only ask for answers. These come in two halves, so
+    that the first process can take one if it is done by then.
 
     `--dist=loadgroup` could do this too, but it appends the group to the id of each test,
     which then no longer selects it.
@@ -24,11 +25,12 @@ class ServingScheduling(LoadScopeScheduling):
         if self._has_gpu:
             return "serving"
         if nodeid.startswith(ANSWERING):
-            return "answering"
+            return "clients" if nodeid.startswith(CLIENTS) else "answering"
         return "serving" if nodeid.startswith(SERVING) else nodeid.partition("::")[0]
 
     def _assign_work_unit(self, node):
         # Shared graphs last until their process ends, so it should have nothing else left to do.
-        if "answering" in self.workqueue:
-            self.workqueue.move_to_end("answering")
+        for scope in ("answering", "clients"):
+            if scope in self.workqueue:
+                self.workqueue.move_to_end(scope)
         super()._assign_work_unit(node)

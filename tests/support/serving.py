@@ -9,9 +9,10 @@ SERVING = (
     "tests/render/test_slurm.py",
     "tests/render/test_spanning.py",
 )
+CLIENTS = "tests/e2e/clients/"
 # These of them check answers on graphs that they share. They strike no fault and race no deadline.
 ANSWERING = (
-    "tests/e2e/clients/",
+    CLIENTS,
     "tests/e2e/gateway/test_fields.py",
     "tests/e2e/gateway/test_generate.py",
     "tests/e2e/gateway/test_kserve.py",

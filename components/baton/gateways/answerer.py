@@ -11,7 +11,7 @@ import msgspec
 from baton.gateways.causes import Causes
 from baton.gateways.chunks.mender import mended
 from baton.gateways.fields.body import Fields
-from baton.gateways.frontend_client import JSON_HEADERS, FrontendClient, Headers, json_chunks
+from baton.gateways.frontend_client import JSON_HEADERS, Headers, json_chunks
 from baton.gateways.prompts.replies import with_prompt_data
 from baton.gateways.prompts.requests import prompt_request
 from baton.gateways.refusal import RefusalError, invalid
@@ -25,8 +25,8 @@ _UNFIT_FOR_QUOTES = re.compile(r'[^ -~]|["\\]')
 
 
 class Answerer:
-    def __init__(self, frontends: FrontendClient, retry_seconds: float) -> None:
-        self.retrier = Retrier(frontends, retry_seconds)
+    def __init__(self, retrier: Retrier) -> None:
+        self.retrier = retrier
         self.models = ServedModels(self.retrier)
         self.rewriter = Rewriter(self.retrier, self.models)
         self.causes = Causes(self.retrier, self.models)

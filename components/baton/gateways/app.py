@@ -1,5 +1,6 @@
 """The gateway's routes, its key, and the shape of its errors."""
 
+import asyncio
 import hashlib
 import hmac
 import logging
@@ -13,6 +14,7 @@ from baton.gateways.error_shapes import error_body
 from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.proxy import Proxy
 from baton.gateways.refusal import RefusalError
+from baton.gateways.retries.retrier import Retrier
 from baton.gateways.settings import GatewaySettings
 from baton.gateways.tokenizing import TokenizingRoutes
 from baton.gateways.v2.models import ModelNames
@@ -21,8 +23,10 @@ from baton.gateways.v2.routes import V2Routes
 logger = logging.getLogger(__name__)
 
 
-def make_app(settings: GatewaySettings, frontends: FrontendClient) -> web.Application:
-    answerer = Answerer(frontends, settings.retry_seconds)
+def make_app(
+    settings: GatewaySettings, frontends: FrontendClient, stopping: asyncio.Event
+) -> web.Application:
+    answerer = Answerer(Retrier(frontends, settings.retry_seconds, stopping))
     models = ModelNames(frontends, answerer.retrier)
     health: dict[str, Handler] = {
         "/v2/health/live": _live,

@@ -58,7 +58,7 @@ async def serve(
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     stop, drain = stop_event(), _Drain()
     async with FrontendClient(settings.frontend_url, file_limit) as frontends:
-        app = make_app(settings, frontends)
+        app = make_app(settings, frontends, stop)
         app.middlewares.append(drain.track)
         runner = web.AppRunner(
             app,

@@ -66,7 +66,8 @@ def stop_on_failure(what: str) -> OnFailure:
 def _report(failures: list[str]) -> int:
     if failures and can_write(2, FLUSH_SECONDS):  # a reader that has stopped must not keep us
         with contextlib.suppress(OSError):
-            print(f"{ERROR_PREFIX}{failures[0]}", file=sys.stderr)
+            # In one write, or a line of Dynamo's threads could come before the line's end.
+            print(f"{ERROR_PREFIX}{failures[0]}\n", end="", file=sys.stderr)
     return 1 if failures else 0
 
 

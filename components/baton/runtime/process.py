@@ -106,7 +106,7 @@ class Process:
     def _read(self, descriptor: int) -> None:
         data = os.read(descriptor, 2**16)
         for line in self._lines.feed(data):
-            if is_routine(line) and not self._verbose:
+            if is_routine(line) and not (self._verbose or line.startswith(ERROR_PREFIX)):
                 continue
             self._log(line)
             self._last_line = line

@@ -8,6 +8,7 @@ import msgspec
 from baton.gateways.fields.structure import check_structure
 from baton.gateways.refusal import RefusalError, invalid
 
+_LONGEST_SHOWN = 40
 _DECODER = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -37,7 +38,9 @@ class Fields:
         try:
             return msgspec.json.decode(raw, type=kind)
         except (ValueError, RecursionError) as error:
-            raise invalid(name, f"{name} is invalid: {error}") from None
+            shown = f" ({bytes(raw).decode()})" if len(raw) <= _LONGEST_SHOWN else ""
+            cause = str(error).replace("`bool", "`boolean")
+            raise invalid(name, f"{name}{shown} is invalid: {cause}") from None
 
     def pop(self, name: str, kind: Any = Any) -> Any:
         value = self.get(name, kind)

@@ -53,8 +53,9 @@ class Answer:
 class _Budget:
     """How long one request may still wait, and how many costly tries it has left."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, stopping: asyncio.Event) -> None:
         self._seconds = seconds
+        self._stopping = stopping
         self._deadline: float | None = None
         self._pause = _FIRST_PAUSE_SECONDS
         self._costly_retries = 0
@@ -68,7 +69,7 @@ class _Budget:
     async def pause(self) -> bool:
         """False, at once, if the time is up."""
         assert self._deadline is not None
-        if (left := self._deadline - time.monotonic()) <= 0:
+        if (left := self._deadline - time.monotonic()) <= 0 or self._stopping.is_set():
             return False
         await asyncio.sleep(min(self._pause, left))
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
@@ -76,8 +77,14 @@ class _Budget:
 
 
 class Retrier:
-    def __init__(self, frontends: FrontendClient, seconds: float) -> None:
-        """`seconds` is how long a request waits for a fault to pass. With 0 it has one try."""
+    def __init__(
+        self, frontends: FrontendClient, seconds: float, stopping: asyncio.Event | None = None
+    ) -> None:
+        """`seconds` is how long a request waits for a fault to pass. With 0 it has one try.
+
+        None waits once `stopping` is set, since a graph stops its workers before its gateways.
+        """
+        self._stopping = stopping or asyncio.Event()
         self._frontends = frontends
         self._seconds = seconds
         self._models = SharedCall(self._list_models, _LISTING_SECONDS)
@@ -102,7 +109,7 @@ class Retrier:
 
     async def served_models(self) -> list[str]:
         """The names of the models that can serve. It waits for one as a request does."""
-        budget = _Budget(self._seconds)
+        budget = _Budget(self._seconds, self._stopping)
         budget.allows_retry(is_costly=False)
         while not (models := await self._models()):
             if not await budget.pause():
@@ -113,7 +120,7 @@ class Retrier:
         self, target: str, model: str, body: bytes, headers: Headers
     ) -> AsyncGenerator[aiohttp.ClientResponse | bytes, None]:
         """First the reply that has the headers, once its first piece has come. Then the pieces."""
-        budget, sent = _Budget(self._seconds), Transcript()
+        budget, sent = _Budget(self._seconds, self._stopping), Transcript()
         has_begun, last = False, b""
         while True:
             tried_at = time.monotonic()

@@ -18,10 +18,12 @@ from baton.gateways.request_filter import unpinned
 from baton.gateways.runpod.jobs import Call, read_job
 from baton.gateways.runpod.replies import as_tokens, event_text, failure
 from baton.gateways.runpod.settings import RunpodSettings
+from baton.runtime.lifecycle import first_of
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
+_END = object()
 
 
 class Handler:
@@ -65,7 +67,7 @@ class Handler:
         for attempt in itertools.count():
             try:
                 async with contextlib.aclosing(_outputs(frontends, call)) as outputs:
-                    async for output in outputs:
+                    while (output := await self._next_unless_fatal(outputs)) is not _END:
                         deadline = 0  # a job that has sent output cannot be retried
                         yield output
                 return
@@ -80,6 +82,22 @@ class Handler:
                     if cause := self._fatal_error():
                         raise RefusalError(503, cause) from None
                     raise
+
+    async def _next_unless_fatal(self, outputs: AsyncGenerator[Any, None]) -> Any:
+        """The gateway would wait for a worker for longer than this process has left."""
+        output = _END
+
+        async def take() -> None:
+            nonlocal output
+            output = await anext(outputs, _END)
+
+        async def fail() -> None:
+            while not (cause := self._fatal_error()):
+                await asyncio.sleep(_RETRY_SECONDS)
+            raise RefusalError(503, cause)
+
+        await first_of(take(), fail())
+        return output
 
     async def _serves_again(self, frontends: FrontendClient, deadline: float) -> bool:
         while time.monotonic() < deadline and not self._fatal_error():
