@@ -169,7 +169,7 @@ class _Loader(yaml.SafeLoader):
     def retag(self, node: Any) -> Any:
         """Give a node the type that its form has, whatever tag was written before it."""
         is_plain = isinstance(node, yaml.ScalarNode) and not node.style
-        node.tag = self.resolve(type(node), node.value, (is_plain, False))  # type: ignore[no-untyped-call]
+        node.tag = self.resolve(type(node), node.value, (is_plain, False))  # type: ignore[no-untyped-call, unused-ignore]
         return node
 
     def construct_object(self, node: yaml.Node, deep: bool = True) -> Any:
