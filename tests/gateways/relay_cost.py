@@ -18,7 +18,7 @@ from baton.runtime.addresses import free_port
 from tests.support.gateways import running_gateway
 
 STEPS = 500
-BODY = b'{"model": "m", "prompt": [1], "stream": true}'
+BODY = b'{"model": "m", "prompt": [1], "stream": true, "skip_special_tokens": true}'
 REQUEST = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(BODY)
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 EVENT = (

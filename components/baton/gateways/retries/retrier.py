@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 # A try that ran this long may itself be what kills workers, so few of those are repeated.
 _COSTLY_SECONDS = 1
-MAX_COSTLY_RETRIES = 2
+MAX_COSTLY_RETRIES = 4
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 _LISTING_SECONDS = 0.05  # for which the waiting requests share one list of models
 _TRANSIENT = (500, 502, 503, 504)
