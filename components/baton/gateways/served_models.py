@@ -82,7 +82,8 @@ class ServedModels:
         self._models: dict[str, ServedModel] = {}
 
     async def get(self, name: str) -> tuple[ServedModel, ModelInfo | None]:
-        model = self._models.setdefault(name, ServedModel(name, self._retrier))
+        if (model := self._models.get(name)) is None:
+            model = self._models[name] = ServedModel(name, self._retrier)
         try:
             return model, await model.info()
         except BaseException:  # a client may name anything

@@ -47,7 +47,7 @@ class TokenizingRoutes:
         model = await self._model(fields)
         tokenizer = await model.tokenizer("/tokenize")
         if "messages" in fields:
-            tokens = await self._chat_tokens(model, fields)
+            tokens = await self._chat_tokens(fields)
         elif "prompt" in fields:
             adds = fields.get("add_special_tokens", bool) is not False
             tokens = await token_ids(tokenizer, fields.get("prompt", str), adds)
@@ -63,7 +63,7 @@ class TokenizingRoutes:
             }
         )
 
-    async def _chat_tokens(self, model: ServedModel, fields: Fields) -> list[int]:
+    async def _chat_tokens(self, fields: Fields) -> list[int]:
         for name in ("chat_template", "add_special_tokens"):
             if fields.get(name):
                 raise invalid(name, f"{name} is not supported for messages")

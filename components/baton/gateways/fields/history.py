@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from baton.gateways.fields.template_fit import Message, fitted
-from baton.gateways.fields.template_limits import template_limits
+from baton.gateways.fields.template_fit import fitted
+from baton.gateways.fields.template_limits import Message, template_limits
 
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 

@@ -8,9 +8,7 @@ from typing import Any, NotRequired, TypedDict
 
 import msgspec
 
-from baton.gateways.fields.template_limits import SHORT_ID_LENGTH, TemplateLimits
-
-Message = dict[str, Any]
+from baton.gateways.fields.template_limits import SHORT_ID_LENGTH, Message, TemplateLimits
 
 
 class _Function(TypedDict):

@@ -11,7 +11,7 @@ from baton.pretrained.chat_template import compile_template
 
 SHORT_ID_LENGTH = 9  # Mistral's templates refuse any other
 
-_Message = dict[str, Any]
+Message = dict[str, Any]
 
 _SHOWN = "Zq7"
 _USER, _ASSISTANT = ({"role": role, "content": "a"} for role in ("user", "assistant"))
@@ -57,7 +57,7 @@ def template_limits(template: str) -> TemplateLimits:
     )
 
 
-def _shows(template: jinja2.Template, messages: list[_Message]) -> bool:
+def _shows(template: jinja2.Template, messages: list[Message]) -> bool:
     try:
         return _SHOWN in template.render(
             messages=messages,
@@ -76,15 +76,15 @@ def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _call(call_id: str, name: str = "f") -> _Message:
+def _call(call_id: str, name: str = "f") -> Message:
     function = {"name": name, "arguments": {"x": "a"}}
     return {"id": call_id, "type": "function", "function": function}
 
 
-def _calling(*calls: _Message) -> _Message:
+def _calling(*calls: Message) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": list(calls)}
 
 
-def _round_trip(*calls: _Message, result: str = "a") -> list[_Message]:
+def _round_trip(*calls: Message, result: str = "a") -> list[Message]:
     results = ({"role": "tool", "tool_call_id": call["id"], "content": result} for call in calls)
     return [_USER, _calling(*calls), *results]

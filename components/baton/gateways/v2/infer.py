@@ -9,6 +9,7 @@ from baton.concurrency import map_concurrently
 from baton.gateways.answerer import Answerer
 from baton.gateways.bodies import json_reply
 from baton.gateways.refusal import RefusalError
+from baton.gateways.routes import COMPLETIONS
 from baton.gateways.v2.metadata import INPUTS, MAX_PROMPTS, OUTPUT
 from baton.gateways.v2.models import VERSION
 from baton.gateways.v2.sampling import sampling_fields
@@ -30,7 +31,7 @@ async def infer(
 
     async def complete(row: int) -> str:
         try:
-            answer = await answerer.call("/v1/completions", fields | {"prompt": prompts[row]})
+            answer = await answerer.call(COMPLETIONS, fields | {"prompt": prompts[row]})
         except RefusalError as refusal:
             raise RefusalError(refusal.status, f"prompt {row}: {refusal.message}") from None
         return str(answer["choices"][0]["text"])

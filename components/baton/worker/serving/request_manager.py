@@ -103,8 +103,8 @@ class RequestManager:
         if request.prompt == self._stand_by_prompt:
             raise InvalidArgument(NO_TEMPLATE)
         request = without_impossible_ends(request, body, self.client.info.vocab_size)
-        numerics = self.client.info.numerics
-        if numerics and numerics.exact:  # elsewhere a seed repeats nothing, and may have a cost
+        # On other engines a seed repeats nothing, and may have a cost.
+        if self.client.info.numerics_mode == "exact":
             request = with_spare_seed(request, context.metadata.get(SEED), context.id())
         # This is the frontend's max_tokens for a client that set none. The KV cache may hold less.
         if request.stopping.max_tokens == self.client.info.max_seq_len - len(request.prompt):
