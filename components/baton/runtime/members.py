@@ -51,6 +51,7 @@ class Member(msgspec.Struct, frozen=True):
     group: str | None = None  # None for a process that was started by hand
     node: str | None = None
     numerics: str | None = None  # exact or fast, once a worker's engine has started
+    model: str | None = None  # a worker's served name
 
     @property
     def is_worker(self) -> bool:

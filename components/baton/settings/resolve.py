@@ -26,6 +26,8 @@ from baton.settings.schema.flags import fields_set, parse
 from baton.settings.schema.setting import settings_of
 from baton.settings.worker import WHOLE_GPU_FLAG, Role, WorkerSettings
 
+SUFFIX_VARIABLE = "DYN_NAMESPACE_WORKER_SUFFIX"
+
 _SPLIT_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode", "encode": "encode"}
 
 
@@ -111,11 +113,11 @@ def _problems(settings: WorkerSettings) -> Iterator[str]:
 
 def _default_endpoint(namespace: str, role: Role, environ: Mapping[str, str]) -> str:
     # Dynamo's operator sets the suffix to keep the two sides of a rolling update apart.
-    if suffix := environ.get("DYN_NAMESPACE_WORKER_SUFFIX", "").strip():
+    if suffix := environ.get(SUFFIX_VARIABLE, "").strip():
         try:
             namespace = f"{namespace}-{to_name(suffix)}"
         except ValueError as error:
-            raise BatonError(f"DYN_NAMESPACE_WORKER_SUFFIX: {error}") from None
+            raise BatonError(f"{SUFFIX_VARIABLE}: {error}") from None
     return f"{namespace}.{role if role in ('prefill', 'encode') else 'backend'}.generate"
 
 

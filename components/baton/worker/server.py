@@ -71,6 +71,7 @@ class Worker:
         self._resolved = resolved
         self._settings = resolved.settings
         self._membership = membership
+        membership.update(model=resolved.served_model_name)
         # These can fail in a moment, so they come before an engine that may load for minutes.
         files = read_model_files(*model_and_tokenizer(self._settings), self._settings)
         for notice in files.notices:

@@ -121,7 +121,12 @@ def _merged(row: Member, report: Member | None) -> Member:
         return msgspec.structs.replace(row, state="restarting") if has_died else row
     state = row.state if (report.state, row.state) == ("ready", "unlisted") else report.state
     return msgspec.structs.replace(
-        report, name=row.name, state=state, group=row.group, node=row.node
+        report,
+        name=row.name,
+        state=state,
+        group=row.group,
+        node=row.node,
+        model=report.model or row.model,
     )
 
 

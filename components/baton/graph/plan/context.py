@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware, listed_gpus
-from baton.graph.spec.graph import Graph, Node, Secret
+from baton.graph.spec.graph import Graph, Group, Node, Secret
 from baton.graph.spec.problems import Problems
 
 
@@ -36,6 +36,7 @@ class PlanContext:
     node: Node | None = None
     model: str | None = None  # in place of the graph's
     dry_run: bool = False  # nothing will start, so no engine is probed and no secret is needed
+    suffixes: Mapping[str, str] = field(default_factory=dict)  # of each served name's namespace
 
     @property
     def node_name(self) -> str | None:
@@ -100,14 +101,19 @@ class PlanContext:
                     "driver and CUDA_VISIBLE_DEVICES"
                 )
 
-    def model_argv(self) -> tuple[str, ...]:
+    def model_argv(self, group: Group) -> tuple[str, ...]:
         graph = self.graph
-        if self.model:
+        if self.model and not group.model:
             return (f"--model={self.model}",)
-        if not graph.model:
-            raise BatonError(f"{graph.path} names no model; add `model: NAME`, or pass --model")
-        beside = graph.path.parent / graph.model
+        if not (model := group.model or graph.model):
+            if not any(other.model for other in graph.groups):
+                raise BatonError(f"{graph.path} names no model; add `model: NAME`, or pass --model")
+            raise BatonError(
+                f"{group.place}: {group.name} names no model; add `model: NAME` to the group or "
+                "to the graph, or pass --model"
+            )
+        beside = graph.path.parent / model
         is_folder = os.path.isdir(beside)  # noqa: PTH112 (Path's own raises on a long name)
-        if self.hardware and is_folder and str(beside) != graph.model:
-            return f"--model={beside.absolute()}", f"--served-model-name={graph.model}"
-        return (f"--model={graph.model}",)
+        if self.hardware and is_folder and str(beside) != model:
+            return f"--model={beside.absolute()}", f"--served-model-name={model}"
+        return (f"--model={model}",)

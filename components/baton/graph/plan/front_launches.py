@@ -9,6 +9,7 @@ from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
 from baton.graph.plan.context import Environment, PlanContext
 from baton.graph.plan.launch import Launch
+from baton.graph.plan.namespaces import prefix_argv
 from baton.graph.spec.graph import Graph
 from baton.graph.spec.problems import Problems
 from baton.runtime.addresses import http_url, reachable
@@ -48,6 +49,7 @@ def frontend_launches(
                 own += ("--router-replica-sync=true",)
             if earlier := graph.frontend_nodes[:n].count(node):
                 own += (f"--port={parse(FrontendSettings, own, environ).port + earlier}",)
+            own += prefix_argv(context, parse(FrontendSettings, own, environ), environment)
             settings = parse(FrontendSettings, own, environ)
             name = _name("frontend", n, len(graph.frontend_nodes))
             launch = _launch(context, name, "frontend", own, node, environment)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from baton.errors import BatonError
 from baton.graph.plan.context import Environment, PlanContext
 from baton.graph.plan.hardware import listed_gpus
+from baton.graph.plan.namespaces import in_own_namespace
 from baton.graph.spec.graph import Group
 from baton.settings.engine_choice import EngineChoice, builtin_reason, choose_engine
 from baton.settings.resolve import ResolvedWorker, resolve
@@ -29,8 +30,9 @@ class GroupConfig:
 
 def resolve_group(context: PlanContext, group: Group, node: str | None) -> GroupConfig:
     environment = context.environment(node).overridden_by(group.env, group.secrets)
+    environment = in_own_namespace(context, group, environment)
     environ = context.environ_with(environment)
-    argv = (*context.model_argv(), f"--disaggregation-mode={group.role}", *group.argv)
+    argv = (*context.model_argv(group), f"--disaggregation-mode={group.role}", *group.argv)
     if group.gpus == 0 and "device" not in fields_set(WorkerSettings, argv, {}):
         argv += ("--device=cpu",)
     argv += _encoder_argv(context, group, argv, environ)
@@ -139,7 +141,7 @@ def _parser_argv(
     for other in context.graph.groups:
         try:
             environment = context.environment(first_node(other)).overridden_by(other.env, {})
-            other_argv = (*context.model_argv(), *other.argv)
+            other_argv = (*context.model_argv(other), *other.argv)
             theirs = parse(WorkerSettings, other_argv, context.environ_with(environment))
         except BatonError:
             continue  # that group reports it

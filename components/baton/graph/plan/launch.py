@@ -52,6 +52,11 @@ class Launch:
         return self.nodes[0] if self.nodes else None
 
     @property
+    def model(self) -> str | None:
+        """A worker's served name."""
+        return self.worker.served_model_name if self.worker else None
+
+    @property
     def host_cache_gb(self) -> float:
         """On all its nodes together."""
         if self.worker is None or self.role == "encode":  # it has no KV cache

@@ -11,6 +11,7 @@ from baton.graph.plan.front_launches import balancer_launches, frontend_launches
 from baton.graph.plan.hardware import Hardware
 from baton.graph.plan.host_memory import check_host_caches
 from baton.graph.plan.launch import Launch
+from baton.graph.plan.namespaces import with_suffixes
 from baton.graph.plan.reachability import check_addresses
 from baton.graph.plan.worker_launches import worker_launches
 from baton.graph.spec.graph import MAX_REPLICAS, Graph, Node
@@ -40,6 +41,11 @@ class LaunchPlan:
     @property
     def node_name(self) -> str | None:
         return self.context.node_name
+
+    @property
+    def suffixes(self) -> dict[str, str]:
+        """The suffix of each served name's namespace, in the order of the file. "" is none."""
+        return dict(self.context.suffixes)
 
     @property
     def local_launches(self) -> tuple[Launch, ...]:
@@ -73,14 +79,18 @@ def make_plan(
     port: int | None = None,
     node: str | None = None,
     dry_run: bool = False,
+    suffixes: Mapping[str, str] | None = None,
 ) -> LaunchPlan:
     """Raises for whatever a process would refuse. `model` and `port` overrule the graph's.
 
     `hardware` is that of `node` or, if the graph has no nodes, of its one machine. Every other
     machine is planned from the graph alone. A dry run probes no engine and needs no secret.
+    `suffixes` overrules the suffix of a served name's namespace, and "" stands for none.
     """
     context = PlanContext(graph, hardware, dict(environ), find_node(graph, node), model, dry_run)
-    context.model_argv()  # raises if the graph names no model
+    for group in graph.groups:
+        context.model_argv(group)  # raises if it has no model
+    context = with_suffixes(context, suffixes)
     problems = Problems()
     context.check_gpus(problems)
     replicas = {group.name: range(group.replicas) for group in graph.groups}

@@ -54,6 +54,7 @@ class Group:
     nodes_per_worker: int = 1
     image: str | None = None
     secrets: dict[str, Secret] = field(default_factory=dict)
+    model: str | None = None  # None: the graph's
 
     def nodes_of(self, replica: int) -> tuple[str, ...]:
         """Every node works this out alike, whatever the number of replicas."""
@@ -95,7 +96,7 @@ class Discovery:
 class Graph:
     name: str
     path: Path
-    model: str | None
+    model: str | None  # for the groups that name none
     frontend_argv: tuple[str, ...]
     groups: tuple[Group, ...]
     heartbeat_seconds: float

@@ -113,6 +113,7 @@ def _groups(
                 nodes_per_worker=span,
                 image=group.image,
                 secrets=_secret(group.env),
+                model=group.model,
             )
         )
     return tuple(groups)

@@ -136,8 +136,8 @@ class ArgsKeys(Keys):
 
     settings = WorkerSettings
     set_elsewhere = _STATE_DIR | {
-        "model": "the graph's own `model`",
-        "model-path": "the graph's own `model`",
+        "model": "the group's or the graph's own `model`",
+        "model-path": "the group's or the graph's own `model`",
         "disaggregation-mode": "the group's `role`",
         "dry-run": "`python -m worker --dry-run`",
     }
@@ -147,6 +147,7 @@ class GroupKeys(Keys):
     """Workers that are alike."""
 
     role: Role | None = choice(None, "Which part of a request they compute.", Role)
+    model: str | None = text("Their model, in place of the graph's.")
     replicas: int | None = number(
         None, "How many. By default enough for the nodes named here.", 0, MAX_REPLICAS
     )
@@ -176,12 +177,12 @@ class GroupKeys(Keys):
 
 
 class GraphKeys(Keys):
-    """A model, its frontends and its workers, on one machine or on several."""
+    """Models, their frontends and their workers, on one machine or on several."""
 
     other_keys = ", and any that starts with x-, to hold anchors"
 
     name: str | None = text("Shown in the log. By default the file's name.")
-    model: str | None = text("A Hugging Face name or a folder.")
+    model: str | None = text("A Hugging Face name or a folder, for groups that name no model.")
     image: str | None = text("The container image, for Kubernetes.")
     secrets: dict[str, SecretKeys] = named(
         "Variables that hold secrets. Every process gets them, and no file or command line does.",

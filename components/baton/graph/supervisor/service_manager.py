@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 
+from msgspec import structs
+
 from baton.errors import BatonError
 from baton.graph.control import process_table
 from baton.graph.plan.launch import Launch
@@ -102,11 +104,20 @@ class ServiceManager:
         """Supervision matters more than the file, so a failure is only logged."""
         rows = {
             launch.name: Member(
-                launch.name, launch.role, None, "starting", group=launch.group, node=launch.node
+                launch.name,
+                launch.role,
+                None,
+                "starting",
+                group=launch.group,
+                node=launch.node,
+                model=launch.model,
             )
             for launch in self.plan.local_launches
         }
-        rows |= {name: service.member for name, service in self.services.items()}
+        rows |= {
+            name: structs.replace(service.member, model=service.launch.model)
+            for name, service in self.services.items()
+        }
         problem = None
         try:
             process_table.write_process_table(self._state_dir, list(rows.values()))
