@@ -24,8 +24,12 @@ def add_graph_arguments(parser: argparse.ArgumentParser, optional: bool = False)
 
 
 def graph_from(arguments: argparse.Namespace) -> Graph:
-    """`--model` and `--port` are applied too, if the command has them."""
+    return read_graph(find_graph(arguments.graph), os.environ, overrides_from(arguments))
+
+
+def overrides_from(arguments: argparse.Namespace) -> list[str]:
+    """Those of `--set`, and `--model` and `--port` in that form, if the command has them."""
     flags = {"model": "model", "port": "frontend.port"}
     given = {path: getattr(arguments, flag, None) for flag, path in flags.items()}
     sets = [f"{path}={value}" for path, value in given.items() if value not in (None, "")]
-    return read_graph(find_graph(arguments.graph), os.environ, [*arguments.set, *sets])
+    return [*arguments.set, *sets]

@@ -12,7 +12,7 @@ from baton.version import version_text
 # Each is a module of this package.
 _COMMANDS = (
     *("serve", "up", "down", "ps", "top", "scale", "restart", "role", "clear-cache"),
-    *("check", "doctor", "render", "bench", "plan"),
+    *("apply", "check", "doctor", "render", "bench", "plan"),
 )
 
 

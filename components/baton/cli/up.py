@@ -4,8 +4,9 @@ import argparse
 import os
 from pathlib import Path
 
-from baton.cli.graph_flags import add_graph_arguments, graph_from
+from baton.cli.graph_flags import add_graph_arguments, graph_from, overrides_from
 from baton.errors import BatonError
+from baton.graph.apply.source import source_of
 from baton.graph.plan.hardware import find_hardware
 from baton.graph.plan.launch_plan import make_plan
 from baton.runtime.state import StateDir
@@ -49,13 +50,14 @@ def run(arguments: argparse.Namespace) -> None:
     hardware = None if is_launcher else find_hardware(os.environ)
     plan = make_plan(graph, hardware, os.environ, model=arguments.model, node=node)
     state_dir = StateDir.chosen(arguments.state_dir) or StateDir.of_port(plan.frontend.port, node)
+    source = source_of(graph, overrides_from(arguments), arguments.model)
 
     # These would slow down `baton --help`.
     if is_launcher:
         from baton.graph.ssh.launcher import launch_graph
 
-        launch_graph(plan, state_dir, arguments.prometheus_targets, arguments.ssh_timeout)
+        launch_graph(plan, state_dir, arguments.prometheus_targets, arguments.ssh_timeout, source)
     else:
         from baton.graph.supervisor.supervisor import run_graph
 
-        run_graph(plan, state_dir, arguments.prometheus_targets)
+        run_graph(plan, state_dir, arguments.prometheus_targets, source=source)

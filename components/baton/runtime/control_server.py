@@ -26,11 +26,17 @@ class Health(NamedTuple):
 
 
 class ControlServer:
-    def __init__(self, token: str, health: Callable[[], Health], calls: Mapping[str, Call]) -> None:
+    def __init__(
+        self,
+        token: str,
+        health: Callable[[], Health],
+        calls: Mapping[str, Call],
+        max_body_bytes: int = _MAX_BODY_BYTES,
+    ) -> None:
         self._authorization = f"Bearer {token}".encode()
         self._health = health
         self._calls = calls
-        app = web.Application(client_max_size=_MAX_BODY_BYTES)
+        app = web.Application(client_max_size=max_body_bytes)
         app.router.add_get("/live", self._live)
         app.router.add_get("/ready", self._ready)
         app.router.add_post("/control/{name}", self._call)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import os
 import time
 from typing import Any
@@ -86,10 +87,12 @@ class Worker:
         self._defaults = files.sampling_defaults
         self._stand_by_prompt = stand_by_prompt(files)
         self._tasks = Tasks()
+        self._drain_seconds = self._settings.drain_seconds
         calls: dict[str, Call] = {
             "clear-cache": self._clear_cache,
             "role": self._change_role,
             "prepare-stop": self._prepare_stop,
+            "drain-time": self._set_drain_time,
         }
         self._control = ControlServer(control_token(membership.state_dir), self._health, calls)
 
@@ -115,7 +118,7 @@ class Worker:
             except DiscoveryLostError as error:  # its open requests can still finish
                 lost = BatonError(f"no request can reach this worker any longer: {error}")
                 logger.error("No request can reach this worker any longer: %s", error)
-            deadline = time.monotonic() + self._settings.drain_seconds - _EXIT_SECONDS
+            deadline = time.monotonic() + self._drain_seconds - _EXIT_SECONDS
             await self._drain()
             if lost is not None:
                 raise lost
@@ -247,6 +250,13 @@ class Worker:
         assert self._roles is not None
         return await self._roles.prepare_stop(arguments)
 
+    async def _set_drain_time(self, arguments: dict[str, Any]) -> dict[str, float]:
+        seconds = arguments.get("seconds")
+        if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+            raise BatonError("`seconds` must be a number, at least 0")
+        self._drain_seconds = seconds
+        return {"seconds": seconds}
+
     def _health(self) -> Health:
         state = "failed" if self._has_failed else self._membership.state
         return Health(state, self._health_check.passed if self._health_check else 0)
@@ -271,7 +281,7 @@ class Worker:
         if self._client is None or self._roles is None:
             return
         self._membership.update(state="draining")
-        seconds = self._settings.drain_seconds
+        seconds = self._drain_seconds
         logger.info("Draining for up to %g s", seconds)
         try:
             async with asyncio.timeout(max(seconds - _CLOSING_SECONDS, seconds / 2)):

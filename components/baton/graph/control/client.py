@@ -13,6 +13,7 @@ from baton.errors import BatonError
 from baton.graph.control.nodes import (
     SILENT_SECONDS,
     KnownNodes,
+    NodeStatus,
     call_node_while_alive,
     current_nodes,
     fetch_statuses,
@@ -28,6 +29,10 @@ _POLL_SECONDS = 0.05
 
 
 def call_leader(state_dir: StateDir, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return asyncio.run(call_node_while_alive(state_dir, leader_of(state_dir), name, arguments))
+
+
+def leader_of(state_dir: StateDir) -> NodeStatus:
     """Every caller picks the same leader, which takes one operation at a time."""
     nodes = fetch_statuses(state_dir, _known_nodes(state_dir).nodes)
     if not nodes:
@@ -36,8 +41,7 @@ def call_leader(state_dir: StateDir, name: str, arguments: Mapping[str, Any]) ->
     if not answering:
         raise BatonError(f"no node answers from here, such as the one at {nodes[0].url}")
     # It answers for the whole graph, so an error does not name its node.
-    leader = msgspec.structs.replace(min(answering, key=lambda node: node.name), name="")
-    return asyncio.run(call_node_while_alive(state_dir, leader, name, arguments))
+    return msgspec.structs.replace(min(answering, key=lambda node: node.name), name="")
 
 
 def bring_down(state_dir: StateDir) -> None:
@@ -105,9 +109,10 @@ def change_role(state_dir: StateDir, name: str, role: str) -> RoleChange:
     if name not in workers:
         known = ", ".join(workers) or "none"
         raise BatonError(f"there is no worker {name!r}; there are: {known}")
-    if role != workers[name].role and any(
-        node.stand_in == name for node in current_nodes(state_dir)
-    ):
+    nodes = current_nodes(state_dir) if role != workers[name].role else []
+    if any(node.is_mid_apply for node in nodes):
+        raise BatonError("`baton apply` is under way, or must be run again")
+    if any(node.stand_in == name for node in nodes):
         raise BatonError(f"{name} only stands in for a worker that `baton restart` is replacing")
     answer = call_worker(workers[name], control_token(state_dir), "role", {"role": role})
     return RoleChange(answer["previous"], answer["role"], time.monotonic() - began)

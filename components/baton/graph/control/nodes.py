@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from baton.errors import BatonError
+from baton.graph.apply.messages import Applied
 from baton.runtime import locks
 from baton.runtime.control import NoAnswerError, call, control_token
 from baton.runtime.lifecycle import first_of, in_thread
@@ -40,6 +41,11 @@ class NodeStatus(msgspec.Struct, frozen=True):
     # It grows with each change of `sizes`, so the node with the highest has the current ones.
     scale_version: int = msgspec.field(default=0, name="resizes")
     stand_in: str | None = None  # the worker that a restart, led by this node, will remove again
+    applied: Applied | None = None
+
+    @property
+    def is_mid_apply(self) -> bool:
+        return self.applied is not None and self.applied.is_unfinished
 
     @property
     def title(self) -> str:

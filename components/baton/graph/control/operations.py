@@ -1,4 +1,4 @@
-"""Scales and restarts groups across a graph's nodes. One node's supervisor leads."""
+"""Scales, restarts and changes groups across a graph's nodes. One node's supervisor leads."""
 
 import asyncio
 import contextlib
@@ -6,9 +6,12 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from baton.errors import BatonError
+from baton.graph.apply.messages import ApplyRequest
+from baton.graph.apply.rollout import Rollout
 from baton.graph.control.nodes import NodeStatus, call_node_while_alive, current_nodes
 from baton.graph.control.scale_checks import check_removable, needs_stand_in
 from baton.graph.plan.launch_plan import LaunchPlan, rescale
+from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.readiness import until_routable
 from baton.graph.supervisor.service_manager import ServiceManager
 from baton.runtime.control import call_worker, control_token
@@ -19,11 +22,14 @@ from baton.settings.schema.suggestions import suggestion
 
 
 class Operations:
-    def __init__(self, manager: ServiceManager, state_dir: StateDir) -> None:
+    def __init__(self, manager: ServiceManager, state_dir: StateDir, console: Console) -> None:
         self.stand_in: str | None = None
         self._manager = manager
         self._state_dir = state_dir
+        self._console = console
         self._running_operation: str | None = None
+        self._rollouts: dict[str, Rollout] = {}
+        self._apply_turn = asyncio.Lock()
 
     async def scale(self, group: str, replicas: int) -> dict[str, Any]:
         groups = [known.name for known in self._manager.plan.graph.groups]
@@ -60,6 +66,28 @@ class Operations:
                     await self._restart(member)
             return {"restarted": names}
 
+    async def apply(self, request: ApplyRequest) -> dict[str, Any]:
+        """It goes on if its command is killed, so one that is run again waits for its turn."""
+        rollout = self._rollouts[request.id] = Rollout(request, self._state_dir, self._console.log)
+        if self._apply_turn.locked():
+            rollout.say("Waiting for an earlier apply to end.")
+        try:
+            async with self._apply_turn, self._exclusive("apply", request.revision.path):
+                await rollout.run(await self._nodes(), self._manager.plan.graph.start_seconds)
+        except BatonError as error:
+            if not request.dry_run:
+                self._console.log(f"The apply failed: {' '.join(str(error).splitlines())}")
+            return {"lines": rollout.lines, "failure": str(error)}
+        finally:
+            del self._rollouts[request.id]
+        return {"lines": rollout.lines}
+
+    def apply_progress(self, request_id: str, interrupts: bool) -> dict[str, Any]:
+        rollout = self._rollouts.get(request_id)
+        if rollout and interrupts:
+            rollout.interrupted.set()
+        return {"lines": rollout.lines if rollout else []}
+
     @contextlib.asynccontextmanager
     async def _exclusive(self, verb: str, target: str) -> AsyncIterator[list[NodeStatus]]:
         if self._running_operation:
@@ -69,6 +97,8 @@ class Operations:
             nodes = [node for node in await self._nodes() if node.is_reachable]
             if not nodes or any(not node.has_started or node.is_stopping for node in nodes):
                 raise BatonError("it is starting or stopping")
+            if verb != "apply" and any(node.is_mid_apply for node in nodes):
+                raise BatonError("a `baton apply` did not finish; run it again first")
             latest = max(nodes, key=lambda node: node.scale_version)
             if latest.scale_version > self._manager.scale_version:  # this node missed a change
                 await self._manager.resize(latest.sizes, latest.scale_version, None)

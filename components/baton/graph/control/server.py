@@ -11,9 +11,12 @@ import msgspec
 from aiohttp import web
 
 from baton.errors import BatonError
+from baton.graph.apply.node import NodeApply
+from baton.graph.control.apply_calls import apply_calls
 from baton.graph.control.nodes import ANSWER_SECONDS, NodeStatus, write_known_nodes
 from baton.graph.control.operations import Operations
 from baton.graph.control.process_table import local_processes
+from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.discovery_servers import own_address
 from baton.graph.supervisor.readiness import routing_problem
 from baton.graph.supervisor.service_manager import ServiceManager
@@ -23,20 +26,23 @@ from baton.runtime.fetch import fetch
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
+from baton.settings.schema.yaml_file import MAX_CHARACTERS
 
 _Arguments = dict[str, Any]
 _T = TypeVar("_T")
 _LOOPBACK = ("127.0.0.1", "::1")
+_MAX_BODY_BYTES = 8 * MAX_CHARACTERS  # an apply brings a graph, whose characters JSON escapes
 
 
 class NodeControlServer:
-    def __init__(self, manager: ServiceManager, state_dir: StateDir) -> None:
+    def __init__(self, manager: ServiceManager, state_dir: StateDir, console: Console) -> None:
         self.has_started = False
+        self.node_apply = NodeApply(manager, state_dir, console)
         self.stop_requested = asyncio.Event()
         self._manager = manager
         self._state_dir = state_dir
         self._node = manager.plan.node_name or ""
-        self._operations = Operations(manager, state_dir)
+        self._operations = Operations(manager, state_dir, console)
         self._server: _MetricsRelayServer | None = None
         self._url = ""
 
@@ -49,6 +55,7 @@ class NodeControlServer:
             "stop": self._stop,
             "scale": self._scale,
             "restart": self._restart,
+            **apply_calls(self._operations, self.node_apply),
         }
         self._server = _MetricsRelayServer(self._state_dir, calls)
         self._url = await self._server.start(own_address(self._manager.plan), 0)
@@ -72,6 +79,7 @@ class NodeControlServer:
             sizes=self._manager.sizes,
             scale_version=self._manager.scale_version,
             stand_in=self._operations.stand_in,
+            applied=self.node_apply.applied,
         )
 
     async def _status(self, _: _Arguments) -> Mapping[str, Any]:
@@ -127,7 +135,8 @@ class _MetricsRelayServer(ControlServer):
     """A control server that also relays the metrics of processes that listen on loopback."""
 
     def __init__(self, state_dir: StateDir, calls: Mapping[str, Call]) -> None:
-        super().__init__(control_token(state_dir), lambda: Health("ready", 0), calls)
+        token = control_token(state_dir)
+        super().__init__(token, lambda: Health("ready", 0), calls, _MAX_BODY_BYTES)
         self._state_dir = state_dir
         self._runner.app.router.add_get("/metrics/{name}", self._relay)
 

@@ -41,6 +41,10 @@ def check_conflicts(context: PlanContext, launches: Sequence[Launch], problems: 
         earlier.append(new)
 
 
+def fixed_ports(launch: Launch) -> list[int]:
+    return [listener.port for listener in _listeners(launch)]
+
+
 def _overlap(host: str | None, other: str | None) -> bool:
     return host == other or host in _ANY_HOST or other in _ANY_HOST
 

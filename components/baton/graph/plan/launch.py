@@ -33,6 +33,9 @@ class Launch:
     wrapper_env: dict[str, str] = field(default_factory=dict, repr=False)  # it may hold secrets
     start_seconds: float = 0  # 0 is no limit
     program: str | None = None  # a server, such as etcd, that runs in place of `module`
+    group_env: dict[str, str] = field(default_factory=dict)  # the part of `env` that its group sets
+    suffix: str = ""  # of its model's namespace
+    gpu_choices: tuple[str, ...] = ()  # those that it could have instead of its own
 
     @property
     def command(self) -> tuple[str, ...]:

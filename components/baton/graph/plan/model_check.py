@@ -36,6 +36,7 @@ def download_models(workers: Iterable[ResolvedWorker]) -> None:
 
 def check_models(plan: LaunchPlan, *, online: bool, for_this_machine: bool) -> list[str]:
     """Raise what a start would. Return its warnings, and what could not be checked."""
+    _builtin_refusal.cache_clear()  # a supervisor asks again once the files have been mended
     notes: list[str] = []
     problems: list[str] = []
     samples = {(launch.group, launch.node): launch for launch in plan.launches}

@@ -66,6 +66,8 @@ def worker_launch(context: PlanContext, group: Group, n: int, config: GroupConfi
         gpus=config.gpus,
         worker=config.worker,
         secrets=config.environment.secrets,
+        group_env=group.env,
+        suffix=context.suffixes.get(config.worker.served_model_name, ""),
     )
     return under_mpirun(context, group, launch) if len(nodes) > 1 else launch
 
@@ -135,6 +137,7 @@ def _placed(
         # `cuda:N` counts within the outer list.
         if placement.gpus and ":" not in launch.worker.settings.device:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
+            launch = replace(launch, gpu_choices=context.gpus(launch.node) or ())
         elif context.node and context.node.gpus == 0:
             env["CUDA_VISIBLE_DEVICES"] = ""
     if placement.share < 1:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from baton.contract.background import Tasks
 from baton.errors import BatonError
+from baton.graph.apply.source import Source, write_source
 from baton.graph.control import process_table
 from baton.graph.control.nodes import NodeStatus, write_known_nodes
 from baton.graph.plan.launch_plan import LaunchPlan
@@ -29,11 +30,16 @@ _STAGE_SECONDS = 10  # beyond the drain time of the processes that stop together
 
 
 def launch_graph(
-    plan: LaunchPlan, state_dir: StateDir, targets_path: Path | None, silence_seconds: float
+    plan: LaunchPlan,
+    state_dir: StateDir,
+    targets_path: Path | None,
+    silence_seconds: float,
+    source: Source | None = None,
 ) -> None:
     """Return once every node has stopped. Raise `BatonError` if one failed or was lost."""
     graph = plan.graph
     lock = process_table.lock_state_dir(state_dir)
+    write_source(state_dir, source)
     targets = PrometheusTargets(plan.name, state_dir, targets_path)
     names = [launch.name for launch in plan.launches] + [f"{SUPERVISOR}@{n}" for n in graph.nodes]
     names += map(open_gateway_name, plan.frontends) if graph.has_open_gateways else ()

@@ -65,6 +65,8 @@ class Service:
         self._record_content: Member | None = None
         self._is_overdue = False
         self._is_asked_to_restart = False
+        self._fallback: Launch | None = None  # runs again if the launch that replaced it fails
+        self._fallback_cause = ""
         self._role = launch.role
         self._ready_at = math.inf
         self._stopping = asyncio.Event()
@@ -96,26 +98,39 @@ class Service:
         """Wait until the process has ended and will not be restarted, and return why."""
         return await asyncio.shield(self._running)
 
-    async def stop(self) -> None:
+    async def stop(self, drain_seconds: float = 0) -> None:
+        """`drain_seconds` is for a process that has been told to drain for longer than usual."""
         self._stopping.set()
         self._signal(signal.SIGTERM)
-        await asyncio.wait([self._running], timeout=self.launch.drain_seconds + _EXIT_SECONDS)
+        seconds = max(drain_seconds, self.launch.drain_seconds) + _EXIT_SECONDS
+        await asyncio.wait([self._running], timeout=seconds)
         if not self._running.done():
             self._console.log(f"{self.launch.name} did not stop in time, so it is killed")
             await self.kill()
 
-    async def restart(self) -> None:
+    async def restart(self, kill_after: float = math.inf) -> None:
         """Drain the process and start another. One that is starting already is only waited for."""
         if self.state in ("ready", "unlisted") and (process := self._process):
             self._is_asked_to_restart = True
             self._signal(signal.SIGTERM)
             self._set("draining")
-            await first_of(
-                process.wait(), _until_overdue(self.launch.drain_seconds + _EXIT_SECONDS)
-            )
+            seconds = min(kill_after, self.launch.drain_seconds + _EXIT_SECONDS)
+            await first_of(process.wait(), _until_overdue(seconds))
             if self._process is process:
                 self.abort()
         await self.until_ready()
+
+    async def relaunch(self, launch: Launch, kill_after: float) -> None:
+        """Restart with other settings. If those fail, go back to the old ones, and then raise."""
+        if self.state not in ("ready", "unlisted"):
+            await self.until_ready()
+        self._fallback, self._fallback_cause, self.launch = self.launch, "", launch
+        try:
+            await self.restart(kill_after)
+        finally:
+            self._fallback = None
+        if self._fallback_cause:
+            raise BatonError(self._fallback_cause)
 
     async def kill(self) -> None:
         self._stopping.set()
@@ -167,6 +182,9 @@ class Service:
                 status, cause = 1, f"{self.launch.name}: {error}"
             if self._is_asked_to_restart:
                 self._is_asked_to_restart = False
+                continue
+            if self._fallback and not self._stopping.is_set():
+                self.launch, self._fallback, self._fallback_cause = self._fallback, None, cause
                 continue
             if self._stopping.is_set() or not self.may_restart:
                 has_failed = status and not self._stopping.is_set()
@@ -260,14 +278,13 @@ class Service:
         await first_of(self._until_up(), _until_overdue(self.launch.start_seconds))
         if self.state == "starting":
             self._is_overdue = True
-        elif seconds := self.launch.heartbeat_seconds:
-            await _until_silent(record, seconds)
+        else:
+            await _until_silent(record, lambda: self.launch.heartbeat_seconds)
+            seconds = self.launch.heartbeat_seconds
             # Its requests migrate only once its connections close, so it must die.
             self._console.log(
                 f"{self.launch.name} has been frozen for {seconds:g} s, so it is killed"
             )
-        else:
-            await asyncio.Event().wait()
         self.abort()
         await _until_overdue(_KILL_SECONDS)
         raise BatonError("it hangs and outlives SIGKILL, so it is left behind")
@@ -303,10 +320,10 @@ async def _until_overdue(seconds: float) -> None:
         await asyncio.sleep(_TICK_SECONDS)
 
 
-async def _until_silent(record: Path, seconds: float) -> None:
-    """Return when the record has not been touched for that long."""
+async def _until_silent(record: Path, seconds: Callable[[], float]) -> None:
+    """Return when the record has not been touched for that long, which may change. 0 is never."""
     last_beat, quiet_ticks = 0, 0
-    while quiet_ticks * _TICK_SECONDS < seconds:
+    while quiet_ticks * _TICK_SECONDS < (seconds() or math.inf):
         await asyncio.sleep(_TICK_SECONDS)
         with contextlib.suppress(OSError):  # this proves neither life nor death
             beat = record.stat().st_mtime_ns

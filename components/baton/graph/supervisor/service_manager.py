@@ -1,12 +1,16 @@
-"""The processes of one node, which come and go as groups are scaled and restarted."""
+"""The processes of one node, which come and go as groups are scaled, restarted and changed."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import math
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import msgspec
 from msgspec import structs
 
 from baton.errors import BatonError
+from baton.graph.apply.messages import Replica
+from baton.graph.apply.replicas import describe
 from baton.graph.control import process_table
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan, rescale
@@ -14,6 +18,9 @@ from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.service import Service
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
+
+# New requests wait at the gateway while a frontend drains, and by default for only 10 s.
+_RELOAD_DRAIN_SECONDS = 4
 
 
 class ServiceManager:
@@ -35,6 +42,7 @@ class ServiceManager:
         self._console = console
         self._before_start = before_start
         self._table_problem: str | None = None
+        self._as_started: dict[str, Replica] = {}
 
     def start_servers(self, launches: Iterable[Launch]) -> None:
         for launch in launches:
@@ -78,6 +86,62 @@ class ServiceManager:
         self._refuse_if_stopping()
         await _until_serving(self._start(replace(old.launch, role=old.role)))
 
+    def replicas(self, is_wanted: Callable[[Launch], bool]) -> list[Replica]:
+        return [
+            msgspec.structs.replace(
+                self._as_started[name],
+                role=service.role,
+                is_serving=service.state in ("ready", "unlisted"),
+            )
+            for name, service in self.services.items()
+            if is_wanted(service.launch)
+        ]
+
+    async def add(self, launches: Sequence[Launch], roles: Mapping[str, str]) -> None:
+        """The launches may be of any node. Return once those of this one serve."""
+        self._refuse_if_stopping()
+        self.plan = replace(self.plan, launches=(*self.plan.launches, *launches))
+        own = [launch for launch in launches if launch.node == self.plan.node_name]
+        services = [self._start(replace(launch, role=roles[launch.name])) for launch in own]
+        await asyncio.gather(*map(_until_serving, services))
+
+    async def remove(self, name: str, drain_seconds: float) -> None:
+        if name in self.services:
+            await self._remove(name, drain_seconds)
+        left = tuple(launch for launch in self.plan.launches if launch.name != name)
+        self.plan = replace(self.plan, launches=left)
+        self.write_process_table()
+
+    async def reload_frontend(self, name: str, source: LaunchPlan) -> None:
+        """Give a frontend, on whichever node, the settings that it has in `source`."""
+        self._refuse_if_stopping()
+        launch = next(launch for launch in source.launches if launch.name == name)
+        if service := self.services.get(name):
+            if service.state in ("failed", "stopped"):
+                await _until_serving(self._start(launch))
+            elif service.launch != launch:
+                has_gateway = self.plan.graph.has_open_gateways
+                await service.relaunch(launch, _RELOAD_DRAIN_SECONDS if has_gateway else math.inf)
+            self._as_started[name] = describe(source, launch)
+        launches = tuple(launch if old.name == name else old for old in self.plan.launches)
+        frontends = self.plan.frontends | {name: source.frontends[name]}
+        self.plan = replace(self.plan, launches=launches, frontends=frontends)
+
+    def adopt(self, plan: LaunchPlan, scale_version: int) -> None:
+        """Take the plan that the running processes now match. They keep their GPUs."""
+        self._refuse_if_stopping()
+        running = {launch.name: launch for launch in self.plan.launches}
+        launches = []
+        for planned in plan.launches:
+            if service := self.services.get(planned.name):
+                service.launch = _supervised_as(planned, service.launch)
+                planned = _supervised_as(planned, running[planned.name])
+            launches.append(planned)
+        self.plan = replace(plan, launches=tuple(launches))
+        self.set_sizes({}, scale_version)
+        for service in self.start():  # only a balancer can be missing
+            service.may_restart = True
+
     def abort_registered(self) -> None:
         """After etcd lost its data. Dynamo would take half a minute to notice that by itself."""
         self._console.log("etcd has begun afresh, so the workers and frontends must too")
@@ -86,14 +150,16 @@ class ServiceManager:
                 service.abort()
 
     def _start(self, launch: Launch) -> Service:
+        self._as_started[launch.name] = describe(self.plan, launch)
         service = self.services[launch.name] = Service(launch, *self._shared, self._before_start)
         self.write_process_table()
         return service
 
-    async def _remove(self, name: str) -> None:
+    async def _remove(self, name: str, drain_seconds: float = 0) -> None:
         self._console.log(f"Removing {name}")
-        await self.services[name].stop()
-        del self.services[name]
+        await self.services[name].stop(drain_seconds)
+        self.services.pop(name, None)  # an apply that was run again may be removing it too
+        self._as_started.pop(name, None)
         self.write_process_table()
 
     def _refuse_if_stopping(self) -> None:
@@ -126,6 +192,15 @@ class ServiceManager:
         if problem and not self._table_problem:
             self._console.log(f"`baton ps` may be out of date until this is mended: {problem}")
         self._table_problem = problem
+
+
+def _supervised_as(planned: Launch, running: Launch) -> Launch:
+    return replace(
+        running,
+        restart=planned.restart,
+        heartbeat_seconds=planned.heartbeat_seconds,
+        start_seconds=planned.start_seconds,
+    )
 
 
 async def _until_serving(service: Service) -> None:

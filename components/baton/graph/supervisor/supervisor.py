@@ -10,6 +10,7 @@ from pathlib import Path
 from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.gateways.settings import OPEN_ROLE
+from baton.graph.apply.source import Source, write_source
 from baton.graph.control import process_table
 from baton.graph.control.node_registry import NodeRegistry
 from baton.graph.control.nodes import NodeStatus, current_nodes
@@ -43,6 +44,7 @@ def run_graph(
     state_dir: StateDir,
     targets_path: Path | None = None,
     console: Console | None = None,
+    source: Source | None = None,
 ) -> None:
     """Return once a signal has stopped the graph. Raise `BatonError` if it cannot serve."""
     for launch in plan.local_launches:
@@ -54,17 +56,22 @@ def run_graph(
             names = [launch.name for launch in plan.local_launches if launch.role == "frontend"]
             inner_ports = {name: held.enter_context(reserved_port()) for name in names}
             plan = with_open_gateways(plan, inner_ports)
-        _run_plan(plan, state_dir, targets_path, console)
+        _run_plan(plan, state_dir, targets_path, console, source)
 
 
 def _run_plan(
-    plan: LaunchPlan, state_dir: StateDir, targets_path: Path | None, console: Console | None
+    plan: LaunchPlan,
+    state_dir: StateDir,
+    targets_path: Path | None,
+    console: Console | None,
+    source: Source | None,
 ) -> None:
     shared = plan.context.environment(plan.node_name).values
     os.environ.update({name: shared[name] for name in shared if name.startswith(_OWN_PREFIXES)})
     ours = {STATE_DIR_VARIABLE: str(state_dir.path), "PYTHONUNBUFFERED": "1"}
     environ = discovery_servers.cluster_variables(plan, os.environ) | ours
     lock = process_table.lock_state_dir(state_dir)
+    write_source(state_dir, source)
     servers = list(discovery_servers.server_launches(plan, state_dir))
     discovery_servers.start_events(plan, environ)
     targets = PrometheusTargets(plan.name, state_dir, targets_path)
@@ -91,7 +98,7 @@ class _Supervisor:
         self._console = console
         self._targets = targets
         self._manager = ServiceManager(plan, environ, state_dir, console, self._wait_for_discovery)
-        self._control_server = NodeControlServer(self._manager, state_dir)
+        self._control_server = NodeControlServer(self._manager, state_dir, console)
         self._registry = NodeRegistry(plan, environ, state_dir, console)
         self._tasks = Tasks()
 
@@ -140,8 +147,8 @@ class _Supervisor:
             await self._control_server.open()
             return
         if running := await self._registry.join():
-            latest = max(running, key=lambda node: node.scale_version)
-            self._manager.set_sizes(latest.sizes, latest.scale_version)
+            latest = max(running, key=lambda node: (node.scale_version, node.is_mid_apply))
+            self._control_server.node_apply.join(latest)
         await self._control_server.open()
         status, on_reset = self._control_server.status, self._manager.abort_registered
         self._tasks.spawn(self._registry.keep_current(status, on_reset))

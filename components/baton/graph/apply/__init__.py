@@ -1,0 +1,1 @@
+"""`baton apply`: makes a running graph match its file."""
