@@ -10,9 +10,10 @@ from aiohttp import web
 from baton.gateways.error_shapes import error_events
 from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.refusal import RefusalError
-from baton.gateways.retries.retrier import MAX_COSTLY_RETRIES, Retrier
+from baton.gateways.retries.retrier import MAX_COSTLY_RETRIES, MAX_REDRAWS, Retrier
 from baton.gateways.routes import COMPLETIONS, RESPONSES
 from baton.runtime.addresses import free_port
+from baton.runtime.gateway_link import OTHER_TOKENIZER_MESSAGE
 
 DONE = b"data: [DONE]\n\n"
 LOST = b'data: {"error": {"message": "Service temporarily unavailable", "code": 503}}\n\n'
@@ -32,10 +33,15 @@ class Script:
 
     def __init__(self, steps, models):
         self.steps, self.models, self.seeds = steps, models, []
+        self.namespaces, self.expected = ["only"], []
 
     async def answer(self, request):
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": name} for name in self.models]})
+        if request.path.endswith("/ready"):
+            return web.json_response(
+                {"namespaces": {key: {"ready": True} for key in self.namespaces}}
+            )
         step = self.steps[min(len(self.seeds), len(self.steps) - 1)]
         self.seeds.append(request.headers["x-dynamo-meta-baton-seed"])
         if callable(step):
@@ -57,7 +63,7 @@ async def scripted(*steps, models=("m",), seconds=30):
     try:
         async with FrontendClient([f"http://127.0.0.1:{port}"]) as frontends:
             script.stopping = asyncio.Event()
-            retrier = Retrier(frontends, seconds, script.stopping)
+            retrier = Retrier(frontends, seconds, script.stopping, lambda: script.expected)
             script.ask = lambda model="m": retrier.post(COMPLETIONS, {"model": model})
             script.open = lambda: retrier.answer(COMPLETIONS, "m", b"{}", ())
             yield script
@@ -96,6 +102,28 @@ async def test_a_second_run_that_differs_ends_in_an_error_that_says_so():
     async with scripted([text("a"), LOST], [text("b"), DONE]) as script:
         refusal = await refusal_of(script.ask())
     assert b"a second run gave another one" in error_events(COMPLETIONS, refusal)
+
+
+@pytest.mark.parametrize("new_weights", [[text("xy"), DONE], failure(400, OTHER_TOKENIZER_MESSAGE)])
+async def test_beside_new_weights_a_lost_stream_is_tried_until_it_reaches_the_old(new_weights):
+    lost = [text("a"), LOST]
+    async with scripted(lost, new_weights, new_weights, [text("ab"), DONE]) as script:
+        script.namespaces = ["old", "new"]
+        assert await script.ask() == text("a") + text("b") + DONE
+    async with scripted(lost, new_weights) as script:
+        script.namespaces = ["old", "new"]
+        assert "the same weights" in (await refusal_of(script.ask())).message
+        assert len(script.seeds) == 2 + MAX_REDRAWS
+
+
+async def test_a_model_of_the_graph_is_waited_for_while_another_serves():
+    missing = failure(404, "Model not found")
+    async with scripted(*[missing] * 6, [text("a"), DONE], models=["other"]) as script:
+        script.expected = ["m"]
+        assert await script.ask() == text("a") + DONE
+    async with scripted(missing, models=["other"], seconds=0.05) as script:
+        script.expected = ["m"]
+        assert (await refusal_of(script.ask())).status == 503
 
 
 async def test_a_failed_response_does_not_close_its_items():

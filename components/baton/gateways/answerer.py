@@ -15,7 +15,7 @@ from baton.gateways.frontend_client import JSON_HEADERS, Headers, json_chunks
 from baton.gateways.prompts.replies import with_prompt_data
 from baton.gateways.prompts.requests import prompt_request
 from baton.gateways.refusal import RefusalError, invalid
-from baton.gateways.retries.retrier import Answer, Retrier
+from baton.gateways.retries.retrier import MAX_REDRAWS, Answer, Retrier
 from baton.gateways.rewriter import Rewriter
 from baton.gateways.served_models import ServedModels
 from baton.runtime.gateway_link import OTHER_TOKENIZER_MESSAGE
@@ -35,13 +35,14 @@ class Answerer:
     async def answer(self, target: str, body: bytes, headers: Headers) -> AsyncIterator[Answer]:
         """It raises `RefusalError`, and so may the answer's pieces."""
         async with contextlib.AsyncExitStack() as stack:
-            try:
-                answer = await self._open(stack, target, Fields(body), headers)
-            except RefusalError as refusal:
-                if refusal.message != OTHER_TOKENIZER_MESSAGE:
-                    raise
-                self.models.forget(Fields(body).get("model"))
-                answer = await self._open(stack, target, Fields(body), headers)
+            for tries_left in reversed(range(MAX_REDRAWS)):
+                try:
+                    answer = await self._open(stack, target, Fields(body), headers)
+                    break
+                except RefusalError as refusal:
+                    if refusal.message != OTHER_TOKENIZER_MESSAGE or not tries_left:
+                        raise
+                    self.models.forget(Fields(body).get("model"))
             yield answer
 
     async def call(self, path: str, body: object) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import logging
+from collections.abc import Callable, Collection
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -24,9 +25,12 @@ logger = logging.getLogger(__name__)
 
 
 def make_app(
-    settings: GatewaySettings, frontends: FrontendClient, stopping: asyncio.Event
+    settings: GatewaySettings,
+    frontends: FrontendClient,
+    stopping: asyncio.Event,
+    expected_models: Callable[[], Collection[str]] = tuple,
 ) -> web.Application:
-    answerer = Answerer(Retrier(frontends, settings.retry_seconds, stopping))
+    answerer = Answerer(Retrier(frontends, settings.retry_seconds, stopping, expected_models))
     models = ModelNames(frontends, answerer.retrier)
     health: dict[str, Handler] = {
         "/v2/health/live": _live,

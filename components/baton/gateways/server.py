@@ -1,6 +1,7 @@
 """Listens until a signal comes, and then lets open requests finish."""
 
 import asyncio
+import contextlib
 import logging
 import ssl
 from typing import Any
@@ -9,12 +10,14 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from baton.errors import BatonError
 from baton.gateways.app import make_app
 from baton.gateways.frontend_client import FrontendClient
 from baton.gateways.http2 import Http2Tunnels
 from baton.gateways.listener import listen
 from baton.gateways.refusal import RefusalError
 from baton.gateways.settings import GatewaySettings
+from baton.graph.control.process_table import processes
 from baton.runtime.descriptors import FEW_FILES
 from baton.runtime.lifecycle import stop_event
 from baton.runtime.members import Membership
@@ -58,7 +61,7 @@ async def serve(
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     stop, drain = stop_event(), _Drain()
     async with FrontendClient(settings.frontend_url, file_limit) as frontends:
-        app = make_app(settings, frontends, stop)
+        app = make_app(settings, frontends, stop, lambda: _graph_models(membership))
         app.middlewares.append(drain.track)
         runner = web.AppRunner(
             app,
@@ -84,6 +87,14 @@ async def serve(
             await drain.run(settings.drain_seconds)
         finally:
             await runner.cleanup()
+
+
+def _graph_models(membership: Membership) -> set[str]:
+    """Those with a worker in the gateway's graph, even one that is restarting."""
+    with contextlib.suppress(OSError, BatonError):
+        members = processes(membership.state_dir, refresh=False)
+        return {member.model for member in members if member.model}
+    return set()
 
 
 def _connection_limits(settings: GatewaySettings, file_limit: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import cast
 
@@ -18,7 +18,14 @@ from baton.gateways.retries.replay import DivergenceError, Replay
 from baton.gateways.retries.streams import pieces_until_error
 from baton.gateways.retries.transcript import Transcript
 from baton.gateways.shared_call import SharedCall
-from baton.runtime.gateway_link import QUEUE_FULL_MESSAGE, QUEUE_FULL_STATUS, SEED, metadata_header
+from baton.runtime.addresses import model_ready_path
+from baton.runtime.gateway_link import (
+    OTHER_TOKENIZER_MESSAGE,
+    QUEUE_FULL_MESSAGE,
+    QUEUE_FULL_STATUS,
+    SEED,
+    metadata_header,
+)
 from baton.runtime.openai_wire import END_EVENT, split_events
 
 logger = logging.getLogger(__name__)
@@ -26,6 +33,8 @@ logger = logging.getLogger(__name__)
 # A try that ran this long may itself be what kills workers, so few of those are repeated.
 _COSTLY_SECONDS = 1
 MAX_COSTLY_RETRIES = 4
+# While old and new weights both serve, the frontend draws one of them for each try.
+MAX_REDRAWS = 32
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 _LISTING_SECONDS = 0.05  # for which the waiting requests share one list of models
 _TRANSIENT = (500, 502, 503, 504)
@@ -34,7 +43,7 @@ _SEED_HEADER = metadata_header(SEED)
 _NO_WORKER = "no worker is available at present; try again later"
 _DIVERGED = (
     "the answer was lost with a worker or a frontend, and a second run gave another one; only "
-    "workers with exact numerics repeat a sampled answer"
+    "workers with exact numerics and the same weights repeat a sampled answer"
 )
 
 
@@ -78,15 +87,21 @@ class _Budget:
 
 class Retrier:
     def __init__(
-        self, frontends: FrontendClient, seconds: float, stopping: asyncio.Event | None = None
+        self,
+        frontends: FrontendClient,
+        seconds: float,
+        stopping: asyncio.Event | None = None,
+        expected_models: Callable[[], Collection[str]] = tuple,
     ) -> None:
         """`seconds` is how long a request waits for a fault to pass. With 0 it has one try.
 
         None waits once `stopping` is set, since a graph stops its workers before its gateways.
+        A request for one of `expected_models` waits for it even while other models are served.
         """
         self._stopping = stopping or asyncio.Event()
         self._frontends = frontends
         self._seconds = seconds
+        self._expected_models = expected_models
         self._models = SharedCall(self._list_models, _LISTING_SECONDS)
 
     @contextlib.asynccontextmanager
@@ -121,7 +136,7 @@ class Retrier:
     ) -> AsyncGenerator[aiohttp.ClientResponse | bytes, None]:
         """First the reply that has the headers, once its first piece has come. Then the pieces."""
         budget, sent = _Budget(self._seconds, self._stopping), Transcript()
-        has_begun, last = False, b""
+        has_begun, last, redraws = False, b"", iter(range(MAX_REDRAWS))
         while True:
             tried_at = time.monotonic()
             try:
@@ -144,6 +159,8 @@ class Retrier:
                         yield reply
                     return
             except DivergenceError:
+                if await self._may_redraw(model, redraws):
+                    continue
                 logger.warning("A stream was cut off: %s", _DIVERGED)
                 raise RefusalError(503, _DIVERGED) from None
             except RefusalError as failure:
@@ -151,7 +168,21 @@ class Retrier:
                     return
                 if not sent.is_whole:
                     raise
+                if has_begun and failure.message == OTHER_TOKENIZER_MESSAGE:
+                    if await self._may_redraw(model, redraws):
+                        continue
+                    raise RefusalError(503, _DIVERGED) from None
                 await self._wait_or_raise(failure, model, budget, time.monotonic() - tried_at)
+
+    async def _may_redraw(self, model: str, redraws: Iterator[int]) -> bool:
+        """Whether another try may reach the weights that began the answer."""
+        if next(redraws, None) is None:
+            return False
+        try:
+            report = await self._frontends.call(model_ready_path(model))
+        except (RefusalError, ValueError):
+            return False
+        return sum(bool(each.get("ready")) for each in report.get("namespaces", {}).values()) > 1
 
     async def _wait_or_raise(
         self, failure: RefusalError, model: str, budget: _Budget, seconds_tried: float
@@ -159,17 +190,18 @@ class Retrier:
         if not _may_pass(failure):
             raise failure
         models = await self._models()
-        if failure.status == 404 and models and model not in models:
+        is_missing = failure.status == 404 and model not in models
+        if is_missing and models and model not in await asyncio.to_thread(self._expected_models):
             failure.message = f"The model {model!a:.200} was not found; use {', '.join(models)}"
             failure.code, failure.param = "model_not_found", "model"
             raise failure
         is_costly = seconds_tried > _COSTLY_SECONDS or failure.message == _WORKERS_OWN_FAULT
         # A 404 for a model that is listed may mean that its workers do not offer this route.
-        if budget.allows_retry(is_costly or (failure.status == 404 and bool(models))):
+        if budget.allows_retry(is_costly or (failure.status == 404 and not is_missing)):
             while await budget.pause():
                 if models := await self._models():
                     return
-        if models or isinstance(failure, FrontendLostError):
+        if (models and not is_missing) or isinstance(failure, FrontendLostError):
             raise failure
         raise RefusalError(503, _NO_WORKER)
 
