@@ -6,16 +6,19 @@ import signal
 
 import psutil
 import pytest
+import yaml
 
 from baton.runtime.etcd import Etcd
 from baton.runtime.route_check import ROUTE_CHECK
 from tests.support.clusters import Cluster
-from tests.support.graphs import ENDLESS, READY, Metrics, http_get
+from tests.support.graphs import ENDLESS, LETTERS, READY, Metrics, http_get
 from tests.support.networks import ADDRESSES, NODES
 from tests.support.processes import run_module, wait_until, wait_until_gone
 from tests.support.programs import program
+from tests.support.replies import ask
 from tests.support.routing import Router, new_tokens
 from tests.support.slow_tokens import SLOW
+from tests.support.tiny_models import save_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +148,27 @@ def test_killed_nodes_rejoin_even_if_etcd_was_on_one(cluster):
     assert "etcd has begun afresh" in cluster.nodes["decode"].output
     with cluster.network.on("head"):
         assert cluster.is_split()
+
+
+def test_new_weights_reach_every_node_and_one_that_comes_back(cluster, tmp_path):
+    content = yaml.safe_load(cluster.path.read_text())
+    for group in content["workers"].values():
+        group["args"]["served-model-name"] = cluster.model
+    content["model"] = save_tiny_model(tmp_path, seed=1)
+    cluster.path.write_text(yaml.safe_dump(content, sort_keys=False))
+    case = {"prompt": [5, 6, 7], "max_tokens": 8, **LETTERS}
+    with cluster.network.on("head"):
+        old = ask(cluster, **case)
+    result = cluster.command("prefill", "apply", cluster.path)
+    assert result.returncode == 0, result.stderr
+    cluster.nodes["prefill"].stop()
+    assert "prefill, which is not running" in cluster.command("head", "apply", cluster.path).stderr
+    cluster.start("prefill").wait_for_output(READY)
+    assert {"prefill-0.1", "decode-0.1"} < cluster.rows("head").keys()
+    assert "already matches" in cluster.command("head", "apply", cluster.path).stdout
+    with cluster.network.on("head"):
+        assert cluster.is_split()
+        assert ask(cluster, **case) != old
 
 
 def test_down_from_a_worker_node_finishes_open_streams_and_stops_every_node(cluster):

@@ -78,6 +78,12 @@ def test_the_same_launch_over_ssh_ends_when_the_launcher_is_killed(
         assert re.search(r"^decode-0 +\| .*Serving", launcher.output, re.MULTILINE)
         assert launcher.output.count(READY) == 1
 
+        applied = cluster.command("hub", "apply", cluster.path, env=variables)
+        assert "already matches" in applied.stdout, applied.stderr
+        rotated = variables | {"BATON_PREFILL_KEY": "another"}
+        refusal = cluster.command("hub", "apply", cluster.path, env=rotated).stderr
+        assert "prefill did not start with this value of the secret BATON_PREFILL_KEY" in refusal
+
         environ = psutil.Process(rows["decode-0"]["pid"]).environ()
         arrived = [environ.get(name) for name in ("PLAIN", "MY_KEY", "BATON_ANY", "PRIVATE")]
         assert arrived == [AWKWARD, SECRET, AWKWARD, None]

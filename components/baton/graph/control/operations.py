@@ -97,14 +97,20 @@ class Operations:
             nodes = [node for node in await self._nodes() if node.is_reachable]
             if not nodes or any(not node.has_started or node.is_stopping for node in nodes):
                 raise BatonError("it is starting or stopping")
-            if verb != "apply" and any(node.is_mid_apply for node in nodes):
-                raise BatonError("a `baton apply` did not finish; run it again first")
-            latest = max(nodes, key=lambda node: node.scale_version)
-            if latest.scale_version > self._manager.scale_version:  # this node missed a change
-                await self._manager.resize(latest.sizes, latest.scale_version, None)
+            if verb != "apply":  # which starts from the processes that it finds
+                await self._catch_up(nodes)
             yield nodes
         finally:
             self._running_operation = self.stand_in = None
+
+    async def _catch_up(self, nodes: Sequence[NodeStatus]) -> None:
+        if any(node.is_mid_apply for node in nodes):
+            raise BatonError("a `baton apply` did not finish; run it again first")
+        if len({node.applied.number for node in nodes if node.applied}) > 1:
+            raise BatonError("a node has missed a `baton apply`; run it again first")
+        latest = max(nodes, key=lambda node: node.scale_version)
+        if latest.scale_version > self._manager.scale_version:  # this node missed a change
+            await self._manager.resize(latest.sizes, latest.scale_version, None)
 
     async def _restart_behind_stand_in(self, worker: Member, group: str, size: int) -> None:
         self.stand_in = f"{group}-{size}"
