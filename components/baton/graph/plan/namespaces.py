@@ -19,7 +19,7 @@ from baton.settings.resolve import SUFFIX_VARIABLE
 from baton.settings.schema.flags import fields_set, parse
 from baton.settings.worker import WorkerSettings
 
-_GLOBAL_NAMESPACE = "dynamo"  # a frontend in it serves every namespace
+_GLOBAL_NAMESPACE = "dynamo"  # to a frontend it means every namespace, also as a prefix
 _DISCOVERY_FOLDER_VARIABLE = "DYN_FILE_KV"
 _READABLE_LENGTH = 16
 _DIGEST_LENGTH = 6
@@ -83,11 +83,16 @@ def chooses_namespace(group: Group) -> bool:
     return SUFFIX_VARIABLE in group.env or not names.isdisjoint(("namespace", "endpoint"))
 
 
+def serves(settings: FrontendSettings, namespace: str) -> bool:
+    """Whether the frontend routes to the workers of a namespace."""
+    if prefix := settings.namespace_prefix:
+        return prefix == _GLOBAL_NAMESPACE or namespace.startswith(prefix)
+    return settings.namespace in (_GLOBAL_NAMESPACE, namespace)
+
+
 def serves_suffixes(settings: FrontendSettings) -> bool:
     """Whether the frontend serves its own namespace with any suffix."""
-    if settings.namespace_prefix:
-        return f"{settings.namespace}-".startswith(settings.namespace_prefix)
-    return settings.namespace == _GLOBAL_NAMESPACE
+    return serves(settings, f"{settings.namespace}-")
 
 
 def prefix_argv(
@@ -106,7 +111,7 @@ def _owns_discovery(
     context: PlanContext, settings: FrontendSettings, environment: Environment
 ) -> bool:
     if etcd := context.graph.discovery.etcd:
-        is_overruled = bool(environment.values.get(ENDPOINTS_VARIABLE))
+        is_overruled = environment.values.get(ENDPOINTS_VARIABLE, "") not in ("", *etcd.urls)
         return etcd.started and not is_overruled and settings.discovery_backend != "kubernetes"
     has_folder = context.environ_with(environment).get(_DISCOVERY_FOLDER_VARIABLE)
     return settings.discovery_backend == "file" and not has_folder

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.errors import BatonError
+from baton.graph.plan.namespaces import chooses_namespace
 from baton.graph.render.containers import Rdma
 from baton.graph.render.manifests import Manifest, manifest, to_yaml
 from baton.graph.render.pod_launches import PodLaunches, fields_set_in, place_of, pod_launches
@@ -24,7 +25,7 @@ _QUOTED = re.compile(r"""[ \t\n'"\\{}\[\]`!]""")
 _SHELL_SYNTAX = re.compile(r"[;&|<>()]")
 _SET_BY_OPERATOR = ("namespace", "namespace_prefix", "endpoint", "discovery_backend")
 # Kubernetes fills in the operator's namespace. It has no suffix, so it outlasts a rolling update.
-_ENCODERS = "dyn://$(DYN_NAMESPACE).encode.generate"
+_NAMESPACE = "$(DYN_NAMESPACE)"
 
 
 def render(graph: Graph, rdma: Rdma | None = None) -> Rendering:
@@ -33,10 +34,10 @@ def render(graph: Graph, rdma: Rdma | None = None) -> Rendering:
             f"{graph.place('workers')}: a DynamoGraphDeployment has at most {_MAX_COMPONENTS - 1} "
             "groups beside its frontend; merge some, or use `--to kubernetes`"
         )
-    launches = pod_launches(replace(graph, discovery=Discovery()), {})
+    launches = pod_launches(replace(graph, discovery=Discovery()), {}, sets_suffixes=False)
     _check_settings(graph, launches)
     pods = Pods(graph, launches, rdma)
-    _connect_encoders(pods, launches)
+    _set_namespaces(pods, launches)
     components = [_component(pods.name, pod) for pod in (pods.frontend, *pods.workers)]
     spec = {"backendFramework": "trtllm", "components": components}
     deployment = manifest(
@@ -60,17 +61,27 @@ def _check_settings(graph: Graph, launches: PodLaunches) -> None:
             )
 
 
-def _connect_encoders(pods: Pods, launches: PodLaunches) -> None:
+def _set_namespaces(pods: Pods, launches: PodLaunches) -> None:
+    """The operator needs the suffix's variable for rolling updates, so a model's goes in a flag.
+
+    The frontend's prefix, which the operator sets, takes in all of these namespaces.
+    """
     encoders = (launch.worker for launch in launches.workers.values() if launch.role == "encode")
     encoder_flags = {f"--encode-endpoint=dyn://{worker.endpoint}" for worker in encoders if worker}
     for pod in pods.workers:
+        assert pod.group
+        suffix = launches.suffixes[launches.workers[pod.group.name].model or ""]
+        namespace = f"{_NAMESPACE}-{suffix}" if suffix else _NAMESPACE
+        own_encoders = f"dyn://{namespace}.encode.generate"
         main = pod.spec["containers"][0]
         main["args"] = [
-            f"--encode-endpoint={_ENCODERS}" if word in encoder_flags else word
+            f"--encode-endpoint={own_encoders}" if word in encoder_flags else word
             for word in main["args"]
         ]
-        if pod.group and pod.group.role == "encode":
-            main["args"].append(f"--endpoint={_ENCODERS}")
+        if pod.group.role == "encode":
+            main["args"].append(f"--endpoint={own_encoders}")
+        elif suffix and not chooses_namespace(pod.group):
+            main["args"].append(f"--namespace={namespace}")
 
 
 def _component(graph: str, pod: Pod) -> Manifest:
@@ -94,6 +105,9 @@ def _spanning_problem(graph: str, pod: Pod) -> str | None:
     if len(pod.name) > longest:
         return f"the name of a group that spans nodes has at most {longest} characters; shorten it"
     for word in pod.spec["containers"][0]["args"]:
+        # Kubernetes fills in the namespace before a shell sees it, and a graph cannot set one.
+        if word.startswith(f"--namespace={_NAMESPACE}"):
+            continue
         if character := _changed_by_shell(word):
             return (
                 "the operator starts a worker that spans nodes through a shell, which would change "

@@ -1,6 +1,7 @@
 """Plain manifests, for a cluster without Dynamo's operator."""
 
 import re
+from dataclasses import replace
 
 from baton.errors import BatonError
 from baton.graph.render.containers import Rdma, container_ports, http_get, probes
@@ -32,6 +33,8 @@ def render(graph: Graph, rdma: Rdma | None = None) -> Rendering:
             "address in the cluster, or leave out `discovery.etcd` and ETCD_ENDPOINTS"
         )
     servers = [] if etcd_urls else [_etcd(env["ETCD_ENDPOINTS"])]
+    own_or_given = Server(tuple(env["ETCD_ENDPOINTS"].split(",")), started=not etcd_urls)
+    graph = replace(graph, discovery=replace(graph.discovery, etcd=own_or_given))
     if nats:
         env["NATS_SERVER"] = _given(nats) or f"nats://{name}-nats:{_NATS_PORT}"
         if url := next(filter(_LOOPBACK.fullmatch, env["NATS_SERVER"].split(",")), None):

@@ -12,6 +12,7 @@ from baton.graph.plan import front_launches
 from baton.graph.plan.context import PlanContext
 from baton.graph.plan.group_config import resolve_group
 from baton.graph.plan.launch import Launch
+from baton.graph.plan.namespaces import with_suffixes
 from baton.graph.plan.open_gateways import behind_open_gateway
 from baton.graph.plan.worker_launches import worker_launch
 from baton.graph.render.engines import explicit_engines, with_engine
@@ -35,10 +36,16 @@ class PodLaunches:
     frontend: Launch
     gateway: Launch | None  # the one that the Service leads to, guarded or open
     workers: dict[str, Launch]  # by group
+    suffixes: Mapping[str, str]  # of each served name's namespace
 
 
-def pod_launches(graph: Graph, shared_env: Mapping[str, str]) -> PodLaunches:
-    """`shared_env` tells workers and frontends where discovery is."""
+def pod_launches(
+    graph: Graph, shared_env: Mapping[str, str], *, sets_suffixes: bool = True
+) -> PodLaunches:
+    """`shared_env` tells workers and frontends where discovery is.
+
+    Without `sets_suffixes`, the caller must keep the models' namespaces apart.
+    """
     if graph.balance_argv is not None:
         raise BatonError(
             f"{graph.place('balance')}: balance: the balancer changes roles through `baton up`, "
@@ -52,6 +59,8 @@ def pod_launches(graph: Graph, shared_env: Mapping[str, str]) -> PodLaunches:
         env=graph.env | dict(shared_env),
     )
     context, problems = PlanContext(unplaced, None, {}), Problems()
+    suffixes = with_suffixes(context).suffixes
+    context = replace(context, suffixes=suffixes if sets_suffixes else {})
     # A pod that is not on the CPU has a GPU, and its image is TensorRT-LLM's by default.
     engines = explicit_engines(context, lambda _: True)
     groups = [with_engine(group, engines.get(group.name)) for group in unplaced.groups]
@@ -74,7 +83,7 @@ def pod_launches(graph: Graph, shared_env: Mapping[str, str]) -> PodLaunches:
         gateway = _with_optional_secret(gateway, API_KEY_VARIABLE)
     for launch in (frontend, *workers.values()):
         _check_discovery(graph, launch)
-    return PodLaunches(frontend, gateway, workers)
+    return PodLaunches(frontend, gateway, workers, suffixes)
 
 
 def unsupported_notes(graph: Graph) -> Iterator[str]:
@@ -87,9 +96,10 @@ def unsupported_notes(graph: Graph) -> Iterator[str]:
             yield f"Kubernetes starts the workers of {group.name} again, despite `restart: never`."
         if _VISIBLE_GPUS in graph.env | group.env or any(map(_names_a_gpu, group.argv)):
             yield f"Kubernetes chooses the GPUs of {group.name}, so their numbers are left out."
-    model = graph.model or ""
-    if model.startswith(("/", ".", "~")) or os.path.isdir(graph.path.parent / model):  # noqa: PTH112
-        yield f"The model {model!r} is a folder: put it into the image, or mount it."
+    for model in dict.fromkeys(group.model or graph.model or "" for group in graph.groups):
+        is_beside = os.path.isdir(graph.path.parent / model)  # noqa: PTH112
+        if model.startswith(("/", ".", "~")) or is_beside:
+            yield f"The model {model!r} is a folder: put it into the image, or mount it."
 
 
 def place_of(graph: Graph, launch: Launch) -> str:

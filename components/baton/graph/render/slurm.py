@@ -99,15 +99,25 @@ def _absolute_paths(graph: Graph) -> list[str]:
         *_paths("frontend", FrontendSettings, graph.frontend_argv),
         *_paths("gateway", GatewaySettings, graph.gateway_argv or ()),
     ]
-    beside = graph.path.parent / (graph.model or "")
-    is_folder = os.path.isdir(beside)  # noqa: PTH112 (Path's own raises where it may not look)
-    is_beside = is_folder and str(beside.absolute()) != graph.model
-    sets += [f"model={beside.absolute()}"] if is_beside else []
+    if folder := _folder_beside(graph, graph.model):
+        sets.append(f"model={folder}")
     for group in graph.groups:
         sets += _paths(f"workers.{group.name}.args", WorkerSettings, group.argv)
-        if is_beside and not any(word.startswith("--served-model-name=") for word in group.argv):
-            sets.append(f"workers.{group.name}.args.served-model-name={graph.model}")
+        model = group.model or graph.model
+        if folder := _folder_beside(graph, model):
+            sets += [f"workers.{group.name}.model={folder}"] if group.model else []
+            if not any(word.startswith("--served-model-name=") for word in group.argv):
+                sets.append(f"workers.{group.name}.args.served-model-name={model}")
     return sets
+
+
+def _folder_beside(graph: Graph, model: str | None) -> Path | None:
+    """None unless `model` is a relative path to a folder beside the graph."""
+    if model is None:
+        return None
+    beside = (graph.path.parent / model).absolute()
+    is_folder = os.path.isdir(beside)  # noqa: PTH112 (Path's own raises where it may not look)
+    return beside if is_folder and str(beside) != model else None
 
 
 def _paths(section: str, cls: type, argv: Sequence[str]) -> list[str]:
