@@ -18,16 +18,18 @@ class Deployment:
 
     def __init__(self, port):
         self.url, self.now = f"http://127.0.0.1:{port}", 0
-        self.asked, self.refusing = [], set()
+        self.asked, self.refusing, self.idle = [], set(), set()
         rules = Rules(ttft=1000, itl=50, patience_seconds=1, cool_down_seconds=3)
         self._balancer = Balancer(rules, self._change_role, lambda: self.now)
         self.members = {}
 
-    def add(self, name, role, state="ready", url=None):
-        self.members[name] = Member(name, role, 1, state, metrics_url=url or f"{self.url}/{name}")
+    def add(self, name, role, state="ready", url=None, model=None):
+        self.members[name] = Member(
+            name, role, 1, state, metrics_url=url or f"{self.url}/{name}", model=model
+        )
 
     def page(self, name):
-        tokens = 100 * self.now * (self.members[name].role == "decode")
+        tokens = 100 * self.now * (self.members[name].role == "decode" and name not in self.idle)
         return (
             f"baton_inter_token_latency_seconds_count {tokens}\n"
             f"baton_inter_token_latency_seconds_sum {tokens / 10}\n"
@@ -43,7 +45,7 @@ class Deployment:
         self.asked.append(name)
         if name in self.refusing:
             raise BatonError(f"{name} refused: its engine cannot decode")
-        self.add(name, role)
+        self.add(name, role, model=self.members[name].model)
 
 
 @pytest.fixture
@@ -96,3 +98,19 @@ def test_it_replaces_the_last_decode_worker_only_once_that_has_failed_for_good(d
     deployment.add("d", "decode", "failed")
     deployment.run(3)
     assert deployment.asked == ["a"]
+
+
+def test_each_model_has_its_own_pressure_minimums_and_pace(deployment, caplog):
+    del deployment.members["d"]
+    for model, prefills in {"idle": 2, "least": 1, "a": 2, "b": 2, "unsplit": 0}.items():
+        deployment.add(f"{model}-d", "decode", model=model)
+        for n in range(prefills):
+            deployment.add(f"{model}-p{n}", "prefill", model=model)
+    deployment.idle.add("idle-d")
+    deployment.run(3)  # shorter than the cool-down, which a move of another model does not begin
+    assert deployment.asked == ["a-p0", "b-p0"]
+    assert [message.partition(":")[0] for message in caplog.messages] == [
+        "No worker of least can move",
+        "Moved a-p0 of a to decode",
+        "Moved b-p0 of b to decode",
+    ]

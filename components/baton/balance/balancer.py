@@ -1,5 +1,6 @@
 """One step of the balancer: read the workers, ask the policy, and make its move."""
 
+import functools
 import logging
 import math
 import time
@@ -21,11 +22,35 @@ _REPEAT_SECONDS = 60  # before the same obstacle is logged again
 
 
 class Balancer:
+    """A worker can serve only its own model, so each model is balanced by itself."""
+
     def __init__(
         self,
         rules: Rules,
         change_role: Callable[[str, str], object],
         clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._new_balancer = functools.partial(_ModelBalancer, rules, change_role, clock)
+        self._balancers: dict[str | None, _ModelBalancer] = {}
+
+    def step(self, members: Sequence[Member]) -> None:
+        by_model: dict[str | None, list[Member]] = {}
+        for member in members:
+            if member.is_worker:
+                by_model.setdefault(member.model, []).append(member)
+        self._balancers = {
+            model: self._balancers.get(model) or self._new_balancer() for model in by_model
+        }
+        for model, workers in by_model.items():
+            if len(by_model) == 1:
+                self._balancers[model].step(workers, "")
+            elif any(worker.role == "prefill" for worker in workers):
+                self._balancers[model].step(workers, f" of {model}")
+
+
+class _ModelBalancer:
+    def __init__(
+        self, rules: Rules, change_role: Callable[[str, str], object], clock: Callable[[], float]
     ) -> None:
         self._rules = rules
         self._change_role = change_role
@@ -35,7 +60,8 @@ class Balancer:
         self._refused_at: dict[str, float] = {}
         self._logged_at: dict[Obstacle, float] = {}
 
-    def step(self, members: Sequence[Member]) -> None:
+    def step(self, members: Sequence[Member], whose: str) -> None:
+        """`whose` follows a worker in the log, to name its model."""
         now = self._clock()
         loads = self._window.add(now, _snapshots(members))
         failed = {member.role for member in members if member.state == "failed"}
@@ -47,19 +73,20 @@ class Balancer:
         if isinstance(decision, Blocked):
             if now - self._logged_at.get(decision.obstacle, -math.inf) >= _REPEAT_SECONDS:
                 self._logged_at[decision.obstacle] = now
-                logger.warning("No worker can move: %s", decision.reason)
-        elif decision is not None and not self._move(decision):
+                logger.warning("No worker%s can move: %s", whose, decision.reason)
+        elif decision is not None and not self._move(decision, whose):
             # The cool-down still applies, since a call that got no answer may yet take effect.
             self._refused_at[decision.worker] = now
             self._state = replace(self._state, moved_at=self._clock())
 
-    def _move(self, move: Move) -> bool:
+    def _move(self, move: Move, whose: str) -> bool:
         try:
             self._change_role(move.worker, move.role)
         except BatonError as error:
-            logger.warning("Could not move %s to %s: %s", move.worker, move.role, error)
+            logger.warning("Could not move %s%s to %s: %s", move.worker, whose, move.role, error)
             return False
-        logger.info("Moved %s to %s: %s", *move, extra={"fields": move._asdict()})
+        words = (move.worker, whose, move.role, move.reason)
+        logger.info("Moved %s%s to %s: %s", *words, extra={"fields": move._asdict()})
         return True
 
 

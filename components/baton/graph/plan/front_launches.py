@@ -9,8 +9,8 @@ from baton.frontend.settings import FrontendSettings
 from baton.gateways.settings import API_KEY_VARIABLE, GatewaySettings
 from baton.graph.plan.context import Environment, PlanContext
 from baton.graph.plan.launch import Launch
-from baton.graph.plan.namespaces import prefix_argv
-from baton.graph.spec.graph import Graph
+from baton.graph.plan.namespaces import groups_by_model, prefix_argv
+from baton.graph.spec.graph import Graph, Group
 from baton.graph.spec.problems import Problems
 from baton.runtime.addresses import http_url, reachable
 from baton.runtime.binding import is_loopback
@@ -91,14 +91,26 @@ def balancer_launches(context: PlanContext, problems: Problems) -> list[Launch]:
     argv, environment = graph.balance_argv, context.environment(node)
     with problems.noted(f"{graph.place('balance')}: balance: "):
         settings = parse(BalanceSettings, argv, context.environ_with(environment))
-        for role, fewest in ("prefill", settings.min_prefill), ("decode", settings.min_decode):
-            count = sum(group.replicas for group in graph.groups if group.role == role)
-            if count < fewest:
-                raise BatonError(
-                    f"min-{role} is {fewest}, but the graph has {count} {role} workers; add some"
-                )
+        _check_minimums(context, settings)
         return [_launch(context, "balancer", "balancer", argv, node, environment)]
     return []
+
+
+def _check_minimums(context: PlanContext, settings: BalanceSettings) -> None:
+    """They hold for each split model. If there is none, every model falls short."""
+
+    def count(groups: Sequence[Group], role: str) -> int:
+        return sum(group.replicas for group in groups if group.role == role)
+
+    models = groups_by_model(context)
+    split = {model: groups for model, groups in models.items() if count(groups, "prefill")}
+    for model, groups in (split or models).items():
+        whose = model if len(models) > 1 else "the graph"
+        for role, fewest in ("prefill", settings.min_prefill), ("decode", settings.min_decode):
+            if (found := count(groups, role)) < fewest:
+                raise BatonError(
+                    f"min-{role} is {fewest}, but {whose} has {found} {role} workers; add some"
+                )
 
 
 def _migration_argv(
