@@ -5,14 +5,14 @@ import argparse
 from baton.errors import BatonError
 from baton.graph.control.process_table import processes, running_state_dir
 from baton.runtime.control import call_worker, control_token
-from baton.runtime.members import Member
+from baton.runtime.members import Member, models_of
 
 # A cache that cannot be cleared now may serve again, so it must be reported.
 _SERVING = ("ready", "unlisted", "frozen", "unreachable")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    text = "a worker, a group or a role (default: every worker that serves)"
+    text = "a worker, a group, a role or a model (default: every worker that serves)"
     parser.add_argument("names", nargs="*", metavar="NAME", help=text)
 
 
@@ -36,8 +36,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _chosen(workers: list[Member], names: list[str]) -> list[Member]:
-    def names_of(worker: Member) -> set[str]:
-        return {worker.name, worker.name.rpartition("-")[0], worker.role}
+    def names_of(worker: Member) -> set[str | None]:
+        model = None if worker.role == "encode" else worker.model  # it has no prefix cache
+        return {worker.name, worker.name.rpartition("-")[0], worker.role, model}
 
     if not names:
         with_cache = [worker for worker in workers if worker.role != "encode"]
@@ -47,5 +48,7 @@ def _chosen(workers: list[Member], names: list[str]) -> list[Member]:
     for name in names:
         if not any(name in names_of(worker) for worker in workers):
             known = ", ".join(worker.name for worker in workers)
+            if len(models := models_of(workers)) > 1:
+                known += f"; their models are: {', '.join(models)}"
             raise BatonError(f"there is no worker {name!r}; there are: {known}")
     return [worker for worker in workers if names_of(worker).intersection(names)]

@@ -7,9 +7,9 @@ import msgspec
 
 from baton.gateways.settings import OPEN_ROLE
 from baton.graph.control.process_table import processes, running_state_dir
-from baton.runtime.members import Member
+from baton.runtime.members import Member, models_of
 
-_COLUMNS = ("name", "role", "node", "pid", "state", "worker_id", "metrics_url", "numerics")
+_COLUMNS = ("name", "role", "model", "node", "pid", "state", "worker_id", "metrics_url", "numerics")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +31,8 @@ def _is_implied(member: Member) -> bool:
 
 
 def _table(members: list[Member]) -> str:
-    columns = [
-        name for name in _COLUMNS if name != "node" or any(member.node for member in members)
-    ]
+    shown = {"model": len(models_of(members)) > 1, "node": any(member.node for member in members)}
+    columns = [name for name in _COLUMNS if shown.get(name, True)]
     rows = [[name.upper().replace("_", " ") for name in columns]]
     rows += [[str(getattr(member, name) or "-") for name in columns] for member in members]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

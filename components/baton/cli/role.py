@@ -2,8 +2,9 @@
 
 import argparse
 
+from baton.cli.titles import with_model
 from baton.graph.control.client import change_role
-from baton.graph.control.process_table import running_state_dir
+from baton.graph.control.process_table import processes, running_state_dir
 from baton.settings.worker import CHANGEABLE_ROLES
 
 
@@ -13,8 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    change = change_role(running_state_dir(arguments.state_dir), arguments.name, arguments.role)
+    state_dir = running_state_dir(arguments.state_dir)
+    change = change_role(state_dir, arguments.name, arguments.role)
+    members = processes(state_dir, refresh=False)
+    own = [member for member in members if member.name == arguments.name]
+    title = with_model(arguments.name, own, members)
     if change.previous == change.role:
-        print(f"{arguments.name}: already {change.role}")
+        print(f"{title}: already {change.role}")
     else:
-        print(f"{arguments.name}: {change.previous} -> {change.role} in {change.seconds:.2f} s")
+        print(f"{title}: {change.previous} -> {change.role} in {change.seconds:.2f} s")

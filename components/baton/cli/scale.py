@@ -2,9 +2,10 @@
 
 import argparse
 
+from baton.cli.titles import with_model
 from baton.graph.control.client import call_leader
 from baton.graph.control.nodes import is_supervised
-from baton.graph.control.process_table import running_state_dir
+from baton.graph.control.process_table import processes, running_state_dir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     state_dir = running_state_dir(arguments.state_dir, is_supervised)
+    members = processes(state_dir, refresh=False)  # the group may have none left afterwards
     answer = call_leader(
         state_dir, "scale", {"group": arguments.group, "replicas": arguments.replicas}
     )
     changes = [f"{verb} {', '.join(names)}" for verb, names in answer.items() if names]
-    print(f"{arguments.group}: {'; '.join(changes) or 'no change'}")
+    members += processes(state_dir, refresh=False)
+    own = [member for member in members if member.group == arguments.group]
+    print(f"{with_model(arguments.group, own, members)}: {'; '.join(changes) or 'no change'}")

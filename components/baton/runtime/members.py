@@ -7,7 +7,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -56,6 +56,11 @@ class Member(msgspec.Struct, frozen=True):
     @property
     def is_worker(self) -> bool:
         return self.role in WORKER_ROLES
+
+
+def models_of(members: Iterable[Member]) -> list[str]:
+    """The served names, in the order of their first workers."""
+    return list(dict.fromkeys(member.model for member in members if member.model))
 
 
 class Membership:

@@ -12,18 +12,21 @@ from baton.settings.engine_choice import EngineName
 
 def check_removable(plan: LaunchPlan, members: Sequence[Member], names: Collection[str]) -> None:
     engines = {launch.name: _engine(plan, launch) for launch in plan.launches if launch.worker}
+    models = {launch.name: launch.model for launch in plan.launches}
     for worker in (member for member in members if member.name in names):
         left = [other for other in _other_workers(plan, members, worker) if other.name not in names]
-        roles = {other.role for other in left}
+        roles, model = {other.role for other in left}, models[worker.name]
         if worker.role in DECODING_ROLES and roles.isdisjoint(DECODING_ROLES):
             raise BatonError(
-                f"without {worker.name}, no worker would be left to decode; "
+                f"without {worker.name}, no worker would be left to decode for {model}; "
                 "to stop the graph, use `baton down`"
             )
         # Only the built-in engine is sure to compute any prompt as a decode worker.
         decode_engines = {engines[other.name] for other in left if other.role == "decode"}
         if worker.role == "prefill" and "prefill" not in roles and decode_engines - {"builtin"}:
-            raise BatonError(f"without {worker.name}, no worker would be left to prefill")
+            raise BatonError(
+                f"without {worker.name}, no worker would be left to prefill for {model}"
+            )
 
 
 def needs_stand_in(plan: LaunchPlan, members: Sequence[Member], worker: Member) -> bool:
@@ -40,9 +43,7 @@ def _engine(plan: LaunchPlan, launch: Launch) -> EngineName:
 
 def _other_workers(plan: LaunchPlan, members: Sequence[Member], worker: Member) -> list[Member]:
     """The graph's other workers that serve the same model now."""
-    models = {
-        launch.name: launch.worker.served_model_name for launch in plan.launches if launch.worker
-    }
+    models = {launch.name: launch.model for launch in plan.launches}
     return [
         member
         for member in members

@@ -66,11 +66,12 @@ def strands_prefills(old_role: str, new_role: str, others: Sequence[WorkerProfil
 
 def _lost_service(before: Sequence[WorkerProfile], after: Sequence[WorkerProfile]) -> str | None:
     if not any(worker.answers for worker in after) and any(worker.answers for worker in before):
-        return "it is the last worker that can decode; give another that role first"
+        model = before[0].model_name
+        return f"it is the last worker that can decode for {model}; give another that role first"
     if _lacks_prefill(after) and not _lacks_prefill(before):
         return (
-            "that would leave no prefill worker, and a decode worker whose engine cannot compute "
-            "a prompt as long as its context"
+            f"that would leave no prefill worker for {after[0].model_name}, and a decode worker "
+            "whose engine cannot compute a prompt as long as its context"
         )
     return None
 
