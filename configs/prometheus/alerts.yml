@@ -18,12 +18,12 @@ groups:
       - alert: BatonRequestsFailing
         # Those that the client got wrong, or gave up, are left out.
         expr: >
-          sum by (graph) (rate(dynamo_frontend_requests_total{status="error", error_type!~"validation|not_found|cancelled"}[5m]))
-          / sum by (graph) (rate(dynamo_frontend_requests_total[5m])) > 0.01
+          sum by (graph, model) (rate(dynamo_frontend_requests_total{status="error", error_type!~"validation|not_found|cancelled"}[5m]))
+          / sum by (graph, model) (rate(dynamo_frontend_requests_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Over 1% of the requests to {{ $labels.graph }} fail."
+          summary: "Over 1% of the requests for {{ $labels.model }} to {{ $labels.graph }} fail."
 
       - alert: BatonHandoffsRecomputed
         expr: >

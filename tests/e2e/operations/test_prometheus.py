@@ -60,7 +60,10 @@ def test_every_target_is_up(prometheus, router_graph):
 def test_every_dashboard_query_returns_numbers(prometheus, router_graph):
     dashboard = json.loads((CONFIGS / "grafana" / "baton.json").read_text())
     queries = {
-        target["expr"].replace("$__rate_interval", "1m").replace("$graph", "graph")
+        target["expr"]
+        .replace("$__rate_interval", "1m")
+        .replace("$graph", "graph")
+        .replace("$model", router_graph.model)
         for panel in dashboard["panels"]
         for target in panel.get("targets", ())
     }

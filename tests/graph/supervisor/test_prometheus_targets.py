@@ -22,6 +22,23 @@ def test_a_target_follows_its_worker_and_stays_while_that_is_down(tmp_path):
     assert listed("stopped") == []
 
 
+def test_a_workers_target_names_its_model_once_there_are_several(tmp_path):
+    def models(*names):
+        url = "http://127.0.0.1:1/metrics"
+        members = [
+            Member(f"w-{n}", "decode", 1, "ready", metrics_url=url, model=name)
+            for n, name in enumerate(names)
+        ]
+        file.update([Member("frontend", "frontend", 1, "ready", metrics_url=url), *members])
+        return [
+            each["labels"].get("model") for each in json.loads((tmp_path / "t.json").read_text())
+        ]
+
+    file = PrometheusTargets("g", StateDir(tmp_path), tmp_path / "t.json")
+    assert models("a", "a") == [None, None, None]
+    assert models("a", 'b "\n') == [None, "a", 'b "\n']
+
+
 def test_a_file_that_cannot_be_written_is_refused_at_once(tmp_path):
     with pytest.raises(BatonError, match="cannot write Prometheus's targets"):
         PrometheusTargets("g", StateDir(tmp_path), tmp_path / "absent" / "t.json")

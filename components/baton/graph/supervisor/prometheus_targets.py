@@ -9,7 +9,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from baton.errors import BatonError
 from baton.graph.control.process_table import processes
-from baton.runtime.members import Member
+from baton.runtime.members import Member, models_of
 from baton.runtime.state import StateDir
 
 _POLL_SECONDS = 0.5
@@ -47,19 +47,24 @@ class PrometheusTargets:
         """A process that has failed keeps its last address, so that Prometheus sees it down."""
         expected = [member for member in members if member.state != "stopped"]
         previous, self._addresses, groups = self._addresses, {}, []
+        names_models = len(models_of(expected)) > 1
         for member in expected:
             url = urlsplit(member.metrics_url) if member.metrics_url else previous.get(member.name)
             if url:
                 self._addresses[member.name] = url
-                groups.append({"targets": [url.netloc], "labels": self._labels(member)})
+                labels = self._labels(member, names_models)
+                groups.append({"targets": [url.netloc], "labels": labels})
         if (text := json.dumps(groups, indent=2)) != self._written:
             draft = self._path.with_name(f".{self._path.name}.draft")
             draft.write_text(text)
             draft.replace(self._path)
             self._written = text
 
-    def _labels(self, member: Member) -> dict[str, str]:
+    def _labels(self, member: Member, names_model: bool) -> dict[str, str]:
         labels = {"graph": self._graph, "worker": member.name, "role": member.role}
+        # With one model it would only make Prometheus rename the label that the series have.
+        if member.model and names_model:
+            labels["model"] = member.model
         if member.node:
             labels["node"] = member.node
         if (path := self._addresses[member.name].path) != "/metrics":
