@@ -113,15 +113,30 @@ def test_only_a_frontend_that_stays_blind_is_restarted_and_only_once():
     frontend, console = Mock(), Mock()
     monitor = RouteMonitor(frontend, console)
     for _ in range(40):
-        monitor.record("it routes to 1 of 2", lists_nothing=False)
+        monitor.record({"m": "it routes to 1 of 2"}, lists_nothing=False)
     assert (console.log.call_count, frontend.abort.call_count) == (1, 0)
     frontend.set_listed.assert_called_with(True)
     for _ in range(40):
-        monitor.record("it lists no model", lists_nothing=True)
+        monitor.record({"m": "it lists no model"}, lists_nothing=True)
     assert frontend.abort.call_count == 1
     frontend.set_listed.assert_called_with(False)
-    monitor.record(None, lists_nothing=False)
+    monitor.record({}, lists_nothing=False)
     frontend.set_listed.assert_called_with(True)
+
+
+def test_each_model_that_a_frontend_loses_is_reported_once_and_the_others_go_on():
+    frontend, console = Mock(), Mock()
+    frontend.launch.name = "frontend"
+    monitor = RouteMonitor(frontend, console)
+    for problems in ({"a": "no a"}, {"a": "no a", "b": "no b"}, {"b": "no b"}, {}):
+        for _ in range(20):
+            monitor.record(problems, lists_nothing=False)
+    assert [call.args[0] for call in console.log.call_args_list] == [
+        "frontend does not route to every ready worker: no a",
+        "frontend does not route to every ready worker: no b",
+        "frontend routes to every ready worker again",
+    ]
+    frontend.abort.assert_not_called()
 
 
 async def test_a_long_call_ends_when_its_supervisor_is_silent(tmp_path, monkeypatch):

@@ -88,25 +88,27 @@ def routing_problem(
     # The router turns to a prefill worker a moment after it has listed one.
     can_ask = environ.get("DYN_DISABLE_FRONTEND_NVEXT", "0").lower() in ("", "0", "false")
     try:
-        if problem := listing_problem(plan, roles, frontend):
-            return problem
+        if problems := listing_problems(plan, roles, frontend):
+            return "; ".join(problems.values())
         for worker, counts in _models(plan, roles):
             is_split = counts["prefill"] and counts["decode"]
             if is_split and can_ask and not _routes_through_prefill(frontend, worker):
-                return "the frontend does not send requests through a prefill worker"
+                model = worker.served_model_name
+                return f"the frontend does not send requests for {model} through a prefill worker"
     except (OSError, ValueError, http.client.HTTPException) as error:
         return f"the frontend does not answer: {error}"
     return None
 
 
-def listing_problem(
+def listing_problems(
     plan: LaunchPlan, roles: Mapping[str, str], frontend: FrontendSettings
-) -> str | None:
-    """Like `routing_problem`, but it sends no trial request, and raises if there is no answer."""
-    for worker, counts in _models(plan, roles):
-        if problem := _missing_workers(frontend, worker.served_model_name, counts):
-            return problem
-    return None
+) -> dict[str, str]:
+    """By model. Unlike `routing_problem`, it sends no trial request, and raises with no answer."""
+    return {
+        worker.served_model_name: problem
+        for worker, counts in _models(plan, roles)
+        if (problem := _missing_workers(frontend, worker.served_model_name, counts))
+    }
 
 
 def listed_models(frontend: FrontendSettings) -> list[str]:
@@ -154,8 +156,9 @@ def _missing_workers(
     for role, count in roles.items():
         if listed[role] < count:
             return (
-                f"the frontend routes to {listed[role]} of the {count} {role} workers. The workers "
-                "of one endpoint must agree on their role, block size, context and chat template"
+                f"the frontend routes to {listed[role]} of the {count} {role} workers of {model}. "
+                "The workers of one endpoint must agree on their role, block size, context and "
+                "chat template"
             )
     return None if report.get("ready") else f"the frontend cannot serve {model}: {report}"
 
@@ -179,7 +182,7 @@ def _ask(frontend: FrontendSettings, path: str, body: object = None) -> dict[str
 
 
 def ready_message(plan: LaunchPlan) -> str:
-    """The ready line, and a request to try."""
+    """The ready line, and a request to try for each model."""
     frontend, settings = plan.nearest("frontend")[0], plan.frontend
     text = f"\nBaton is ready at {http_url(settings.host, settings.port)}\n"
     if frontend.node not in (None, plan.node_name):
@@ -191,7 +194,13 @@ def ready_message(plan: LaunchPlan) -> str:
         if any(flag.startswith("--tls-cert-path=") for flag in gateway.argv):
             url = url.replace("http:", "https:", 1)
         text += f"The gateway is at {url}\n"
-    if worker := next((worker for worker in plan.workers if worker.role in DECODING_ROLES), None):
+    decoders: dict[str, ResolvedWorker] = {}
+    for worker in plan.workers:
+        if worker.role in DECODING_ROLES:
+            decoders.setdefault(worker.served_model_name, worker)
+    if len(decoders) > 1:
+        text += f"Its models are {', '.join(decoders)}\n"
+    for worker in decoders.values():
         path, body = example_request(worker)
         text += (
             f"\n  curl {shlex.quote(http_url(reachable(settings.host), settings.port) + path)}"

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import http.client
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from baton.errors import BatonError
 from baton.graph.control import process_table
@@ -13,7 +13,7 @@ from baton.graph.supervisor.readiness import (
     DECODING_ROLES,
     STARTING_STATES,
     listed_models,
-    listing_problem,
+    listing_problems,
 )
 from baton.graph.supervisor.resources import ResourceReserve
 from baton.graph.supervisor.service import Service
@@ -21,6 +21,8 @@ from baton.graph.supervisor.service_manager import ServiceManager
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
+
+Finding = tuple[dict[str, str], bool]  # the arguments of `RouteMonitor.record`
 
 _FILES_SECONDS = 0.25
 _ROUTES_SECONDS = 2
@@ -71,40 +73,46 @@ class RouteMonitor:
     def __init__(self, frontend: Service, console: Console) -> None:
         self._frontend = frontend
         self._console = console
-        self._failed_polls = self._empty_polls = 0
+        self._failed_polls: dict[str, int] = {}  # by model
+        self._empty_polls = 0
+        self._has_reported = False
 
-    def record(self, problem: str | None, lists_nothing: bool) -> None:
-        """`lists_nothing`: the frontend lists no model, although a worker is ready to decode."""
+    def record(self, problems: Mapping[str, str], lists_nothing: bool) -> None:
+        """`problems` are by model. `lists_nothing`: no model is listed, though one is ready."""
         name = self._frontend.launch.name
-        if problem is None and self._failed_polls >= _POLLS_TO_REPORT:
+        if not problems and self._has_reported:
+            self._has_reported = False
             self._console.log(f"{name} routes to every ready worker again")
-        self._failed_polls = self._failed_polls + 1 if problem else 0
+        self._failed_polls = {model: self._failed_polls.get(model, 0) + 1 for model in problems}
         self._empty_polls = self._empty_polls + 1 if lists_nothing else 0
-        if self._failed_polls == _POLLS_TO_REPORT:
-            self._console.log(f"{name} does not route to every ready worker: {problem}")
+        for model, problem in problems.items():
+            if self._failed_polls[model] == _POLLS_TO_REPORT:
+                self._has_reported = True
+                self._console.log(f"{name} does not route to every ready worker: {problem}")
         self._frontend.set_listed(self._empty_polls < _POLLS_TO_REPORT)
         # Only once, and only when it serves nothing, since its open requests end with it.
         if self._empty_polls == _POLLS_TO_RESTART:
             self._console.log(f"{name} lists no model, so it is killed to read discovery afresh")
             self._frontend.abort()
         elif self._empty_polls == 2 * _POLLS_TO_RESTART:
-            self._console.log(f"{name} still serves nothing after its restart: {problem}")
+            causes = "; ".join(problems.values())
+            self._console.log(f"{name} still serves nothing after its restart: {causes}")
 
 
-def _poll(manager: ServiceManager, name: str, state_dir: StateDir) -> tuple[str | None, bool]:
+def _poll(manager: ServiceManager, name: str, state_dir: StateDir) -> Finding:
     """The record of a node that has died still says `ready`, so check a problem with the nodes."""
-    if _compare(manager, name, process_table.processes(state_dir, refresh=False))[0] is None:
-        return None, False
+    if not _compare(manager, name, process_table.processes(state_dir, refresh=False))[0]:
+        return {}, False
     return _compare(manager, name, process_table.processes(state_dir))
 
 
-def _compare(manager: ServiceManager, name: str, members: list[Member]) -> tuple[str | None, bool]:
+def _compare(manager: ServiceManager, name: str, members: list[Member]) -> Finding:
     roles = {
         member.name: member.role
         for member in members
         if member.is_worker and member.group and member.state == "ready"
     }
     frontend = manager.plan.frontends[name]
-    problem = listing_problem(manager.plan, roles, frontend)
+    problems = listing_problems(manager.plan, roles, frontend)
     can_answer = any(role in DECODING_ROLES for role in roles.values())
-    return problem, bool(problem) and can_answer and not listed_models(frontend)
+    return problems, bool(problems) and can_answer and not listed_models(frontend)
