@@ -69,7 +69,11 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="OpenAI servers; a key comes from BATON_API_KEY or OPENAI_API_KEY",
     )
-    group.add_argument("--served-model-name", metavar="NAME", help="the model to ask a URL for")
+    group.add_argument(
+        "--served-model-name",
+        metavar="NAME",
+        help="the model to ask a URL, or a graph of several, for",
+    )
     group.add_argument("--together", action="store_true", help="run all targets at the same time")
     group.add_argument("--verbose", action="store_true", help="show the graphs' output")
     group.add_argument("--dry-run", action="store_true", help="only describe the workload")

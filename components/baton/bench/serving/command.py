@@ -83,7 +83,7 @@ def _baseline_model(
     arguments: argparse.Namespace, model: str | None, graphs: list[GraphTarget]
 ) -> ModelOptions:
     if graphs:
-        settings = graphs[0].plan.workers[0].settings
+        settings = graphs[0].worker.settings
         return ModelOptions(*(getattr(settings, name) for name in ModelOptions.__struct_fields__))
     if model is None:
         raise BatonError("--peer needs a model: give --model, --shape or --graph")

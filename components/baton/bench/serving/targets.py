@@ -19,6 +19,7 @@ from baton.errors import BatonError
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.supervisor.running_graph import running_graph
 from baton.runtime.process import Log
+from baton.settings.resolve import ResolvedWorker
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class GraphTarget:
     plan: LaunchPlan
     model: str | None  # in place of the graph's
     env: dict[str, str]
+    worker: ResolvedWorker  # one of the model to measure
 
     async def run(self, config: RunConfig, observer: Observer) -> None:
         async with self.running(observer.show_phase, observer.log, observer.details) as server:
@@ -87,7 +89,7 @@ class GraphTarget:
         async with running_graph(path, model=self.model, env=self.env, log=log) as graph:
             details["ready_seconds"] = time.perf_counter() - started
             try:
-                worker = self.plan.workers[0]
+                worker = self.worker
                 files = worker.settings.tokenizer or worker.settings.model
                 yield UrlTarget(self.name, f"{graph.url}/v1", worker.served_model_name, files)
             finally:
@@ -104,6 +106,7 @@ class GraphTarget:
                 "gpus": launch.env.get("CUDA_VISIBLE_DEVICES"),
             }
             for launch in self.plan.local_launches
+            if launch.model in (None, self.worker.served_model_name)
         ]
 
 
