@@ -60,12 +60,20 @@ def run(arguments: argparse.Namespace) -> None:
         print(note, file=sys.stderr)
 
 
+def _only_model(plan: LaunchPlan) -> str | None:
+    """As the file names it."""
+    return plan.graph.groups[0].model or plan.graph.model
+
+
 def _summary(plan: LaunchPlan) -> str:
-    graph = plan.graph
-    lines = [f"The graph {graph.name} is valid. It serves {graph.model} with:"]
+    models = plan.suffixes
+    served = f"{len(models)} models" if len(models) > 1 else _only_model(plan)
+    lines = [f"The graph {plan.name} is valid. It serves {served} with:"]
     width = max(len(launch.name) for launch in plan.launches)
     for launch in plan.launches:
         facts = [launch.role]
+        if launch.model and len(models) > 1:
+            facts.append(launch.model)
         if launch.nodes:
             facts.append("on " + " and ".join(launch.nodes))
         if launch.port:

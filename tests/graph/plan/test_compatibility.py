@@ -67,7 +67,7 @@ def test_a_mismatch_names_the_workers_the_field_and_both_values(check, args, rol
         ({"revision": "main", "dtype": "float32", "max-seq-len": 50, "num-kv-blocks": 7}, {}),
         ({"dtype": "bfloat16"}, {"gpus": "0"}),
         ({"max-seq-len": 99}, {"role": "decode"}),
-        ({"served-model-name": "other", "kv-block-size": 16}, {}),
+        ({"served-model-name": "other", "kv-block-size": 16}, {"role": "decode"}),
     ],
 )
 def test_what_means_the_same_or_may_differ_passes(check, args, options):

@@ -1,4 +1,4 @@
-"""Refuses a graph whose workers could not serve one model together."""
+"""Refuses a graph whose workers could not serve their models together."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ from pathlib import Path
 from baton.errors import BatonError
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
+from baton.graph.plan.served_models import check_served
 from baton.graph.spec.problems import Problems
 from baton.runtime.hub import model_folder, read_model_json
 from baton.runtime.model_formats import checkpoint_dtype
@@ -29,6 +30,7 @@ _ENDPOINT_TRAITS = ("role", "max-seq-len", "tokenizer", "custom-jinja-template")
 
 def check_compatible(plan: LaunchPlan) -> None:
     """For workers that run here it reads the model's config, so that `auto` has its value."""
+    check_served(plan)
     samples: dict[tuple[str, str | None], Launch] = {}
     for launch in plan.launches:  # one replica stands for those of its group on its node
         samples.setdefault((launch.group, launch.node), launch)

@@ -13,6 +13,7 @@ from baton.graph.control import process_table
 from baton.graph.control.nodes import NodeStatus, write_known_nodes
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.plan.open_gateways import open_gateway_name
+from baton.graph.plan.served_models import check_served
 from baton.graph.ssh.connection import Connection
 from baton.graph.ssh.messages import KILL, STOP, Line, Report, Status
 from baton.graph.ssh.node_start import NodeStart, node_start
@@ -32,6 +33,7 @@ def launch_graph(
     plan: LaunchPlan, state_dir: StateDir, targets_path: Path | None, silence_seconds: float
 ) -> None:
     """Return once every node has stopped. Raise `BatonError` if one failed or was lost."""
+    check_served(plan)  # every node would refuse it, but only once ssh has started them
     graph = plan.graph
     lock = process_table.lock_state_dir(state_dir)
     targets = PrometheusTargets(plan.name, state_dir, targets_path)
