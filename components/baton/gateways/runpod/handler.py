@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -28,11 +28,19 @@ _END = object()
 
 class Handler:
     def __init__(
-        self, url: str, model: str, settings: RunpodSettings, fatal_error: Callable[[], str | None]
+        self,
+        url: str,
+        model: str,
+        settings: RunpodSettings,
+        fatal_error: Callable[[], str | None],
+        other_models: Collection[str] = (),
     ) -> None:
-        """`fatal_error` says why the graph will never serve again, once that is so."""
+        """`model` is for jobs that name none. `fatal_error` says why the graph will never serve
+        again, once that is so.
+        """
         self._url = url
         self._model = model
+        self._other_models = tuple(other_models)
         self._settings = settings
         self._fatal_error = fatal_error
         self._closing = Tasks(lambda error: logger.warning("A client did not close: %r", error))
@@ -64,6 +72,8 @@ class Handler:
     ) -> AsyncGenerator[Any, None]:
         """Jobs wait out a restart. Failing each at once would empty the platform's whole queue."""
         deadline = time.monotonic() + self._settings.wait_seconds
+        named = (call.body or {}).get("model")
+        model = named if named in self._other_models else self._model  # none waits for a wrong name
         for attempt in itertools.count():
             try:
                 async with contextlib.aclosing(_outputs(frontends, call)) as outputs:
@@ -76,9 +86,9 @@ class Handler:
                     raise
                 # A first 404 may be for a model that has come back since.
                 may_be_transient = error.status == 503 or (error.status == 404 and attempt == 0)
-                if not may_be_transient and await self._is_serving(frontends):
+                if not may_be_transient and await _is_serving(frontends, model):
                     raise
-                if not await self._serves_again(frontends, deadline):
+                if not await self._serves_again(frontends, model, deadline):
                     if cause := self._fatal_error():
                         raise RefusalError(503, cause) from None
                     raise
@@ -99,18 +109,19 @@ class Handler:
         await first_of(take(), fail())
         return output
 
-    async def _serves_again(self, frontends: FrontendClient, deadline: float) -> bool:
+    async def _serves_again(self, frontends: FrontendClient, model: str, deadline: float) -> bool:
         while time.monotonic() < deadline and not self._fatal_error():
             await asyncio.sleep(_RETRY_SECONDS)
-            if await self._is_serving(frontends):
+            if await _is_serving(frontends, model):
                 return True
         return False
 
-    async def _is_serving(self, frontends: FrontendClient) -> bool:
-        try:
-            return self._model in await frontends.models()
-        except RefusalError:
-            return False
+
+async def _is_serving(frontends: FrontendClient, model: str) -> bool:
+    try:
+        return model in await frontends.models()
+    except RefusalError:
+        return False
 
 
 async def _outputs(frontends: FrontendClient, call: Call) -> AsyncGenerator[Any, None]:

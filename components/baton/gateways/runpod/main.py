@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from baton.graph.supervisor.running_graph import RunningGraph, running_graph
 from baton.runtime.blocking_portal import BlockingPortal
 from baton.runtime.lifecycle import STOP_SIGNALS, exit_status, stop_on_failure
 from baton.runtime.log_relay import relay_logs
+from baton.runtime.members import Member, models_of
 from baton.runtime.state import StateDir
 from baton.settings.schema.flags import parse
 from baton.settings.worker import WorkerSettings
@@ -115,49 +116,58 @@ class _Deployment:
         async with running_graph(
             name, model=self._model, state_dir=chosen.path if chosen else None, log=_show
         ) as graph:
+            models = await _served_models(graph)
             handler = Handler(
-                graph.url, await _served_model(graph), self._settings, lambda: self.fatal_error
+                graph.url, models[0], self._settings, lambda: self.fatal_error, models[1:]
             )
             watching = Tasks(stop_on_failure("watching the graph"))
-            watching.spawn(self._exit_on_failure(graph))
+            watching.spawn(self._exit_on_failure(graph, models))
             try:
                 yield handler
             finally:
                 watching.cancel()
 
-    async def _exit_on_failure(self, graph: RunningGraph) -> None:
+    async def _exit_on_failure(self, graph: RunningGraph, models: Sequence[str]) -> None:
         """The platform replaces a worker that ends. One that stayed would fail every job."""
-        self.fatal_error = await _wait_for_failure(graph)
+        self.fatal_error = await _wait_for_failure(graph, models)
         main_thread = threading.main_thread().ident or 0
         signal.pthread_kill(main_thread, signal.SIGTERM)  # the SDK then takes no more jobs
         await asyncio.sleep(_LAST_REPORTS_SECONDS)
         signal.pthread_kill(main_thread, signal.SIGUSR1)  # it may sit in a poll for 90 s
 
 
-async def _wait_for_failure(graph: RunningGraph) -> str:
-    """Return why the graph will never serve again. `baton up` may outlive its workers."""
+async def _wait_for_failure(graph: RunningGraph, models: Sequence[str]) -> str:
+    """Return why a model will never be served again. `baton up` may outlive its workers."""
     exited = asyncio.ensure_future(graph.process.cause())
     try:
         async with FrontendClient([graph.url]) as frontends:
             while not await is_done_within(exited, _POLL_SECONDS):
                 members = await asyncio.to_thread(processes, graph.state_dir)
-                workers = [member for member in members if member.is_worker]
-                lost = [worker.name for worker in workers if worker.state in ("failed", "stopped")]
-                is_starting = any(worker.state in ("starting", "restarting") for worker in workers)
-                if lost and not is_starting:
-                    with contextlib.suppress(RefusalError):
-                        if not await frontends.models():
-                            return f"the graph cannot serve without {', '.join(lost)}"
+                for model in models:
+                    if lost := _lost_workers(members, model):
+                        with contextlib.suppress(RefusalError):
+                            if model not in await frontends.models():
+                                return f"the graph cannot serve without {', '.join(lost)}"
         return f"the graph has ended: baton up {exited.result()}"
     finally:
         exited.cancel()
 
 
-async def _served_model(graph: RunningGraph) -> str:
+def _lost_workers(members: Sequence[Member], model: str) -> list[str]:
+    """None while one of the model's workers may yet come to serve."""
+    workers = [member for member in members if member.model == model]
+    if any(worker.state in ("starting", "restarting") for worker in workers):
+        return []
+    return [worker.name for worker in workers if worker.state in ("failed", "stopped")]
+
+
+async def _served_models(graph: RunningGraph) -> list[str]:
+    """In the graph's order, which the frontend does not keep."""
+    own = models_of(await asyncio.to_thread(processes, graph.state_dir))
     with contextlib.suppress(RefusalError):
         async with FrontendClient([graph.url]) as frontends:
-            if models := await frontends.models():
-                return models[0]
+            if listed := await frontends.models():
+                return [model for model in own if model in listed] or listed
     raise BatonError("the graph started, but its frontend lists no model")
 
 
