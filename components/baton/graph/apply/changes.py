@@ -21,6 +21,11 @@ _OF_THE_ENDPOINT = (
     *("dyn-tool-call-parser", "dyn-reasoning-parser", "dyn-default-thinking-mode"),
     *("dyn-structural-tag", "exclude-tools-when-tool-choice-none"),
 )
+# A change in one of these goes without saying beside a change in any of the others.
+_FOLLOW_FROM = {
+    MODEL_FILES: ("model", "revision", "tokenizer"),
+    "namespace": (*_OF_THE_MODEL, *_OF_THE_ENDPOINT),
+}
 _SPLIT_ROLES = ("prefill", "decode")
 
 
@@ -105,12 +110,14 @@ def _difference(running: Replica, planned: Replica) -> str:
 
 
 def differences(before: Mapping[str, str], after: Mapping[str, str]) -> str:
+    names = [name for name in {**before, **after} if before.get(name) != after.get(name)]
     words = []
-    for name in {**before, **after}:
+    for name in names:
+        if name in _FOLLOW_FROM and not set(names).isdisjoint(_FOLLOW_FROM[name]):
+            continue
         old, new = before.get(name, "unset"), after.get(name, "unset")
-        if old != new:
-            is_shown = not any(value.startswith(DIGEST_MARK) for value in (old, new))
-            words.append(f"{name} {old} -> {new}" if is_shown else f"a change in {name}")
+        is_shown = not any(value.startswith(DIGEST_MARK) for value in (old, new))
+        words.append(f"{name} {old} -> {new}" if is_shown else f"a change in {name}")
     return "; ".join(words)
 
 

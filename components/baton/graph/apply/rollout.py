@@ -51,7 +51,11 @@ class Rollout:
             is_balanced = any(each.role == "balancer" for each in survey.wanted)
             changes, steps = fit(compare(self._workers, wanted, is_balanced), wanted)
             others = _other_changes(survey)
-            has_changes = self._announce(changes, steps, [*others.values(), *survey.in_place])
+            lines = [*others.values(), *survey.in_place, *in_words(changes)]
+            number = self._last_number() + bool(lines)
+            names = _names(changes, number)
+            steps = [_named(step, names) if step.action == "start" else step for step in steps]
+            self._announce(lines, steps)
             arguments = {
                 "slots": [each.slot for each in changes.new],
                 "dry_run": self._request.dry_run,
@@ -61,9 +65,6 @@ class Rollout:
             raise BatonError(f"{error}\nNothing was changed.") from None
         if self._request.dry_run:
             return
-        number = self._last_number() + has_changes
-        names = _names(changes, number)
-        steps = [_named(step, names) if step.action == "start" else step for step in steps]
         last = steps.pop() if steps and steps[-1].action == "stop" else None
         try:
             await self._unless_interrupted(lambda: self._advance(survey, others, steps, last))
@@ -78,7 +79,7 @@ class Rollout:
             )
         except BatonError as error:
             raise BatonError(f"{error}\nThe apply is unfinished; {_AGAIN}.") from None
-        if has_changes:
+        if lines:
             self.say("The graph matches the file.")
 
     async def _survey(self) -> Survey:
@@ -132,8 +133,7 @@ class Rollout:
         in_names = (int(each.name.partition(".")[2] or 0) for each in self._workers)
         return max((*in_names, *(node.applied.number for node in self._nodes if node.applied)))
 
-    def _announce(self, changes: Changes, steps: Sequence[Step], others: Sequence[str]) -> bool:
-        lines = [*others, *in_words(changes)]
+    def _announce(self, lines: Sequence[str], steps: Sequence[Step]) -> None:
         self.say("Changes:" if lines else "The graph already matches the file.")
         for line in lines:
             self.say(f"  {line}")
@@ -141,7 +141,6 @@ class Rollout:
             self.say("There is no room for all old and new workers at once, so they go in turns:")
             for step in steps:
                 self.say(f"  {step.action} {_listed(step.workers)}")
-        return bool(lines)
 
     async def _advance(
         self, survey: Survey, others: dict[str, str], steps: Sequence[Step], last: Step | None

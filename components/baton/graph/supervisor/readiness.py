@@ -90,8 +90,8 @@ def routing_problem(
     try:
         if problems := listing_problems(plan, roles, frontend):
             return "; ".join(problems.values())
-        for worker, counts in _models(plan, roles):
-            is_split = counts["prefill"] and counts["decode"]
+        for worker, _ in _models(plan, roles):
+            is_split = _is_split(plan, roles, worker.served_model_name)
             if is_split and can_ask and not _routes_through_prefill(frontend, worker):
                 model = worker.served_model_name
                 return f"the frontend does not send requests for {model} through a prefill worker"
@@ -141,6 +141,14 @@ def _models(
         (worker, Counter(role for other, role in served if other.served_model_name == model))
         for model, worker in decoders.items()
     ]
+
+
+def _is_split(plan: LaunchPlan, roles: Mapping[str, str], model: str) -> bool:
+    """During an apply a model has two namespaces, and no handoff crosses between them."""
+    present = {
+        (launch.suffix, roles.get(launch.name)) for launch in plan.launches if launch.model == model
+    }
+    return any(role == "prefill" and (suffix, "decode") in present for suffix, role in present)
 
 
 def _missing_workers(
