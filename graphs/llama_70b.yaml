@@ -1,6 +1,6 @@
 # Llama-3.1-70B on one machine with eight H100s, with another size on each side of the handoff.
 # The weights are quantized to FP8 as they load, so that two cards hold them with room for a cache.
-# It needs etcd, and HF_TOKEN for the gated model. See docs/parallel.md.
+# It needs etcd, and HF_TOKEN for the gated model. See docs/guides/models.md.
 name: llama_70b
 model: meta-llama/Llama-3.1-70B-Instruct
 secrets: [HF_TOKEN]

@@ -1,5 +1,5 @@
 # Images are encoded on one worker, the prompt is computed on a second, and a third decodes.
-# The other groups take the encoder's address and options from it. See docs/multimodal.md.
+# The other groups take the encoder's address and options from it. See docs/guides/clients.md.
 name: multimodal
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 frontend: {port: 8000, router-mode: kv}

@@ -1,4 +1,4 @@
-# Three machines: the frontend and etcd on one, prefill and decode on one each. See docs/deploy.md.
+# Three machines: one for the frontend and etcd, and one for each role. See docs/guides/deploy.md.
 # Set HEAD_ADDRESS, PREFILL_ADDRESS and DECODE_ADDRESS. Without them, all three are this machine.
 name: multinode
 model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,4 +1,4 @@
-# Build from the root of the checkout. See docs/kubernetes.md.
+# Build from the root of the checkout. See docs/guides/deploy.md.
 #
 #   docker build -f launch/Dockerfile -t baton:0.1.0 .
 #   docker build -f launch/Dockerfile -t baton:0.1.0-cpu --build-arg BASE=cpu .

@@ -87,7 +87,7 @@ def test_any_other_flag_gets_its_equivalent(refusal, key, text, words):
 
 
 def test_a_key_that_is_like_no_flag_gets_no_guess():
-    with pytest.raises(BatonError, match=r"'scheduling-policy'; docs/flags\.md"):
+    with pytest.raises(BatonError, match=r"'scheduling-policy'; docs/reference/flags\.md"):
         from_graph("scheduling-policy: fcfs")
 
 

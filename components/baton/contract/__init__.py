@@ -1,4 +1,4 @@
-"""The only way in which a worker talks to an engine. See docs/contract.md."""
+"""The only way in which a worker talks to an engine. See docs/reference/contract.md."""
 
 from baton.contract.assembler import Choice, Response, assemble
 from baton.contract.child_process import ChildProcessClient

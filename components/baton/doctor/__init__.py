@@ -1,1 +1,1 @@
-"""`baton doctor`: whether this machine can serve. See docs/doctor.md."""
+"""`baton doctor`: whether this machine can serve. See docs/guides/troubleshoot.md."""

@@ -1,1 +1,1 @@
-"""Graph files, and the supervisor that runs one. See docs/graphs.md."""
+"""Graph files, and the supervisor that runs one. See docs/reference/graph.md."""

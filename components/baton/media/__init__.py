@@ -1,1 +1,1 @@
-"""The images that a request names. They are untrusted: see docs/multimodal.md."""
+"""The images that a request names. They are untrusted: see docs/reference/http.md."""

@@ -1,1 +1,1 @@
-"""Moves KV blocks and image embeddings between engines over NIXL. See docs/handoff.md."""
+"""Moves KV blocks and image embeddings between engines over NIXL. See docs/architecture.md."""

@@ -1,1 +1,1 @@
-"""TensorRT-LLM behind the engine contract. See docs/trtllm.md."""
+"""TensorRT-LLM behind the engine contract. See docs/reference/trtllm.md."""

@@ -27,7 +27,7 @@ def check_fitness() -> None:
     if child.returncode:
         raise BatonError(
             "this machine failed RunPod's fitness checks, as the lines above say; "
-            "docs/runpod.md lists the variables that change their limits"
+            "docs/reference/clusters.md lists the variables that change their limits"
         )
     os.environ.update(_SKIPPED)
 

@@ -99,7 +99,7 @@ class RoleChange(NamedTuple):
 
 
 def change_role(state_dir: StateDir, name: str, role: str) -> RoleChange:
-    """Return once the worker has left its old role. It may refuse: see docs/roles.md."""
+    """Return once the worker has left its old role. It may refuse: see docs/guides/operate.md."""
     began = time.monotonic()
     workers = {member.name: member for member in processes(state_dir) if member.is_worker}
     if name not in workers:

@@ -117,7 +117,7 @@ class Keys(pydantic.BaseModel):
             if refused := unsupported_for(cls.settings, f"--{unknown}".replace("_", "-")):
                 return f"; {refused.reason}"
             near = suggestion(unknown, [*own, *graph_keys(cls.settings)], cutoff=0.7)
-            return near or "; docs/flags.md lists the flags"
+            return near or "; docs/reference/flags.md lists the flags"
         if near := suggestion(unknown, own, cutoff=0.75):
             return near
         for key, annotation in own.items():

@@ -1,4 +1,4 @@
-"""A worker's Prometheus series. See docs/metrics.md."""
+"""A worker's Prometheus series. See docs/reference/metrics.md."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args

@@ -1,4 +1,4 @@
-"""Changes a running worker's role. See docs/roles.md."""
+"""Changes a running worker's role. See docs/guides/operate.md."""
 
 import asyncio
 import contextlib

@@ -1,1 +1,1 @@
-"""One engine on several devices. Rank 0 schedules and samples. See docs/parallel.md."""
+"""One engine on several devices. Rank 0 schedules and samples. See docs/architecture.md."""
