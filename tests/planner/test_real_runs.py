@@ -1,4 +1,10 @@
-"""The simulation beside the runs of `baton bench` on an H200 that docs/plan.md lists."""
+"""The simulation beside the runs of `baton bench` on an H200 that docs/performance.md names.
+
+The worker had `--max-num-tokens BUDGET --max-batch-size 256 --num-kv-blocks 9000`. A run's figures
+are output tokens a second, the first token's median and tail, and the medians of a request's mean
+between tokens and of its whole time, in ms. The planner's fitted constants come from the first two
+runs. The median first tokens of the closed loop prompted its wait for each stream.
+"""
 
 import numpy as np
 import pytest

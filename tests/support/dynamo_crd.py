@@ -1,7 +1,13 @@
 """What Dynamo's CRD and its operator ask of the fields that Baton writes.
 
-docs/kubernetes.md names the revisions that these facts are from. The schema is closed, so a field
-that Baton starts to write fails here until it has been looked up too.
+The schema is closed, so a field that Baton starts to write fails here until it has been looked up
+too. The facts are from these commits of ai-dynamo/dynamo, under deploy/operator. None is known to
+be the tag of 1.6.1: the CRD's mentions runtime 1.5.0, and the last is older.
+
+006b6e1085b6  config/crd/bases/nvidia.com_dynamographdeployments.yaml, internal/dynamo/graph.go
+003d1ee5de27  internal/webhook/validation/dynamographdeployment.go
+028fa76368e1  internal/webhook/validation/shared_v1beta1.go
+015d780ba9c3  internal/dynamo/backend_trtllm.go, for a worker that spans pods
 """
 
 import jsonschema
