@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import subprocess
 
 import PIL.Image
@@ -11,6 +10,7 @@ import torch
 import yaml
 from transformers import Idefics3ForConditionalGeneration
 
+from tests.support.doc_examples import example
 from tests.support.graphs import group, running_graph, unsplit
 from tests.support.media import data_url, parts
 from tests.support.processes import ROOT
@@ -104,9 +104,8 @@ def test_three_workers_answer_as_transformers_does_and_encode_each_image_once(sh
 
 
 def test_the_example_in_the_docs(shipped):
-    page = (ROOT / "docs" / "multimodal.md").read_text()
-    (example,) = re.findall(r"```sh\n(curl .*?)```", page, re.DOTALL)
-    command = ["bash", "-c", example.replace("http://127.0.0.1:8000", shipped.url)]
+    code = example("guides/clients.md", "Send images", "sh")
+    command = ["bash", "-c", code.replace("http://127.0.0.1:8000", shipped.url)]
     ran = subprocess.run(command, capture_output=True, env={"PATH": "/usr/bin:/bin"}, check=True)
     assert "red" in json.loads(ran.stdout)["choices"][0]["message"]["content"].lower()
 

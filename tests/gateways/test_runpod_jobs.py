@@ -55,7 +55,7 @@ def test_an_error_in_mid_stream_fails_the_job():
 
 
 def test_the_page_names_every_variable():
-    page = (Path(__file__).parents[2] / "docs/runpod.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/flags.md").read_text()
     assert [each.env for each in settings_of(RunpodSettings) if each.env[0] not in page] == []
 
 

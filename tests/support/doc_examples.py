@@ -1,6 +1,6 @@
 """Runs an example as a page under docs/ has it.
 
-run_example(example("python.md", "Generate", "python"), "python", {SMOL: tiny_model})
+run_example(example("guides/deploy.md", "Run on RunPod", "sh"), "sh", {SMOL: tiny_model})
 """
 
 import os
@@ -14,15 +14,20 @@ from tests.support.processes import ROOT, environment
 _PIECES = re.compile(r"^```(\w*)\n(.*?)^```$|^#+ ([^\n]*)", re.MULTILINE | re.DOTALL)
 
 
+def blocks(page):
+    """Each fenced block, as the heading above it, its language and its text."""
+    heading = None
+    for language, code, title in _PIECES.findall((ROOT / "docs" / page).read_text()):
+        heading = title or heading
+        if not title:
+            yield heading, language, code
+
+
 def example(page, heading, language, number=0):
     """A fenced block between that heading and the next."""
-    current, blocks = None, []
-    for kind, code, title in _PIECES.findall((ROOT / "docs" / page).read_text()):
-        current = title or current
-        if current == heading and kind == language:
-            blocks.append(code)
-    assert number < len(blocks), f"{page} has {len(blocks)} {language} blocks under {heading!r}"
-    return blocks[number]
+    found = [code for title, kind, code in blocks(page) if (title, kind) == (heading, language)]
+    assert number < len(found), f"{page} has {len(found)} {language} blocks under {heading!r}"
+    return found[number]
 
 
 def replaced(code, replace):

@@ -88,8 +88,8 @@ def test_what_a_server_refuses_is_refused(llm, tiny_graph, options):
 
 def test_the_pages_example_runs_and_needs_no_close(tiny_model):
     """It also leaves a stream running as the interpreter exits."""
-    headings = ("Generate", "Chat and stream", "Sample and score", "Update the weights")
-    code = "".join(example("python.md", each, "python") for each in headings)
+    headings = ("Run a model inside Python", "Sample and score", "Update the weights")
+    code = "".join(example("guides/clients.md", each, "python") for each in headings)
     code += "left = llm.stream('Hi', 1500, ignore_eos=True); next(left); print('the end')"
     printed = run_example(code, "python", {SMOL: tiny_model}, {"BATON_DEVICE": "cpu"})
     assert printed.startswith("[") and printed.endswith("the end\n")
@@ -110,7 +110,9 @@ async def test_the_pages_graph_answers_and_leaves_nothing(scratch, tiny_model):
         printed.append(text)
         family.extend(set(psutil.Process().children(recursive=True)) - before)
 
-    code = replaced(example("python.md", "Serve a graph", "python"), {SMOL: tiny_model})
+    code = replaced(
+        example("guides/clients.md", "Use an OpenAI client", "python"), {SMOL: tiny_model}
+    )
     exec(code, {"print": note})
     assert len(printed) == 1 and len(family) >= 4
     wait_until_gone(family)

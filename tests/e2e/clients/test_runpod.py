@@ -100,7 +100,7 @@ def test_every_form_of_job_gets_the_models_text(runpod_worker, smol_llm, stream)
 
 
 def test_the_pages_jobs_are_answered(runpod_worker):
-    inputs = map(json.loads, example("runpod.md", "Jobs", "json").splitlines())
+    inputs = map(json.loads, example("reference/clusters.md", "RunPod", "json").splitlines())
     *jobs, models = [runpod_worker.queue.submit(each["input"]) for each in inputs]
     assert all("choices" in str(job.wait().output) for job in jobs)
     assert [each["id"] for each in models.wait().output[0]["data"]] == [SMOL]
@@ -168,7 +168,7 @@ def test_the_pages_local_test_runs_a_job(tmp_path, tiny_model):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     with sdk_environment(tmp_path) as env:
-        command = example("runpod.md", "Try it", "sh")
+        command = example("guides/deploy.md", "Run on RunPod", "sh")
         printed = run_example(command, "sh", {SMOL: tiny_model}, env | {"TMPDIR": scratch})
     assert "'object': 'text_completion'" in printed
     assert not list(scratch.glob("*/members"))

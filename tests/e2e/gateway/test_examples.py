@@ -1,4 +1,4 @@
-"""The examples of docs/gateway.md, as they are written there."""
+"""The guides' examples for the guarded gateway, as they are written there."""
 
 import json
 import shutil
@@ -23,8 +23,8 @@ from tests.support.slow_tokens import SLOW
 def run(gateway):
     program("curl", "curl")
 
-    def run(heading, language="sh"):
-        code = example("gateway.md", heading, language)
+    def run(heading, language="sh", page="guides/clients.md"):
+        code = example(page, heading, language)
         env = {"BATON_API_KEY": gateway.key, "no_proxy": "127.0.0.1"}
         return run_example(code, language, {":8080": f":{gateway.port}"}, env)
 
@@ -32,16 +32,17 @@ def run(gateway):
 
 
 def test_openai(run):
-    assert json.loads(run("OpenAI"))["choices"][0]["text"] == " Paris."
+    printed = run("Open a port to clients", page="guides/deploy.md")
+    assert json.loads(printed)["choices"][0]["text"] == " Paris."
 
 
 def test_triton(run):
-    shown = example("gateway.md", "Triton generate", "json")
-    assert json.loads(run("Triton generate")) == json.loads(shown)
+    shown = example("guides/clients.md", "Generate", "json")
+    assert json.loads(run("Generate")) == json.loads(shown)
 
 
 def test_triton_streaming(run):
-    events = Reply(200, None, run("Streaming").encode()).events()
+    events = Reply(200, None, run("Stream").encode()).events()
     assert "".join(event["text_output"] for event in events) == " Paris."
 
 
@@ -62,7 +63,7 @@ def with_start_token(model, folder):
 
 
 def test_the_graph(tmp_path, tiny_model):
-    written = yaml.safe_load(example("gateway.md", "The gateway", "yaml"))
+    written = yaml.safe_load(example("guides/deploy.md", "Open a port to clients", "yaml"))
     gateway = GatewayClient(free_port())
     top = {"gateway": written["gateway"] | {"port": gateway.port, "api-key": KEY}}
     workers = {name: group(args=SLOW, **keys) for name, keys in written["workers"].items()}

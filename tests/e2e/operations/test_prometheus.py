@@ -102,5 +102,6 @@ def test_promtool_finds_nothing_in_our_series_and_their_labels_are_bounded(route
     samples = [sample for sample in metrics.samples if sample.name.startswith("baton_")]
     labels = {label for sample in samples for label in sample.labels}
     assert labels == {"model", "state", "source", "outcome", "reason", "direction", "role", "le"}
-    documented = set(re.findall(r"`(baton_\w+)`", (ROOT / "docs" / "metrics.md").read_text()))
+    page = (ROOT / "docs/reference/metrics.md").read_text()
+    documented = set(re.findall(r"`(baton_\w+)`", page))
     assert {line.split()[2] for line in ours if line.startswith("# TYPE")} <= documented

@@ -170,7 +170,7 @@ async def test_a_processor_that_raises_fails_its_own_request(tiny_model):
 
 
 async def test_the_processor_in_the_docs_works(engine, tiny_model, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs/api.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/clients.md").read_text()
     (tmp_path / "no_repeats.py").write_text(
         re.search(r"```python\n(# no_repeats.*?)```", page, re.S)[1]
     )

@@ -39,7 +39,7 @@ def group(keys, role="decode"):
 def examples():
     """Each whole graph among the shipped files and the pages of the manual."""
     yield from ((name, path.read_text()) for name, path in shipped_graphs().items())
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]:
         for block in re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.M | re.S):
             if re.search("^workers:", block, re.M):
                 yield page.name, block
