@@ -62,7 +62,6 @@ class Survey(msgspec.Struct, frozen=True):
     wanted: list[Replica]
     suffixes: dict[str, str]
     nodes: list[str]  # that the file gives a process
-    serves_suffixes: bool
     in_place: list[str]  # the changes that need no new process, in words
 
 

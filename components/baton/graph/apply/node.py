@@ -20,7 +20,7 @@ from baton.graph.plan.context import PlanContext
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan, make_plan, rescale
 from baton.graph.plan.model_check import check_models, download_models
-from baton.graph.plan.namespaces import new_suffix, serves_suffixes
+from baton.graph.plan.namespaces import new_suffix
 from baton.graph.plan.open_gateways import with_open_gateways
 from baton.graph.plan.placement import Placement
 from baton.graph.plan.secret_scope import needed_secrets
@@ -95,7 +95,6 @@ class NodeApply:
             wanted=[await in_thread(describe, wanted, launch) for launch in launches],
             suffixes=wanted.suffixes,
             nodes=sorted({node for launch in wanted.launches for node in launch.nodes}),
-            serves_suffixes=serves_suffixes(wanted.frontend),
             in_place=list(_in_place_changes(self._before.graph, wanted.graph)),
         )
 

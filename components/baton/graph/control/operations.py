@@ -7,6 +7,7 @@ from typing import Any
 
 from baton.errors import BatonError
 from baton.graph.apply.messages import ApplyRequest
+from baton.graph.apply.peers import Peers
 from baton.graph.apply.rollout import Rollout
 from baton.graph.control.nodes import NodeStatus, call_node_while_alive, current_nodes
 from baton.graph.control.scale_checks import check_removable, needs_stand_in
@@ -68,12 +69,13 @@ class Operations:
 
     async def apply(self, request: ApplyRequest) -> dict[str, Any]:
         """It goes on if its command is killed, so one that is run again waits for its turn."""
-        rollout = self._rollouts[request.id] = Rollout(request, self._state_dir, self._console.log)
+        rollout = self._rollouts[request.id] = Rollout(request, self._console.log)
         if self._apply_turn.locked():
             rollout.say("Waiting for an earlier apply to end.")
         try:
             async with self._apply_turn, self._exclusive("apply", request.revision.path):
-                await rollout.run(await self._nodes(), self._manager.plan.graph.start_seconds)
+                peers = Peers(self._state_dir, await self._nodes())
+                await rollout.run(peers, self._manager.plan.graph.start_seconds)
         except BatonError as error:
             if not request.dry_run:
                 self._console.log(f"The apply failed: {' '.join(str(error).splitlines())}")
