@@ -6,10 +6,12 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from baton.errors import BatonError
 from baton.graph.apply.changes import clashes, compare, in_words
 from baton.graph.apply.fixed import keys_that_need_a_restart
 from baton.graph.apply.replicas import describe
 from baton.graph.apply.schedule import NoRoomError, fit
+from baton.graph.plan.served_models import check_suffixes_served
 from tests.support.plans import plan_of
 
 
@@ -119,6 +121,15 @@ def test_at_every_step_the_workers_fit_and_one_of_them_can_answer(seed):
 def test_workers_that_would_answer_differently_cannot_share_a_namespace(after, trait):
     assert clashes(workers(graph()), workers(after)).get("m") == trait
     assert clashes(workers(graph()), workers(after, suffix="new")) == {}
+
+
+def test_in_a_shared_etcd_new_weights_need_a_frontend_with_a_prefix():
+    shared = graph(more="discovery: {etcd: 127.0.0.1:2379}\nenv: {DYN_NAMESPACE: prod}\n")
+    check_suffixes_served(plan_of(shared))
+    with pytest.raises(BatonError, match="`namespace-prefix: prod`"):
+        check_suffixes_served(plan_of(shared, suffixes={"m": "new"}))
+    with_prefix = f"{shared}frontend: {{namespace-prefix: prod}}"
+    check_suffixes_served(plan_of(with_prefix, suffixes={"m": "new"}))
 
 
 def test_weights_and_templates_that_are_overwritten_count_as_changed(tmp_path):

@@ -24,6 +24,7 @@ from baton.graph.plan.namespaces import new_suffix
 from baton.graph.plan.open_gateways import with_open_gateways
 from baton.graph.plan.placement import Placement
 from baton.graph.plan.secret_scope import needed_secrets
+from baton.graph.plan.served_models import check_suffixes_served
 from baton.graph.spec.graph import Graph
 from baton.graph.spec.loader import parse_graph
 from baton.graph.supervisor.console import Console
@@ -162,6 +163,7 @@ class NodeApply:
         if keys := keys_that_need_a_restart(running, wanted):
             raise BatonError(_needs_restart(keys))
         check_compatible(wanted)
+        check_suffixes_served(wanted)
         return wanted
 
     def _plan(self, graph: Graph, model: str | None, suffixes: Mapping[str, str]) -> LaunchPlan:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from baton.errors import BatonError
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.plan.namespaces import groups_by_model, serves
@@ -17,6 +18,21 @@ def check_served(plan: LaunchPlan) -> None:
         problems += _shared_endpoints(plan)
         problems += _out_of_sight(plan)
     problems.raise_any()
+
+
+def check_suffixes_served(plan: LaunchPlan) -> None:
+    """New weights get a suffix even as a graph's only model, whose frontend may not expect one."""
+    for launch in plan.launches:
+        if (
+            launch.worker
+            and launch.suffix
+            and not serves(plan.frontend, launch.worker.settings.namespace)
+        ):
+            raise BatonError(
+                f"the new workers of {launch.model} need a namespace of their own, which the "
+                f"frontend would not serve; set `namespace-prefix: {plan.frontend.namespace}` "
+                "under `frontend`"
+            )
 
 
 def stranded(plan: LaunchPlan, launches: Sequence[Launch]) -> Iterator[str]:
