@@ -56,7 +56,8 @@ def _run() -> None:
     file_limit = raise_descriptor_limit()
     prepare_dynamo(settings, state_dir, _dynamo_defaults(settings, file_limit))
     os.environ.update(without_proxy_for_addresses(os.environ))
-    relay_logs()
+    if relay_logs(is_behind_gateway=bool(settings.inner_port)):
+        os.environ.setdefault("DYN_LOGGING_CONSOLE_FORMAT", "jsonl")  # for the editor of its lines
     if os.environ.get("DYN_ZMQ_BROKER_URL") == broker_url(state_dir.sockets):
         start_broker(state_dir.sockets)
 

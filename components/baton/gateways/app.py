@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import hmac
-import logging
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -11,16 +10,15 @@ from aiohttp.typedefs import Handler, Middleware
 from baton.gateways.answerer import Answerer
 from baton.gateways.bodies import json_reply
 from baton.gateways.error_shapes import error_body
-from baton.gateways.frontend_client import FrontendClient
+from baton.gateways.frontend_client import FrontendClient, Headers
 from baton.gateways.proxy import Proxy
 from baton.gateways.refusal import RefusalError
+from baton.gateways.request_log import RequestLog, add_reply_headers
 from baton.gateways.retries.retrier import Retrier
 from baton.gateways.settings import GatewaySettings
 from baton.gateways.tokenizing import TokenizingRoutes
 from baton.gateways.v2.models import ModelNames
 from baton.gateways.v2.routes import V2Routes
-
-logger = logging.getLogger(__name__)
 
 
 def make_app(
@@ -34,7 +32,8 @@ def make_app(
     }
     if not settings.open:  # an open gateway leaves these two to the frontend
         health |= {"/live": _live, "/health": _readiness(models, 503)}
-    app = web.Application(middlewares=[_errors])
+    app = web.Application(middlewares=[_errors(settings.log_requests)])
+    app.on_response_prepare.append(add_reply_headers)
     if settings.api_key:
         app.middlewares.append(_key_check(settings.api_key, frozenset(health)))
     app.add_routes(web.get(path, handler) for path, handler in health.items())
@@ -84,32 +83,39 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
 
-@web.middleware
-async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except RefusalError as refusal:
-        reply = json_reply(error_body(request.path, refusal), refusal.status)
-        reply.headers.extend(each for each in refusal.headers if each[0].lower().startswith("x-"))
-    except web.HTTPMethodNotAllowed as error:
-        allowed = error.headers["Allow"]
-        reply = _error_reply(request, 405, f"this route takes {allowed}, not {request.method}")
-        reply.headers["Allow"] = allowed
-    except web.HTTPNotFound:
-        reply = _error_reply(request, 404, f"there is no route {request.rel_url.raw_path!a}")
-    except ConnectionError:  # the client left, so nobody reads this
-        reply = _error_reply(request, 400, "the connection was lost")
-    except Exception:
-        if request.writer.output_size:
-            raise
-        logger.exception("A request for %a failed", request.rel_url.raw_path)
-        reply = _error_reply(request, 500, "a fault in the gateway; its log has the cause")
+def _errors(log_served: bool) -> Middleware:
+    @web.middleware
+    async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
+        log, fault, headers = RequestLog.begin(request, log_served), None, []
+        try:
+            return await handler(request)
+        except RefusalError as error:
+            refusal = error
+            headers = [each for each in error.headers if each[0].lower().startswith("x-")]
+        except web.HTTPMethodNotAllowed as error:
+            allowed = error.headers["Allow"]
+            refusal = RefusalError(405, f"this route takes {allowed}, not {request.method}")
+            headers = [("Allow", allowed)]
+        except web.HTTPNotFound:
+            refusal = RefusalError(404, f"there is no route {request.rel_url.raw_path!a}")
+        except ConnectionError:  # the client left, so nobody reads this
+            return _error_reply(request, RefusalError(400, "the connection was lost"), [])
+        except Exception as error:
+            if request.writer.output_size:
+                raise
+            refusal = RefusalError(500, "a fault in the gateway; its log has the cause")
+            fault = error
+        log.note_refusal(refusal, fault)
+        return _error_reply(request, refusal, headers)
+
+    return answer
+
+
+def _error_reply(request: web.Request, refusal: RefusalError, headers: Headers) -> web.Response:
+    reply = json_reply(error_body(request.path, refusal), refusal.status)
+    reply.headers.extend(headers)
     if reply.status == 401:
         reply.headers["WWW-Authenticate"] = "Bearer"
     if reply.status == 503:
         reply.headers["Retry-After"] = "1"
     return reply
-
-
-def _error_reply(request: web.Request, status: int, message: str) -> web.Response:
-    return json_reply(error_body(request.path, RefusalError(status, message)), status)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import re
 import time
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from typing import Annotated, Any, NoReturn
 
 import msgspec
 
-from baton.cause_log import CauseLog
 from baton.gateways.fields.body import Fields
 from baton.gateways.refusal import CONTEXT_CODE, RefusalError, context_message
 from baton.gateways.retries.retrier import Retrier
@@ -18,8 +16,6 @@ from baton.gateways.route_checks import count_input_tokens
 from baton.gateways.routes import CHAT, COMPLETIONS, MESSAGES
 from baton.gateways.served_models import ServedModels
 from baton.runtime.gateway_link import ModelInfo
-
-logger = logging.getLogger(__name__)
 
 _NO_CAUSE = "Invalid request"
 _WRONG_TYPE = "Failed to deserialize"
@@ -71,7 +67,6 @@ class Causes:
     def __init__(self, retrier: Retrier, models: ServedModels) -> None:
         self._retrier = retrier
         self._models = models
-        self._log = CauseLog(logger, "Refused a request, as %a")
 
     async def explain(self, refusal: RefusalError, path: str, fields: Fields) -> None:
         """Put the cause into the refusal, if it lacks one and one is found."""
@@ -93,7 +88,6 @@ class Causes:
                 cause := await asyncio.to_thread(_cause_in_messages, body, info)
             ):
                 refusal.message, refusal.param = cause[:_LONGEST_CAUSE], "messages"
-                self._log.note(refusal.message)
 
     async def _overflow(self, body: dict[str, Any], info: ModelInfo) -> str | None:
         """What the request asked for, if it is too long. This route's errors have no numbers."""

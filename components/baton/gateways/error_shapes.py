@@ -6,6 +6,7 @@ import msgspec
 
 from baton.gateways.refusal import RefusalError
 from baton.gateways.routes import MESSAGES, RESPONSES
+from baton.runtime.gateway_link import REFUSED_BY_PATTERN
 from baton.runtime.openai_wire import END_EVENT
 
 _INVALID = "invalid_request_error"
@@ -41,7 +42,8 @@ def error_body(path: str, refusal: RefusalError) -> dict[str, Any]:
 def error_events(path: str, refusal: RefusalError) -> bytes:
     """The end of a stream that has begun."""
     if refusal.events:
-        return refusal.events + END_EVENT
+        events = REFUSED_BY_PATTERN.sub("", refusal.events.decode(errors="replace"))
+        return events.encode() + END_EVENT
     body = {"error": error_body(path, refusal)["error"]}
     if path not in (MESSAGES, RESPONSES):
         return b"data: " + msgspec.json.encode(body) + b"\n\n" + END_EVENT

@@ -15,6 +15,7 @@ from yarl import URL
 
 from baton.contract.background import Tasks
 from baton.gateways.refusal import FrontendLostError, RefusalError
+from baton.gateways.request_log import note_reply_headers, with_request_id
 from baton.runtime.descriptors import out_of_room, request_capacity
 from baton.runtime.openai_wire import model_names, parse_event, split_events
 
@@ -85,6 +86,7 @@ class FrontendClient:
                 refusal = RefusalError(503, out_of_room(self._file_limit))
                 refusal.headers.append(("Retry-After", "1"))
                 raise refusal
+        headers = with_request_id(headers)
         candidates = sorted(self._frontends, key=_Frontend.cost)
         for frontend in candidates:
             frontend.open_requests += 1
@@ -99,6 +101,7 @@ class FrontendClient:
                     if has_other and is_suspect and not await self._serves(frontend):
                         self._mark_down(frontend, "it lists no model")
                         continue
+                    note_reply_headers(reply.headers)
                     yield reply
                     return
             except (aiohttp.ClientPayloadError, aiohttp.ClientOSError) as error:

@@ -11,6 +11,7 @@ from baton.gateways.fields.structure import check_structure
 from baton.gateways.frontend_client import FrontendClient, Headers
 from baton.gateways.refusal import RefusalError
 from baton.gateways.request_filter import PINNING_HEADERS, is_under_v1, unpinned
+from baton.gateways.request_log import RequestLog
 from baton.gateways.routes import GENERATING
 from baton.gateways.settings import GatewaySettings
 
@@ -26,7 +27,8 @@ _HOP_BY_HOP = frozenset(
     }
 )
 _REWRITTEN = _HOP_BY_HOP | {"content-length"}
-_NEVER_FORWARDED = _HOP_BY_HOP | {"expect", "content-length"}
+# A frontend that logs JSON takes `request-id` for the request's own id, and a proxy may repeat one.
+_NEVER_FORWARDED = _HOP_BY_HOP | {"expect", "content-length", "request-id"}
 _GUARDED = _NEVER_FORWARDED | {
     *("host", "content-encoding", "authorization", "proxy-authorization", "x-api-key"),
     "x-dynamo-request-id",  # with an id of its choice, a request could pass for a migrated one
@@ -55,9 +57,10 @@ class Proxy:
                 response.set_status(reply.status)
                 response.headers.extend(_without(reply.headers.items(), _HOP_BY_HOP))
                 await _relay(reply, request, response)
-        except RefusalError:
+        except RefusalError as refusal:
             if not response.prepared:
                 raise
+            RequestLog.current().note_refusal(refusal)
             if request.transport:  # a proper end would make half an answer look whole
                 request.transport.close()
         return response
@@ -65,20 +68,23 @@ class Proxy:
     async def _answer(
         self, request: web.Request, body: bytes, headers: Headers
     ) -> web.StreamResponse:
-        response = Stream()
+        response, log = Stream(), RequestLog.current()
         try:
             async with self._answerer.answer(request.rel_url.raw_path_qs, body, headers) as answer:
                 kept = _without(answer.headers, _REWRITTEN)
                 if not answer.is_stream:
-                    return web.Response(body=await answer.read(), headers=kept)
+                    log.note_answer(whole := await answer.read())
+                    return web.Response(body=whole, headers=kept)
                 response.headers.extend(kept)
                 async for piece in answer.pieces:
                     if not response.prepared:  # late, so that a refusal has its status
+                        log.note_answer(piece)
                         await response.prepare(request)
                     await response.write(piece)
         except RefusalError as refusal:
             if not response.prepared:
                 raise
+            log.note_refusal(refusal)
             await response.write(error_events(request.rel_url.raw_path, refusal))
         return response
 
@@ -95,7 +101,13 @@ class Proxy:
 
 
 async def _relay(reply: ClientResponse, request: web.Request, response: web.StreamResponse) -> None:
+    first = b""
+    if reply.status >= 400:
+        first = await reply.content.readany()
+        RequestLog.current().note_refusal(RefusalError.from_reply(reply.status, first))
     await response.prepare(request)
+    if first:
+        await response.write(first)
     while piece := await reply.content.readany():
         await response.write(piece)
 

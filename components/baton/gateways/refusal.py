@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import msgspec
 
+from baton.runtime.gateway_link import QUEUE_FULL_MESSAGE, REFUSED_BY_PATTERN
+
 
 class RefusalError(Exception):
     def __init__(
@@ -20,10 +22,24 @@ class RefusalError(Exception):
         self.reply: dict[str, Any] = {}
         self.headers: list[tuple[str, str]] = []
         self.events = b""  # with which it ended a stream
+        self._source = "gateway"
+
+    @property
+    def source(self) -> str:
+        """Who refused: the gateway, the frontend, or a worker, by its role if it gave that."""
+        return "worker" if self.message.endswith(QUEUE_FULL_MESSAGE) else self._source
 
     @classmethod
     def from_reply(cls, status: int, body: bytes) -> Self:
         """From the frontend's error reply, or the error event of its stream."""
+        refusal = cls._parse(status, body)
+        roles = REFUSED_BY_PATTERN.findall(refusal.message)
+        refusal._source = roles[-1] if roles else "frontend"
+        refusal.message = REFUSED_BY_PATTERN.sub("", refusal.message)
+        return refusal
+
+    @classmethod
+    def _parse(cls, status: int, body: bytes) -> Self:
         with contextlib.suppress(ValueError, AttributeError, KeyError, TypeError):
             reply = msgspec.json.decode(body)
             error = reply.get("error", reply)

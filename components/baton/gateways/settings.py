@@ -96,6 +96,7 @@ class GatewaySettings:
 
     state_dir: Path | None = _as_for_workers("state_dir")
     log_json: bool = _as_for_workers("log_json")
+    log_requests: bool = _as_for_workers("log_requests")
 
     def __post_init__(self) -> None:
         if (self.tls_cert_path is None) != (self.tls_key_path is None):

@@ -4,6 +4,8 @@ The frontend passes on a request's `nvext.annotations`, its `x-dynamo-meta-KEY` 
 and an output's `engine_data`.
 """
 
+import re
+
 import msgspec
 
 # Metadata. A worker with exact numerics uses this seed if the request has none, so that the gateway
@@ -29,6 +31,10 @@ TEXT_ONLY_MESSAGE = (
     "the request has an image, but this model is served for text only; images need a vision model "
     "and workers with --modality multimodal"
 )
+
+# A worker ends its refusal of a gateway's request with its role, which the gateway logs and removes.
+REFUSED_BY = " [refused by {}]"
+REFUSED_BY_PATTERN = re.compile(r" \[refused by (prefill|decode|aggregated|encode)\]")
 
 
 class ModelInfo(msgspec.Struct, frozen=True):

@@ -15,6 +15,8 @@ from collections.abc import Iterator, Sequence
 
 from baton.contract.background import start_thread
 from baton.contract.log_format import json_line, logs_json
+from baton.runtime.dynamo_log import DynamoLogEditor
+from baton.runtime.logs import is_verbose
 from baton.runtime.members import RECORD_VARIABLE
 from baton.runtime.output import FLUSH_SECONDS, NonBlockingWriter
 
@@ -22,24 +24,29 @@ _START_SECONDS = 60
 _READ_BYTES = 2**16
 
 
-def relay_logs() -> None:
-    """Call this once logging is configured, and before the process makes its record."""
+def relay_logs(is_behind_gateway: bool = False) -> bool:
+    """Call this once logging is configured, and before the process makes its record.
+
+    Return whether Dynamo's lines will pass through a `DynamoLogEditor`.
+    """
+    is_edited = not is_verbose(os.environ)
     if os.environ.get(RECORD_VARIABLE):  # a supervisor always reads
-        return
+        return is_edited
     if os.getpid() == 1:  # a container ends with this process, and the relay with its last lines
-        return
+        return False
     descriptors = [stream.fileno() for stream in (sys.__stdout__, sys.__stderr__) if stream]
     if len(descriptors) == 2 and os.path.sameopenfile(*descriptors):
-        _start_relay(descriptors)  # one, to keep the lines in order
+        _start_relay(descriptors, is_behind_gateway)  # one, to keep the lines in order
     else:
         for descriptor in descriptors:
-            _start_relay([descriptor])
+            _start_relay([descriptor], is_behind_gateway)
+    return is_edited
 
 
-def _start_relay(descriptors: Sequence[int]) -> None:
+def _start_relay(descriptors: Sequence[int], is_behind_gateway: bool) -> None:
     original = os.dup(descriptors[0])
     starter = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, str(int(logs_json()))],
+        [sys.executable, "-P", "-m", __name__, str(int(logs_json())), str(int(is_behind_gateway))],
         stdin=subprocess.PIPE,
         stdout=original,
         stderr=subprocess.PIPE,  # it closes when the relay ends
@@ -71,7 +78,7 @@ def _redirect(descriptors: Sequence[int], target: int) -> None:
         os.dup2(target, descriptor)
 
 
-def _relay(as_json: bool) -> None:
+def _relay(as_json: bool, is_behind_gateway: bool) -> None:
     """Runs until every process that writes to it has ended."""
     for number in (signal.SIGINT, signal.SIGTERM):  # the server still logs as it stops
         signal.signal(number, signal.SIG_IGN)
@@ -82,8 +89,15 @@ def _relay(as_json: bool) -> None:
         return f"{json_line('WARN', text) if as_json else text}\n".encode()
 
     output = NonBlockingWriter(sys.stdout.fileno(), format_notice)
+    editor = None if is_verbose(os.environ) else DynamoLogEditor(as_json, is_behind_gateway)
     for piece in _pieces():
-        output.write(piece)
+        output.write(_edited(piece, editor) if editor else piece)
+
+
+def _edited(piece: bytes, editor: DynamoLogEditor) -> bytes:
+    *lines, rest = piece.decode(errors="surrogateescape").split("\n")
+    kept = [edited for line in lines if (edited := editor.edit(line)) is not None]
+    return "\n".join([*kept, rest]).encode(errors="surrogateescape")
 
 
 def _pieces() -> Iterator[bytes]:
@@ -101,4 +115,4 @@ def _pieces() -> Iterator[bytes]:
 
 
 if __name__ == "__main__":
-    _relay(as_json=sys.argv[1] == "1")
+    _relay(as_json=sys.argv[1] == "1", is_behind_gateway=sys.argv[2] == "1")

@@ -6,7 +6,8 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
 from typing import TextIO
 
 from baton.contract.log_format import json_line, logs_json, start_logging
@@ -18,21 +19,7 @@ QUIET_DYNAMO = (
 )
 FRONTEND_REQUESTS = "dynamo_llm::http::service::metrics=info"  # each one's arrival and end
 
-# What it says on every healthy request or stop, and no level hides without hiding real faults.
-_ROUTINE = (
-    "route request completed",
-    "request cancellation received",
-    "Failed to publish response for stream",
-    "Failed to unregister endpoint from discovery error=Could not find key",
-    "monitor_instance_source: The Sender is dropped",
-    "KeyValueStoreManager.watch receiver closed",
-    "Failed to send file watch event error=channel closed",
-    "Model discovery stream ended",
-    "Instance removal watcher stream ended",
-    "was cancelled before it was established",
-    "runtime-config watch closed",
-    "Brokered KV membership task ended",
-)
+_DYNAMO_ERROR = "dynamo."  # how the name of each of its exceptions begins
 
 _LEVELS = {
     "trace": logging.DEBUG,
@@ -50,8 +37,10 @@ def log_level(dyn_log: str) -> int:
     return next((_LEVELS[word] for word in words if word in _LEVELS), logging.INFO)
 
 
-def is_routine(line: str) -> bool:
-    return any(text in line for text in _ROUTINE)
+def is_verbose(environ: Mapping[str, str]) -> bool:
+    """Whether the user has chosen what Dynamo logs, and so gets its lines unedited."""
+    chosen = environ.get("DYN_LOG", "").strip()
+    return bool(chosen) and not chosen.startswith(QUIET_DYNAMO)
 
 
 def configure_logging(as_json: bool) -> None:
@@ -71,22 +60,45 @@ def tracebacks_only_in_the_log() -> Iterator[None]:
     """Dynamo prints the traceback of whatever a handler raises, even to refuse a request."""
     sys.tracebacklimit = 0
     try:
-        with contextlib.redirect_stderr(_JsonLines(sys.stderr) if logs_json() else sys.stderr):
+        with contextlib.redirect_stderr(_PrintedText(sys.stderr, logs_json())):
             yield
     finally:
         del sys.tracebacklimit
 
 
-class _JsonLines(io.StringIO):
-    """Takes what is printed past the logging module."""
+class _Unwritten(threading.local):
+    text = ""
 
-    def __init__(self, target: TextIO) -> None:
+
+class _PrintedText(io.StringIO):
+    """Takes what is printed past the logging module, and leaves out Dynamo's own exceptions.
+
+    A handler raises those to answer the frontend, and has logged any that is a fault.
+    """
+
+    def __init__(self, target: TextIO, as_json: bool) -> None:
         super().__init__()
         self._target = target
-        self._rest = ""
+        self._as_json = as_json
+        self._rest = _Unwritten()
 
     def write(self, text: str) -> int:
-        *lines, self._rest = (self._rest + text).split("\n")
-        for line in filter(None, lines):
-            self._target.write(json_line("WARN", line, target="stderr") + "\n")
+        rest = self._rest.text + text
+        if rest.startswith(_DYNAMO_ERROR) or _DYNAMO_ERROR.startswith(rest):
+            # The message comes in one piece, so a newline within it does not end it.
+            rest = "" if rest.endswith("\n") else rest
+        elif self._as_json:
+            *lines, rest = rest.split("\n")
+            for line in filter(None, lines):
+                self._target.write(json_line("WARN", line, target="stderr") + "\n")
+        else:
+            self._target.write(rest)
+            rest = ""
+        self._rest.text = rest
         return len(text)
+
+    def flush(self) -> None:
+        self._target.flush()
+
+    def fileno(self) -> int:
+        return self._target.fileno()

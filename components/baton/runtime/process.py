@@ -17,8 +17,10 @@ from typing import Self
 
 from baton.errors import BatonError
 from baton.runtime import die_with_parent
+from baton.runtime.dynamo_log import DynamoLogEditor
 from baton.runtime.lifecycle import ERROR_PREFIX
-from baton.runtime.logs import is_routine
+from baton.runtime.logs import is_verbose
+from baton.settings.schema.values import TRUE_WORDS
 
 Log = Callable[[str], None]
 
@@ -33,9 +35,9 @@ _CURSOR_UP = "\x1b[A"
 class Process:
     _process: asyncio.subprocess.Process
 
-    def __init__(self, log: Log, verbose: bool) -> None:
+    def __init__(self, log: Log, editor: DynamoLogEditor | None) -> None:
         self._log = log
-        self._verbose = verbose
+        self._editor = editor
         self._lines = LineSplitter()
         self._last_line = self._error = ""
         self._output_ended = asyncio.Event()
@@ -46,7 +48,7 @@ class Process:
     ) -> Self:
         if not shutil.which(command[0], os.F_OK, environ.get("PATH", os.defpath)):
             raise BatonError(f"cannot run {command[0]}: {os.strerror(errno.ENOENT)}")
-        self = cls(log, verbose=bool(environ.get("DYN_LOG")))
+        self = cls(log, _editor_for(command, environ))
         # With asyncio's own pipe, `wait` would also wait for the process's children.
         ours, theirs = os.pipe()
         try:
@@ -105,8 +107,8 @@ class Process:
 
     def _read(self, descriptor: int) -> None:
         data = os.read(descriptor, 2**16)
-        for line in self._lines.feed(data):
-            if is_routine(line) and not (self._verbose or line.startswith(ERROR_PREFIX)):
+        for written in self._lines.feed(data):
+            if (line := self._editor.edit(written) if self._editor else written) is None:
                 continue
             self._log(line)
             self._last_line = line
@@ -116,6 +118,14 @@ class Process:
             asyncio.get_running_loop().remove_reader(descriptor)
             os.close(descriptor)
             self._output_ended.set()
+
+
+def _editor_for(command: Sequence[str], environ: Mapping[str, str]) -> DynamoLogEditor | None:
+    if is_verbose(environ):
+        return None
+    flags = {name: value for name, _, value in (word.partition("=") for word in command)}
+    as_json = flags.get("--log-json", environ.get("DYN_LOGGING_JSONL") or "false") or "true"
+    return DynamoLogEditor(as_json.strip().lower() in TRUE_WORDS, "--inner-port" in flags)
 
 
 class LineSplitter:

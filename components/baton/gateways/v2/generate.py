@@ -8,6 +8,7 @@ from aiohttp import web
 from baton.gateways.answerer import Answerer
 from baton.gateways.bodies import Stream, json_reply
 from baton.gateways.refusal import RefusalError
+from baton.gateways.request_log import RequestLog
 from baton.gateways.routes import COMPLETIONS
 from baton.gateways.v2.generate_inputs import Inputs, completion_request, parse_inputs
 from baton.gateways.v2.generate_outputs import ReplyBuilder
@@ -46,6 +47,7 @@ class GenerateRoutes:
         except RefusalError as refusal:
             if not response.prepared:
                 raise
+            RequestLog.current().note_refusal(refusal)
             await response.write(_event({"error": refusal.message}))
         return response
 

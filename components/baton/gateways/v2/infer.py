@@ -33,7 +33,8 @@ async def infer(
         try:
             answer = await answerer.call(COMPLETIONS, fields | {"prompt": prompts[row]})
         except RefusalError as refusal:
-            raise RefusalError(refusal.status, f"prompt {row}: {refusal.message}") from None
+            refusal.message = f"prompt {row}: {refusal.message}"
+            raise
         return str(answer["choices"][0]["text"])
 
     sentences = await map_concurrently(complete, range(len(prompts)), options["max_batch_size"])

@@ -10,6 +10,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
+from typing import ClassVar
 
 from dynamo.llm.exceptions import (
     Disconnected,
@@ -35,7 +36,7 @@ from baton.contract import (
     ticket_to_text,
 )
 from baton.media.loader import image_of
-from baton.runtime.gateway_link import CHAT_KIND
+from baton.runtime.gateway_link import CHAT_KIND, REFUSED_BY, SEED
 from baton.runtime.prompt_data import ECHO
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.settings.worker import Role
@@ -63,6 +64,8 @@ logger = logging.getLogger(__name__)
 
 
 class Handler(ABC):
+    role: ClassVar[Role]
+
     def __init__(
         self,
         requests: RequestManager,
@@ -91,8 +94,10 @@ class Handler(ABC):
         except AlreadyAnsweredError:  # the record stays, since Dynamo may retry once more
             for output in self._empty_answer():
                 yield output
-        except (InvalidArgument, HttpError):  # these are not migrated
+        except (InvalidArgument, HttpError) as error:  # these are not migrated
             self._requests.forget_prompt(context)
+            if isinstance(error, InvalidArgument) and SEED in context.metadata:  # a gateway's
+                raise InvalidArgument(f"{error}{REFUSED_BY.format(self.role)}") from None
             raise
         except DynamoException:
             raise
@@ -165,6 +170,8 @@ class Handler(ABC):
 
 
 class AggregatedHandler(Handler):
+    role = "aggregated"
+
     async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         self._check_tokenizer(context)
         request, original = await self._requests.admit(body, context)
@@ -173,6 +180,8 @@ class AggregatedHandler(Handler):
 
 class PrefillHandler(Handler):
     """Answers with one output, whose `disaggregated_params` the frontend gives to decode."""
+
+    role = "prefill"
 
     async def _route_check_output(self, body: DynamoRequest) -> DynamoOutput:
         return _prefill_output()
@@ -216,6 +225,8 @@ class PrefillHandler(Handler):
 
 class DecodeHandler(Handler):
     """Continues from prefill's ticket, and computes the prompt itself when there is none."""
+
+    role = "decode"
 
     def __init__(
         self,
@@ -269,6 +280,8 @@ class DecodeHandler(Handler):
 class EncodeHandler(Handler):
     """Answers `EncoderClient`: empty outputs while it works, and then a ticket or a failure."""
 
+    role = "encode"
+
     async def _start(self, body: DynamoRequest, context: Context) -> AsyncIterator[DynamoOutput]:
         images = tuple(image_of(base64.b64decode(text)) for text in body.get("images", ()))
         probe = bool(body.get(HEALTH_CHECK))
@@ -293,10 +306,7 @@ class EncodeHandler(Handler):
 
 
 HANDLERS: dict[Role, type[Handler]] = {
-    "aggregated": AggregatedHandler,
-    "prefill": PrefillHandler,
-    "decode": DecodeHandler,
-    "encode": EncodeHandler,
+    kind.role: kind for kind in (AggregatedHandler, PrefillHandler, DecodeHandler, EncodeHandler)
 }
 
 

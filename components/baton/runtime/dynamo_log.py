@@ -1,0 +1,156 @@
+"""Edits the lines that Dynamo writes into a process's log.
+
+Dynamo logs a client's mistake as up to three errors, and a stop string as a cancellation. No level
+hides those without hiding real faults. So a frontend has Dynamo write JSON, in which a client's text
+cannot pass for a field or a line, and whoever reads its output passes each line through an editor.
+"""
+
+import json
+import logging
+import re
+from datetime import datetime
+from typing import Any
+
+from baton.contract.log_format import TIME_FORMAT, UUID, level_name, printable
+from baton.runtime.request_lines import LONGEST_ID, as_pairs, is_probe, redacted, unserved_line
+
+# What it says on every healthy request or stop.
+_ROUTINE = (
+    "route request completed",
+    "route request cancelled",
+    "request cancellation received",
+    "closed unexpectedly; issuing cancellation",  # the client left
+    "request: migration disabled",  # the gateway sends such a request again
+    "Conflicting request tracker write",  # a migration has changed the worker
+    "backend_instance_id provided but no token_data",
+    "Anthropic Messages API (/v1/messages) is experimental",
+    "Failed to publish response for stream",
+    "Failed to publish complete final for stream",
+    "Failed to unregister endpoint from discovery error=Could not find key",
+    "monitor_instance_source: The Sender is dropped",
+    "KeyValueStoreManager.watch receiver closed",
+    "Failed to send file watch event error=channel closed",
+    "Model discovery stream ended",
+    "Instance removal watcher stream ended",
+    "was cancelled before it was established",
+    "runtime-config watch closed",
+    "Brokered KV membership task ended",
+)
+_TEXT_LINE = re.compile(r"(?:\x1b\[2m)?\d{4}-\d\d-\d\dT")
+_JSON_LINE = '{"time":"'  # Baton's own have a space after the colon
+
+_ENDS = ("request completed", "http response sent")  # a request gets either one, or both
+_REJECTION = re.compile(r'InvalidRequest: (.*)|ErrorMessage \{ message: ("(?:[^"\\]|\\.)*")', re.S)
+_CAUSES = ("Remote prefill failed", "Backend error detected")
+_STATUSES = {
+    "validation": 400,
+    "not_found": 404,
+    "not_implemented": 501,
+    "unavailable": 503,
+    "overload": 503,
+}
+_NO_REASON = "only the reply has the reason"
+_HIDDEN_FIELDS = re.compile(
+    r"time|level|message|file|line|target|method|version|dp_rank|otel\..*|(span|trace|parent)_.*"
+)
+_LONGEST_TEXT = 2000
+_REMEMBERED_REQUESTS = 4096
+
+_Record = dict[str, Any]
+
+
+class DynamoLogEditor:
+    """For one process's lines, in order. Lines that are not Dynamo's pass unchanged."""
+
+    def __init__(self, as_json: bool, is_behind_gateway: bool) -> None:
+        self._as_json = as_json
+        self._is_behind_gateway = is_behind_gateway
+        self._requests: dict[str, _Record] = {}  # what earlier lines said of a request's end
+
+    def edit(self, line: str) -> str | None:
+        """None for a line that is left out."""
+        if (record := _parsed(line)) is None:
+            return None if _TEXT_LINE.match(line) and _is_routine(line) else line
+        if _is_routine(f"{record['message']} error={record.get('error')}"):
+            return None
+        if "request_id" in record and (record := self._of_request(record)) is None:
+            return None
+        return json.dumps(record) if self._as_json else _as_text(record)
+
+    def _of_request(self, record: _Record) -> _Record | None:
+        if found := UUID.match(str(record["request_id"])):  # each prompt of a batch has a suffix
+            record["request_id"] = found[0]
+        if "x_request_id" in record:
+            record["x_request_id"] = str(record["x_request_id"])[:LONGEST_ID]
+        if "uri" in record:  # a query may hold a key
+            record["uri"] = str(record["uri"]).partition("?")[0][:LONGEST_ID]
+        message = record["message"]
+        if message in _ENDS and record["level"] == "ERROR":
+            return self._end(record)
+        if record.get("request.outcome") == "rejected":
+            self._known_of(record)["by"] = str(record.get("phase", "worker")).lower()
+            return None
+        if message.startswith(_CAUSES):
+            self._known_of(record)["reason"] = _cause(f"{message} {record.get('error', '')}")
+            return None
+        # The request may yet be served. If it is not, the line of its end is the error.
+        return record | {"level": "WARN"} if record["level"] == "ERROR" else record
+
+    def _end(self, record: _Record) -> _Record | None:
+        known, status = self._known_of(record), str(record.get("status"))
+        if known.get("has_ended") or record.get("error_type") == "cancelled":
+            return None
+        known["has_ended"] = True
+        line = unserved_line(
+            int(status) if status.isdecimal() else _STATUSES.get(record.get("error_type", ""), 500),
+            known.get("reason") or record.get("error_detail") or _NO_REASON,
+            by=known.get("by", "frontend"),
+            path=record.get("uri"),
+            request_id=record["request_id"],
+            x_request_id=record.get("x_request_id"),
+        )
+        # A gateway knows the reason better, but passes HTTP/2 on unread.
+        is_told = self._is_behind_gateway and record.get("version") != "HTTP/2.0"
+        if line.level < logging.ERROR and (is_told or is_probe(record.get("uri", ""))):
+            return None
+        level = level_name(logging.getLevelName(line.level))
+        told = {"time": record["time"], "level": level, "message": line.message}
+        return told | line.fields if self._as_json else told
+
+    def _known_of(self, record: _Record) -> _Record:
+        if len(self._requests) >= _REMEMBERED_REQUESTS:
+            del self._requests[next(iter(self._requests))]
+        return self._requests.setdefault(str(record["request_id"]), {})
+
+
+def _parsed(line: str) -> _Record | None:
+    if not line.startswith(_JSON_LINE):
+        return None
+    try:
+        record: _Record = json.loads(line)
+        datetime.fromisoformat(record["time"])
+    except (ValueError, RecursionError):
+        return None
+    return record if all(isinstance(record.get(key), str) for key in ("level", "message")) else None
+
+
+def _is_routine(text: str) -> bool:
+    return any(words in text for words in _ROUTINE)
+
+
+def _cause(text: str) -> str:
+    """A worker's own words, without those that the frontend puts around them."""
+    if not (found := _REJECTION.search(text)):
+        return text
+    return found[1] or found[2][1:-1].replace('\\"', '"')
+
+
+def _as_text(record: _Record) -> str:
+    """In the form of Baton's own lines."""
+    time = datetime.fromisoformat(record["time"]).astimezone().strftime(TIME_FORMAT)
+    fields = {name: value for name, value in record.items() if not _HIDDEN_FIELDS.fullmatch(name)}
+    if "request_id" in fields and "error" in fields:
+        fields["error"] = redacted(str(fields["error"]))
+    level = record["level"].replace("WARN", "WARNING")
+    text = f"{time} {level} {record['message'][:_LONGEST_TEXT]} {as_pairs(fields)}"
+    return printable(text.rstrip())
