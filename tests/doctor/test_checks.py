@@ -16,7 +16,7 @@ from baton.doctor.libraries import Gpu, Libraries
 from baton.doctor.local_part import LocalPart
 from baton.doctor.ports import check_ports
 from baton.doctor.transfer import BLOCK_BYTES, Timing, judge
-from baton.doctor.ucx import Transport, read_transport
+from baton.runtime.ucx import Transport, read_transport
 from baton.doctor.versions import check_imports, check_versions, requirements
 from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware

@@ -284,6 +284,8 @@ class TransferReport(Record, frozen=True):
     outcome: TransferOutcome
     num_bytes: int | None = None
     seconds: float | None = None
+    transport: str | None = None  # as its library names it, such as UCX's `cuda_ipc/cuda`
+    is_direct: bool | None = None  # False if a processor copies the bytes, piece by piece
 
 
 class StepLoad(Record, frozen=True):

@@ -8,7 +8,7 @@ import msgspec
 from baton.contract import Lease
 from baton.doctor.child import ChildError, started
 from baton.doctor.findings import Finding, failure, ok, warning
-from baton.doctor.ucx import Transport, read_transport
+from baton.runtime.ucx import Transport, read_transport
 
 BLOCK_BYTES = 4 * 2**20  # 32 tokens of an 8B model
 BLOCKS = {"cpu": 16, "cuda": 64}

@@ -55,6 +55,20 @@ class Scrape:
         """The sum of the series with these labels."""
         return sum(n for key, n in self.series.get(name, {}).items() if key >= set(labels.items()))
 
+    def label_values(self, name: str, label: str, **labels: str) -> list[str]:
+        """The values that `label` has in the series with these labels."""
+        keys = [key for key in self.series.get(name, {}) if key >= set(labels.items())]
+        return sorted({value for key in keys for each, value in key if each == label})
+
+    def of_model(self, model: str) -> "Scrape":
+        """Dynamo writes the label in lower case in some of its series."""
+        wanted = {("model", model), ("model", model.lower())}
+        series = {
+            name: {key: value for key, value in samples.items() if key & wanted}
+            for name, samples in self.series.items()
+        }
+        return Scrape(self.seconds, series)
+
     def rate(self, name: str, **labels: str) -> float:
         return self.value(name, **labels) / self.seconds if self.seconds else 0.0
 

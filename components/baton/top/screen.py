@@ -1,15 +1,17 @@
 """One frame of `baton top`. Pure. It reads the same without colour."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from baton.top.history import RATE_SECONDS, WINDOW_SECONDS, ProcessMetrics
+from baton.top.models import served_models, share_of, workers_of
 from baton.top.scrape import Scrape
 from baton.top.units import ABSENT, format_count, format_duration, format_share, format_speed
-from baton.top.warnings import find_warnings
+from baton.top.warnings import TRANSPORT, find_warnings
 
 # For each state of a block: its cell, its cell in ASCII, and its colour.
 _CELLS = {
@@ -45,15 +47,16 @@ def frame(
 ) -> RenderableType:
     frontends = [process for process in processes if process.member.role == "frontend"]
     workers = [process for process in processes if process.member.is_worker]
+    models = served_models(workers)
     # Warnings stand above the workers, since a short terminal cuts off the bottom.
     warnings = "".join(f"\n! {warning}" for warning in find_warnings(processes))
     span = "since the start"
     if any(process.is_windowed for process in processes):
         span = f"over {WINDOW_SECONDS} s"
     return Group(
-        _traffic(frontends),
+        _traffic(frontends, models),
         Text(f"{warnings}\n" if warnings else "", "bold yellow"),
-        _workers(workers, width, ascii_only),
+        *_worker_tables(workers, models, width, ascii_only),
         "",
         _legend(ascii_only, _optional_columns(workers, width)),
         Text(f"Rates are over {RATE_SECONDS} s at most; times, hits and warnings {span}.", "dim"),
@@ -70,15 +73,23 @@ def bar_cells(blocks: Mapping[str, float], width: int) -> dict[str, int]:
     return cells
 
 
-def _traffic(frontends: Sequence[ProcessMetrics]) -> RenderableType:
+def _traffic(frontends: Sequence[ProcessMetrics], models: Sequence[str]) -> RenderableType:
     if not any(frontend.now.series for frontend in frontends):
         return Text("No frontend answers.", "bold red")
+    if len(models) < 2:
+        return _traffic_of("Frontend", frontends)
+    return Group(
+        *(_traffic_of(model, [share_of(model, each) for each in frontends]) for model in models)
+    )
+
+
+def _traffic_of(title: str, frontends: Sequence[ProcessMetrics]) -> RenderableType:
     now = sum((frontend.now for frontend in frontends), Scrape())
     recent = sum((frontend.recent for frontend in frontends), Scrape())
     window = sum((frontend.window for frontend in frontends), Scrape())
     requests = "dynamo_frontend_requests_total"
     summary = Text.assemble(
-        ("Frontend  ", "bold"),
+        (f"{title}  ", "bold"),
         f"{format_count(recent.rate(requests))} requests/s   ",
         f"{format_count(recent.rate('dynamo_frontend_output_tokens_total'))} tokens/s   ",
         f"{now.value('dynamo_frontend_inflight_requests'):.0f} open   ",
@@ -88,10 +99,35 @@ def _traffic(frontends: Sequence[ProcessMetrics]) -> RenderableType:
     table = Table("", box=None, pad_edge=False)
     for name in ("p50", "p90", "p99"):
         table.add_column(name, justify="right", min_width=7)
-    for title, histogram in _LATENCIES.items():
+    for latency, histogram in _LATENCIES.items():
         quantiles = [window.quantile(histogram, fraction) for fraction in (0.5, 0.9, 0.99)]
-        table.add_row(title, *map(format_duration, quantiles))
+        table.add_row(latency, *map(format_duration, quantiles))
     return Group(summary, table)
+
+
+def _worker_tables(
+    workers: Sequence[ProcessMetrics], models: Sequence[str], width: int, ascii_only: bool
+) -> Iterator[RenderableType]:
+    """One for each model. A column of names would leave a narrow terminal no room for the rest."""
+    tables = {"": workers}
+    if len(models) > 1:
+        tables = {f"Workers of {model}": workers_of(model, workers) for model in models}
+        if unplaced := [worker for worker in workers if worker.model is None]:
+            tables["Workers that have not named their model yet"] = unplaced
+    for number, (title, listed) in enumerate(tables.items()):
+        if title:
+            yield Text(f"\n{title}" if number else title, "bold")
+        yield _workers(listed, width, ascii_only)
+        yield from _transports(listed)
+
+
+def _transports(workers: Sequence[ProcessMetrics]) -> Iterator[Text]:
+    users: defaultdict[str, list[str]] = defaultdict(list)
+    for worker in workers:
+        for transport in worker.now.label_values(TRANSPORT, "transport"):
+            users[transport].append(worker.member.name)
+    for transport, names in users.items():
+        yield Text(f"Handoffs use {transport}: {', '.join(names)}")
 
 
 def _workers(workers: Sequence[ProcessMetrics], width: int, ascii_only: bool) -> RenderableType:

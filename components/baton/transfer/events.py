@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from baton.contract import Lease
+from baton.runtime.ucx import Transport
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class PullEnded:
     failure: str | None
     num_bytes: int
     seconds: float
+    transport: Transport | None = None  # None if UCX did not name it
 
 
 @dataclass(frozen=True)

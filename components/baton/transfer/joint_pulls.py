@@ -54,9 +54,11 @@ class JointPulls:
 
 
 def _end_of(joint: _JointPull) -> PullEnded:
+    transports = [end.transport for end in joint.ends if end.transport]
     return PullEnded(
         joint.pull,
         next((end.failure for end in joint.ends if end.failure is not None), None),
         sum(end.num_bytes for end in joint.ends),
         max(end.seconds for end in joint.ends),
+        min(transports, key=lambda each: each.is_direct, default=None),  # the slowest decides
     )

@@ -15,13 +15,16 @@ import numpy as np
 import torch
 
 from baton.contract import Peer
+from baton.runtime.ucx import Transport
 from baton.transfer import cuda_ipc
 from baton.transfer.events import BlockPart
 from baton.transfer.lease_words import WORD_BYTES, LeaseWords
+from baton.transfer.ucx_log import ucx_log
 
 logger = logging.getLogger(__name__)
 
 _IDLE_PEER_SECONDS = 300
+_LOG_SECONDS = 0.1
 _PING, _PING_SECONDS = b"?", 1
 # UCX shuts the lanes of a failed connection over its next few polls, and does not say when it has.
 _SHUTDOWN_POLLS, _SHUTDOWN_POLL_SECONDS = 20, 0.001
@@ -72,14 +75,17 @@ class NixlAgent:
         # Unless the system's comes first, the two share their tables and the exit is a crash.
         with contextlib.suppress(OSError):
             ctypes.CDLL("libnl-route-3.so.200")
-        import nixl  # it reads the variables above as it loads
-
         self.pool = pool
-        self._disconnect_error = nixl.nixlRemoteDisconnectError
         name = f"baton-{uuid.uuid4().hex[:12]}"
+        with ucx_log().capturing():
+            import nixl  # it reads the variables above as it loads
+
+            with _as_nixl_error():
+                # NIXL's own progress thread would spin a whole core while idle.
+                config = nixl.nixl_agent_config(enable_prog_thread=False)
+                self._agent = nixl.nixl_agent(name, config)
+        self._disconnect_error = nixl.nixlRemoteDisconnectError
         with _as_nixl_error():
-            # NIXL's own progress thread would spin a whole core while idle.
-            self._agent = nixl.nixl_agent(name, nixl.nixl_agent_config(enable_prog_thread=False))
             size = pool.num_blocks * pool.block_bytes
             self._agent.register_memory([(pool.address, size, pool.device_index, "")], pool.memory)
             tables = [(table.address, table.num_bytes, 0, "") for table in word_tables]
@@ -95,7 +101,7 @@ class NixlAgent:
         self._closed_peers: set[str] = set()  # disconnected, and UCX has had its time to shut down
         self._open_reads: Counter[str] = Counter()
         self._notifications: list[bytes] = []
-        self._next_sweep = self._next_ping = 0.0
+        self._next_sweep = self._next_ping = self._next_log_read = 0.0
 
     def read_blocks(
         self,
@@ -161,6 +167,10 @@ class NixlAgent:
             self._closed_peers.add(peer.name)
         return True
 
+    def transport(self) -> Transport | None:
+        """The one that reads of blocks take. It is known once a read has begun."""
+        return ucx_log().transport(self.pool.memory)
+
     def finish_copies(self) -> None:
         """UCX queues copies on CUDA streams of its own, where they outlive their connection."""
         if self.pool.memory == "VRAM":
@@ -174,6 +184,9 @@ class NixlAgent:
     def take_notifications(self) -> list[bytes]:
         """Also drives NIXL forward: a peer's read of this side can wait on it."""
         self._progress()
+        if (now := time.monotonic()) >= self._next_log_read:
+            self._next_log_read = now + _LOG_SECONDS
+            ucx_log().read_on()
         notifications, self._notifications = self._notifications, []
         return notifications
 
@@ -259,4 +272,5 @@ def _as_nixl_error(kind: type[NixlError] = NixlError) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # NIXL's exceptions have no common base
+        ucx_log().read_on()  # it has the cause, and the process may be about to end
         raise kind(str(error) or type(error).__name__) from error

@@ -155,4 +155,4 @@ class Puller:
             block_bytes = self._nixl.pool.block_bytes if part is None else part.num_bytes
             num_bytes = len(state.pull.local_blocks) * block_bytes
             seconds = self._clock() - state.started
-            self._post(PullEnded(state.pull, failure, num_bytes, seconds))
+            self._post(PullEnded(state.pull, failure, num_bytes, seconds, self._nixl.transport()))

@@ -143,9 +143,17 @@ class Handoff:
         if event.failure is not None:
             self.report_recompute(event.failure)
             return None
-        self._reports.append(TransferReport("ok", event.num_bytes, event.seconds))
+        self._reports.append(_report_of(event))
         return group
 
     def _release_lease(self, group: SequenceGroup) -> None:
         assert self._transport is not None
         self._transport.release(self._leases.pop(group))
+
+
+def _report_of(event: PullEnded) -> TransferReport:
+    if event.transport is None:  # a pull of no blocks has taken no transport
+        name = "NIXL" if event.num_bytes else None
+        return TransferReport("ok", event.num_bytes, event.seconds, name)
+    name, is_direct = event.transport.name, event.transport.is_direct
+    return TransferReport("ok", event.num_bytes, event.seconds, name, is_direct)

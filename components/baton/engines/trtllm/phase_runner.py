@@ -183,7 +183,7 @@ class PhaseRunner:
             await self._recompute(request, writer, str(error), output_ids)
             return
         try:
-            writer.end_transfer(run.transfer_report())
+            writer.end_transfer(run.transfer_report(self._info.layout.engine))
             await self._stream_outputs(request, writer, run, sent=len(output_ids))
         finally:
             run.abort()

@@ -114,12 +114,14 @@ class Run:
             return None
         return float((timing.first_scheduled_time - timing.arrival_time).total_seconds())
 
-    def transfer_report(self) -> TransferReport:
+    def transfer_report(self, transport: str) -> TransferReport:
+        """TensorRT-LLM names its transceiver, but not the path that this takes."""
         timing = getattr(self.output.request_perf_metrics, "timing_metrics", None)
         if timing is None or timing.kv_cache_transfer_end <= timing.kv_cache_transfer_start:
-            return TransferReport("ok")
+            return TransferReport("ok", transport=transport)
         duration = timing.kv_cache_transfer_end - timing.kv_cache_transfer_start
-        return TransferReport("ok", timing.kv_cache_size or None, duration.total_seconds())
+        num_bytes = timing.kv_cache_size or None
+        return TransferReport("ok", num_bytes, duration.total_seconds(), transport)
 
 
 class RunLauncher:

@@ -11,6 +11,7 @@ from baton.contract import EngineClient, OutputBatch, Request, TransferOutcome, 
 from baton.settings.worker import Role
 from baton.worker.metrics.histogram import Histogram
 from baton.worker.metrics.request_timer import RequestTimer
+from baton.worker.metrics.transports import TransportMonitor
 
 # 1 ms to 70 s. Fine enough that a percentile can be held against a limit.
 _SECONDS = tuple(round(n * 10.0**power, 4) for power in range(-3, 2) for n in (1, 1.5, 2, 3, 5, 7))
@@ -46,6 +47,7 @@ class WorkerMetrics:
             ["model"],
             registry=registry,
         ).labels(model)
+        self._transports = TransportMonitor(model, registry)
         histogram = self._histogram
         self._transfer_seconds = histogram("kv_transfer_seconds", "One pull of KV cache.")
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to a token.")
@@ -58,6 +60,7 @@ class WorkerMetrics:
 
     def count_transfer(self, report: TransferReport) -> None:
         self._transfers.labels(self._model, report.outcome).inc()
+        self._transports.observe(report)
         if report.num_bytes is not None:
             self._transfer_bytes.inc(report.num_bytes)
         if report.seconds is not None:
