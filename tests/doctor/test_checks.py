@@ -16,7 +16,6 @@ from baton.doctor.libraries import Gpu, Libraries
 from baton.doctor.local_part import LocalPart
 from baton.doctor.ports import check_ports
 from baton.doctor.transfer import BLOCK_BYTES, Timing, judge
-from baton.runtime.ucx import Transport, read_transport
 from baton.doctor.versions import check_imports, check_versions, requirements
 from baton.errors import BatonError
 from baton.graph.plan.hardware import Hardware
@@ -24,6 +23,7 @@ from baton.graph.plan.validation import validate_graph
 from baton.graph.spec.loader import read_graph
 from baton.runtime.addresses import free_port
 from baton.runtime.etcd import Etcd
+from baton.runtime.ucx import Transport, read_transport
 from baton.settings.engine_choice import Installation
 from tests.support.graphs import group, unsplit
 from tests.support.processes import environment, wait_until

@@ -279,6 +279,9 @@ class Transport:
             raise NixlError("disconnected")
         return True
 
+    def transport(self):
+        return None
+
     def _read(self, land):
         delay = self._world.random.randrange(60 if self._world.faults() else 2)
         return SimpleNamespace(due=self._world.now + delay, land=land)

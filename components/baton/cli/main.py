@@ -11,7 +11,7 @@ from baton.version import version_text
 
 # Each is a module of this package.
 _COMMANDS = (
-    *("serve", "up", "down", "ps", "top", "scale", "restart", "role", "clear-cache"),
+    *("serve", "up", "down", "ps", "top", "logs", "scale", "restart", "role", "clear-cache"),
     *("check", "doctor", "render", "bench", "plan"),
 )
 

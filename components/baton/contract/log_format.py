@@ -42,10 +42,10 @@ def level_name(python_name: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With an escape in place of whatever could end a line or steer a terminal."""
+    """With JSON's escape in place of whatever could end a line or steer a terminal."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or c == "\t" else json.dumps(c)[1:-1] for c in text)
 
 
 def _traceback(exc_info: Any) -> str:

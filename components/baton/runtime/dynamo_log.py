@@ -1,8 +1,8 @@
 """Edits the lines that Dynamo writes into a process's log.
 
 Dynamo logs a client's mistake as up to three errors, and a stop string as a cancellation. No level
-hides those without hiding real faults. So a frontend has Dynamo write JSON, in which a client's text
-cannot pass for a field or a line, and whoever reads its output passes each line through an editor.
+hides those without hiding real faults. So a frontend has Dynamo write JSON, in which a client's
+text cannot pass for a field or a line, and the reader of its output edits each line.
 """
 
 import json
@@ -24,6 +24,7 @@ _ROUTINE = (
     "Conflicting request tracker write",  # a migration has changed the worker
     "backend_instance_id provided but no token_data",
     "Anthropic Messages API (/v1/messages) is experimental",
+    "Selected model parser route",  # a worker names its parsers itself
     "Failed to publish response for stream",
     "Failed to publish complete final for stream",
     "Failed to unregister endpoint from discovery error=Could not find key",

@@ -32,7 +32,7 @@ TEXT_ONLY_MESSAGE = (
     "and workers with --modality multimodal"
 )
 
-# A worker ends its refusal of a gateway's request with its role, which the gateway logs and removes.
+# A worker ends its refusal of a gateway's request with its role, for the gateway's log alone.
 REFUSED_BY = " [refused by {}]"
 REFUSED_BY_PATTERN = re.compile(r" \[refused by (prefill|decode|aggregated|encode)\]")
 

@@ -4,6 +4,7 @@ import atexit
 import os
 import select
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 
@@ -12,15 +13,14 @@ from baton.contract.background import start_thread
 MAX_WAITING_BYTES = 4 * 2**20
 FLUSH_SECONDS = 2
 
-_outputs: list["NonBlockingWriter"] = []
+_outputs: list["QueuedWriter"] = []
 
 
-class NonBlockingWriter:
-    """Writes to a descriptor from a thread of its own. Thread-safe."""
+class QueuedWriter(ABC):
+    """Writes from a thread of its own. Thread-safe."""
 
-    def __init__(self, descriptor: int, format_notice: Callable[[str], bytes]) -> None:
+    def __init__(self, format_notice: Callable[[str], bytes]) -> None:
         """`format_notice` makes a line of the sentence that counts what was dropped."""
-        self._descriptor = descriptor
         self._format_notice = format_notice
         self._changed = threading.Condition()
         self._waiting: deque[bytes | int] = deque()  # a number is a gap of so many lines
@@ -80,6 +80,18 @@ class NonBlockingWriter:
                 self._lost_lines = 0
         unsent = item if self._lost_lines else self._send(item)
         self._lost_lines += unsent.count(b"\n")
+
+    @abstractmethod
+    def _send(self, data: bytes) -> bytes:
+        """Return what could not be written, and keep `_is_mid_line` true to what was."""
+
+
+class NonBlockingWriter(QueuedWriter):
+    """To a descriptor."""
+
+    def __init__(self, descriptor: int, format_notice: Callable[[str], bytes]) -> None:
+        self._descriptor = descriptor
+        super().__init__(format_notice)
 
     def _send(self, data: bytes) -> bytes:
         """Return what a full disk or a closed pipe refused."""

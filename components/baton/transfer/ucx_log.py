@@ -1,6 +1,7 @@
 """Learns which transport UCX has chosen. NIXL has no call for that, and UCX only logs it."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import os
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 _USERS_VARIABLES = ("UCX_LOG_FILE", "UCX_LOG_LEVEL", "UCX_PROTO_INFO")
 _TABLE_LINE = re.compile(r"\[[^]]*\] \[[^]]*\]\s*([|+].*)?")
 _CONNECTION = re.compile(r" (\S+) cfg#\d")
+_LIBRARY = re.compile(r"/.*/libucs(?:-\w+)?\.so[\d.]*$", re.MULTILINE)
 _MEMORY_KINDS = {"DRAM": "host", "VRAM": "cuda"}
 _READ_BYTES = 4 * 2**20  # a small read may take another path, at no cost that matters
 
@@ -25,9 +27,9 @@ class UcxLog:
 
     def __init__(self) -> None:
         # UCX opens its log once, as it loads. A user who asks for that log gets it as it is.
-        is_loaded = b"libucs" in Path("/proc/self/maps").read_bytes()
-        is_ours = not is_loaded and not any(name in os.environ for name in _USERS_VARIABLES)
+        is_ours = not _library_path() and not any(name in os.environ for name in _USERS_VARIABLES)
         self._descriptor = os.memfd_create("baton-ucx-log") if is_ours else None
+        self._library: ctypes.CDLL | None = None
         self._offset = 0
         self._is_own_connection = False
         self._transports: dict[str, Transport] = {}
@@ -46,6 +48,8 @@ class UcxLog:
         finally:
             for name in ours:
                 os.environ.pop(name, None)
+            if path := _library_path():
+                self._library = ctypes.CDLL(path)
             self.read_on()
 
     def transport(self, memory: str) -> Transport | None:
@@ -54,9 +58,10 @@ class UcxLog:
         return self._transports.get(memory)
 
     def read_on(self) -> None:
-        if self._descriptor is None:
+        if self._descriptor is None or self._library is None:
             return
         with self._lock:
+            self._library.ucs_log_flush()
             size = os.fstat(self._descriptor).st_size - self._offset
             data = os.pread(self._descriptor, max(size, 0), self._offset)
             data = data[: data.rfind(b"\n") + 1]
@@ -76,6 +81,12 @@ class UcxLog:
                 self._is_own_connection = heading[1] == "self"
             if not self._is_own_connection:
                 yield line
+
+
+def _library_path() -> str | None:
+    """Of the library that writes UCX's log, if it is loaded. A wheel gives it a name of its own."""
+    found = _LIBRARY.search(os.fsdecode(Path("/proc/self/maps").read_bytes()))
+    return found[0] if found else None
 
 
 @functools.cache

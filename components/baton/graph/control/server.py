@@ -14,6 +14,7 @@ from baton.errors import BatonError
 from baton.graph.control.nodes import ANSWER_SECONDS, NodeStatus, write_known_nodes
 from baton.graph.control.operations import Operations
 from baton.graph.control.process_table import local_processes
+from baton.graph.logs.reader import Cursor, read_page
 from baton.graph.supervisor.discovery_servers import own_address
 from baton.graph.supervisor.readiness import routing_problem
 from baton.graph.supervisor.service_manager import ServiceManager
@@ -49,6 +50,7 @@ class NodeControlServer:
             "stop": self._stop,
             "scale": self._scale,
             "restart": self._restart,
+            "logs": self._logs,
         }
         self._server = _MetricsRelayServer(self._state_dir, calls)
         self._url = await self._server.start(own_address(self._manager.plan), 0)
@@ -105,6 +107,10 @@ class NodeControlServer:
 
     async def _restart(self, arguments: _Arguments) -> Mapping[str, Any]:
         return await self._operations.restart(_field(arguments, "group", str))
+
+    async def _logs(self, arguments: _Arguments) -> Mapping[str, Any]:
+        page = await in_thread(read_page, self._state_dir, _field(arguments, "cursor", Cursor))
+        return dict(msgspec.to_builtins(page))
 
 
 def _field(arguments: _Arguments, name: str, kind: type[_T]) -> _T:

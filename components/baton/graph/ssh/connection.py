@@ -14,10 +14,10 @@ import msgspec
 
 from baton.contract.background import start_thread
 from baton.errors import BatonError
+from baton.graph.logs.entries import SUPERVISOR
 from baton.graph.spec.graph import Node
 from baton.graph.ssh.messages import Line, Report
 from baton.graph.ssh.node_start import NodeStart
-from baton.graph.supervisor.console import SUPERVISOR
 from baton.runtime.binding import is_this_machine
 from baton.runtime.lifecycle import ERROR_PREFIX
 

@@ -11,12 +11,13 @@ from baton.contract.background import Tasks
 from baton.errors import BatonError
 from baton.graph.control import process_table
 from baton.graph.control.nodes import NodeStatus, write_known_nodes
+from baton.graph.logs.entries import SUPERVISOR
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.plan.open_gateways import open_gateway_name
 from baton.graph.ssh.connection import Connection
 from baton.graph.ssh.messages import KILL, STOP, Line, Report, Status
 from baton.graph.ssh.node_start import NodeStart, node_start
-from baton.graph.supervisor.console import SUPERVISOR, Console
+from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.prometheus_targets import PrometheusTargets
 from baton.graph.supervisor.readiness import ready_message
 from baton.graph.supervisor.shutdown import STOP_ORDER, StopSignals
@@ -38,12 +39,13 @@ def launch_graph(
     names = [launch.name for launch in plan.launches] + [f"{SUPERVISOR}@{n}" for n in graph.nodes]
     names += map(open_gateway_name, plan.frontends) if graph.has_open_gateways else ()
     console = Console(names, plan.frontend.log_json)
-    console.log(f"Starting the graph {plan.name} on {', '.join(graph.nodes)}")
-    token = {TOKEN_VARIABLE: control_token(state_dir)}
-    starts = [
-        node_start(plan.context, node, token, silence_seconds) for node in graph.nodes.values()
-    ]
-    asyncio.run(_Launcher(plan, state_dir, console).run(starts, targets, lock))
+    with console.recording(plan, state_dir):
+        console.log(f"Starting the graph {plan.name} on {', '.join(graph.nodes)}")
+        token = {TOKEN_VARIABLE: control_token(state_dir)}
+        starts = [
+            node_start(plan.context, node, token, silence_seconds) for node in graph.nodes.values()
+        ]
+        asyncio.run(_Launcher(plan, state_dir, console).run(starts, targets, lock))
 
 
 class _Launcher:

@@ -15,10 +15,11 @@ import msgspec
 from baton.contract.background import start_thread
 from baton.errors import BatonError
 from baton.graph.control.nodes import NodeStatus, read_known_nodes
+from baton.graph.logs.entries import SUPERVISOR
 from baton.graph.plan.hardware import find_hardware
 from baton.graph.plan.launch_plan import make_plan
 from baton.graph.ssh.messages import KILL, STOP, Line, Ready, Report, StartRequest, Status
-from baton.graph.supervisor.console import SUPERVISOR, Console
+from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.supervisor import run_graph
 from baton.runtime.lifecycle import stop_on_failure
 from baton.runtime.state import StateDir

@@ -71,11 +71,12 @@ def _run_plan(
     names = [launch.name for launch in plan.local_launches]
     console = console or Console(names, plan.frontend.log_json)
     part = f"the node {plan.node.name} of " if plan.node else ""
-    console.log(f"Starting {part}the graph {plan.name}, with its state in {state_dir.path}")
-    check_compatible(plan)
-    # Downloaded here, so that the workers do not race for the files and mix their progress bars.
-    download_models(launch.worker for launch in plan.local_launches if launch.worker)
-    asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(servers, lock))
+    with console.recording(plan, state_dir):
+        console.log(f"Starting {part}the graph {plan.name}, with its state in {state_dir.path}")
+        check_compatible(plan)
+        # Downloaded here, so that the workers do not race for the files and mix progress bars.
+        download_models(launch.worker for launch in plan.local_launches if launch.worker)
+        asyncio.run(_Supervisor(plan, environ, state_dir, console, targets).run(servers, lock))
 
 
 class _Supervisor:

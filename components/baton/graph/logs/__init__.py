@@ -1,0 +1,1 @@
+"""The log files of a graph: the supervisor writes them, and `baton logs` reads them."""
