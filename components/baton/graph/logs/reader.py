@@ -21,10 +21,9 @@ class Cursor(msgspec.Struct, frozen=True):
 
 
 class Page(msgspec.Struct, frozen=True):
-    """There is no more to read for now once a page ends where it began."""
-
     entries: list[Entry]
     end: Cursor
+    has_more: bool = False
     has_gap: bool = False  # the file that the cursor was in has been rotated away
 
 
@@ -55,7 +54,9 @@ def _read(files: dict[str, BinaryIO], start: Cursor) -> Page:
         offset = start.offset if name == start.file else 0
         files[name].seek(offset)
         if lines := [line for line in files[name].readlines(_PAGE_BYTES) if line.endswith(b"\n")]:
-            return Page(_decoded(lines), Cursor(name, offset + sum(map(len, lines))), has_gap)
+            size = sum(map(len, lines))
+            has_more = size >= _PAGE_BYTES or name != names[-1]
+            return Page(_decoded(lines), Cursor(name, offset + size), has_more, has_gap)
     return Page([], start)
 
 

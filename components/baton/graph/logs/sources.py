@@ -76,10 +76,11 @@ class GraphLog:
 
     def _read(self, source: str | None, fetch: Callable[[Cursor], Page]) -> list[Entry]:
         entries: list[Entry] = []
-        start = self._cursors.get(source, Cursor())
-        while (page := fetch(start)).end != start:
+        while True:
+            page = fetch(self._cursors.get(source, Cursor()))
             if page.has_gap:
                 self._warn("some lines were rotated away before they could be read")
             entries += page.entries
-            self._cursors[source] = start = page.end
-        return entries
+            self._cursors[source] = page.end
+            if not page.has_more:
+                return entries

@@ -47,11 +47,12 @@ class LogWriter(QueuedWriter):
 
     def _send(self, data: bytes) -> bytes:
         try:
-            free = shutil.disk_usage(self._path.parent)
-            if free.total and free.free < _SPARED_BYTES:
+            if not self._path.exists():  # deleted by hand, and its space is not free until now
+                self._handler.drop_stream()
+            disk = shutil.disk_usage(self._path.parent)
+            if disk.total and disk.free < _SPARED_BYTES:
                 return data
-            line_end = "\n" if self._is_mid_line else ""
-            self._handler.emit(logging.makeLogRecord({"msg": line_end + data.decode()}))
+            self._handler.append(("\n" if self._is_mid_line else "") + data.decode())
         except OSError:
             self._handler.drop_stream()
             self._is_mid_line = self._ends_mid_line()
@@ -68,13 +69,18 @@ class LogWriter(QueuedWriter):
 
 
 class _Handler(RotatingFileHandler):
-    """Only the writer's thread uses it, so it takes no lock, which the exit would wait for."""
+    """`logging` flushes and closes every handler at the exit, which a frozen disk would hold up."""
 
-    def acquire(self) -> None:
-        pass
+    def append(self, text: str) -> None:
+        self.emit(logging.makeLogRecord({"msg": text}))
+        assert self.stream is not None
+        self.stream.flush()
 
-    def release(self) -> None:
-        pass
+    def flush(self) -> None:
+        """`append` has left nothing to flush."""
+
+    def close(self) -> None:
+        """The file closes with the process."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         raise OSError("the line was not written")
