@@ -48,8 +48,8 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\t" else json.dumps(c)[1:-1] for c in text)
 
 
-def _traceback(exc_info: Any) -> str:
-    return "".join(traceback.format_exception(*exc_info, limit=sys.getrecursionlimit())).rstrip()
+def _traceback(exc_info: Any) -> list[str]:
+    return traceback.format_exception(*exc_info, limit=sys.getrecursionlimit())
 
 
 class _TextFormatter(logging.Formatter):
@@ -59,12 +59,15 @@ class _TextFormatter(logging.Formatter):
         return printable(super().formatMessage(record))
 
     def formatException(self, ei: Any) -> str:
-        return "\n".join(f"  {printable(line)}" for line in _traceback(ei).split("\n"))
+        lines = []
+        for part in _traceback(ei):  # a frame is indented, and an exception's own text is not
+            lines += part.rstrip().split("\n") if part.startswith(" ") else [part.strip()]
+        return "\n".join(f"  {printable(line)}" for line in lines)
 
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = {"target": record.name} | getattr(record, "fields", {})
         if record.exc_info:
-            fields["exception"] = _traceback(record.exc_info)
+            fields["exception"] = "".join(_traceback(record.exc_info)).rstrip()
         return json_line(level_name(record.levelname), record.getMessage(), **fields)

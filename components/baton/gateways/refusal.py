@@ -25,8 +25,10 @@ class RefusalError(Exception):
         self._source = "gateway"
 
     @property
-    def source(self) -> str:
+    def source(self) -> str | None:
         """Who refused: the gateway, the frontend, or a worker, by its role if it gave that."""
+        if self.status == 500 and self._source == "frontend":  # it hides whose fault that was
+            return None
         return "worker" if self.message.endswith(QUEUE_FULL_MESSAGE) else self._source
 
     @classmethod

@@ -41,8 +41,14 @@ _TEXT_LINE = re.compile(r"(?:\x1b\[2m)?\d{4}-\d\d-\d\dT")
 _JSON_LINE = '{"time":"'  # Baton's own have a space after the colon
 
 _ENDS = ("request completed", "http response sent")  # a request gets either one, or both
-_REJECTION = re.compile(r'InvalidRequest: (.*)|ErrorMessage \{ message: ("(?:[^"\\]|\\.)*")', re.S)
-_CAUSES = ("Remote prefill failed", "Backend error detected")
+_CAUSES = re.compile(
+    r"Remote prefill failed|Backend error detected|Semantic \w+ failure|Internal server error: "
+)
+_WORKERS_WORDS = re.compile(
+    r'"message":"(.*?)","code"|message: "(.*?)", error_type|(?:InvalidRequest|server error): (.*)',
+    re.DOTALL,
+)
+_ESCAPED_QUOTE = re.compile(r'\\+"')
 _STATUSES = {
     "validation": 400,
     "not_found": 404,
@@ -88,11 +94,12 @@ class DynamoLogEditor:
         message = record["message"]
         if message in _ENDS and record["level"] == "ERROR":
             return self._end(record)
-        if record.get("request.outcome") == "rejected":
+        if message == "route request failed":
             self._known_of(record)["by"] = str(record.get("phase", "worker")).lower()
-            return None
-        if message.startswith(_CAUSES):
-            self._known_of(record)["reason"] = _cause(f"{message} {record.get('error', '')}")
+            if record.get("request.outcome") in ("rejected", "unavailable"):
+                return None
+        if _CAUSES.match(message):
+            self._known_of(record).setdefault("reason", _cause(record))
             return None
         # The request may yet be served. If it is not, the line of its end is the error.
         return record | {"level": "WARN"} if record["level"] == "ERROR" else record
@@ -139,11 +146,12 @@ def _is_routine(text: str) -> bool:
     return any(words in text for words in _ROUTINE)
 
 
-def _cause(text: str) -> str:
+def _cause(record: _Record) -> str:
     """A worker's own words, without those that the frontend puts around them."""
-    if not (found := _REJECTION.search(text)):
-        return text
-    return found[1] or found[2][1:-1].replace('\\"', '"')
+    parts = (record.get(key) for key in ("message", "error", "diagnostic"))
+    text = _ESCAPED_QUOTE.sub('"', " ".join(str(part)[:_LONGEST_TEXT] for part in parts if part))
+    found = _WORKERS_WORDS.search(text)
+    return found[found.lastindex or 0] if found else text
 
 
 def _as_text(record: _Record) -> str:
