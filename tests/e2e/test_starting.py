@@ -13,6 +13,7 @@ import pytest
 
 from baton.engines.builtin.guides import guide_server
 from baton.runtime.addresses import free_port
+from tests.support.gateways import GatewayClient
 from tests.support.graphs import READY, Graph, group, http_get, running_graph, split
 from tests.support.processes import Running, run_module, wait_until, wait_until_gone
 
@@ -21,6 +22,17 @@ def error_of(result):
     assert result.returncode == 1
     assert "Traceback" not in result.stdout + result.stderr
     return result.stderr.splitlines()[-1]
+
+
+def check_refusals_without_a_gateway(graph, port, model):
+    for name, fields in {"worker": {"prompt": [999999]}, "frontend": {"temperature": 9}}.items():
+        body = {"model": model, "prompt": "a"} | fields
+        GatewayClient(port, None).post("/v1/completions", body, {"x-request-id": name})
+        graph.wait_for_output(f"x_request_id={name}\n")
+    of_worker, of_frontend = [line for line in graph.output.splitlines() if "request_id" in line]
+    assert 'INFO Refused a request: status=400 reason="the prompt has token id 999999' in of_worker
+    assert "INFO Refused a request: status=400" in of_frontend
+    assert "ERROR" not in graph.output and graph.output.count("999999;") == 1
 
 
 def test_graphs_on_two_ports_coexist_and_ps_finds_them(tiny_model, tmp_path):
@@ -35,6 +47,7 @@ def test_graphs_on_two_ports_coexist_and_ps_finds_them(tiny_model, tmp_path):
             instances = json.loads(http_get(f"http://127.0.0.1:{port}/health"))["instances"]
             assert len({instance["instance_id"] for instance in instances}) == 1
         assert ["frontend-gateway" in graph.output for graph in (first, second)] == [True, False]
+        check_refusals_without_a_gateway(second, ports[1], tiny_model)
         assert f"port-{ports[1]}" in error_of(run_module("baton", "ps", env=env))
         assert second.stop(signal.SIGINT) == 0
         table = run_module("baton", "ps", env=env).stdout.splitlines()
@@ -73,6 +86,8 @@ def test_a_worker_that_dies_at_start_ends_the_run_with_its_cause(tiny_model, tmp
         assert graph.wait() == 1
         wait_until_gone(family)
     assert "model.safetensors" in graph.output.splitlines()[-1]
+    last = run_module("baton", "logs", "-n", 1, "--state-dir", graph.state_dir).stdout
+    assert last.endswith(f"| {graph.output.splitlines()[-1]}\n")
     assert "Traceback" not in graph.output
 
 

@@ -55,7 +55,13 @@ def test_keys_pins_and_the_request_id_stop_at_the_gateway(gateway, frontend):
     headers |= {f"X-{name}-Rank": "1" for name in ranks}
     assert gateway.post("/v1/x", PINNED, headers).status == 200
     (seen,) = frontend.seen
-    assert seen.headers.keys() == {"host", "accept", "accept-encoding", "content-length"}
+    assert seen.headers.keys() == {
+        "host",
+        "accept",
+        "accept-encoding",
+        "content-length",
+        "x-request-id",
+    }
     assert json.loads(seen.body) == {"nvext": {}}
 
 

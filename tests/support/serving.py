@@ -23,6 +23,7 @@ ANSWERING = (
     "tests/e2e/test_parity.py",
     "tests/e2e/test_parsers.py",
     "tests/e2e/test_prompt_logprobs.py",
+    "tests/e2e/test_request_logs.py",
     "tests/e2e/test_serving.py",
     "tests/e2e/test_verify.py",
 )

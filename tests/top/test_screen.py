@@ -1,4 +1,5 @@
 import io
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -132,3 +133,36 @@ def test_a_bar_fills_its_width_and_hides_no_state(counts, width):
     assert {state for state, count in cells.items() if count > 0} == {
         s for s in blocks if blocks[s]
     }
+
+
+@pytest.mark.parametrize(("path", "is_slow"), [("direct", False), ("staged", True)])
+def test_the_transport_is_named_and_a_staged_one_is_flagged(path, is_slow):
+    text = shown(IDLE + f'baton_kv_transport{{transport="tcp/lo",path="{path}"}} 1\n')
+    assert "Handoffs use tcp/lo: decode-0" in text
+    assert ("decode-0: slow transport: over tcp/lo" in text) == is_slow
+
+
+def test_several_models_are_kept_apart():
+    def worker(name, role, model, state="ready"):
+        text = f'baton_requests{{model="{model}",state="running"}} 0\n'
+        member = Member(name, role, 1, state, group=name[:-2])
+        return member, Scrape.parse(text, 0) if state == "ready" else None
+
+    answered = 'dynamo_frontend_requests_total{model="%s",status="success"} %d\n'
+    traffic = Scrape.parse(answered % ("Big", 3) + answered % ("small", 40), 0)
+    others = [
+        (Member("frontend", "frontend", 1, "ready"), traffic),
+        worker("a-0", "decode", "Big"),
+        worker("b-0", "prefill", "small"),
+        worker("new-0", "prefill", "third", "starting"),
+    ]
+    history, console = History(), Console(file=io.StringIO(), width=80)
+    for state in ("ready", "restarting"):
+        processes = history.add(*zip(*others, worker("c-0", "prefill", "Big", state), strict=True))
+    console.print(frame(processes, 80))
+    head, big, small, unplaced = console.file.getvalue().split("\nWorkers ")
+    assert re.findall(r"^(\w+) .* (\d+) answered", head, re.M) == [("Big", "3"), ("small", "40")]
+    assert re.findall(r"No prefill worker of (.*) is ready", head) == ["Big", "the group new"]
+    assert big.startswith("of Big") and small.startswith("of small")
+    names = [re.findall(r"^\w+-0", table, re.M) for table in (big, small, unplaced)]
+    assert names == [["a-0", "c-0"], ["b-0"], ["new-0"]]

@@ -14,9 +14,7 @@ from baton.runtime.request_lines import LONGEST_ID, as_pairs, is_probe, unserved
 logger = logging.getLogger(__name__)
 
 _ID_HEADER = "x-request-id"
-# A gateway may stand before another. The outer one says so, and the inner one says when it has
-# written the line. A client that sends either header hides nothing by it.
-_FROM_GATEWAY_HEADER = "baton-gateway"
+# A gateway may stand before another, whose reply then says that the line has been written.
 _LOGGED_HEADER = "baton-logged"
 _RESPONSE_ID = re.compile(rb'"id": ?"((?:chatcmpl-|cmpl-|resp_|msg_)[0-9a-f-]{32,36})"')
 _SEARCHED_BYTES = 4096
@@ -30,7 +28,6 @@ class RequestLog:
         given = request.headers.get(_ID_HEADER, "")
         self.id = given if given and given.isprintable() else str(uuid.uuid4())
         self._path = request.rel_url.raw_path
-        self.is_from_gateway = _FROM_GATEWAY_HEADER in request.headers
         self._log_served = log_served
         self._response_id: str | None = None
         self.is_logged = False
@@ -74,8 +71,7 @@ async def add_reply_headers(_: web.Request, response: web.StreamResponse) -> Non
     if (log := _current.get()) is None:  # malformed HTTP is answered before any middleware
         return
     response.headers[_ID_HEADER] = log.id
-    response.headers.popall(_LOGGED_HEADER, None)
-    if log.is_from_gateway and log.is_logged:
+    if log.is_logged:
         response.headers[_LOGGED_HEADER] = "1"
 
 
@@ -83,8 +79,8 @@ def with_request_id(headers: Sequence[tuple[str, str]]) -> Sequence[tuple[str, s
     """For a call to a frontend, which then logs the current request's id beside its own."""
     if (log := _current.get()) is None:
         return headers
-    kept = [each for each in headers if each[0].lower() not in (_ID_HEADER, _FROM_GATEWAY_HEADER)]
-    return [*kept, (_ID_HEADER, log.id), (_FROM_GATEWAY_HEADER, "1")]
+    kept = [each for each in headers if each[0].lower() != _ID_HEADER]
+    return [*kept, (_ID_HEADER, log.id)]
 
 
 def note_reply_headers(headers: Mapping[str, str]) -> None:

@@ -83,7 +83,7 @@ class QueuedWriter(ABC):
 
     @abstractmethod
     def _send(self, data: bytes) -> bytes:
-        """Return what could not be written, and keep `_is_mid_line` true to what was."""
+        """Return what could not be written. Set `_is_mid_line` to have a notice end that line."""
 
 
 class NonBlockingWriter(QueuedWriter):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 
 import psutil
@@ -71,6 +72,12 @@ def test_any_node_sees_and_controls_the_whole_graph(cluster):
     top = cluster.command("decode", "top", "--interval", 0.1).stdout
     assert all(text in top for text in ("requests/s", "prefill-0", "decode-0")), top
     assert "does not answer" not in top
+    logs = cluster.command("prefill", "logs").stdout
+    names = {line.split()[2] for line in logs.splitlines()}
+    assert names >= {"baton", "baton@head", "frontend-1", "prefill-0", "decode-0"}, logs
+    assert re.search(r"decode-0 +\| \w+ Handoffs use ", logs)
+    locked_out = cluster.command("prefill", "logs", env={"BATON_CONTROL_TOKEN": "x" * 16})
+    assert "control token" in locked_out.stderr and "Handoffs use" not in locked_out.stdout
     cleared = cluster.command("decode", "clear-cache").stdout
     assert [line.split(":")[0] for line in cleared.splitlines()] == ["decode-0", "prefill-0"]
 

@@ -77,6 +77,7 @@ def test_the_same_launch_over_ssh_ends_when_the_launcher_is_killed(
         assert "to decode" in cluster.command("hub", "scale", "decode", 0).stderr
         assert re.search(r"^decode-0 +\| .*Serving", launcher.output, re.MULTILINE)
         assert launcher.output.count(READY) == 1
+        assert cluster.command("hub", "logs", "decode").stdout.count("INFO Serving") == 1
 
         environ = psutil.Process(rows["decode-0"]["pid"]).environ()
         arrived = [environ.get(name) for name in ("PLAIN", "MY_KEY", "BATON_ANY", "PRIVATE")]

@@ -10,6 +10,7 @@ import sys
 import openai
 import pytest
 
+from tests.support.gateways import GatewayClient
 from tests.support.processes import environment, run_module, wait_until
 from tests.support.routing import Router, new_tokens
 
@@ -37,6 +38,19 @@ def test_one_id_runs_through_every_process_and_no_prompt_does(router_graph):
     assert "swordfish" not in router_graph.output
     engine_lines = [each for each in records(router_graph) if "KV cache holds" in each["message"]]
     assert {each["target"] for each in engine_lines} == {"baton.engines.builtin.factory"}
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
+def test_logs_follows_a_served_request_by_the_id_of_its_answer(router_graph, path):
+    def followed():
+        flags = ("--request", answer["id"], "--state-dir", router_graph.state_dir)
+        lines = map(json.loads, run_module("baton", "logs", *flags).stdout.splitlines())
+        return {each["process"].partition("-")[0] for each in lines}
+
+    messages = [{"role": "user", "content": SECRET}]
+    body = {"model": router_graph.model, "messages": messages, "max_tokens": 3, "ignore_eos": True}
+    answer = GatewayClient(router_graph.port, None).post(path, body).json()
+    wait_until(lambda: followed() == {"frontend", "prefill", "decode"}, followed)
 
 
 def test_top_prints_one_frame(router_graph, tmp_path):

@@ -66,6 +66,16 @@ async def test_a_worker_that_lags_joins_a_choices_waiting_tokens(stop, logprobs,
     assert outputs[-1]["completion_usage"]["completion_tokens"] == count
 
 
+async def test_a_failure_on_decode_names_the_prefill_worker(caplog):
+    bench = Bench("decode")
+    body = after_prefill({"ticket": ticket_to_text(TICKET)}, routing={"prefill_worker_id": 77})
+    request, chunks = await bench.begin(body)
+    bench.client.emit(End(request.request_id, 0, "error", Failure("internal", "why")))
+    with pytest.raises(HttpError):
+        await chunks
+    assert f"Request {request.request_id} failed after prefill on worker 77: why" in caplog.text
+
+
 @pytest.mark.parametrize("role", CHANGEABLE_ROLES)
 @pytest.mark.parametrize(
     ("kind", "error"),

@@ -36,7 +36,6 @@ class LogWriter(QueuedWriter):
         self._handler = _Handler(self._path, "a", max_bytes, BACKUPS, "utf-8", delay=True)
         self._handler.terminator = ""
         super().__init__(lambda text: self._encode(text, SUPERVISOR))
-        self._is_mid_line = self._ends_mid_line()
 
     def log(self, text: str, name: str = SUPERVISOR) -> None:
         self.write(self._encode(text, name))
@@ -52,12 +51,11 @@ class LogWriter(QueuedWriter):
             disk = shutil.disk_usage(self._path.parent)
             if disk.total and disk.free < _SPARED_BYTES:
                 return data
-            self._handler.append(("\n" if self._is_mid_line else "") + data.decode())
+            is_mid_line = self._handler.stream is None and self._ends_mid_line()
+            self._handler.append(("\n" if is_mid_line else "") + data.decode())
         except OSError:
             self._handler.drop_stream()
-            self._is_mid_line = self._ends_mid_line()
             return data
-        self._is_mid_line = False
         return b""
 
     def _ends_mid_line(self) -> bool:

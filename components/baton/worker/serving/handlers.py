@@ -164,7 +164,8 @@ class Handler(ABC):
                     for each in editor.edited(output) if editor else (output,):
                         yield each
                 elif frame.reason in ("cancelled", "error") and not context.is_stopped():
-                    raise _dynamo_error(request, frame.failure)
+                    prefill_id = (body.get("routing") or {}).get("prefill_worker_id")
+                    raise _dynamo_error(request, frame.failure, prefill_id)
         if original is not None:
             self._requests.record_answer(request, context, original, num_tokens)
 
@@ -319,7 +320,9 @@ def _prefill_output(**params: object) -> DynamoOutput:
     return {"token_ids": [], "finish_reason": "length", "disaggregated_params": params}
 
 
-def _dynamo_error(request: Request, failure: Failure | None) -> Exception:
+def _dynamo_error(
+    request: Request, failure: Failure | None, prefill_id: int | None = None
+) -> Exception:
     """The frontend migrates a request after `Disconnected` and `EngineShutdown`."""
     if failure is None:
         return Disconnected("the engine cancelled the request")
@@ -331,7 +334,11 @@ def _dynamo_error(request: Request, failure: Failure | None) -> Exception:
         case "engine_dead":
             return EngineShutdown(failure.message)
         case "protocol" | "internal":
-            logger.error("Request %s failed: %s", request.request_id, failure.message)
+            # The prefill worker served its part, and so has logged nothing.
+            after = (
+                f" after prefill on worker {prefill_id}" if prefill_id and request.ticket else ""
+            )
+            logger.error("Request %s failed%s: %s", request.request_id, after, failure.message)
             if failure.kind == "protocol":
                 return Disconnected(failure.message)
             return HttpError(500, failure.message)
