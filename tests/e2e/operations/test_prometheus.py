@@ -101,6 +101,8 @@ def test_promtool_finds_nothing_in_our_series_and_their_labels_are_bounded(route
     assert (result.returncode, result.stdout + result.stderr) == (0, "")
     samples = [sample for sample in metrics.samples if sample.name.startswith("baton_")]
     labels = {label for sample in samples for label in sample.labels}
-    assert labels == {"model", "state", "source", "outcome", "reason", "direction", "role", "le"}
+    always = {"model", "state", "source", "outcome", "reason", "direction", "role", "le"}
+    has_pulled = metrics.value("baton_kv_transfer_bytes_total") > 0
+    assert labels == always | ({"transport", "path"} if has_pulled else set())
     documented = set(re.findall(r"`(baton_\w+)`", (ROOT / "docs" / "metrics.md").read_text()))
     assert {line.split()[2] for line in ours if line.startswith("# TYPE")} <= documented
