@@ -61,10 +61,8 @@ class Scrape:
         return sorted({value for key in keys for each, value in key if each == label})
 
     def of_model(self, model: str) -> "Scrape":
-        """Dynamo writes the label in lower case in some of its series."""
-        wanted = {("model", model), ("model", model.lower())}
         series = {
-            name: {key: value for key, value in samples.items() if key & wanted}
+            name: {key: value for key, value in samples.items() if ("model", model) in key}
             for name, samples in self.series.items()
         }
         return Scrape(self.seconds, series)
