@@ -11,8 +11,8 @@ from baton.version import version_text
 
 # Each is a module of this package.
 _COMMANDS = (
-    *("serve", "up", "down", "ps", "top", "scale", "restart", "role", "clear-cache"),
-    *("apply", "check", "doctor", "render", "bench", "plan"),
+    *("serve", "up", "apply", "down", "ps", "top", "logs", "scale", "restart", "role"),
+    *("clear-cache", "check", "doctor", "render", "bench", "plan"),
 )
 
 

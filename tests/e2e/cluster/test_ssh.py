@@ -77,6 +77,7 @@ def test_the_same_launch_over_ssh_ends_when_the_launcher_is_killed(
         assert "to decode" in cluster.command("hub", "scale", "decode", 0).stderr
         assert re.search(r"^decode-0 +\| .*Serving", launcher.output, re.MULTILINE)
         assert launcher.output.count(READY) == 1
+        assert cluster.command("hub", "logs", "decode").stdout.count("INFO Serving") == 1
 
         applied = cluster.command("hub", "apply", cluster.path, env=variables)
         assert "already matches" in applied.stdout, applied.stderr
