@@ -181,3 +181,8 @@ def test_an_interrupted_apply_is_undone_or_goes_on_and_can_be_run_again(graph):
         graph.complete([5], model="second")
     scaled = run_module("baton", "scale", "decode", 1, "--state-dir", graph.state_dir)
     assert scaled.stdout == "decode: removed decode-1\n"
+
+
+@pytest.mark.parametrize(("group", "worker"), [("second", "second-0"), ("decode", "decode-0.1")])
+def test_the_log_of_a_group_has_the_workers_that_an_apply_removed(graph, group, worker):
+    assert f"{worker} " in run_module("baton", "logs", group, "--state-dir", graph.state_dir).stdout

@@ -15,6 +15,7 @@ from baton.graph.apply.fixed import keys_that_need_a_restart
 from baton.graph.apply.messages import Applied, Replica, Revision, Survey, secret_digest, slot_of
 from baton.graph.apply.replicas import describe
 from baton.graph.control.nodes import NodeStatus
+from baton.graph.logs.writer import write_groups
 from baton.graph.plan.compatibility import check_compatible
 from baton.graph.plan.context import PlanContext
 from baton.graph.plan.launch import Launch
@@ -115,6 +116,7 @@ class NodeApply:
             for each in replicas
         ]
         self._is_unfinished = True
+        write_groups(self._state_dir, launches, adding=True)
         await self._manager.add(launches, {replica.name: replica.role for replica in replicas})
 
     async def stop(self, names: Sequence[str], last: Sequence[str]) -> None:

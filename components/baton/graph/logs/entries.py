@@ -1,5 +1,6 @@
 """What a state directory's `logs` folder holds."""
 
+import contextlib
 from datetime import datetime
 from pathlib import Path
 
@@ -34,3 +35,9 @@ def log_paths(state_dir: StateDir) -> list[Path]:
 def groups_path(state_dir: StateDir) -> Path:
     """Each `Group` by its name, so that a name means the same once the graph has stopped."""
     return state_dir.path / "logs" / "groups.json"
+
+
+def read_groups(state_dir: StateDir) -> dict[str, Group]:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(groups_path(state_dir).read_bytes(), type=dict[str, Group])
+    return {}

@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Collection
 
-import msgspec
-
 from baton.errors import BatonError
+from baton.graph.apply.messages import slot_of
 from baton.graph.control.process_table import processes
-from baton.graph.logs.entries import SUPERVISOR, Group, groups_path
+from baton.graph.logs.entries import SUPERVISOR, read_groups
 from baton.graph.plan.open_gateways import open_gateway_name
 from baton.runtime.state import StateDir
 
@@ -17,10 +16,7 @@ class ProcessNames:
 
     def __init__(self, state_dir: StateDir) -> None:
         self._state_dir = state_dir
-        self._groups: dict[str, Group] = {}
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            data = groups_path(state_dir).read_bytes()
-            self._groups = msgspec.json.decode(data, type=dict[str, Group])
+        self._groups = read_groups(state_dir)
 
     def check(self, name: str, logged: Collection[str]) -> None:
         """`logged` has the processes that have a line in the log."""
@@ -38,7 +34,7 @@ class ProcessNames:
     def _aliases(self, logged: Collection[str]) -> dict[str, set[str]]:
         aliases = {process: {process, process.partition("@")[0]} for process in logged}
         for name, group in self._groups.items():
-            added = [each for each in logged if _is_replica(each, name)]  # by `baton scale`
+            added = [each for each in logged if _is_replica(each, name)]  # by a scale or an apply
             for process in (*group.processes, *added):
                 aliases.setdefault(process, {process}).update((name, group.role))
         with contextlib.suppress(OSError, BatonError):
@@ -51,5 +47,5 @@ class ProcessNames:
 
 
 def _is_replica(process: str, group: str) -> bool:
-    prefix, _, number = process.rpartition("-")
+    prefix, _, number = slot_of(process).rpartition("-")
     return prefix == group and number.isdecimal()

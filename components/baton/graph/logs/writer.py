@@ -10,7 +10,15 @@ from logging.handlers import RotatingFileHandler
 import msgspec
 
 from baton.errors import BatonError
-from baton.graph.logs.entries import BACKUPS, SUPERVISOR, Entry, Group, groups_path, log_paths
+from baton.graph.logs.entries import (
+    BACKUPS,
+    SUPERVISOR,
+    Entry,
+    Group,
+    groups_path,
+    log_paths,
+    read_groups,
+)
 from baton.graph.plan.launch import Launch
 from baton.runtime.logs import as_json_line
 from baton.runtime.members import write_json
@@ -91,8 +99,8 @@ class _Handler(RotatingFileHandler):
                 stream.close()
 
 
-def write_groups(state_dir: StateDir, launches: Iterable[Launch]) -> None:
-    groups: dict[str, Group] = {}
+def write_groups(state_dir: StateDir, launches: Iterable[Launch], *, adding: bool = False) -> None:
+    groups = read_groups(state_dir) if adding else {}
     for launch in launches:
         group = groups.setdefault(launch.group or launch.role, Group(launch.role, []))
         group.processes.append(launch.name)
