@@ -65,6 +65,22 @@ def test_keys_pins_and_the_request_id_stop_at_the_gateway(gateway, frontend):
     assert json.loads(seen.body) == {"nvext": {}}
 
 
+@pytest.mark.parametrize(
+    ("path", "prompt"),
+    [("/v1/messages/count_tokens", "system"), ("/v1/responses/input_tokens", "input")],
+)
+def test_a_count_past_a_limit_is_refused_and_not_guessed(gateway, frontend, path, prompt):
+    frontend.models = ["model", "second"]
+    long_salt = {"cache_salt": "s" * 5000}
+    for body in (
+        {"model": "model", prompt: "x" * (2**20 + 1)},
+        *({"model": name} | long_salt for name in ("model", "unknown", None, 7)),
+    ):
+        reply = gateway.post(path, body)
+        assert reply.status == 400 and b"limit" in reply.body
+    assert path not in [seen.target for seen in frontend.seen]
+
+
 def test_a_stream_is_not_buffered(gateway, frontend):
     with gateway.sent("GET", "/v1/held") as connection:
         response = connection.getresponse()

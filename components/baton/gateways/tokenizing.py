@@ -8,6 +8,7 @@ from aiohttp import web
 
 from baton.gateways.answerer import Answerer, warning_header
 from baton.gateways.bodies import json_reply, read_body, read_open_body
+from baton.gateways.fields import limits
 from baton.gateways.fields.body import Fields
 from baton.gateways.fields.prompt_tokens import token_ids
 from baton.gateways.fields.rules import drop_unset
@@ -17,6 +18,7 @@ from baton.gateways.route_checks import count_input_tokens, prompt_token_ids
 from baton.gateways.routes import CHAT, MESSAGES, RESPONSES
 from baton.gateways.served_models import ServedModel
 from baton.gateways.settings import GatewaySettings
+from baton.runtime.gateway_link import ModelInfo
 
 _COUNTED_ROUTES = {f"{MESSAGES}/count_tokens": MESSAGES, f"{RESPONSES}/input_tokens": RESPONSES}
 _CHAT_FIELDS = (
@@ -86,13 +88,16 @@ class TokenizingRoutes:
     async def _count(self, request: web.Request) -> web.Response:
         """The frontend's own count is a guess from the characters, but it takes any request."""
         fields, counted = await self._fields(request), _COUNTED_ROUTES[request.path]
+        info = None
         try:
-            await self._model(fields)
+            model, _ = await self._answerer.models.get(await self._name(fields))
+            await _check_limits(fields, info := await model.fresh_info())
             body: dict[str, Any] = {name: fields.get(name) for name in fields.raw}
             count = await count_input_tokens(self._answerer.retrier, counted, body)
         except RefusalError as refusal:
             if refusal.status in (413, 503):
                 raise
+            await _check_limits(fields, info)  # they hold for a guess too, and for any model's name
             guess = await self._frontends.call(request.path, msgspec.Raw(fields.encode()))
             reply = json_reply(guess)
             reply.headers.add(*warning_header(f"this is an estimate: {refusal.message:.200}"))
@@ -106,13 +111,24 @@ class TokenizingRoutes:
         return fields
 
     async def _model(self, fields: Fields) -> ServedModel:
-        """As in vLLM, the only model need not be named. This also checks the request's limits."""
+        """This also checks the request's limits."""
+        name = await self._name(fields)
+        await self._answerer.rewriter.check_limits(name, fields)
+        model, _ = await self._answerer.models.get(name)
+        await model.fresh_info()
+        return model
+
+    async def _name(self, fields: Fields) -> str:
+        """As in vLLM, the only model need not be named."""
         if not (name := fields.get("model", str | None)):
             name, *others = await self._answerer.retrier.served_models()
             if others:
                 raise invalid("model", "model is required, since several are served")
             fields.set("model", name)
-        await self._answerer.rewriter.check_limits(name, fields)
-        model, _ = await self._answerer.models.get(name)
-        await model.fresh_info()
-        return model
+        return str(name)
+
+
+async def _check_limits(fields: Fields, info: ModelInfo | None) -> None:
+    limits.check_options(fields)
+    if limits.has_long_text(fields):
+        await asyncio.to_thread(limits.check_text, fields, info)
