@@ -145,7 +145,7 @@ def test_the_transport_is_named_and_a_staged_one_is_flagged(path, is_slow):
 def test_several_models_are_kept_apart():
     def worker(name, role, model, state="ready"):
         text = f'baton_requests{{model="{model}",state="running"}} 0\n'
-        member = Member(name, role, 1, state, group=name[:-2])
+        member = Member(name, role, 1, state, group=name[0], model=model)
         return member, Scrape.parse(text, 0) if state == "ready" else None
 
     answered = 'dynamo_frontend_requests_total{model="%s",status="success"} %d\n'
@@ -154,15 +154,17 @@ def test_several_models_are_kept_apart():
         (Member("frontend", "frontend", 1, "ready"), traffic),
         worker("a-0", "decode", "Big"),
         worker("b-0", "prefill", "small"),
-        worker("new-0", "prefill", "third", "starting"),
+        worker("b-1", "prefill", "third", "starting"),  # an apply gives its group another model
+        worker("hand-0", "decode", None, "starting"),
     ]
     history, console = History(), Console(file=io.StringIO(), width=80)
-    for state in ("ready", "restarting"):
-        processes = history.add(*zip(*others, worker("c-0", "prefill", "Big", state), strict=True))
+    others.append(worker("c-0", "prefill", "Big", "restarting"))
+    processes = history.add(*zip(*others, strict=True))
     console.print(frame(processes, 80))
-    head, big, small, unplaced = console.file.getvalue().split("\nWorkers ")
-    assert re.findall(r"^(\w+) .* (\d+) answered", head, re.M) == [("Big", "3"), ("small", "40")]
-    assert re.findall(r"No prefill worker of (.*) is ready", head) == ["Big", "the group new"]
+    head, big, small, third, unplaced = console.file.getvalue().split("\nWorkers ")
+    counts = re.findall(r"^(\w+) .* (\d+) answered", head, re.M)
+    assert counts == [("Big", "3"), ("small", "40"), ("third", "0")]
+    assert re.findall(r"No prefill worker of (.*) is ready", head) == ["Big", "third"]
     assert big.startswith("of Big") and small.startswith("of small")
-    names = [re.findall(r"^\w+-0", table, re.M) for table in (big, small, unplaced)]
-    assert names == [["a-0", "c-0"], ["b-0"], ["new-0"]]
+    names = [re.findall(r"^\w+-\d", table, re.M) for table in (big, small, third, unplaced)]
+    assert names == [["a-0", "c-0"], ["b-0"], ["b-1"], ["hand-0"]]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from baton.runtime.members import Member
 from baton.top.scrape import Scrape
@@ -20,13 +20,11 @@ class ProcessMetrics:
     recent: Scrape  # the growth over the last few seconds
     window: Scrape  # over the last minute; during the first minute, since the process began
     is_windowed: bool = False
-    model: str | None = None  # a worker's
 
 
 class History:
     def __init__(self) -> None:
         self._scrapes: dict[tuple[str, int | None], deque[Scrape]] = {}
-        self._models: dict[str, str] = {}  # by group, for the workers that do not answer
 
     def add(
         self, members: Sequence[Member], scrapes: Sequence[Scrape | None]
@@ -34,20 +32,10 @@ class History:
         # The process id is part of the key, since a restart resets the counters.
         keys = [(member.name, member.pid) for member in members]
         self._scrapes = {key: self._scrapes.get(key, deque()) for key in keys}
-        for member, latest in zip(members, scrapes, strict=True):
-            for model in latest.label_values("baton_requests", "model") if latest else ():
-                self._models[_group(member)] = model
         return [
-            replace(
-                _process_metrics(member, self._scrapes[key], latest),
-                model=self._models.get(_group(member)) if member.is_worker else None,
-            )
+            _process_metrics(member, self._scrapes[key], latest)
             for member, key, latest in zip(members, keys, scrapes, strict=True)
         ]
-
-
-def _group(member: Member) -> str:
-    return member.group or member.name
 
 
 def _process_metrics(member: Member, earlier: deque[Scrape], now: Scrape | None) -> ProcessMetrics:

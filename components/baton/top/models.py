@@ -3,15 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
+from baton.runtime.members import models_of
 from baton.top.history import ProcessMetrics
 
 
 def served_models(processes: Sequence[ProcessMetrics]) -> list[str]:
-    return sorted({process.model for process in processes if process.model})
+    return sorted(models_of(process.member for process in processes))
 
 
 def workers_of(model: str, processes: Sequence[ProcessMetrics]) -> list[ProcessMetrics]:
-    return [process for process in processes if process.model == model]
+    return [process for process in processes if process.member.model == model]
 
 
 def share_of(model: str, frontend: ProcessMetrics) -> ProcessMetrics:

@@ -112,7 +112,7 @@ def _worker_tables(
     tables = {"": workers}
     if len(models) > 1:
         tables = {f"Workers of {model}": workers_of(model, workers) for model in models}
-        if unplaced := [worker for worker in workers if worker.model is None]:
+        if unplaced := [worker for worker in workers if worker.member.model is None]:
             tables["Workers that have not named their model yet"] = unplaced
     for number, (title, listed) in enumerate(tables.items()):
         if title:

@@ -32,11 +32,6 @@ def _prefill_warnings(processes: Sequence[ProcessMetrics]) -> Iterator[str]:
     for model in models:
         if lacks_prefill(workers_of(model, processes)):
             yield f"No prefill worker of {model} is ready, so none of its requests is split."
-    # Only a worker's metrics name its model, and these groups have not answered yet.
-    unplaced = [process for process in processes if process.model is None]
-    for group in sorted({process.member.group or "" for process in unplaced} - {""}):
-        if lacks_prefill([process for process in unplaced if process.member.group == group]):
-            yield f"No prefill worker of the group {group} is ready."
 
 
 def _transport_warnings(process: ProcessMetrics) -> Iterator[str]:
