@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import logging
+import mmap
 import os
 import re
 import threading
@@ -66,6 +67,8 @@ class UcxLog:
             data = os.pread(self._descriptor, max(size, 0), self._offset)
             data = data[: data.rfind(b"\n") + 1]
             self._offset += len(data)
+            if data:
+                _free_pages(self._descriptor, self._offset)
             if rows := list(self._table_rows(data.decode(errors="replace").splitlines())):
                 for memory, kind in _MEMORY_KINDS.items():
                     if found := read_transport(rows, kind, _READ_BYTES):
@@ -81,6 +84,13 @@ class UcxLog:
                 self._is_own_connection = heading[1] == "self"
             if not self._is_own_connection:
                 yield line
+
+
+def _free_pages(descriptor: int, end: int) -> None:
+    """Those before `end`. The file keeps its size, since UCX writes on at an offset of its own."""
+    if size := end - end % mmap.PAGESIZE:
+        with contextlib.suppress(OSError), mmap.mmap(descriptor, size) as pages:
+            pages.madvise(mmap.MADV_REMOVE)
 
 
 def _library_path() -> str | None:
