@@ -59,5 +59,10 @@ def test_a_progress_bar_does_not_flood_the_log():
     assert lines == ["Loading: 0%|##|", "Loading: 100%|##|", "loaded"]
 
 
+def test_a_line_of_the_log_is_never_taken_for_a_progress_bar():
+    lines = ['10:00:00 INFO Refused: request_id="5%|"', '{"time":"", "x_request_id":"5%|"}'] * 2
+    assert LineSplitter().feed("\n".join([*lines, ""]).encode()) == lines
+
+
 def test_output_with_no_line_end_is_not_kept_for_ever():
     assert LineSplitter().feed(b"x" * 100_000) == ["x" * 100_000]

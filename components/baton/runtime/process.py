@@ -28,7 +28,9 @@ _LAST_OUTPUT_SECONDS = 1
 _STOP_SECONDS = 15
 _PROGRESS_SECONDS = 2
 _MAX_LINE = 2**16
-_PROGRESS_BAR = re.compile(r"\d+%\|")
+_PROGRESS_BAR = re.compile(r"\d%\|")
+# A line of the log, in text or JSON. It may quote a client, whose words can look like a bar.
+_LOG_LINE = re.compile(r'\d\d:\d\d:\d\d [A-Z]|\{"time":')
 _CURSOR_UP = "\x1b[A"
 
 
@@ -146,7 +148,7 @@ class LineSplitter:
         return [line.rstrip() for line in lines if line.strip() and self._is_due(line)]
 
     def _is_due(self, line: str) -> bool:
-        if not _PROGRESS_BAR.search(line):
+        if _LOG_LINE.match(line) or not _PROGRESS_BAR.search(line):
             return True
         is_first_complete = "100%|" in line and "100%|" not in self._progress
         if not is_first_complete and time.monotonic() - self._progress_at < _PROGRESS_SECONDS:

@@ -1,11 +1,14 @@
 import re
 import signal
 import sys
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
 
 from baton.cli.main import main
+from baton.graph.logs.entries import Entry
+from baton.graph.logs.request_trail import RequestTrail
 from baton.graph.logs.writer import LogWriter, write_groups
 from baton.runtime.lifecycle import STOP_SIGNALS
 from baton.runtime.state import StateDir
@@ -100,6 +103,12 @@ def test_what_is_printed(logs, words, expected):
 )
 def test_bad_input_is_named(logs, words, expected):
     assert expected in logs(*words)
+
+
+def test_a_traceback_that_comes_after_a_poll_stays_with_its_request():
+    failure, traceback = (Entry(datetime.now(UTC), *LINES[n]) for n in (2, 4))
+    trail = RequestTrail(FIRST)
+    assert trail.select([failure]) + trail.select([traceback]) == [failure, traceback]
 
 
 def test_following_a_request_outlasts_a_rotation_and_looks_back(tmp_path, writer):

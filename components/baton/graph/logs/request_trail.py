@@ -25,6 +25,7 @@ class RequestTrail:
     def __init__(self, request_id: str) -> None:
         self._ids = {request_id[:LONGEST_ID], _RESPONSE_PREFIX.sub("", request_id)}
         self._passed_over: list[Entry] = []  # a later line may show that they belong
+        self._continued: set[str] = set()  # the processes whose last line was picked
 
     def select(self, entries: Sequence[Entry]) -> list[Entry]:
         """Call it with each further part of the log."""
@@ -32,8 +33,9 @@ class RequestTrail:
         self._learn_ids(entries)
         if len(self._ids) > known:
             entries, self._passed_over = [*self._passed_over, *entries], []
+            self._continued.clear()
             self._learn_ids(entries)
-        selected, continued = [], set()
+        selected, continued = [], self._continued
         for entry in entries:
             is_traceback = entry.text.startswith(" ") and entry.process in continued
             if is_traceback or self._ids_if_ours(entry):
