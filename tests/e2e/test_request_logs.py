@@ -74,6 +74,18 @@ def test_a_refusal_is_one_line_that_the_id_of_its_reply_finds(tiny_graph):
     assert found.endswith(lines[-1].partition(" INFO ")[2])
 
 
+def test_a_question_about_an_unknown_model_and_a_chosen_id_are_no_faults(tiny_graph):
+    def act():
+        assert post(tiny_graph, {}, {"x-dynamo-request-id": str(uuid.uuid4())}).status == 200
+        for path in ("/v1/models/absent/ready", "/v1/models/absent"):
+            assert GatewayClient(tiny_graph.port, None).get(path).status == 404
+
+    post(tiny_graph, {})
+    tiny_graph.wait_for_output("Handoffs use ")
+    _, (line,) = lines_after(tiny_graph, act)
+    assert " INFO Refused a request: status=404 " in line
+
+
 def test_two_gateways_in_a_row_write_one_line(tiny_graph, tmp_path):
     def act():
         assert post(tiny_graph, {"temperature": 9}, {"x-request-id": "far"}, outer).status == 400

@@ -62,6 +62,23 @@ def test_a_gateway_leaves_the_frontend_its_faults_and_what_it_cannot_read():
     assert " INFO Refused a request: status=400 " in tunnelled
 
 
+def test_an_error_status_of_a_route_without_ids_is_an_error_only_if_it_is_a_fault():
+    def sent(status):
+        return dynamo("ERROR", "http response sent", status=status).replace("request_id", "span_id")
+
+    assert edited(sent("404"), sent("503"), is_behind_gateway=True) == []
+    lines = edited(sent("404"), sent("404"), sent("503"), sent("500"))
+    assert [line.split()[1] for line in lines] == ["INFO", "INFO", "ERROR"]
+
+
+def test_requests_that_share_an_id_get_a_line_each():
+    def refused(reason):
+        return [dynamo("ERROR", f"Internal server error: {reason}"), *ending("validation", "400")]
+
+    first, second = edited(*refused("one"), *refused("two"))
+    assert "reason=one" in first and "reason=two" in second
+
+
 def test_a_full_queue_is_one_warning_with_the_workers_words():
     (line,) = edited(
         dynamo(

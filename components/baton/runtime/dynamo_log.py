@@ -24,6 +24,7 @@ _ROUTINE = (
     "Conflicting request tracker write",  # a migration has changed the worker
     "backend_instance_id provided but no token_data",
     "Anthropic Messages API (/v1/messages) is experimental",
+    "x-dynamo-request-id header",  # it is deprecated or malformed, and the request is served
     "Selected model parser route",  # a worker names its parsers itself
     "Failed to publish response for stream",
     "Failed to publish complete final for stream",
@@ -80,19 +81,20 @@ class DynamoLogEditor:
             return None if _TEXT_LINE.match(line) and _is_routine(line) else line
         if _is_routine(f"{record['message']} error={record.get('error')}"):
             return None
-        if "request_id" in record and (record := self._of_request(record)) is None:
+        is_of_request = "request_id" in record or _is_bad_end(record)
+        if is_of_request and (record := self._of_request(record)) is None:
             return None
         return json.dumps(record) if self._as_json else _as_text(record)
 
     def _of_request(self, record: _Record) -> _Record | None:
-        if found := UUID.match(str(record["request_id"])):  # each prompt of a batch has a suffix
+        if found := UUID.match(str(record.get("request_id"))):  # a batch's prompts have suffixes
             record["request_id"] = found[0]
         if "x_request_id" in record:
             record["x_request_id"] = str(record["x_request_id"])[:LONGEST_ID]
         if "uri" in record:  # a query may hold a key
             record["uri"] = str(record["uri"]).partition("?")[0][:LONGEST_ID]
         message = record["message"]
-        if message in _ENDS and record["level"] == "ERROR":
+        if _is_bad_end(record):
             return self._end(record)
         if message == "route request failed":
             self._known_of(record)["by"] = str(record.get("phase", "worker")).lower()
@@ -106,29 +108,36 @@ class DynamoLogEditor:
 
     def _end(self, record: _Record) -> _Record | None:
         known, status = self._known_of(record), str(record.get("status"))
-        if known.get("has_ended") or record.get("error_type") == "cancelled":
+        if record.get("error_type") == "cancelled":
             return None
-        known["has_ended"] = True
+        # The same end again is that of another request, whose client has chosen the same id.
+        if known.setdefault("end", record["message"]) != record["message"]:
+            return None
         line = unserved_line(
             int(status) if status.isdecimal() else _STATUSES.get(record.get("error_type", ""), 500),
-            known.get("reason") or record.get("error_detail") or _NO_REASON,
-            by=known.get("by", "frontend"),
+            known.pop("reason", None) or record.get("error_detail") or _NO_REASON,
+            by=known.pop("by", "frontend"),
             path=record.get("uri"),
-            request_id=record["request_id"],
+            request_id=record.get("request_id"),
             x_request_id=record.get("x_request_id"),
         )
         # A gateway knows the reason better, but passes HTTP/2 on unread.
         is_told = self._is_behind_gateway and record.get("version") != "HTTP/2.0"
-        if line.level < logging.ERROR and (is_told or is_probe(record.get("uri", ""))):
+        # The routes of health and of models log no path, and only the former answer 503.
+        is_question = is_probe(record["uri"]) if "uri" in record else status == "503"
+        if line.level < logging.ERROR and (is_told or is_question):
             return None
         level = level_name(logging.getLevelName(line.level))
         told = {"time": record["time"], "level": level, "message": line.message}
         return told | line.fields if self._as_json else told
 
     def _known_of(self, record: _Record) -> _Record:
-        if len(self._requests) >= _REMEMBERED_REQUESTS:
+        if "request_id" not in record:
+            return {}
+        known = self._requests.setdefault(str(record["request_id"]), {})
+        if len(self._requests) > _REMEMBERED_REQUESTS:
             del self._requests[next(iter(self._requests))]
-        return self._requests.setdefault(str(record["request_id"]), {})
+        return known
 
 
 def _parsed(line: str) -> _Record | None:
@@ -140,6 +149,10 @@ def _parsed(line: str) -> _Record | None:
     except (ValueError, RecursionError):
         return None
     return record if all(isinstance(record.get(key), str) for key in ("level", "message")) else None
+
+
+def _is_bad_end(record: _Record) -> bool:
+    return record["message"] in _ENDS and record["level"] == "ERROR"
 
 
 def _is_routine(text: str) -> bool:
