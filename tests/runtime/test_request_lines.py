@@ -71,6 +71,13 @@ def test_an_error_status_of_a_route_without_ids_is_an_error_only_if_it_is_a_faul
     assert [line.split()[1] for line in lines] == ["INFO", "INFO", "ERROR"]
 
 
+def test_an_answer_that_is_lost_with_its_worker_is_an_error():
+    lost = dynamo("WARN", "route request failed", **{"request.outcome": "worker_disconnected"})
+    lines = (lost, *ending("unavailable", "503"))
+    assert " ERROR A request failed: status=503 " in edited(*lines)[-1]
+    assert len(edited(*lines, is_behind_gateway=True)) == 1  # the gateway may yet serve it
+
+
 def test_requests_that_share_an_id_get_a_line_each():
     def refused(reason):
         return [dynamo("ERROR", f"Internal server error: {reason}"), *ending("validation", "400")]

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from aiohttp import web
 
 from baton.gateways.refusal import RefusalError
+from baton.runtime.gateway_link import QUEUE_FULL_MESSAGE
 from baton.runtime.request_lines import LONGEST_ID, as_pairs, is_probe, unserved_line
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class RequestLog:
         self._log_served = log_served
         self._response_id: str | None = None
         self.is_logged = False
+        self.has_replied = False  # with the headers, at least
 
     @classmethod
     def begin(cls, request: web.Request, log_served: bool) -> "RequestLog":
@@ -59,6 +61,7 @@ class RequestLog:
         line = unserved_line(
             refusal.status,
             refusal.message,
+            is_cut_off=self.has_replied and not refusal.message.endswith(QUEUE_FULL_MESSAGE),
             by=refusal.source,
             path=self._path,
             request_id=self.id,
@@ -70,6 +73,7 @@ class RequestLog:
 async def add_reply_headers(_: web.Request, response: web.StreamResponse) -> None:
     if (log := _current.get()) is None:  # malformed HTTP is answered before any middleware
         return
+    log.has_replied = True
     response.headers[_ID_HEADER] = log.id
     if log.is_logged:
         response.headers[_LOGGED_HEADER] = "1"

@@ -98,6 +98,8 @@ class DynamoLogEditor:
             return self._end(record)
         if message == "route request failed":
             self._known_of(record)["by"] = str(record.get("phase", "worker")).lower()
+            if record.get("request.outcome") == "worker_disconnected":
+                self._known_of(record)["is_cut_off"] = True
             if record.get("request.outcome") in ("rejected", "unavailable"):
                 return None
         if _CAUSES.match(message):
@@ -113,16 +115,17 @@ class DynamoLogEditor:
         # The same end again is that of another request, whose client has chosen the same id.
         if known.setdefault("end", record["message"]) != record["message"]:
             return None
+        # A gateway knows the reason better, and may try again. It passes HTTP/2 on unread.
+        is_told = self._is_behind_gateway and record.get("version") != "HTTP/2.0"
         line = unserved_line(
             int(status) if status.isdecimal() else _STATUSES.get(record.get("error_type", ""), 500),
             known.pop("reason", None) or record.get("error_detail") or _NO_REASON,
+            is_cut_off=known.pop("is_cut_off", False) and not is_told,
             by=known.pop("by", "frontend"),
             path=record.get("uri"),
             request_id=record.get("request_id"),
             x_request_id=record.get("x_request_id"),
         )
-        # A gateway knows the reason better, but passes HTTP/2 on unread.
-        is_told = self._is_behind_gateway and record.get("version") != "HTTP/2.0"
         # The routes of health and of models log no path, and only the former answer 503.
         is_question = is_probe(record["uri"]) if "uri" in record else status == "503"
         if line.level < logging.ERROR and (is_told or is_question):

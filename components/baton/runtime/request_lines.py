@@ -27,9 +27,14 @@ class RequestLine(NamedTuple):
     fields: dict[str, object]
 
 
-def unserved_line(status: int, reason: str, **details: str | None) -> RequestLine:
-    """A client's mistake is no fault of the graph's, and a lack of room is only a warning."""
-    if status in _NO_ROOM:
+def unserved_line(
+    status: int, reason: str, *, is_cut_off: bool = False, **details: str | None
+) -> RequestLine:
+    """A client's mistake is no fault of the graph's, and a lack of room is only a warning.
+
+    `is_cut_off` says that its answer had begun. A 503 then means that a process was lost.
+    """
+    if status in _NO_ROOM and not is_cut_off:
         level, event = logging.WARNING, "Refused a request"
     elif status < 500 or status == _NOT_IMPLEMENTED:
         level, event = logging.INFO, "Refused a request"
