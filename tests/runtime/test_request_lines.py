@@ -104,6 +104,12 @@ def test_a_clients_text_neither_forges_a_line_nor_hides_one():
     assert line.isprintable() and f"request_id={ID}" in line
 
 
+@pytest.mark.parametrize("as_json", [False, True])
+def test_an_error_of_a_request_keeps_no_text_of_its_client(as_json):
+    (line,) = edited(dynamo("WARN", "retrying", error='bad string "swordfish"'), as_json=as_json)
+    assert "bad string" in line and "swordfish" not in line
+
+
 def test_a_fault_outside_any_request_stays_an_error():
     line = '{"time":"2026-01-01T10:00:00.000000Z","level":"ERROR","message":"lost","line":7,"n":2}'
     assert edited(line)[0].endswith(" ERROR lost n=2")

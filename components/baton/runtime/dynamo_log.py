@@ -105,6 +105,8 @@ class DynamoLogEditor:
         if _CAUSES.match(message):
             self._known_of(record).setdefault("reason", _cause(record))
             return None
+        if "error" in record:
+            record["error"] = redacted(str(record["error"]))
         # The request may yet be served. If it is not, the line of its end is the error.
         return record | {"level": "WARN"} if record["level"] == "ERROR" else record
 
@@ -174,8 +176,6 @@ def _as_text(record: _Record) -> str:
     """In the form of Baton's own lines."""
     time = datetime.fromisoformat(record["time"]).astimezone().strftime(TIME_FORMAT)
     fields = {name: value for name, value in record.items() if not _HIDDEN_FIELDS.fullmatch(name)}
-    if "request_id" in fields and "error" in fields:
-        fields["error"] = redacted(str(fields["error"]))
     level = record["level"].replace("WARN", "WARNING")
     text = f"{time} {level} {record['message'][:_LONGEST_TEXT]} {as_pairs(fields)}"
     return printable(text.rstrip())
