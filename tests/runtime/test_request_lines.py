@@ -62,6 +62,30 @@ def test_a_gateway_leaves_the_frontend_its_faults_and_what_it_cannot_read():
     assert " INFO Refused a request: status=400 " in tunnelled
 
 
+def test_an_error_status_of_a_route_without_ids_is_an_error_only_if_it_is_a_fault():
+    def sent(status):
+        return dynamo("ERROR", "http response sent", status=status).replace("request_id", "span_id")
+
+    assert edited(sent("404"), sent("503"), is_behind_gateway=True) == []
+    lines = edited(sent("404"), sent("404"), sent("503"), sent("500"))
+    assert [line.split()[1] for line in lines] == ["INFO", "INFO", "ERROR"]
+
+
+def test_an_answer_that_is_lost_with_its_worker_is_an_error():
+    lost = dynamo("WARN", "route request failed", **{"request.outcome": "worker_disconnected"})
+    lines = (lost, *ending("unavailable", "503"))
+    assert " ERROR A request failed: status=503 " in edited(*lines)[-1]
+    assert len(edited(*lines, is_behind_gateway=True)) == 1  # the gateway may yet serve it
+
+
+def test_requests_that_share_an_id_get_a_line_each():
+    def refused(reason):
+        return [dynamo("ERROR", f"Internal server error: {reason}"), *ending("validation", "400")]
+
+    first, second = edited(*refused("one"), *refused("two"))
+    assert "reason=one" in first and "reason=two" in second
+
+
 def test_a_full_queue_is_one_warning_with_the_workers_words():
     (line,) = edited(
         dynamo(
@@ -78,6 +102,12 @@ def test_a_full_queue_is_one_warning_with_the_workers_words():
 def test_a_clients_text_neither_forges_a_line_nor_hides_one():
     (line,) = edited(dynamo("WARN", FORGED, x_request_id=f"route request completed {FORGED}"))
     assert line.isprintable() and f"request_id={ID}" in line
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_an_error_of_a_request_keeps_no_text_of_its_client(as_json):
+    (line,) = edited(dynamo("WARN", "retrying", error='bad string "swordfish"'), as_json=as_json)
+    assert "bad string" in line and "swordfish" not in line
 
 
 def test_a_fault_outside_any_request_stays_an_error():
