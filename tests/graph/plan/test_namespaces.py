@@ -128,6 +128,16 @@ def test_the_frontends_prefix(top, environ, with_one_model, with_two):
     assert serves_suffixes(frontend)
 
 
+def test_names_that_their_groups_keep_apart_take_in_no_other_graph_of_a_shared_etcd():
+    text = """
+        discovery: {etcd: 'http://127.0.0.1:3000'}
+        workers:
+          a: {role: aggregated}
+          b: {role: aggregated, args: {served-model-name: b, endpoint: 'dyn://team.b.generate'}}
+    """
+    assert plan_of(text, {"DYN_NAMESPACE": "team"}).frontend.namespace_prefix is None
+
+
 @pytest.mark.parametrize(("namespace", "prefix"), [("team", None), ("dynamo", "x"), ("a", "a-b")])
 def test_a_frontend_that_would_miss_a_suffix(namespace, prefix):
     assert not serves_suffixes(FrontendSettings(namespace=namespace, namespace_prefix=prefix))

@@ -102,9 +102,17 @@ def prefix_argv(
     if settings.namespace_prefix or serves_suffixes(settings):
         return ()
     # Where others register too, the prefix could take in another graph's workers.
-    if len(context.suffixes) <= 1 and not _owns_discovery(context, settings, environment):
+    if not _parts_models(context) and not _owns_discovery(context, settings, environment):
         return ()
     return (f"--namespace-prefix={settings.namespace}",)
+
+
+def _parts_models(context: PlanContext) -> bool:
+    """Whether a suffix keeps several models apart, and not what their groups set themselves."""
+    return len(context.suffixes) > 1 and any(
+        context.suffixes.get(name) and not all(map(chooses_namespace, groups))
+        for name, groups in groups_by_model(context).items()
+    )
 
 
 def _owns_discovery(
