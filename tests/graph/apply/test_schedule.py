@@ -187,3 +187,20 @@ def test_a_changed_secret_is_named_and_not_shown():
 )
 def test_what_needs_a_full_restart_is_named(more, keys):
     assert keys_that_need_a_restart(plan_of(graph()), plan_of(graph(more=more))) == keys
+
+
+@pytest.mark.parametrize("group", ["d", "renamed"])
+def test_an_encoder_that_has_the_new_value_already_hides_no_clash(group):
+    encoder = "  e: {role: encode, args: {engine: builtin}}"
+    before = graph(both="quantization: fp8, ", more=encoder)
+    after = graph(more=encoder).replace("  d:", f"  {group}:").replace("  p:", f"  p{group}:")
+    assert clashes(workers(before), workers(before)) == {}
+    assert clashes(workers(before), workers(after)) == {"m": "quantization"}
+
+
+def test_a_worker_that_has_loaded_overwritten_weights_hides_no_clash(tmp_path):
+    text = f"workers: {{d: {{role: decode, replicas: 2, model: {tmp_path}}}}}"
+    old = workers(text)
+    (tmp_path / "model.safetensors").write_text("new")
+    new = workers(text)
+    assert list(clashes([old[0], new[1]], new).values()) == ["the model's files"]

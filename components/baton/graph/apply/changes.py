@@ -64,7 +64,14 @@ def clashes(running: Sequence[Replica], wanted: Sequence[Replica]) -> dict[str, 
 
 
 def _shared_traits(worker: Replica) -> Iterator[tuple[tuple[str, str, str], str | None]]:
-    for scope, names in (worker.namespace, _OF_THE_MODEL), (worker.endpoint, _OF_THE_ENDPOINT):
+    """The narrower scopes count where a running worker, such as an encoder, has the new value."""
+    every = (*_OF_THE_MODEL, *_OF_THE_ENDPOINT)
+    scopes = {
+        worker.namespace: _OF_THE_MODEL,
+        worker.endpoint: every,
+        f"{worker.endpoint} {worker.slot}": every,
+    }
+    for scope, names in scopes.items():
         for name in names:
             yield (worker.model, scope, name), worker.traits.get(name)
 
