@@ -204,3 +204,15 @@ def test_a_worker_that_has_loaded_overwritten_weights_hides_no_clash(tmp_path):
     (tmp_path / "model.safetensors").write_text("new")
     new = workers(text)
     assert list(clashes([old[0], new[1]], new).values()) == ["the model's files"]
+
+
+def test_a_gateways_file_is_the_same_by_whichever_way_it_is_reached(tmp_path):
+    (tmp_path / "below").mkdir()
+    for name in ("a.pem", "b.pem"):
+        (tmp_path / name).write_text(name)
+    direct, indirect, other = (
+        plan_of(graph(more=f"gateway: {{tls-cert-path: {path}, tls-key-path: {path}}}"))
+        for path in (tmp_path / "a.pem", tmp_path / "below/../a.pem", tmp_path / "b.pem")
+    )
+    assert keys_that_need_a_restart(direct, indirect) == []
+    assert keys_that_need_a_restart(direct, other) == ["gateway"]

@@ -1,6 +1,7 @@
-"""The parts of a graph that only a full restart can change. Pure."""
+"""The parts of a graph that only a full restart can change."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from os.path import realpath
 
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.spec.graph import Secret
@@ -26,13 +27,21 @@ def _fixed(plan: LaunchPlan) -> Iterator[tuple[str, object]]:
         yield from _variables(f"nodes.{name}.env", node.env, node.secrets)
     yield from _variables("env", graph.env, graph.secrets)
     yield "discovery", graph.discovery
-    yield "gateway", (graph.has_open_gateways, graph.gateway_argv and sorted(graph.gateway_argv))
+    yield "gateway", (graph.has_open_gateways, _flags(graph.gateway_argv))
     yield "gateway.api-key", graph.api_key and (graph.api_key.value or None)
     yield "frontend.replicas", len(graph.frontend_nodes)
     yield "frontend.nodes", set(graph.frontend_nodes)
     for name in _FRONTEND_SETTINGS:
         yield f"frontend.{name.replace('_', '-')}", getattr(plan.frontend, name)
     yield f"frontend.env.{_BODY_LIMIT}", graph.frontend_env.get(_BODY_LIMIT)
+
+
+def _flags(argv: Sequence[str] | None) -> list[tuple[str, str]] | None:
+    """A file beside the graph has a path that depends on how the command named the graph."""
+    if argv is None:
+        return None
+    pairs = (word.partition("=")[::2] for word in argv)
+    return sorted((flag, realpath(value) if value[:1] == "/" else value) for flag, value in pairs)
 
 
 def _variables(
