@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 
@@ -31,6 +32,8 @@ def apply_graph(
         revision = msgspec.structs.replace(revision, secret_digests=digests)
     else:
         revision = msgspec.structs.replace(revision, secrets=graph.secret_values)
+        with contextlib.suppress(OSError):  # a folder that is gone holds nothing
+            revision = msgspec.structs.replace(revision, folder=str(Path.cwd()))
     request = ApplyRequest(secrets.token_hex(8), revision, dry_run)
     asyncio.run(_Follower(state_dir, leader, request, show).run())
 

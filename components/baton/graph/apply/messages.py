@@ -15,6 +15,7 @@ class Revision(msgspec.Struct, frozen=True):
     model: str | None = None  # `--model`
     secrets: dict[str, str] = {}  # only for a graph without nodes, whose control port is loopback
     secret_digests: dict[str, str] = {}  # for the others, whose nodes compare them with their own
+    folder: str = ""  # the command's working directory, for a graph without nodes
 
 
 class ApplyRequest(msgspec.Struct, frozen=True):

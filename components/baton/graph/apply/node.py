@@ -13,6 +13,7 @@ import yaml
 from baton.errors import BatonError
 from baton.graph.apply.fixed import keys_that_need_a_restart
 from baton.graph.apply.messages import Applied, Replica, Revision, Survey, secret_digest, slot_of
+from baton.graph.apply.relative_paths import check_same_files
 from baton.graph.apply.replicas import describe
 from baton.graph.control.nodes import NodeStatus
 from baton.graph.logs.writer import write_groups
@@ -164,6 +165,8 @@ class NodeApply:
         wanted = self._plan(graph, revision.model, suffixes)
         if keys := keys_that_need_a_restart(running, wanted):
             raise BatonError(_needs_restart(keys))
+        if revision.folder:
+            check_same_files(wanted, revision.folder)
         check_compatible(wanted)
         check_suffixes_served(wanted)
         return wanted
