@@ -118,7 +118,7 @@ class NodeApply:
         ]
         self._is_unfinished = True
         write_groups(self._state_dir, launches, adding=True)
-        await self._manager.add(launches, {replica.name: replica.role for replica in replicas})
+        await self._manager.add(launches, {replica.name: replica for replica in replicas})
 
     async def stop(self, names: Sequence[str], last: Sequence[str]) -> None:
         """`last` are those among them whose requests no other worker could take over."""
@@ -135,6 +135,8 @@ class NodeApply:
         self._digest, self._number, self._is_unfinished = _digest(wanted.graph), number, False
 
     def mark_undone(self) -> None:
+        """`baton scale` counts on the order of a group's workers, which starting again upsets."""
+        self._manager.plan = self._before
         self._is_unfinished = False
 
     async def _stop(self, name: str, is_last: bool) -> None:

@@ -89,8 +89,7 @@ class Rollout:
                 self._undo.append(functools.partial(self._stop, step.workers))
                 await self._start(step.workers, is_undo=False)
             else:
-                serving = [each for each in step.workers if each.is_serving]
-                self._undo.append(functools.partial(self._start, serving, is_undo=True))
+                self._undo.append(functools.partial(self._start, step.workers, is_undo=True))
                 await _to_its_end(self._stop(step.workers))
 
     async def _roll_back(self) -> str:
@@ -105,11 +104,10 @@ class Rollout:
         return "The graph serves as it did before."
 
     async def _start(self, workers: Sequence[Replica], *, is_undo: bool) -> None:
-        if workers:
-            self.say(f"Starting {listed(workers)}{' again' if is_undo else ''}")
-            await self._peers.call("start", replicas=workers, is_undo=is_undo)
-            await until_routable(self._peers.state_dir, self._start_seconds)
-            self._workers += workers
+        self.say(f"Starting {listed(workers)}{' again' if is_undo else ''}")
+        await self._peers.call("start", replicas=workers, is_undo=is_undo)
+        await until_routable(self._peers.state_dir, self._start_seconds)
+        self._workers += workers
 
     async def _stop(self, workers: Sequence[Replica]) -> None:
         if workers:

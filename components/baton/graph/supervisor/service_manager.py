@@ -97,13 +97,23 @@ class ServiceManager:
             if is_wanted(service.launch)
         ]
 
-    async def add(self, launches: Sequence[Launch], roles: Mapping[str, str]) -> None:
-        """The launches may be of any node. Return once those of this one serve."""
+    async def add(self, launches: Sequence[Launch], replicas: Mapping[str, Replica]) -> None:
+        """The launches may be of any node. Return once those of this one serve.
+
+        An undo may name a process whose stop never came, or one that was not serving before.
+        """
         self._refuse_if_stopping()
-        self.plan = replace(self.plan, launches=(*self.plan.launches, *launches))
-        own = [launch for launch in launches if launch.node == self.plan.node_name]
-        services = [self._start(replace(launch, role=roles[launch.name])) for launch in own]
-        await asyncio.gather(*map(_until_serving, services))
+        known = {launch.name for launch in self.plan.launches}
+        new = [launch for launch in launches if launch.name not in known]
+        self.plan = replace(self.plan, launches=(*self.plan.launches, *new))
+        awaited = []
+        for launch in (launch for launch in new if launch.node == self.plan.node_name):
+            service = self._start(replace(launch, role=replicas[launch.name].role))
+            if replicas[launch.name].is_serving:
+                awaited.append(service)
+            else:
+                service.may_restart = True
+        await asyncio.gather(*map(_until_serving, awaited))
 
     async def remove(self, name: str, drain_seconds: float) -> None:
         if name in self.services:
