@@ -106,3 +106,15 @@ async def test_a_stop_that_never_arrived_is_not_undone_by_a_second_process(start
     assert "Starting d-0 again" in await running.apply(graph("max-batch-size: 7"))
     assert running.manager.services == before
     assert running.manager.plan.worker_names("d") == ["d-0", "d-1", "d-2"]
+
+
+async def test_a_graph_that_stops_meanwhile_is_not_said_to_serve(start, monkeypatch):
+    running = start(graph())
+
+    async def stopped(*_):
+        running.manager.is_stopping = True
+        raise BatonError("no frontend is ready")
+
+    monkeypatch.setattr(rollout, "until_routable", stopped)
+    output = await running.apply(graph("max-batch-size: 7"))
+    assert output.endswith("\nthe graph was stopped during the apply")

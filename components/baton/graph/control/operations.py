@@ -21,6 +21,8 @@ from baton.runtime.members import Member
 from baton.runtime.state import StateDir
 from baton.settings.schema.suggestions import suggestion
 
+_STOPPED = "the graph was stopped during the apply"
+
 
 class Operations:
     def __init__(self, manager: ServiceManager, state_dir: StateDir, console: Console) -> None:
@@ -77,9 +79,10 @@ class Operations:
                 peers = Peers(self._state_dir, await self._nodes())
                 await rollout.run(peers, self._manager.plan.graph.start_seconds)
         except BatonError as error:
+            failure = _STOPPED if self._manager.is_stopping else str(error)
             if not request.dry_run:
-                self._console.log(f"The apply failed: {' '.join(str(error).splitlines())}")
-            return {"lines": rollout.lines, "failure": str(error)}
+                self._console.log(f"The apply failed: {' '.join(failure.splitlines())}")
+            return {"lines": rollout.lines, "failure": failure}
         finally:
             del self._rollouts[request.id]
         return {"lines": rollout.lines}
