@@ -118,3 +118,10 @@ async def test_a_graph_that_stops_meanwhile_is_not_said_to_serve(start, monkeypa
     monkeypatch.setattr(rollout, "until_routable", stopped)
     output = await running.apply(graph("max-batch-size: 7"))
     assert output.endswith("\nthe graph was stopped during the apply")
+
+
+async def test_weights_that_change_in_the_download_get_a_namespace(start, tmp_path, monkeypatch):
+    running, weights = start(graph()), tmp_path / "model" / "model.safetensors"
+    monkeypatch.setattr(node, "download_models", lambda _: weights.exists() or weights.touch())
+    assert "The graph matches the file" in await running.apply(graph("max-batch-size: 7"))
+    assert running.manager.plan.suffixes["model"]

@@ -14,6 +14,7 @@ from baton.graph.supervisor.shutdown import STOP_ORDER
 from baton.runtime.lifecycle import first_of
 
 _Action = Callable[[], Awaitable[object]]
+_MAX_PROPOSALS = 3
 _UNFINISHED = "The apply is unfinished; run `baton apply` again, with the old file or the new."
 
 
@@ -42,6 +43,7 @@ class Rollout:
             raise BatonError(f"{error}\nNothing was changed.") from None
         if self._request.dry_run:
             return
+        self._workers = [each for each in proposal.running if each.is_worker]
         # Once every new worker serves, there is no reason left to go back.
         steps = list(proposal.steps)
         leaving = steps.pop().workers if steps and steps[-1].action == "stop" else []
@@ -61,8 +63,19 @@ class Rollout:
             self.say("The graph matches the file.")
 
     async def _prepare(self) -> Proposal:
+        """A download takes minutes, in which roles change, and may bring a model's newer commit."""
         proposal = await propose(self._peers, self._request.revision)
-        self._workers = [each for each in proposal.running if each.is_worker]
+        for _ in range(_MAX_PROPOSALS):
+            await self._check(proposal)
+            if self._request.dry_run or not proposal.steps:
+                return proposal
+            checked, proposal = proposal, await propose(self._peers, self._request.revision)
+            if proposal.changes == checked.changes:
+                return proposal
+            self.say("Meanwhile, the workers or their files have changed.")
+        raise BatonError("the workers or their files keep changing; apply once they have settled")
+
+    async def _check(self, proposal: Proposal) -> None:
         for line in proposal.lines():
             self.say(line)
         new = [
@@ -71,7 +84,6 @@ class Rollout:
         await self._unless_interrupted(
             lambda: self._peers.call("prepare", slots=new, dry_run=self._request.dry_run)
         )
-        return proposal
 
     async def _advance(self, proposal: Proposal, steps: Sequence[Step]) -> None:
         """The balancer pauses, since the steps count on the workers' roles."""
