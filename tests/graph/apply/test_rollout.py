@@ -125,3 +125,25 @@ async def test_weights_that_change_in_the_download_get_a_namespace(start, tmp_pa
     monkeypatch.setattr(node, "download_models", lambda _: weights.exists() or weights.touch())
     assert "The graph matches the file" in await running.apply(graph("max-batch-size: 7"))
     assert running.manager.plan.suffixes["model"]
+
+
+async def test_a_frontend_restarts_for_the_content_of_a_file(start, tmp_path):
+    (authority := tmp_path / "ca.pem").write_text("old")
+    text = graph(more="frontend: {nats-tls-ca-cert-path: ca.pem}")
+    running = start(text)
+    authority.write_text("new")
+    assert "restart frontend: a change in the content of" in await running.apply(text)
+    assert running.manager.services["frontend"].relaunches == 1
+    assert "already matches" in await running.apply(text)
+
+
+@pytest.mark.parametrize("name", ["balancer", "frontend-1"])
+async def test_a_balancer_or_frontend_that_has_failed_starts_again(start, name):
+    prefill = "  p: {role: prefill, args: {engine: builtin}}\n"
+    text = graph(more=f"{prefill}balance: {{ttft: 2s, itl: 1s}}\nfrontend: {{replicas: 2}}")
+    running = start(text)
+    running.manager.services[name].state = "starting"
+    assert "already matches" in await running.apply(text)
+    running.manager.services[name].state = "failed"
+    assert f"restart {name}: it is not running" in await running.apply(text)
+    assert running.manager.services[name].state == "ready"

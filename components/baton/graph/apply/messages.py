@@ -36,6 +36,7 @@ class Replica(msgspec.Struct, frozen=True):
     endpoint: str = ""
     suffix: str = ""
     is_serving: bool = True
+    has_ended: bool = False  # and will not be restarted
     serves_alone: bool = True  # as a decode worker with no prefill worker
     machines: tuple[str, ...] = ()  # the addresses of the nodes that it spans
     gpus: tuple[str, ...] = ()  # on each of them

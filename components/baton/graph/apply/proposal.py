@@ -100,14 +100,15 @@ def _last_number(peers: Peers, survey: Survey) -> int:
 def _other_changes(survey: Survey) -> dict[str, str]:
     """Those of the frontends and the balancer, in words and by name."""
     before, after = (
-        {each.name: each.traits for each in replicas if not each.is_worker}
+        {each.name: each for each in replicas if not each.is_worker}
         for replicas in (survey.running, survey.wanted)
     )
     lines = {name: f"add {name}" for name in after if name not in before}
     lines |= {name: f"remove {name}" for name in before if name not in after}
     for name in filter(after.__contains__, before):
-        if words := differences(before[name], after[name]):
-            lines[name] = f"restart {name}: {words}"
+        words = differences(before[name].traits, after[name].traits)
+        if words or before[name].has_ended:
+            lines[name] = f"restart {name}: {words or 'it is not running'}"
     return lines
 
 

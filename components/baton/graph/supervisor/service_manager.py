@@ -92,6 +92,7 @@ class ServiceManager:
                 self._as_started[name],
                 role=service.role,
                 is_serving=service.state in ("ready", "unlisted"),
+                has_ended=service.state in ("failed", "stopped"),
             )
             for name, service in self.services.items()
             if is_wanted(service.launch)
@@ -127,12 +128,13 @@ class ServiceManager:
         self._refuse_if_stopping()
         launch = next(launch for launch in source.launches if launch.name == name)
         if service := self.services.get(name):
+            described = describe(source, launch)
             if service.state in ("failed", "stopped"):
                 await _until_serving(self._start(launch))
-            elif service.launch != launch:
+            elif service.launch != launch or self._as_started[name] != described:
                 has_gateway = self.plan.graph.has_open_gateways
                 await service.relaunch(launch, _RELOAD_DRAIN_SECONDS if has_gateway else math.inf)
-            self._as_started[name] = describe(source, launch)
+            self._as_started[name] = described
         launches = tuple(launch if old.name == name else old for old in self.plan.launches)
         frontends = self.plan.frontends | {name: source.frontends[name]}
         self.plan = replace(self.plan, launches=launches, frontends=frontends)
