@@ -216,3 +216,28 @@ def test_a_gateways_file_is_the_same_by_whichever_way_it_is_reached(tmp_path):
     )
     assert keys_that_need_a_restart(direct, indirect) == []
     assert keys_that_need_a_restart(direct, other) == ["gateway"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_clash"),
+    [
+        ("max-num-tokens: 64, enable-chunked-prefill: false", "enable-chunked-prefill: true", True),
+        ("enable-chunked-prefill: true", "max-num-tokens: 64, enable-chunked-prefill: true", False),
+    ],
+)
+def test_a_decode_worker_that_may_now_serve_alone_has_another_model_card(before, after, is_clash):
+    def planned(args):
+        text = f"workers: {{d: {{role: decode, args: {{engine: trtllm, {args}}}}}}}"
+        plan = plan_of(text, gpus="0", dry_run=True)
+        return [describe(plan, launch) for launch in plan.launches if launch.worker]
+
+    assert bool(clashes(planned(before), planned(after))) == is_clash
+
+
+def test_a_worker_without_a_metrics_port_has_another_model_card():
+    without = workers("workers: {d: {role: decode, env: {DYN_SYSTEM_PORT: -1}}}")
+    usual = workers("workers: {d: {role: decode}}")
+    assert clashes(without, usual) == {"m": "having a metrics port"}
+    assert in_words(compare(without, usual, False)) == [
+        "replace d-0: env.DYN_SYSTEM_PORT -1 -> unset"
+    ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from baton.graph.apply.messages import Replica
-from baton.graph.apply.replicas import DIGEST_MARK, MODEL_FILES
+from baton.graph.apply.replicas import DIGEST_MARK, HAS_METRICS_PORT, MODEL_FILES, OWN_PREFILL
 
 # Workers that differ in these cannot hand over KV cache, or would answer as another model.
 _OF_THE_MODEL = (
@@ -19,11 +19,13 @@ _OF_THE_ENDPOINT = (
     *("role", "max-seq-len", "tokenizer", "endpoint-types", "publish-kv-events"),
     *("custom-jinja-template", "the content of custom-jinja-template"),
     *("dyn-tool-call-parser", "dyn-reasoning-parser", "dyn-default-thinking-mode"),
-    *("dyn-structural-tag", "exclude-tools-when-tool-choice-none"),
+    *("dyn-structural-tag", "exclude-tools-when-tool-choice-none", HAS_METRICS_PORT, OWN_PREFILL),
 )
 # A change in one of these goes without saying beside a change in any of the others.
 _FOLLOW_FROM = {
     MODEL_FILES: ("model", "revision", "tokenizer"),
+    HAS_METRICS_PORT: ("env.DYN_SYSTEM_PORT",),
+    OWN_PREFILL: ("engine", "role", "max-num-tokens", "enable-chunked-prefill"),
     "namespace": (*_OF_THE_MODEL, *_OF_THE_ENDPOINT),
 }
 _SPLIT_ROLES = ("prefill", "decode")

@@ -20,6 +20,8 @@ from baton.settings.resolve import ResolvedWorker
 
 DIGEST_MARK = "#"  # begins a trait's value that is not for people to read
 MODEL_FILES = "the model's files"
+HAS_METRICS_PORT = "having a metrics port"
+OWN_PREFILL = "the longest prompt that it computes"
 
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".tiktoken", ".py")
 
@@ -50,7 +52,12 @@ def _worker(plan: LaunchPlan, launch: Launch, worker: ResolvedWorker) -> Replica
         MODEL_FILES: _digest((_stamp(settings.model, settings.revision), tokenizer)),
         "nodes": ", ".join(launch.nodes),
         "gpus": _text(launch.gpus),
+        HAS_METRICS_PORT: _text(not launch.env.get("DYN_SYSTEM_PORT", "").startswith("-")),
     }
+    # Its model card says whether it serves without a prefill worker, which this decides.
+    if worker.engine == "trtllm" and not worker.engine_args.get("enable_chunked_prefill"):
+        limit = worker.engine_args.get("max_num_tokens") or "the default"
+        traits |= {OWN_PREFILL: _text(limit)} if worker.role == "decode" else {}
     machines = tuple(graph.nodes[node].address for node in launch.nodes) or ("",)
     claims = {f"port {port}": 1.0 for port in fixed_ports(launch)}
     if launch.host_cache_gb and hardware and hardware.memory_bytes:
