@@ -31,7 +31,7 @@ class StandIn:
         if self.state != "ready":
             raise BatonError(f"{self.launch.name} failed")
 
-    async def stop(self, _):
+    async def stop(self, _=0):
         self.state = "stopped"
 
     async def relaunch(self, launch, _):
@@ -147,3 +147,16 @@ async def test_a_balancer_or_frontend_that_has_failed_starts_again(start, name):
     running.manager.services[name].state = "failed"
     assert f"restart {name}: it is not running" in await running.apply(text)
     assert running.manager.services[name].state == "ready"
+
+
+async def test_overwritten_weights_wait_for_an_apply_while_the_old_ones_serve(start, tmp_path):
+    running = start(graph())
+    manager, before = running.manager, dict(running.manager.services)
+    (tmp_path / "model" / "model.safetensors").touch()
+    for change in manager.restart("d-0"), manager.resize({"d": 4}, 1, None):
+        with pytest.raises(BatonError, match="have changed since d-0 started; `baton apply`"):
+            await change
+    assert (manager.services, manager.sizes) == (before, {})
+    await manager.resize({"d": 2}, 1, None)
+    assert "a change in the model's files" in await running.apply(graph())
+    await manager.restart("d-0.1")

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from baton.errors import BatonError
 from baton.graph.apply.messages import Replica
-from baton.graph.apply.replicas import describe
+from baton.graph.apply.replicas import MODEL_FILES, describe
 from baton.graph.control import process_table
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan, rescale
@@ -57,15 +57,14 @@ class ServiceManager:
         return [self._start(replace(launch, role=role or launch.role)) for launch in missing]
 
     def set_sizes(self, sizes: Mapping[str, int], scale_version: int) -> None:
-        plan = self.plan
-        for group, replicas in sizes.items():
-            plan = rescale(plan, group, replicas)
-        self.plan, self.sizes, self.scale_version = plan, dict(sizes), scale_version
+        self.plan, self.sizes, self.scale_version = self._resized(sizes), dict(sizes), scale_version
         self.write_process_table()
 
     async def resize(self, sizes: Mapping[str, int], scale_version: int, role: str | None) -> None:
         self._refuse_if_stopping()
         before = [launch.name for launch in self.plan.local_launches]
+        resized = self._resized(sizes).local_launches
+        self._refuse_other_weights(launch for launch in resized if launch.name not in before)
         self.set_sizes(sizes, scale_version)
         kept = {launch.name for launch in self.plan.local_launches}
         await asyncio.gather(
@@ -77,6 +76,7 @@ class ServiceManager:
         self._refuse_if_stopping()
         if (old := self.services.get(name)) is None:
             raise BatonError(f"there is no worker {name!r} here")
+        self._refuse_other_weights([old.launch])
         self._console.log(f"Restarting {name}")
         # The supervisor watches a frontend's service, and ends the graph when the last one ends.
         if old.role == "frontend" and old.state not in ("failed", "stopped"):
@@ -173,6 +173,24 @@ class ServiceManager:
         self.services.pop(name, None)  # an apply that was run again may be removing it too
         self._as_started.pop(name, None)
         self.write_process_table()
+
+    def _resized(self, sizes: Mapping[str, int]) -> LaunchPlan:
+        plan = self.plan
+        for group, replicas in sizes.items():
+            plan = rescale(plan, group, replicas)
+        return plan
+
+    def _refuse_other_weights(self, starting: Iterable[Launch]) -> None:
+        """In the running workers' namespace, an answer could move between old and new weights."""
+        models = {launch.model for launch in starting if launch.worker}
+        for name, service in self.services.items():
+            if service.launch.model in models and service.state in ("ready", "unlisted"):
+                then, now = self._as_started[name], describe(self.plan, service.launch)
+                if any(then.traits[key] != now.traits[key] for key in ("model", MODEL_FILES)):
+                    raise BatonError(
+                        f"the files of the model {now.model} have changed since {name} started; "
+                        "`baton apply` takes the new ones without mixing them with the old"
+                    )
 
     def _refuse_if_stopping(self) -> None:
         if self.is_stopping:
