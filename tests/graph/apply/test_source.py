@@ -32,3 +32,19 @@ def test_a_secret_is_not_stored_and_must_be_given_again(tmp_path):
     assert "hf-private" not in repr(source)
     with pytest.raises(BatonError, match=r"--set env\.HF_TOKEN; give it again"):
         source.kept_overrides(path, [])
+
+
+@pytest.mark.parametrize(
+    ("flag", "edited"),
+    [
+        ("workers.d.replicas=2", "{renamed: {role: decode}}"),
+        ("workers.d.args.max-batch-size=8", "{d: {role: decode, args: {max-num-seqs: 16}}}"),
+        ("workers.d.args.trtllm.max_batch_size=8", "{d: {args: {trtllm.max_batch_size: 16}}}"),
+    ],
+)
+def test_a_flag_ends_with_its_group_or_when_its_key_is_written_another_way(tmp_path, flag, edited):
+    path, source = started_with(tmp_path, flag)
+    path.write_text("model: first\nworkers: {d: {role: decode, args: {dtype: float32}}}\n")
+    assert list(source.kept_overrides(path, [])) == [flag.partition("=")[0]]
+    path.write_text(f"model: first\nworkers: {edited}\n")
+    assert source.kept_overrides(path, []) == {}

@@ -15,7 +15,9 @@ from baton.graph.spec.graph import Graph
 from baton.graph.spec.variables import mask
 from baton.runtime.members import write_json
 from baton.runtime.state import StateDir
+from baton.settings.schema.flags import other_names
 from baton.settings.schema.yaml_file import Section, parse_yaml, read_text
+from baton.settings.worker import WorkerSettings
 
 _FILE = "source.json"
 
@@ -83,11 +85,23 @@ def _top(path: Path) -> Section:
 
 
 def _written(top: Section, key: str) -> str:
-    value: object = top
-    for part in key.split("."):
+    """A digest of what `--set` replaces, and of whether its group is there."""
+    parts = key.split(".")
+    has_group = parts[0] == "workers" and _at(top, parts[:2]) is not None
+    args = _at(top, parts[:3]) if parts[2:3] == ["args"] else None
+    if isinstance(args, Section) and (flag := ".".join(parts[3:])):
+        names = (flag, *other_names(WorkerSettings, flag, args))
+        values = [args.get(name) for name in names] + [_at(args, parts[3:]) if parts[4:] else None]
+    else:
+        values = [_at(top, parts)]
+    return _digest(repr((has_group, [value for value in values if value is not None])))
+
+
+def _at(value: object, parts: Sequence[str]) -> object:
+    for part in parts:
         items = value.items() if isinstance(value, Section) else ()
         value = next((item for name, item in items if str(name) == part), None)
-    return _digest(repr(value))
+    return value
 
 
 def _digest(text: str) -> str:
