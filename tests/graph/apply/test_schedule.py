@@ -187,3 +187,57 @@ def test_a_changed_secret_is_named_and_not_shown():
 )
 def test_what_needs_a_full_restart_is_named(more, keys):
     assert keys_that_need_a_restart(plan_of(graph()), plan_of(graph(more=more))) == keys
+
+
+@pytest.mark.parametrize("group", ["d", "renamed"])
+def test_an_encoder_that_has_the_new_value_already_hides_no_clash(group):
+    encoder = "  e: {role: encode, args: {engine: builtin}}"
+    before = graph(both="quantization: fp8, ", more=encoder)
+    after = graph(more=encoder).replace("  d:", f"  {group}:").replace("  p:", f"  p{group}:")
+    assert clashes(workers(before), workers(before)) == {}
+    assert clashes(workers(before), workers(after)) == {"m": "quantization"}
+
+
+def test_a_worker_that_has_loaded_overwritten_weights_hides_no_clash(tmp_path):
+    text = f"workers: {{d: {{role: decode, replicas: 2, model: {tmp_path}}}}}"
+    old = workers(text)
+    (tmp_path / "model.safetensors").write_text("new")
+    new = workers(text)
+    assert list(clashes([old[0], new[1]], new).values()) == ["the model's files"]
+
+
+def test_a_gateways_file_is_the_same_by_whichever_way_it_is_reached(tmp_path):
+    (tmp_path / "below").mkdir()
+    for name in ("a.pem", "b.pem"):
+        (tmp_path / name).write_text(name)
+    direct, indirect, other = (
+        plan_of(graph(more=f"gateway: {{tls-cert-path: {path}, tls-key-path: {path}}}"))
+        for path in (tmp_path / "a.pem", tmp_path / "below/../a.pem", tmp_path / "b.pem")
+    )
+    assert keys_that_need_a_restart(direct, indirect) == []
+    assert keys_that_need_a_restart(direct, other) == ["gateway"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_clash"),
+    [
+        ("max-num-tokens: 64, enable-chunked-prefill: false", "enable-chunked-prefill: true", True),
+        ("enable-chunked-prefill: true", "max-num-tokens: 64, enable-chunked-prefill: true", False),
+    ],
+)
+def test_a_decode_worker_that_may_now_serve_alone_has_another_model_card(before, after, is_clash):
+    def planned(args):
+        text = f"workers: {{d: {{role: decode, args: {{engine: trtllm, {args}}}}}}}"
+        plan = plan_of(text, gpus="0", dry_run=True)
+        return [describe(plan, launch) for launch in plan.launches if launch.worker]
+
+    assert bool(clashes(planned(before), planned(after))) == is_clash
+
+
+def test_a_worker_without_a_metrics_port_has_another_model_card():
+    without = workers("workers: {d: {role: decode, env: {DYN_SYSTEM_PORT: -1}}}")
+    usual = workers("workers: {d: {role: decode}}")
+    assert clashes(without, usual) == {"m": "having a metrics port"}
+    assert in_words(compare(without, usual, False)) == [
+        "replace d-0: env.DYN_SYSTEM_PORT -1 -> unset"
+    ]

@@ -15,6 +15,7 @@ class Revision(msgspec.Struct, frozen=True):
     model: str | None = None  # `--model`
     secrets: dict[str, str] = {}  # only for a graph without nodes, whose control port is loopback
     secret_digests: dict[str, str] = {}  # for the others, whose nodes compare them with their own
+    folder: str = ""  # the command's working directory, for a graph without nodes
 
 
 class ApplyRequest(msgspec.Struct, frozen=True):
@@ -35,6 +36,7 @@ class Replica(msgspec.Struct, frozen=True):
     endpoint: str = ""
     suffix: str = ""
     is_serving: bool = True
+    has_ended: bool = False  # and will not be restarted
     serves_alone: bool = True  # as a decode worker with no prefill worker
     machines: tuple[str, ...] = ()  # the addresses of the nodes that it spans
     gpus: tuple[str, ...] = ()  # on each of them

@@ -13,6 +13,7 @@ import yaml
 from baton.errors import BatonError
 from baton.graph.apply.fixed import keys_that_need_a_restart
 from baton.graph.apply.messages import Applied, Replica, Revision, Survey, secret_digest, slot_of
+from baton.graph.apply.relative_paths import check_same_files
 from baton.graph.apply.replicas import describe
 from baton.graph.control.nodes import NodeStatus
 from baton.graph.logs.writer import write_groups
@@ -117,7 +118,7 @@ class NodeApply:
         ]
         self._is_unfinished = True
         write_groups(self._state_dir, launches, adding=True)
-        await self._manager.add(launches, {replica.name: replica.role for replica in replicas})
+        await self._manager.add(launches, {replica.name: replica for replica in replicas})
 
     async def stop(self, names: Sequence[str], last: Sequence[str]) -> None:
         """`last` are those among them whose requests no other worker could take over."""
@@ -134,6 +135,8 @@ class NodeApply:
         self._digest, self._number, self._is_unfinished = _digest(wanted.graph), number, False
 
     def mark_undone(self) -> None:
+        """`baton scale` counts on the order of a group's workers, which starting again upsets."""
+        self._manager.plan = self._before
         self._is_unfinished = False
 
     async def _stop(self, name: str, is_last: bool) -> None:
@@ -164,6 +167,8 @@ class NodeApply:
         wanted = self._plan(graph, revision.model, suffixes)
         if keys := keys_that_need_a_restart(running, wanted):
             raise BatonError(_needs_restart(keys))
+        if revision.folder:
+            check_same_files(wanted, revision.folder)
         check_compatible(wanted)
         check_suffixes_served(wanted)
         return wanted

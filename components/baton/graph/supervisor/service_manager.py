@@ -10,7 +10,7 @@ from msgspec import structs
 
 from baton.errors import BatonError
 from baton.graph.apply.messages import Replica
-from baton.graph.apply.replicas import describe
+from baton.graph.apply.replicas import MODEL_FILES, describe
 from baton.graph.control import process_table
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan, rescale
@@ -57,15 +57,14 @@ class ServiceManager:
         return [self._start(replace(launch, role=role or launch.role)) for launch in missing]
 
     def set_sizes(self, sizes: Mapping[str, int], scale_version: int) -> None:
-        plan = self.plan
-        for group, replicas in sizes.items():
-            plan = rescale(plan, group, replicas)
-        self.plan, self.sizes, self.scale_version = plan, dict(sizes), scale_version
+        self.plan, self.sizes, self.scale_version = self._resized(sizes), dict(sizes), scale_version
         self.write_process_table()
 
     async def resize(self, sizes: Mapping[str, int], scale_version: int, role: str | None) -> None:
         self._refuse_if_stopping()
         before = [launch.name for launch in self.plan.local_launches]
+        resized = self._resized(sizes).local_launches
+        self._refuse_other_weights(launch for launch in resized if launch.name not in before)
         self.set_sizes(sizes, scale_version)
         kept = {launch.name for launch in self.plan.local_launches}
         await asyncio.gather(
@@ -77,6 +76,7 @@ class ServiceManager:
         self._refuse_if_stopping()
         if (old := self.services.get(name)) is None:
             raise BatonError(f"there is no worker {name!r} here")
+        self._refuse_other_weights([old.launch])
         self._console.log(f"Restarting {name}")
         # The supervisor watches a frontend's service, and ends the graph when the last one ends.
         if old.role == "frontend" and old.state not in ("failed", "stopped"):
@@ -92,18 +92,29 @@ class ServiceManager:
                 self._as_started[name],
                 role=service.role,
                 is_serving=service.state in ("ready", "unlisted"),
+                has_ended=service.state in ("failed", "stopped"),
             )
             for name, service in self.services.items()
             if is_wanted(service.launch)
         ]
 
-    async def add(self, launches: Sequence[Launch], roles: Mapping[str, str]) -> None:
-        """The launches may be of any node. Return once those of this one serve."""
+    async def add(self, launches: Sequence[Launch], replicas: Mapping[str, Replica]) -> None:
+        """The launches may be of any node. Return once those of this one serve.
+
+        An undo may name a process whose stop never came, or one that was not serving before.
+        """
         self._refuse_if_stopping()
-        self.plan = replace(self.plan, launches=(*self.plan.launches, *launches))
-        own = [launch for launch in launches if launch.node == self.plan.node_name]
-        services = [self._start(replace(launch, role=roles[launch.name])) for launch in own]
-        await asyncio.gather(*map(_until_serving, services))
+        known = {launch.name for launch in self.plan.launches}
+        new = [launch for launch in launches if launch.name not in known]
+        self.plan = replace(self.plan, launches=(*self.plan.launches, *new))
+        awaited = []
+        for launch in (launch for launch in new if launch.node == self.plan.node_name):
+            service = self._start(replace(launch, role=replicas[launch.name].role))
+            if replicas[launch.name].is_serving:
+                awaited.append(service)
+            else:
+                service.may_restart = True
+        await asyncio.gather(*map(_until_serving, awaited))
 
     async def remove(self, name: str, drain_seconds: float) -> None:
         if name in self.services:
@@ -117,12 +128,13 @@ class ServiceManager:
         self._refuse_if_stopping()
         launch = next(launch for launch in source.launches if launch.name == name)
         if service := self.services.get(name):
+            described = describe(source, launch)
             if service.state in ("failed", "stopped"):
                 await _until_serving(self._start(launch))
-            elif service.launch != launch:
+            elif service.launch != launch or self._as_started[name] != described:
                 has_gateway = self.plan.graph.has_open_gateways
                 await service.relaunch(launch, _RELOAD_DRAIN_SECONDS if has_gateway else math.inf)
-            self._as_started[name] = describe(source, launch)
+            self._as_started[name] = described
         launches = tuple(launch if old.name == name else old for old in self.plan.launches)
         frontends = self.plan.frontends | {name: source.frontends[name]}
         self.plan = replace(self.plan, launches=launches, frontends=frontends)
@@ -161,6 +173,24 @@ class ServiceManager:
         self.services.pop(name, None)  # an apply that was run again may be removing it too
         self._as_started.pop(name, None)
         self.write_process_table()
+
+    def _resized(self, sizes: Mapping[str, int]) -> LaunchPlan:
+        plan = self.plan
+        for group, replicas in sizes.items():
+            plan = rescale(plan, group, replicas)
+        return plan
+
+    def _refuse_other_weights(self, starting: Iterable[Launch]) -> None:
+        """In the running workers' namespace, an answer could move between old and new weights."""
+        models = {launch.model for launch in starting if launch.worker}
+        for name, service in self.services.items():
+            if service.launch.model in models and service.state in ("ready", "unlisted"):
+                then, now = self._as_started[name], describe(self.plan, service.launch)
+                if any(then.traits[key] != now.traits[key] for key in ("model", MODEL_FILES)):
+                    raise BatonError(
+                        f"the files of the model {now.model} have changed since {name} started; "
+                        "`baton apply` takes the new ones without mixing them with the old"
+                    )
 
     def _refuse_if_stopping(self) -> None:
         if self.is_stopping:
