@@ -1,7 +1,6 @@
 """One rank's memory for the host cache, and the threads that copy blocks to and from it."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from queue import Queue
@@ -17,8 +16,6 @@ from baton.transfer.nixl_agent import merged_runs
 # A copy proceeds in slices, so that copies take turns. A step's tokens leave a GPU behind whatever
 # stores are queued, even on another stream, which is why those slices are small.
 _SLICE_BYTES: dict[Direction, int] = {"stored": 8 * 2**20, "loaded": 32 * 2**20}
-# A request waits for a load, so its next slice is queued before the last one ends.
-_SLICES_AHEAD: dict[Direction, int] = {"stored": 0, "loaded": 1}
 _CLOSE_SECONDS = 5
 
 _Runs = list[tuple[int, int, int]]  # of neighbouring blocks: in the pool, in the host, how many
@@ -68,24 +65,19 @@ class HostMemory:
             torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())  # type: ignore[no-untyped-call]
 
     def _run(self, direction: Direction) -> None:
-        queue, unfinished = self._queues[direction], deque[torch.cuda.Event]()
+        queue = self._queues[direction]
         if self._pool.is_cuda:
             torch.cuda.set_stream(torch.cuda.Stream(self._pool.device))  # type: ignore[no-untyped-call]
         while (job := queue.get()) is not None and not self._closing:
             slices, on_done = job
             if runs := next(slices, None):
                 self._copy(direction, runs)
-                if self._pool.is_cuda:
-                    unfinished.append(torch.cuda.current_stream().record_event())
-                _wait(unfinished, keep=_SLICES_AHEAD[direction])
                 self._num_slices[direction] += 1
                 queue.put(job)
             else:
-                _wait(unfinished)
                 with self._lock:
                     self._num_open[direction] -= 1
                 on_done()
-        _wait(unfinished)
 
     def _copy(self, direction: Direction, runs: _Runs) -> None:
         for in_pool, in_host, count in runs:
@@ -97,11 +89,8 @@ class HostMemory:
                 target.copy_(source, non_blocking=True)
             else:
                 np.copyto(target.numpy(), source.numpy())  # PyTorch would take the steps' cores
-
-
-def _wait(events: deque[torch.cuda.Event], keep: int = 0) -> None:
-    while len(events) > keep:
-        events.popleft().synchronize()
+        if self._pool.is_cuda:
+            torch.cuda.current_stream().record_event().synchronize()
 
 
 def _slices(copy: BlockCopy, per_slice: int) -> _Slices:
