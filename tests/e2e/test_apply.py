@@ -124,7 +124,7 @@ def test_a_second_model_is_added_beside_the_running_workers(graph, tiny_model):
 
 def test_a_request_waits_for_its_own_model_while_another_serves(graph):
     graph.process_of("second-0").kill()
-    graph.wait_for_output("second-0 was killed")
+    graph.wait_for_output("| ERROR Restarting in 0.5 s: second-0 was killed")
     try:
         assert graph.complete([5], max_tokens=1, model="second").usage.completion_tokens == 1
     except openai.InternalServerError as error:  # the start took longer than a request waits

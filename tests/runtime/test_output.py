@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import re
 import select
@@ -9,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from baton.runtime.logs import as_json_line
 from baton.runtime.output import MAX_WAITING_BYTES, NonBlockingWriter
 from tests.support.hosts import Unread
 from tests.support.processes import wait_until
@@ -117,3 +119,12 @@ def test_what_a_full_disk_refuses_is_counted(tmp_path):
         assert output.flush()
         os.close(descriptor)
     assert path.read_text() == "Dropped 3 lines of output that could not be written\nfour\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "level"),
+    [("ERROR it died", "ERROR"), ("WARNING it died", "WARN"), ("it died", "INFO")],
+)
+def test_a_supervisors_line_keeps_its_level_in_json(line, level):
+    record = json.loads(as_json_line(line, "baton"))
+    assert (record["level"], record["message"]) == (level, "it died")

@@ -36,6 +36,7 @@ _ROUTINE = (
     "Instance removal watcher stream ended",
     "was cancelled before it was established",
     "runtime-config watch closed",
+    "LocalScheduler worker config watch dropped",  # the last worker of a role has left
     "Brokered KV membership task ended",
 )
 _TEXT_LINE = re.compile(r"(?:\x1b\[2m)?\d{4}-\d\d-\d\dT")

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import TextIO
 
-from baton.contract.log_format import json_line, logs_json, start_logging
+from baton.contract.log_format import json_line, level_name, logs_json, start_logging
 
 # Dynamo's warnings matter, except for those that it gives on every healthy start.
 QUIET_DYNAMO = (
@@ -52,6 +52,9 @@ def as_json_line(line: str, process: str) -> str:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(record := json.loads(line), dict):
             return json.dumps(record | {"process": process})
+    level, _, message = line.partition(" ")
+    if level in ("WARNING", "ERROR"):  # as a supervisor writes them
+        return json_line(level_name(level), message, process=process)
     return json_line("ERROR" if line.startswith("error: ") else "INFO", line, process=process)
 
 

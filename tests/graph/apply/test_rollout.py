@@ -149,14 +149,12 @@ async def test_a_balancer_or_frontend_that_has_failed_starts_again(start, name):
     assert running.manager.services[name].state == "ready"
 
 
-async def test_overwritten_weights_wait_for_an_apply_while_the_old_ones_serve(start, tmp_path):
+async def test_a_scale_or_restart_warns_of_overwritten_weights_until_an_apply(start, tmp_path):
     running = start(graph())
-    manager, before = running.manager, dict(running.manager.services)
+    manager = running.manager
     (tmp_path / "model" / "model.safetensors").touch()
-    for change in manager.restart("d-0"), manager.resize({"d": 4}, 1, None):
-        with pytest.raises(BatonError, match="have changed since d-0 started; `baton apply`"):
-            await change
-    assert (manager.services, manager.sizes) == (before, {})
-    await manager.resize({"d": 2}, 1, None)
+    assert await manager.resize({"d": 2}, 1, None) is None
+    for change in manager.resize({"d": 3}, 2, None), manager.restart("d-0"):
+        assert "may mix old and new weights" in await change
     assert "a change in the model's files" in await running.apply(graph())
-    await manager.restart("d-0.1")
+    assert await manager.restart("d-0.1") is None

@@ -5,7 +5,7 @@ import os
 import socket
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import pytest
 
@@ -114,7 +114,7 @@ def test_only_a_frontend_that_stays_blind_is_restarted_and_only_once():
     monitor = RouteMonitor(frontend, console)
     for _ in range(40):
         monitor.record({"m": "it routes to 1 of 2"}, lists_nothing=False)
-    assert (console.log.call_count, frontend.abort.call_count) == (1, 0)
+    assert (console.error.call_count, frontend.abort.call_count) == (1, 0)
     frontend.set_listed.assert_called_with(True)
     for _ in range(40):
         monitor.record({"m": "it lists no model"}, lists_nothing=True)
@@ -131,10 +131,10 @@ def test_each_model_that_a_frontend_loses_is_reported_once_and_the_others_go_on(
     for problems in ({"a": "no a"}, {"a": "no a", "b": "no b"}, {"b": "no b"}, {}):
         for _ in range(20):
             monitor.record(problems, lists_nothing=False)
-    assert [call.args[0] for call in console.log.call_args_list] == [
-        "frontend does not route to every ready worker: no a",
-        "frontend does not route to every ready worker: no b",
-        "frontend routes to every ready worker again",
+    assert console.method_calls == [
+        call.error("frontend does not route to every ready worker: no a"),
+        call.error("frontend does not route to every ready worker: no b"),
+        call.log("frontend routes to every ready worker again"),
     ]
     frontend.abort.assert_not_called()
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -29,7 +30,11 @@ _POLL_SECONDS = 0.05
 
 
 def call_leader(state_dir: StateDir, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return asyncio.run(call_node_while_alive(state_dir, leader_of(state_dir), name, arguments))
+    """The leader's warnings are printed, and are no part of the result."""
+    answer = asyncio.run(call_node_while_alive(state_dir, leader_of(state_dir), name, arguments))
+    for warning in answer.pop("warnings", ()):
+        print(f"Warning: {warning}", file=sys.stderr)
+    return answer
 
 
 def leader_of(state_dir: StateDir) -> NodeStatus:

@@ -113,7 +113,7 @@ class NodeRegistry:
                 for member in node.members:
                     if member.group and member.worker_id and member.worker_id not in evicted:
                         evicted.add(member.worker_id)
-                        self._console.log(f"{member.name} is gone, with {node.title}")
+                        self._console.error(f"{member.name} is gone, with {node.title}")
                         with contextlib.suppress(BatonError):  # its lease has ended, or soon will
                             await in_thread(self._etcd.evict, member.worker_id)
 

@@ -31,6 +31,7 @@ class Operations:
         self._state_dir = state_dir
         self._console = console
         self._running_operation: str | None = None
+        self._warnings: list[str] = []  # of the running operation
         self._rollouts: dict[str, Rollout] = {}
         self._apply_turn = asyncio.Lock()
 
@@ -48,7 +49,7 @@ class Operations:
                 if member.name in after and member.state in ("failed", "stopped"):
                     await self._restart(member)
                     added.append(member.name)
-            return {"added": added, "removed": removed}
+            return {"added": added, "removed": removed, "warnings": self._warnings}
 
     async def restart(self, target: str) -> dict[str, Any]:
         async with self._exclusive("restart", target) as nodes:
@@ -67,7 +68,7 @@ class Operations:
                     await self._restart_behind_stand_in(member, member.group, size)
                 else:
                     await self._restart(member)
-            return {"restarted": names}
+            return {"restarted": names, "warnings": self._warnings}
 
     async def apply(self, request: ApplyRequest) -> dict[str, Any]:
         """It goes on if its command is killed, so one that is run again waits for its turn."""
@@ -81,7 +82,7 @@ class Operations:
         except BatonError as error:
             failure = _STOPPED if self._manager.is_stopping else str(error)
             if not request.dry_run:
-                self._console.log(f"The apply failed: {' '.join(failure.splitlines())}")
+                self._console.error(f"The apply failed: {' '.join(failure.splitlines())}")
             return {"lines": rollout.lines, "failure": failure}
         finally:
             del self._rollouts[request.id]
@@ -98,6 +99,7 @@ class Operations:
         if self._running_operation:
             raise BatonError(f"`{self._running_operation}` is still under way")
         self._running_operation = f"baton {verb} {target}"
+        self._warnings = []
         try:
             nodes = [node for node in await self._nodes() if node.is_reachable]
             if not nodes or any(not node.has_started or node.is_stopping for node in nodes):
@@ -206,6 +208,8 @@ class Operations:
                 raise outcome
             if failure := outcome.get("failure"):
                 raise BatonError(failure)
+            if (warning := outcome.get("warning")) and warning not in self._warnings:
+                self._warnings.append(warning)
 
     async def _nodes(self) -> list[NodeStatus]:
         return await in_thread(current_nodes, self._state_dir)

@@ -128,13 +128,12 @@ def _field(arguments: _Arguments, name: str, kind: type[_T]) -> _T:
         raise BatonError(f"{name}: {error}") from None
 
 
-async def _outcome(step: Awaitable[None]) -> Mapping[str, Any]:
+async def _outcome(step: Awaitable[str | None]) -> Mapping[str, Any]:
     """A failed step is returned and not raised, so that the leader can word the error."""
     try:
-        await step
+        return {"warning": await step}
     except BatonError as error:
         return {"failure": str(error)}
-    return {}
 
 
 class _MetricsRelayServer(ControlServer):

@@ -81,7 +81,7 @@ class _Launcher:
             stops = (signals.first.wait(), signals.down.wait(), lock.until_lost())
             await first_of(*stops, one_ends, targets.keep_current())
             if lock.problem:
-                self._console.log(f"The graph cannot go on: {lock.problem}")
+                self._console.error(f"The graph cannot go on: {lock.problem}")
                 self._failures.insert(0, f"the graph cannot serve any longer: {lock.problem}")
             self._waiting.clear()  # so that no ready line is shown from here on
             self._console.log("Stopping every node. Press Ctrl-C to stop at once.")

@@ -41,6 +41,12 @@ class Console:
         self._output.write(_encode(self._format(text, name)))
         self._record(text, name)
 
+    def warn(self, text: str) -> None:
+        self.log(f"WARNING {text}")
+
+    def error(self, text: str) -> None:
+        self.log(f"ERROR {text}")
+
     def show(self, text: str) -> None:
         """For what a script may be waiting for, which is never dropped to make room."""
         self._record(text.strip().partition("\n")[0])

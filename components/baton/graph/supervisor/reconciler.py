@@ -88,15 +88,15 @@ class RouteMonitor:
         for model, problem in problems.items():
             if self._failed_polls[model] == _POLLS_TO_REPORT:
                 self._has_reported = True
-                self._console.log(f"{name} does not route to every ready worker: {problem}")
+                self._console.error(f"{name} does not route to every ready worker: {problem}")
         self._frontend.set_listed(self._empty_polls < _POLLS_TO_REPORT)
         # Only once, and only when it serves nothing, since its open requests end with it.
         if self._empty_polls == _POLLS_TO_RESTART:
-            self._console.log(f"{name} lists no model, so it is killed to read discovery afresh")
+            self._console.error(f"{name} lists no model, so it is killed to read discovery afresh")
             self._frontend.abort()
         elif self._empty_polls == 2 * _POLLS_TO_RESTART:
             causes = "; ".join(problems.values())
-            self._console.log(f"{name} still serves nothing after its restart: {causes}")
+            self._console.error(f"{name} still serves nothing after its restart: {causes}")
 
 
 def _poll(manager: ServiceManager, name: str, state_dir: StateDir) -> Finding:

@@ -105,7 +105,7 @@ class Service:
         seconds = max(drain_seconds, self.launch.drain_seconds) + _EXIT_SECONDS
         await asyncio.wait([self._running], timeout=seconds)
         if not self._running.done():
-            self._console.log(f"{self.launch.name} did not stop in time, so it is killed")
+            self._console.warn(f"{self.launch.name} did not stop in time, so it is killed")
             await self.kill()
 
     async def restart(self, kill_after: float = math.inf) -> None:
@@ -137,7 +137,7 @@ class Service:
         self._signal(signal.SIGKILL)
         await asyncio.wait([self._running], timeout=_KILL_SECONDS)
         if not self._running.done():
-            self._console.log(f"{self.launch.name} outlives SIGKILL, and is left behind")
+            self._console.error(f"{self.launch.name} outlives SIGKILL, and is left behind")
 
     def abort(self) -> None:
         """Kill the process, which then counts as failed."""
@@ -190,16 +190,16 @@ class Service:
                 has_failed = status and not self._stopping.is_set()
                 return self._end("failed" if has_failed else "stopped", cause)
             if self.launch.restart == "never" or (status == 0 and self.launch.restart != "always"):
-                self._console.log(cause)
+                (self._console.error if status else self._console.log)(cause)
                 return self._end("failed" if status else "stopped", cause)
             # A failure for lack of disk space or descriptors does not count as a crash loop.
             is_shortage = resource_shortage(self._state_dir) is not None
             served_seconds = math.inf if is_shortage else time.monotonic() - self._ready_at
             delay = backoff.after_failure(served_seconds)
             if delay is None:
-                self._console.log(f"Giving up after {MAX_RESTARTS} restarts: {cause}")
+                self._console.error(f"Giving up after {MAX_RESTARTS} restarts: {cause}")
                 return self._end("failed", cause)
-            self._console.log(f"Restarting in {delay:g} s: {cause}")
+            self._console.error(f"Restarting in {delay:g} s: {cause}")
             self._set("restarting")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), delay)
@@ -282,7 +282,7 @@ class Service:
             await _until_silent(record, lambda: self.launch.heartbeat_seconds)
             seconds = self.launch.heartbeat_seconds
             # Its requests migrate only once its connections close, so it must die.
-            self._console.log(
+            self._console.error(
                 f"{self.launch.name} has been frozen for {seconds:g} s, so it is killed"
             )
         self.abort()

@@ -60,31 +60,39 @@ class ServiceManager:
         self.plan, self.sizes, self.scale_version = self._resized(sizes), dict(sizes), scale_version
         self.write_process_table()
 
-    async def resize(self, sizes: Mapping[str, int], scale_version: int, role: str | None) -> None:
+    async def resize(
+        self, sizes: Mapping[str, int], scale_version: int, role: str | None
+    ) -> str | None:
+        """Return a warning, if there is one."""
         self._refuse_if_stopping()
         before = [launch.name for launch in self.plan.local_launches]
         resized = self._resized(sizes).local_launches
-        self._refuse_other_weights(launch for launch in resized if launch.name not in before)
+        warning = self._warn_of_other_weights(
+            launch for launch in resized if launch.name not in before
+        )
         self.set_sizes(sizes, scale_version)
         kept = {launch.name for launch in self.plan.local_launches}
         await asyncio.gather(
             *(self._remove(name) for name in before if name not in kept),
             *map(_until_serving, self.start(role)),
         )
+        return warning
 
-    async def restart(self, name: str) -> None:
+    async def restart(self, name: str) -> str | None:
+        """Return a warning, if there is one."""
         self._refuse_if_stopping()
         if (old := self.services.get(name)) is None:
             raise BatonError(f"there is no worker {name!r} here")
-        self._refuse_other_weights([old.launch])
+        warning = self._warn_of_other_weights([old.launch])
         self._console.log(f"Restarting {name}")
         # The supervisor watches a frontend's service, and ends the graph when the last one ends.
         if old.role == "frontend" and old.state not in ("failed", "stopped"):
             await old.restart()
-            return
-        await old.stop()
-        self._refuse_if_stopping()
-        await _until_serving(self._start(replace(old.launch, role=old.role)))
+        else:
+            await old.stop()
+            self._refuse_if_stopping()
+            await _until_serving(self._start(replace(old.launch, role=old.role)))
+        return warning
 
     def replicas(self, is_wanted: Callable[[Launch], bool]) -> list[Replica]:
         return [
@@ -180,17 +188,20 @@ class ServiceManager:
             plan = rescale(plan, group, replicas)
         return plan
 
-    def _refuse_other_weights(self, starting: Iterable[Launch]) -> None:
+    def _warn_of_other_weights(self, starting: Iterable[Launch]) -> str | None:
         """In the running workers' namespace, an answer could move between old and new weights."""
         models = {launch.model for launch in starting if launch.worker}
         for name, service in self.services.items():
             if service.launch.model in models and service.state in ("ready", "unlisted"):
                 then, now = self._as_started[name], describe(self.plan, service.launch)
                 if any(then.traits[key] != now.traits[key] for key in ("model", MODEL_FILES)):
-                    raise BatonError(
-                        f"the files of the model {now.model} have changed since {name} started; "
-                        "`baton apply` takes the new ones without mixing them with the old"
+                    warning = (
+                        f"the files of the model {now.model} have changed, so an answer may mix "
+                        "old and new weights while both serve; `baton apply` keeps them apart"
                     )
+                    self._console.warn(warning)
+                    return warning
+        return None
 
     def _refuse_if_stopping(self) -> None:
         if self.is_stopping:

@@ -113,7 +113,7 @@ class _Supervisor:
             await first_of(*stops, lock.until_lost(), *work)
             manager.is_stopping = True
             if lock.problem:
-                self._console.log(f"The graph cannot go on: {lock.problem}")
+                self._console.error(f"The graph cannot go on: {lock.problem}")
             self._console.log("Stopping once open requests finish. Press Ctrl-C to stop at once.")
             # The other nodes could not serve without this one's etcd or NATS.
             all_nodes = not stop_requested.is_set() and (signals.down.is_set() or bool(servers))

@@ -14,7 +14,8 @@ from baton.engines.builtin.core import BlockCopy, Direction
 from baton.transfer.nixl_agent import merged_runs
 
 # A copy proceeds in slices, so that copies take turns. A step's tokens leave a GPU behind whatever
-# stores are queued, even on another stream, which is why those slices are small.
+# stores are queued, even on another stream, which is why those slices are small. No slice is queued
+# before the last has ended, since steps would wait for it too.
 _SLICE_BYTES: dict[Direction, int] = {"stored": 8 * 2**20, "loaded": 32 * 2**20}
 _CLOSE_SECONDS = 5
 
