@@ -20,7 +20,7 @@ from baton.gateways.settings import GatewaySettings
 from baton.graph.control.process_table import processes
 from baton.runtime.descriptors import FEW_FILES
 from baton.runtime.lifecycle import stop_event
-from baton.runtime.members import Membership
+from baton.runtime.members import Membership, models_of
 
 logger = logging.getLogger(__name__)
 
@@ -89,12 +89,11 @@ async def serve(
             await runner.cleanup()
 
 
-def _graph_models(membership: Membership) -> set[str]:
+def _graph_models(membership: Membership) -> list[str]:
     """Those with a worker in the gateway's graph, even one that is restarting."""
     with contextlib.suppress(OSError, BatonError):
-        members = processes(membership.state_dir, refresh=False)
-        return {member.model for member in members if member.model}
-    return set()
+        return models_of(processes(membership.state_dir, refresh=False))
+    return []
 
 
 def _connection_limits(settings: GatewaySettings, file_limit: int) -> dict[str, Any]:

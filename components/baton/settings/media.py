@@ -3,6 +3,8 @@
 from baton.contract.limits import MAX_IMAGE_BYTES
 from baton.settings.worker import WorkerSettings
 
+BODY_LIMIT_VARIABLE = "DYN_HTTP_BODY_LIMIT_MB"
+
 # Base64 adds a third. The rest is a margin, so that the worker's clearer error comes first.
 _REQUEST_MIB = 2 * MAX_IMAGE_BYTES // 2**20
 
@@ -12,7 +14,7 @@ def media_variables(settings: WorkerSettings) -> dict[str, str]:
     if settings.modality == "text":
         return {}
     variables = {
-        "DYN_HTTP_BODY_LIMIT_MB": str(_REQUEST_MIB),
+        BODY_LIMIT_VARIABLE: str(_REQUEST_MIB),
         "DYN_MM_MAX_DATA_URL_MB": str(_REQUEST_MIB),
         "DYN_TCP_MAX_MESSAGE_SIZE": str(2 * _REQUEST_MIB * 2**20),
     }

@@ -14,6 +14,7 @@ from baton.settings.schema.setting import UnsupportedFlags, setting
 from baton.settings.unsupported import NO_DIFFUSION, NO_GMS, UNSUPPORTED_FLAGS
 
 Role = Literal["prefill", "decode", "aggregated", "encode"]
+DECODING_ROLES = ("decode", "aggregated")
 CHANGEABLE_ROLES: tuple[Role, ...] = ("prefill", "decode", "aggregated")
 WHOLE_GPU_FLAG = "--gpu-memory-utilization"  # an alias on the built-in engine only
 

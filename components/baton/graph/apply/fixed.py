@@ -5,13 +5,13 @@ from os.path import realpath
 
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.graph.spec.graph import Secret
+from baton.settings.media import BODY_LIMIT_VARIABLE
 
 # The gateway on the frontend's port, or every other process, shares these.
 _FRONTEND_SETTINGS = (
     *("host", "port", "drain_seconds", "log_json"),
     *("namespace", "discovery_backend", "request_plane", "response_plane", "event_plane"),
 )
-_BODY_LIMIT = "DYN_HTTP_BODY_LIMIT_MB"
 
 
 def keys_that_need_a_restart(running: LaunchPlan, wanted: LaunchPlan) -> list[str]:
@@ -33,7 +33,7 @@ def _fixed(plan: LaunchPlan) -> Iterator[tuple[str, object]]:
     yield "frontend.nodes", set(graph.frontend_nodes)
     for name in _FRONTEND_SETTINGS:
         yield f"frontend.{name.replace('_', '-')}", getattr(plan.frontend, name)
-    yield f"frontend.env.{_BODY_LIMIT}", graph.frontend_env.get(_BODY_LIMIT)
+    yield f"frontend.env.{BODY_LIMIT_VARIABLE}", graph.frontend_env.get(BODY_LIMIT_VARIABLE)
 
 
 def _flags(argv: Sequence[str] | None) -> list[tuple[str, str]] | None:

@@ -20,7 +20,7 @@ from baton.graph.logs.writer import write_groups
 from baton.graph.plan.compatibility import check_compatible
 from baton.graph.plan.context import PlanContext
 from baton.graph.plan.launch import Launch
-from baton.graph.plan.launch_plan import LaunchPlan, make_plan, rescale
+from baton.graph.plan.launch_plan import LaunchPlan, make_plan, with_sizes
 from baton.graph.plan.model_check import check_models, download_models
 from baton.graph.plan.namespaces import new_suffix
 from baton.graph.plan.open_gateways import with_open_gateways
@@ -70,7 +70,7 @@ class NodeApply:
         """Plan as the nodes that run already have, whose graph may have been scaled or changed."""
         manager, applied, plan = self._manager, latest.applied, self._manager.plan
         if applied is None or not (applied.number or applied.is_unfinished):
-            manager.set_sizes(latest.sizes, latest.scale_version)
+            manager.set_plan(with_sizes(plan, latest.sizes), latest.sizes, latest.scale_version)
             return
         suffixes, names, sizes = applied.suffixes, applied.names, latest.sizes
         self._number, self._is_unfinished = applied.number, applied.is_unfinished
@@ -83,11 +83,8 @@ class NodeApply:
             workers = (launch.name for launch in plan.launches if launch.worker)
             names, sizes = {name: f"{name}.{applied.number + 1}" for name in workers}, {}
             self._is_unfinished = True
-        plan = self._plan(plan.graph, plan.context.model, suffixes)
-        for group, replicas in sizes.items():
-            plan = rescale(plan, group, replicas)
-        manager.plan = _renamed(plan, names)
-        manager.set_sizes(sizes, latest.scale_version)
+        plan = with_sizes(self._plan(plan.graph, plan.context.model, suffixes), sizes)
+        manager.set_plan(_renamed(plan, names), sizes, latest.scale_version)
 
     async def survey(self, revision: Revision, suffixes: Mapping[str, str]) -> Survey:
         self._before = self._manager.plan

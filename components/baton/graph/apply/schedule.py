@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from baton.errors import BatonError
 from baton.graph.apply.changes import Changes
 from baton.graph.apply.messages import Replica
+from baton.settings.worker import DECODING_ROLES
 
 _Resource = tuple[str, str]  # a machine's address, and such as "GPU 0"
 _ROUNDING = 1e-3
-_ANSWERING_ROLES = ("decode", "aggregated")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _roles_in_turn(workers: Sequence[Replica]) -> list[Replica]:
     for worker in workers:
         turns[worker.name] = seen[worker.model, worker.role]
         seen[worker.model, worker.role] += 1
-    return sorted(workers, key=lambda each: (turns[each.name], each.role not in _ANSWERING_ROLES))
+    return sorted(workers, key=lambda each: (turns[each.name], each.role not in DECODING_ROLES))
 
 
 def _making_room(
@@ -122,7 +122,7 @@ def _served(workers: Iterable[Replica]) -> set[str]:
     return {
         worker.model
         for worker in serving
-        if worker.role in _ANSWERING_ROLES
+        if worker.role in DECODING_ROLES
         if worker.role == "aggregated"
         or worker.serves_alone
         or (worker.model, worker.namespace) in prefilled

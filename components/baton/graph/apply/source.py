@@ -41,7 +41,8 @@ class Source(msgspec.Struct, frozen=True):
 
     def kept_overrides(self, path: Path, given: Sequence[str]) -> dict[str, str]:
         """One ends when it is given again, or when its key is edited in the file."""
-        top, again = _top(path), {assignment.partition("=")[0] for assignment in given}
+        top = _top(read_text(path), path)
+        again = {assignment.partition("=")[0] for assignment in given}
         kept = {}
         for key, override in self.overrides.items():
             if key not in again and override.written == _written(top, key):
@@ -57,13 +58,14 @@ def source_of(graph: Graph, sets: Sequence[str], model: str | None) -> Source | 
     """None for a graph that cannot be read twice, as from a pipe."""
     if not graph.path.is_file():
         return None
-    top, secrets = _top(graph.path), set(graph.secret_values.values())
+    text = read_text(graph.path)
+    top, secrets = _top(text, graph.path), set(graph.secret_values.values())
     values: Mapping[str, str] = dict(assignment.split("=", 1) for assignment in sets)
     overrides = {
         key: Override(None if value in secrets else value, _written(top, key))
         for key, value in values.items()
     }
-    return Source(str(graph.path.absolute()), _digest(read_text(graph.path)), overrides, model)
+    return Source(str(graph.path.absolute()), _digest(text), overrides, model)
 
 
 def write_source(state_dir: StateDir, source: Source | None) -> None:
@@ -80,8 +82,8 @@ def read_source(state_dir: StateDir) -> Source | None:
     return None
 
 
-def _top(path: Path) -> Section:
-    return parse_yaml(mask(read_text(path)), str(path))
+def _top(text: str, path: Path) -> Section:
+    return parse_yaml(mask(text), str(path))
 
 
 def _written(top: Section, key: str) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from baton.errors import BatonError
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
-from baton.graph.supervisor.readiness import DECODING_ROLES
 from baton.runtime.members import Member
 from baton.settings.engine_choice import EngineName
+from baton.settings.worker import DECODING_ROLES
 
 
 def check_removable(plan: LaunchPlan, members: Sequence[Member], names: Collection[str]) -> None:

@@ -117,7 +117,7 @@ def _encoder_argv(
         if other.role != "encode":
             continue
         try:
-            encoder = resolve_group(replace(context, dry_run=True), other, first_node(other)).worker
+            encoder = resolve_group(replace(context, dry_run=True), other, other.first_node).worker
         except BatonError:
             continue  # that group reports it
         if encoder.served_model_name != (own.served_model_name or own.model):
@@ -140,7 +140,7 @@ def _parser_argv(
     own, found = parse(WorkerSettings, argv, environ), dict[str, str]()
     for other in context.graph.groups:
         try:
-            environment = context.environment(first_node(other)).overridden_by(other.env, {})
+            environment = context.environment(other.first_node).overridden_by(other.env, {})
             other_argv = (*context.model_argv(other), *other.argv)
             theirs = parse(WorkerSettings, other_argv, context.environ_with(environment))
         except BatonError:
@@ -149,10 +149,6 @@ def _parser_argv(
             unset = [name for name in _PARSERS if not getattr(own, name)]
             found = {name: value for name in unset if (value := getattr(theirs, name))} | found
     return tuple(f"--{name.replace('_', '-')}={value}" for name, value in found.items())
-
-
-def first_node(group: Group) -> str | None:
-    return group.nodes[0] if group.nodes else None
 
 
 def _span_argv(group: Group, engine: EngineChoice) -> tuple[str, ...]:

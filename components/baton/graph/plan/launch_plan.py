@@ -129,6 +129,12 @@ def rescale(plan: LaunchPlan, group: str, replicas: int) -> LaunchPlan:
     return replace(plan, launches=(*kept, *added))
 
 
+def with_sizes(plan: LaunchPlan, sizes: Mapping[str, int]) -> LaunchPlan:
+    for group, replicas in sizes.items():
+        plan = rescale(plan, group, replicas)
+    return plan
+
+
 def _check(context: PlanContext, launches: Sequence[Launch], problems: Problems) -> None:
     check_conflicts(context, launches, problems)
     check_host_caches(context, launches, problems)

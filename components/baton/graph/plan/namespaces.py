@@ -58,8 +58,7 @@ def groups_by_model(context: PlanContext) -> dict[str, list[Group]]:
 
 
 def served_name(context: PlanContext, group: Group) -> str:
-    node = group.nodes[0] if group.nodes else None
-    environment = context.environment(node).overridden_by(group.env, group.secrets)
+    environment = context.environment(group.first_node).overridden_by(group.env, group.secrets)
     argv = (*context.model_argv(group), *group.argv)
     settings = parse(WorkerSettings, argv, context.environ_with(environment))
     return settings.served_model_name or settings.model

@@ -9,6 +9,7 @@ from baton.graph.plan.context import PlanContext
 from baton.graph.plan.launch import Launch
 from baton.graph.plan.launch_plan import LaunchPlan
 from baton.runtime.addresses import http_url, reachable
+from baton.settings.media import BODY_LIMIT_VARIABLE
 from baton.settings.schema.flags import parse
 
 _DYNAMO_BODY_MB = 45
@@ -74,6 +75,6 @@ def _url_flag(host: str, port: int) -> str:
 
 def _body_limit_mb(frontend_environ: Mapping[str, str]) -> int:
     """The frontend's own, so that the gateway refuses no body that the frontend would take."""
-    text = frontend_environ.get("DYN_HTTP_BODY_LIMIT_MB", "").strip()
+    text = frontend_environ.get(BODY_LIMIT_VARIABLE, "").strip()
     given = int(text) if text.isdecimal() and len(text) < 20 else 0
     return min(given or _DYNAMO_BODY_MB, MAX_BODY_MB)

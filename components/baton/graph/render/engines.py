@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from baton.errors import BatonError
 from baton.graph.plan.context import PlanContext
-from baton.graph.plan.group_config import GroupConfig, first_node, resolve_group
+from baton.graph.plan.group_config import GroupConfig, resolve_group
 from baton.graph.spec.graph import Group
 from baton.settings.engine_choice import EngineName, builtin_reason
 from baton.settings.schema.flags import fields_set
@@ -65,4 +65,4 @@ def _leaves_engine_unset(config: GroupConfig) -> bool:
 
 
 def _resolve(context: PlanContext, group: Group) -> GroupConfig:
-    return resolve_group(context, group, first_node(group))
+    return resolve_group(context, group, group.first_node)

@@ -56,6 +56,10 @@ class Group:
     secrets: dict[str, Secret] = field(default_factory=dict)
     model: str | None = None  # None: the graph's
 
+    @property
+    def first_node(self) -> str | None:
+        return self.nodes[0] if self.nodes else None
+
     def nodes_of(self, replica: int) -> tuple[str, ...]:
         """Every node works this out alike, whatever the number of replicas."""
         if not self.nodes:

@@ -21,8 +21,8 @@ from baton.runtime.lifecycle import in_thread
 from baton.runtime.route_check import ROUTE_CHECK
 from baton.runtime.state import StateDir
 from baton.settings.resolve import ResolvedWorker
+from baton.settings.worker import DECODING_ROLES
 
-DECODING_ROLES = ("decode", "aggregated")
 STARTING_STATES = ("starting", "restarting")
 
 _POLL_SECONDS = 0.05

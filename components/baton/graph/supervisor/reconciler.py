@@ -10,7 +10,6 @@ from baton.graph.control import process_table
 from baton.graph.control.nodes import read_known_nodes
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.readiness import (
-    DECODING_ROLES,
     STARTING_STATES,
     listed_models,
     listing_problems,
@@ -21,6 +20,7 @@ from baton.graph.supervisor.service_manager import ServiceManager
 from baton.runtime.lifecycle import in_thread
 from baton.runtime.members import Member
 from baton.runtime.state import StateDir
+from baton.settings.worker import DECODING_ROLES
 
 Finding = tuple[dict[str, str], bool]  # the arguments of `RouteMonitor.record`
 

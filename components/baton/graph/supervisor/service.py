@@ -85,7 +85,13 @@ class Service:
         if report:  # under an MPI launcher, the worker is not the process that was started
             pid = report.pid
         return Member(
-            launch.name, self._role, pid, self.state, group=launch.group, node=launch.node
+            launch.name,
+            self._role,
+            pid,
+            self.state,
+            group=launch.group,
+            node=launch.node,
+            model=launch.model,
         )
 
     async def until_ready(self) -> None:
@@ -190,7 +196,8 @@ class Service:
                 has_failed = status and not self._stopping.is_set()
                 return self._end("failed" if has_failed else "stopped", cause)
             if self.launch.restart == "never" or (status == 0 and self.launch.restart != "always"):
-                (self._console.error if status else self._console.log)(cause)
+                log = self._console.error if status else self._console.log
+                log(cause)
                 return self._end("failed" if status else "stopped", cause)
             # A failure for lack of disk space or descriptors does not count as a crash loop.
             is_shortage = resource_shortage(self._state_dir) is not None

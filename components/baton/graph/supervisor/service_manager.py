@@ -6,14 +6,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import msgspec
-from msgspec import structs
 
 from baton.errors import BatonError
 from baton.graph.apply.messages import Replica
 from baton.graph.apply.replicas import MODEL_FILES, describe
 from baton.graph.control import process_table
 from baton.graph.plan.launch import Launch
-from baton.graph.plan.launch_plan import LaunchPlan, rescale
+from baton.graph.plan.launch_plan import LaunchPlan, with_sizes
 from baton.graph.supervisor.console import Console
 from baton.graph.supervisor.service import Service
 from baton.runtime.members import Member
@@ -56,8 +55,9 @@ class ServiceManager:
         ]
         return [self._start(replace(launch, role=role or launch.role)) for launch in missing]
 
-    def set_sizes(self, sizes: Mapping[str, int], scale_version: int) -> None:
-        self.plan, self.sizes, self.scale_version = self._resized(sizes), dict(sizes), scale_version
+    def set_plan(self, plan: LaunchPlan, sizes: Mapping[str, int], scale_version: int) -> None:
+        """`sizes` are those of the groups that were scaled, which `plan` has already."""
+        self.plan, self.sizes, self.scale_version = plan, dict(sizes), scale_version
         self.write_process_table()
 
     async def resize(
@@ -66,11 +66,11 @@ class ServiceManager:
         """Return a warning, if there is one."""
         self._refuse_if_stopping()
         before = [launch.name for launch in self.plan.local_launches]
-        resized = self._resized(sizes).local_launches
+        resized = with_sizes(self.plan, sizes)
         warning = self._warn_of_other_weights(
-            launch for launch in resized if launch.name not in before
+            launch for launch in resized.local_launches if launch.name not in before
         )
-        self.set_sizes(sizes, scale_version)
+        self.set_plan(resized, sizes, scale_version)
         kept = {launch.name for launch in self.plan.local_launches}
         await asyncio.gather(
             *(self._remove(name) for name in before if name not in kept),
@@ -157,8 +157,7 @@ class ServiceManager:
                 service.launch = _supervised_as(planned, service.launch)
                 planned = _supervised_as(planned, running[planned.name])
             launches.append(planned)
-        self.plan = replace(plan, launches=tuple(launches))
-        self.set_sizes({}, scale_version)
+        self.set_plan(replace(plan, launches=tuple(launches)), {}, scale_version)
         for service in self.start():  # only a balancer can be missing
             service.may_restart = True
 
@@ -181,12 +180,6 @@ class ServiceManager:
         self.services.pop(name, None)  # an apply that was run again may be removing it too
         self._as_started.pop(name, None)
         self.write_process_table()
-
-    def _resized(self, sizes: Mapping[str, int]) -> LaunchPlan:
-        plan = self.plan
-        for group, replicas in sizes.items():
-            plan = rescale(plan, group, replicas)
-        return plan
 
     def _warn_of_other_weights(self, starting: Iterable[Launch]) -> str | None:
         """In the running workers' namespace, an answer could move between old and new weights."""
@@ -221,10 +214,7 @@ class ServiceManager:
             )
             for launch in self.plan.local_launches
         }
-        rows |= {
-            name: structs.replace(service.member, model=service.launch.model)
-            for name, service in self.services.items()
-        }
+        rows |= {name: service.member for name, service in self.services.items()}
         problem = None
         try:
             process_table.write_process_table(self._state_dir, list(rows.values()))

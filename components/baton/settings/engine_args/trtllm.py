@@ -9,10 +9,9 @@ from baton.engines.trtllm.options import TrtllmOptions
 from baton.errors import BatonError
 from baton.settings.engine_args import entries
 from baton.settings.engine_args.merge import MergedArgs
-from baton.settings.worker import Role
+from baton.settings.worker import DECODING_ROLES, Role
 
 _HANDOFF_ROLES = ("prefill", "decode")
-_ANSWERING_ROLES = ("decode", "aggregated")
 _NGRAM_SIZE = 4
 _TRANSFER_TIMEOUT_SECONDS = 60
 _EVENT_BUFFER_SIZE = 100_000
@@ -44,7 +43,7 @@ def trtllm_args(merged: MergedArgs, role: Role) -> tuple[dict[str, Any], list[st
 def _drafts(merged: MergedArgs, role: Role) -> bool:
     """An engine file's own kind of speculation wins over the flag."""
     has_own = any(entry.path[0] == "speculative_config" for entry in merged.written)
-    return bool(merged.settings.speculative_tokens) and role in _ANSWERING_ROLES and not has_own
+    return bool(merged.settings.speculative_tokens) and role in DECODING_ROLES and not has_own
 
 
 def _defaults(merged: MergedArgs, role: Role) -> dict[str, Any]:
@@ -114,7 +113,7 @@ def _notices(merged: MergedArgs, args: dict[str, Any], role: Role) -> Iterator[s
     settings = merged.settings
     if args.get("num_postprocess_workers"):
         yield f"{merged.where('num_postprocess_workers')} is left out: the frontend detokenizes"
-    if settings.speculative_tokens and role in _ANSWERING_ROLES and not _drafts(merged, role):
+    if settings.speculative_tokens and role in DECODING_ROLES and not _drafts(merged, role):
         yield f"{merged.where('speculative_config')} overrules --speculative-tokens"
     if settings.kv_lease_seconds:
         yield (
