@@ -47,6 +47,16 @@ def test_so_they_do_with_speculation(model, monkeypatch, options):
     assert min(drafts["accepted"], drafts["rejected"]) > 50
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}], ids=["bfloat16", "fp8"]
+)
+def test_so_they_do_when_the_last_chunks_have_their_keys_split(model, options):
+    """Alone, each prompt ends in a chunk that is too long for that."""
+    requests = exactness.draw_requests(1, lengths=(2, 31, 1700, 1900))
+    kit = kit_for(model, dtype="bfloat16", **options)
+    asyncio.run(exactness.assert_same_bits_in_every_way(kit, requests, range(4)))
+
+
 def test_under_fast_numerics_they_do_not(model):
     async def check():
         kit = kit_for(model, dtype="bfloat16", numerics="fast")

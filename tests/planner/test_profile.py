@@ -27,7 +27,7 @@ def test_a_step_is_padded_to_the_size_of_the_engines_graph():
     from baton.engines.builtin.executor.cuda_graphs import graph_shapes
     from baton.engines.builtin.executor.padding import padded_sizes
 
-    sizes = [shape.num_tokens for shape in graph_shapes(256, 8192) if shape.num_query_tiles]
+    sizes = [shape.num_tokens for shape in graph_shapes(256, 8192) if shape.has_prefills]
     sizes += padded_sizes(8192)[padded_sizes(8192).index(max(sizes)) :]
     for rows in range(1, 8193):
         assert step_times.padded_rows(rows) == min(size for size in sizes if size >= rows)

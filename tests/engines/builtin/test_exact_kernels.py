@@ -100,6 +100,32 @@ def test_so_it_is_with_a_cache_in_fp8(monkeypatch):
     assert torch.equal(*whole_and_in_chunks(DTYPES[0], 1, exact=True, kv_scales=scales))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["plain", "window-and-cap", "window-and-sinks", "fp8"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_chunk_gets_the_same_bits_when_its_keys_are_split(monkeypatch, dtype, name):
+    """The chunk has two tiles, and a segment begins within the first."""
+    torch.manual_seed(0)
+    variants = {"plain": {}, "fp8": {"kv_scales": [[0.3] * KV_HEADS, [0.07] * KV_HEADS]}}
+    start, size = (16_800, 200) if ON_GPU else (750, 130)
+    layer = Attention(0, HEADS, KV_HEADS, HEAD_SIZE, HEAD_SIZE**-0.5)
+    layer = with_variant(layer, DEVICE, **(variants | ATTENTION_VARIANTS)[name])
+    (table,), num_blocks = scattered_tables([start + size], 32)
+    spec = KVCacheSpec(1, KV_HEADS, HEAD_SIZE, 32, FP8 if name == "fp8" else dtype)
+    cache = KVCache(spec, num_blocks, DEVICE)
+    cache.blocks.copy_(torch.randn_like(cache.blocks, dtype=dtype))
+    qkv = torch.randn(size, (HEADS + 2 * KV_HEADS) * HEAD_SIZE).to(DEVICE, dtype)
+
+    def output(is_split):
+        monkeypatch.setattr(attention_plan, "MIN_SPLIT_KEYS", 0 if is_split else 2**20)
+        batch = batch_of([scheduled([0] * size, start, table, 32)], 32, DEVICE)
+        assert bool(batch.shape.num_tile_splits) == is_split
+        q, k, v = qkv.clone().split([HEADS * HEAD_SIZE, *[KV_HEADS * HEAD_SIZE] * 2], dim=1)
+        return layer(q, k, v, TritonBackend(exact=True).attention_context(cache, batch))
+
+    assert torch.equal(output(is_split=True), output(is_split=False))
+
+
 @pytest.mark.parametrize(
     ("dtype", "context", "queries", "is_widened"),
     [
@@ -218,4 +244,28 @@ def test_usual_steps_have_a_graph_of_about_their_size(decodes, prompts, tokens):
     spans += [scheduled([0] * length, 0, table, 32) for length in prompts]
     needed = BatchBuilder(spans, 32, exact=True).shape
     shape = next(shape for shape in graph_shapes(256, 8192) if shape.holds(needed))
-    assert shape.num_tokens == tokens and bool(shape.num_query_tiles) == bool(prompts)
+    assert shape.num_tokens == tokens and shape.has_prefills == bool(prompts)
+
+
+@pytest.mark.parametrize(
+    ("decodes", "chunks", "tokens", "is_split"),
+    [
+        (0, [(16_000, 2)], 32, True),
+        (7, [(8000, 100), (0, 20)], 128, True),
+        (256, [(16_000, 256)], 512, True),
+        (0, [(130_000, 128)], 128, True),
+        (0, [(1000, 100)], 128, False),
+        (0, [(16_000, 257)], 288, False),
+        (300, [(16_000, 256)], 576, False),
+        (0, [(130_000, 256)], 256, False),
+        (0, [(130_000, 2)] * 5, 32, False),
+    ],
+)
+def test_few_queries_of_many_keys_are_split_if_a_graph_has_room(decodes, chunks, tokens, is_split):
+    table = list(range(4096))
+    spans = [scheduled([0], 4000, table, 32)] * decodes
+    spans += [scheduled([0] * size, start, table, 32) for start, size in chunks]
+    needed = BatchBuilder(spans, 32, exact=True).shape
+    shape = next(shape for shape in graph_shapes(512, 8192) if shape.holds(needed))
+    assert (shape.num_tokens, bool(shape.num_tile_splits)) == (tokens, is_split)
+    assert bool(needed.num_query_tiles) != is_split

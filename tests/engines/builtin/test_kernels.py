@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from baton.engines.builtin.executor.attention_plan import MIN_SPLIT_KEYS
 from baton.engines.builtin.executor.batch import BatchBuilder, BatchShape
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.kernels import gumbel, threshold
@@ -152,6 +153,20 @@ def test_attention_in_a_mixed_batch(dtype, heads, kv_heads, head_dim, block_size
 def test_attention_under_fast_numerics(dtype):
     case = attention_case(DECODE_ROWS + PREFILL_SPANS, 4, 2, 32, 16, dtype)
     assert_attention_matches(case, batch_of(case.spans, 16, DEVICE, False), dtype, exact=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("exact", "variant"), [(True, {}), (False, {}), (True, ATTENTION_VARIANTS["window-and-sinks"])]
+)
+def test_attention_of_short_chunks_of_long_prompts(exact, variant):
+    """One has two tiles and crosses a segment's end. The batch is padded as for a graph."""
+    spans, dtype = [(40, 1), (700, 131), (0, 3), (MIN_SPLIT_KEYS, 2)], list(TOLERANCES)[exact]
+    case = attention_case(spans, 6, 2, 48, 24, dtype, **variant)
+    builder = BatchBuilder(case.spans, 24, exact)
+    assert builder.shape.num_tile_splits
+    shape = BatchShape(*(size and size + 7 for size in builder.shape))
+    assert_attention_matches(case, builder.upload(shape, DEVICE), dtype, exact=exact)
 
 
 @each_dtype

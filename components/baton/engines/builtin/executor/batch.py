@@ -10,11 +10,12 @@ import torch
 
 from baton.arithmetic import ceil_div
 from baton.engines.builtin.core import ScheduledSequence
-from baton.engines.builtin.executor.attention_plan import split_keys, tile_queries
+from baton.engines.builtin.executor.attention_plan import split_keys, split_tiles, tile_queries
 from baton.engines.builtin.executor.staging import upload
 
 PAD_SLOT = -1  # marks a padding row, which stores nothing
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not 16-byte aligned
+_NONE = np.empty(0, np.int64)
 
 
 class BatchShape(NamedTuple):
@@ -23,7 +24,13 @@ class BatchShape(NamedTuple):
     num_tokens: int
     num_decodes: int
     num_splits: int
+    # The prefills are either all in whole tiles or all in split ones.
     num_query_tiles: int
+    num_tile_splits: int = 0
+
+    @property
+    def has_prefills(self) -> bool:
+        return self.num_query_tiles + self.num_tile_splits > 0
 
     def holds(self, other: "BatchShape") -> bool:
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
@@ -32,7 +39,9 @@ class BatchShape(NamedTuple):
     def section_sizes(self) -> tuple[int, ...]:
         """Those of a batch's tensors, in order, without the block tables."""
         per_token = (self.num_tokens,) * 3
-        return (*per_token, self.num_decodes + 1, self.num_splits * 5, self.num_query_tiles * 4)
+        decodes = (self.num_decodes + 1, self.num_splits * 5)
+        split_prefills = (self.num_tile_splits and self.num_tokens + 1, self.num_tile_splits * 8)
+        return (*per_token, *decodes, self.num_query_tiles * 4, *split_prefills)
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,8 @@ class Batch:
     cu_splits: torch.Tensor
     splits: torch.Tensor
     query_tiles: torch.Tensor
+    cu_prefill_splits: torch.Tensor
+    tile_splits: torch.Tensor
     block_tables: torch.Tensor  # every sequence's, end to end
 
 
@@ -80,7 +91,12 @@ class BatchBuilder:
         decodes, prefills = slice(num_decodes), slice(num_decodes, None)
         splits, cu_splits = split_keys(ends[decodes], starts[decodes], exact)
         tiles = tile_queries(num_decodes, lens[prefills], ends[prefills], starts[prefills])
-        self.shape = BatchShape(len(token_ids), num_decodes, len(splits), len(tiles))
+        tile_splits = cu_prefill_splits = _NONE
+        if (split := split_tiles(tiles, len(token_ids))) is not None:
+            tiles, (tile_splits, cu_prefill_splits) = _NONE, split
+        self.shape = BatchShape(
+            len(token_ids), num_decodes, len(splits), len(tiles), len(tile_splits)
+        )
         self._sections_and_fillers = (
             (np.array(token_ids), 0),
             (positions, 0),
@@ -88,6 +104,8 @@ class BatchBuilder:
             (cu_splits, len(splits)),
             (splits.ravel(), 0),
             (tiles.ravel(), 0),
+            (cu_prefill_splits, cu_prefill_splits[-1] if len(tile_splits) else 0),
+            (tile_splits.ravel(), 0),
         )
 
     def pack(self, shape: BatchShape) -> npt.NDArray[np.int32]:

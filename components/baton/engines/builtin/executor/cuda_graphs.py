@@ -6,7 +6,11 @@ import torch
 from tqdm import tqdm
 
 from baton.arithmetic import ceil_div
-from baton.engines.builtin.executor.attention_plan import QUERY_TILE_TOKENS
+from baton.engines.builtin.executor.attention_plan import (
+    MAX_SPLIT_STEP_TOKENS,
+    MAX_TILE_SPLITS,
+    QUERY_TILE_TOKENS,
+)
 from baton.engines.builtin.executor.batch import Batch, BatchBuilder, BatchShape
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.executor.padding import padded_size, padded_sizes
@@ -33,6 +37,8 @@ def graph_shapes(max_batch_size: int, max_num_tokens: int) -> list[BatchShape]:
     for size in {size for size in sizes if size % 32 == 0} | {sizes[-1]}:
         num_query_tiles = ceil_div(size, QUERY_TILE_TOKENS) + _SPARE_QUERY_TILES
         shapes.append(shape(size, min(size, max_decodes), num_query_tiles))
+        if size <= MAX_SPLIT_STEP_TOKENS:
+            shapes.append(shapes[-1]._replace(num_query_tiles=0, num_tile_splits=MAX_TILE_SPLITS))
     return sorted(shapes)
 
 
@@ -45,7 +51,10 @@ class StepGraphs:
         largest, block_size = self._shapes[-1], cache.spec.block_size
         idle = BatchBuilder([], block_size, model.backend.exact)
         max_table_len = ceil_div(model.config.max_model_len, block_size)
-        num_tables = max(shape.num_decodes + shape.num_query_tiles for shape in self._shapes)
+        num_tables = max(
+            shape.num_decodes + shape.num_query_tiles + shape.num_tile_splits
+            for shape in self._shapes
+        )
         capacity = max(len(idle.pack(shape)) for shape in self._shapes) + num_tables * max_table_len
         self._input = torch.zeros(capacity, dtype=torch.int32, device=model.device)
         self._output = model.new_states(largest.num_tokens)
@@ -80,7 +89,7 @@ class StepGraphs:
     def replay(self, batch: Batch, indices: torch.Tensor) -> torch.Tensor:
         """The hidden states of those tokens of the batch just loaded."""
         self._graphs[batch.shape][1].replay()
-        if batch.shape.num_query_tiles:
+        if batch.shape.has_prefills:
             return self._model.finish(*self._output.index_select(1, indices))
         return self._output[0].index_select(0, indices)
 
@@ -91,6 +100,6 @@ class StepGraphs:
 
 def _run(model: Model, batch: Batch, cache: KVCache) -> tuple[torch.Tensor, ...]:
     """Few of a prefill's tokens need logits, so its graph ends where the cache is filled."""
-    if batch.shape.num_query_tiles:
+    if batch.shape.has_prefills:
         return model.fill_cache(batch, cache)
     return (model(batch, cache),)

@@ -201,7 +201,7 @@ class ModelRunner:
 
 
 def _drafts_as_decodes(step: SchedulerOutput) -> list[ScheduledSequence]:
-    """The decodes' kernel spreads a long context over the GPU, and the prefills' would not.
+    """The decodes' kernel spreads a long context over the GPU, however many sequences there are.
 
     Each sees the drafts before it, since a layer writes all of a step's keys before it attends.
     """

@@ -9,7 +9,7 @@ import torch
 
 from baton.arithmetic import ceil_div
 from baton.engines.builtin.core import ScheduledSequence, SchedulerOutput
-from baton.engines.builtin.executor.attention_plan import SEGMENT_STEP
+from baton.engines.builtin.executor.attention_plan import MAX_SPLIT_QUERIES, MIN_SPLIT_KEYS
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
 from baton.engines.builtin.models.model import Model
@@ -19,15 +19,22 @@ _LAST_CHUNKS = (50, 20, 8, 1, 1, 1, 1)  # each size takes other kernels
 
 @torch.inference_mode()
 def chunks_give_the_same_bits(model: Model, spec: KVCacheSpec) -> bool:
-    """Compute a sequence of two segments whole, and again in ever smaller chunks."""
-    length = min(SEGMENT_STEP + sum(_LAST_CHUNKS), model.config.max_model_len)
+    """Compute the end of a long sequence whole, and again in ever smaller chunks.
+
+    Attention splits the keys of the chunks, and not those of the whole. One block of zeros stands
+    for the tokens before them.
+    """
+    seq_len = min(MIN_SPLIT_KEYS + sum(_LAST_CHUNKS), model.config.max_model_len)
+    length = min(MAX_SPLIT_QUERIES + sum(_LAST_CHUNKS), seq_len)
     token_ids = random.Random(0).choices(range(model.config.vocab_size), k=length)
-    table = list(range(ceil_div(length, spec.block_size)))
-    runner = ModelRunner(model, KVCache(spec, len(table), model.device))
+    cached = seq_len - length
+    table = [0] * (cached // spec.block_size)
+    table += range(1, 1 + ceil_div(seq_len, spec.block_size) - len(table))
+    runner = ModelRunner(model, KVCache(spec, table[-1] + 1, model.device))
 
     def hidden_states(start: int, end: int) -> torch.Tensor:
-        step = SchedulerOutput([ScheduledSequence(0, token_ids[start:end], start, table)])
-        return runner.forward(step)
+        chunk = ScheduledSequence(0, token_ids[start:end], cached + start, table)
+        return runner.forward(SchedulerOutput([chunk]))
 
     whole, end = hidden_states(0, length), length
     for size in reversed(_LAST_CHUNKS):

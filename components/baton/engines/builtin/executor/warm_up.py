@@ -4,6 +4,7 @@ from baton.arithmetic import ceil_div
 from baton.contract import Request, Sampling, Stopping
 from baton.contract.limits import MAX_CHOICES, MAX_LOGPROBS
 from baton.engines.builtin.core import ScheduledSequence, SchedulerOutput, SequenceGroup
+from baton.engines.builtin.executor.attention_plan import MIN_SPLIT_KEYS
 from baton.engines.builtin.executor.cuda_graphs import MAX_GRAPH_TOKENS
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
@@ -30,16 +31,20 @@ def warm_up(model: Model, spec: KVCacheSpec, max_batch_size: int, max_num_tokens
     runner = ModelRunner(model, KVCache(spec, 1, model.device))
     max_len = model.config.max_model_len
 
-    def run(lengths: list[int], sampling: Sampling, input_pending: bool = False) -> None:
+    def run(
+        lengths: list[int], sampling: Sampling, input_pending: bool = False, cached: int = 0
+    ) -> None:
         step, sequences = SchedulerOutput(), {}
         for seq_id, length in enumerate(lengths):
-            request = Request("warm-up", (0,) * length, sampling, Stopping(1))
+            request = Request("warm-up", (0,) * (cached + length), sampling, Stopping(1))
             sequence = sequences[seq_id] = SequenceGroup(request, max_tokens=1).sequences[0]
             sequence.seq_id = seq_id  # a pending input comes from the last step's of the same id
-            table = [0] * ceil_div(length, spec.block_size)  # the results do not matter
-            token_ids, scored_ids = sequence.token_ids, sequence.group.scored_ids(0, length)
+            table = [0] * ceil_div(cached + length, spec.block_size)  # the results do not matter
+            ids, scored_ids = [0] * length, sequence.group.scored_ids(0, length)
             step.sequences.append(
-                ScheduledSequence(seq_id, token_ids, 0, table, 1, (), input_pending, scored_ids)
+                ScheduledSequence(
+                    seq_id, ids, cached, table, 1, (), input_pending, scored_ids
+                )
             )
         runner.execute(step, sequences).wait()
 
@@ -60,6 +65,9 @@ def warm_up(model: Model, spec: KVCacheSpec, max_batch_size: int, max_num_tokens
         run_prompts(min(size, max_num_tokens))
     for size in range(MAX_GRAPH_TOKENS * 3 // 2, max_num_tokens, MAX_GRAPH_TOKENS // 2):
         run_prompts(size)
+    # A short chunk of a long prompt takes attention kernels of its own, here beside a decode.
+    if max_len > MIN_SPLIT_KEYS + 2:
+        run([1, 2], _GREEDY, cached=MIN_SPLIT_KEYS)
     for size in padded_sizes(max_rows):
         model.lm_head(model.finish(*model.new_states(size)))
     # A prompt is scored in pieces. These are a whole one, and the smallest.

@@ -7,38 +7,32 @@ import triton.language as tl
 from baton.arithmetic import next_power_of_2
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
-from baton.engines.builtin.kernels.launch import launch_options, limits, wait_for_inputs
+from baton.engines.builtin.kernels.launch import limits, wait_for_inputs
 from baton.engines.builtin.kernels.online_softmax import (
-    NO_MAX,
     attention_constants,
     load_queries,
     load_tile,
-    merge,
     needs_small_tiles,
     no_keys,
-    normalized,
     soft_capped,
     softmax_step,
     tile_offsets,
-    with_sinks,
 )
+from baton.engines.builtin.kernels.splits import SplitResults, merge_splits, store_split
 from baton.engines.builtin.layers.attention import Attention
 
 # A graph with prefills may hold few decodes, and then pays for the launch of idle programs.
 _PROGRAMS_PER_SM, _PROGRAMS_PER_SM_BESIDE_PREFILLS = 32, 8
-_SPLITS_PER_LOAD = tl.constexpr(8)
 
 
 def decode_attention(
     layer: Attention, q: torch.Tensor, cache: KVCache, batch: Batch, output: torch.Tensor
 ) -> None:
     """Fill the decodes' rows of `output`, and zero those of padding that would be decodes."""
-    _, num_decodes, num_splits, num_query_tiles = batch.shape
-    constants = attention_constants(layer, q, cache)
+    num_decodes, num_splits = batch.shape.num_decodes, batch.shape.num_splits
     num_kv_heads, group_size = layer.num_kv_heads, layer.num_heads // layer.num_kv_heads
-    accs = q.new_empty((num_splits, layer.num_heads, layer.head_size), dtype=torch.float32)
-    maxima_and_sums = accs.new_empty((num_splits, layer.num_heads, 2))
-    per_sm = _PROGRAMS_PER_SM_BESIDE_PREFILLS if num_query_tiles else _PROGRAMS_PER_SM
+    results = SplitResults.empty(num_splits, layer, q)
+    per_sm = _PROGRAMS_PER_SM_BESIDE_PREFILLS if batch.shape.has_prefills else _PROGRAMS_PER_SM
     max_programs = max(1, limits(q.device).num_sms * per_sm // num_kv_heads)
     _attend_splits[(num_kv_heads, min(num_splits, max_programs))](
         q,
@@ -47,28 +41,14 @@ def decode_attention(
         batch.splits,
         batch.block_tables,
         batch.positions,
-        accs,
-        maxima_and_sums,
+        *results,
         num_decodes,
         GROUP_TILE=max(8, next_power_of_2(group_size)),
         HAS_PTX=q.is_cuda,
-        **constants,
+        **attention_constants(layer, q, cache),
         num_stages=2 if needs_small_tiles(layer, q) else 3,
     )
-    _merge_splits[(num_kv_heads, num_decodes)](
-        accs,
-        maxima_and_sums,
-        batch.cu_splits,
-        batch.slot_mapping,
-        layer.sinks,
-        layer.kv_scales,
-        output,
-        group_size,
-        next_power_of_2(group_size),
-        layer.head_size,
-        constants["HEAD_TILE"],
-        **launch_options(q.device),
-    )
+    merge_splits(layer, results, batch.cu_splits, cache, batch, output)
 
 
 @triton.jit(do_not_specialize=["num_decodes"])
@@ -158,9 +138,9 @@ def _attend_splits(
                 odd_acc = tl.dot(weights, odd_values, odd_acc * rescale, input_precision="ieee")
         parts = number.to(tl.int64) * NUM_KV_HEADS * GROUP_SIZE + heads
         total = tl.interleave(acc, odd_acc) if PAIRED else acc
-        tl.store(accs + parts[:, None] * HEAD_SIZE + columns, total, mask)
-        tl.store(maxima_and_sums + parts * 2, row_max, rows < GROUP_SIZE)
-        tl.store(maxima_and_sums + parts * 2 + 1, row_sum, rows < GROUP_SIZE)
+        store_split(
+            accs, maxima_and_sums, parts, rows < GROUP_SIZE, total, row_max, row_sum, HEAD_SIZE
+        )
 
 
 @triton.jit
@@ -184,50 +164,3 @@ def _unpaired(
         even = pairs.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
         odd = (pairs >> 8).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
     return even.to(DTYPE), odd.to(DTYPE)
-
-
-@triton.jit
-def _merge_splits(
-    accs: tl.tensor,
-    maxima_and_sums: tl.tensor,
-    cu_splits: tl.tensor,
-    slot_mapping: tl.tensor,
-    sinks: tl.tensor,
-    kv_scales: tl.tensor,
-    output: tl.tensor,
-    GROUP_SIZE: tl.constexpr,
-    GROUP_TILE: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    HEAD_TILE: tl.constexpr,
-    EARLY_LAUNCH: tl.constexpr,
-) -> None:
-    """One program for each decode and KV head."""
-    wait_for_inputs(EARLY_LAUNCH)
-    token, num_heads = tl.program_id(1), tl.num_programs(0) * GROUP_SIZE
-    rows, columns = tl.arange(0, GROUP_TILE), tl.arange(0, HEAD_TILE)[None, :]
-    heads = (tl.program_id(0) * GROUP_SIZE + rows).to(tl.int64)
-    start, end = tl.load(cu_splits + token), tl.load(cu_splits + token + 1)
-    if (start == end) & (tl.load(slot_mapping + token) >= 0):
-        return  # the row is a prefill's, whose kernel may be writing it
-    acc, row_max, row_sum = no_keys(GROUP_TILE, HEAD_TILE)
-    for first in range(start, end, _SPLITS_PER_LOAD):
-        for step in tl.static_range(_SPLITS_PER_LOAD):
-            parts = (first + step) * num_heads + heads
-            used = rows < tl.where(first + step < end, GROUP_SIZE, 0)
-            acc_ptrs = accs + parts[:, None] * HEAD_SIZE + columns
-            acc, row_max, row_sum = merge(
-                acc,
-                row_max,
-                row_sum,
-                tl.load(acc_ptrs, used[:, None] & (columns < HEAD_SIZE), 0.0),
-                tl.load(maxima_and_sums + parts * 2, used, NO_MAX),
-                tl.load(maxima_and_sums + parts * 2 + 1, used, 0.0),
-            )
-    if sinks is not None:
-        row_sinks = tl.load(sinks + heads, rows < GROUP_SIZE, 0.0)
-        acc, row_max, row_sum = with_sinks(acc, row_max, row_sum, row_sinks)
-    if kv_scales is not None:
-        acc *= tl.load(kv_scales + tl.num_programs(0) + tl.program_id(0))
-    output_ptrs = output + (token * num_heads + heads)[:, None] * HEAD_SIZE + columns
-    mask = (rows < GROUP_SIZE)[:, None] & (columns < HEAD_SIZE)
-    tl.store(output_ptrs, normalized(acc, row_sum), mask)

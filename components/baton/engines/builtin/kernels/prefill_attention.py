@@ -7,7 +7,11 @@ import triton
 import triton.language as tl
 
 from baton.arithmetic import ceil_div
-from baton.engines.builtin.executor.attention_plan import QUERY_TILE_TOKENS, SEGMENT_STEP
+from baton.engines.builtin.executor.attention_plan import (
+    MAX_PREFILL_SPLITS,
+    QUERY_TILE_TOKENS,
+    SEGMENT_STEP,
+)
 from baton.engines.builtin.executor.batch import Batch
 from baton.engines.builtin.executor.kv_cache import KVCache
 from baton.engines.builtin.kernels.launch import wait_for_inputs
@@ -25,6 +29,7 @@ from baton.engines.builtin.kernels.online_softmax import (
     tile_offsets,
     with_sinks,
 )
+from baton.engines.builtin.kernels.splits import SplitResults, merge_splits, store_split
 from baton.engines.builtin.layers.attention import Attention
 from baton.engines.builtin.layers.fp8 import FP8
 
@@ -33,12 +38,14 @@ class Tiling(NamedTuple):
     rows: int  # a row is one query head of one token
     warps: int
     max_registers: int | None
+    stages: int = 2
 
 
 # Two programs then fit on a multiprocessor, and one multiplies while the other takes exponentials.
 # The total of the earlier segments is spilled, but only outside the inner loop.
 TILING = Tiling(rows=128, warps=8, max_registers=128)
 FP8_TILING = Tiling(rows=128, warps=4, max_registers=None)  # widening a tile takes registers
+SPLIT_TILING = Tiling(rows=64, warps=4, max_registers=None, stages=3)
 SMALL_TILING = Tiling(rows=32, warps=4, max_registers=None)
 
 
@@ -53,27 +60,36 @@ def prefill_attention(
 ) -> None:
     """Fill the prefills' rows of `output`. Their keys are in the cache already."""
     tiling = FP8_TILING if cache.spec.dtype == FP8 else TILING
+    tiles, results = batch.query_tiles, None
+    if batch.shape.num_tile_splits:
+        # Every such step takes the same memory, so that the warm-up sees it.
+        tiles, results = batch.tile_splits, SplitResults.empty(MAX_PREFILL_SPLITS, layer, q)
+        tiling = SPLIT_TILING
     if needs_small_tiles(layer, q):
         tiling = SMALL_TILING
     rows_per_query_tile = QUERY_TILE_TOKENS * layer.num_heads // layer.num_kv_heads
     programs_per_head = ceil_div(rows_per_query_tile, tiling.rows)
-    _prefill_attention[(programs_per_head * layer.num_kv_heads, batch.shape.num_query_tiles)](
+    num_tiles = batch.shape.num_tile_splits or batch.shape.num_query_tiles
+    _prefill_attention[(programs_per_head * layer.num_kv_heads, num_tiles)](
         q,
         cache.layers[layer.layer_index],
-        batch.query_tiles,
+        tiles,
         batch.block_tables,
         layer.sinks,
         layer.kv_scales,
         output,
+        *(results or (None, None)),
         EXACT=exact,
         FROM_FP8=is_widened or cache.spec.dtype == FP8,
         SEGMENT_STEP=SEGMENT_STEP,
         ROW_TILE=tiling.rows,
         **attention_constants(layer, q, cache),
         num_warps=tiling.warps,
-        num_stages=2,
+        num_stages=tiling.stages,
         maxnreg=tiling.max_registers,
     )
+    if results is not None:
+        merge_splits(layer, results, batch.cu_prefill_splits, cache, batch, output)
 
 
 @triton.jit
@@ -85,6 +101,8 @@ def _prefill_attention(
     sinks: tl.tensor,
     kv_scales: tl.tensor,
     output: tl.tensor,
+    accs: tl.tensor,
+    maxima_and_sums: tl.tensor,
     EXACT: tl.constexpr,
     FROM_FP8: tl.constexpr,
     SEGMENT_STEP: tl.constexpr,
@@ -105,12 +123,15 @@ def _prefill_attention(
     WINDOW: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
-    """A program takes a few tokens of a query tile, with all the heads that share one KV head."""
+    """A program takes a few tokens of a query tile, with all the heads that share one KV head.
+
+    Given `accs`, it takes one segment of their keys, and leaves the output to `merge_splits`.
+    """
     wait_for_inputs(EARLY_LAUNCH)
     programs_per_head = tl.num_programs(0) // NUM_KV_HEADS
     kv_head = tl.program_id(0) // programs_per_head
     first_row = tl.program_id(0) % programs_per_head * ROW_TILE
-    tile = query_tiles + tl.program_id(1) * 4
+    tile = query_tiles + tl.program_id(1) * (4 if accs is None else 8)
     first_token, num_tokens, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     if first_row >= num_tokens * GROUP_SIZE:
         return
@@ -132,7 +153,11 @@ def _prefill_attention(
         first_key = tl.maximum(first_position + first_row // GROUP_SIZE + 1 - WINDOW, 0)
         first_key, unmasked_end = first_key // KEY_TILE * KEY_TILE, 0
 
-    if EXACT:
+    if accs is not None:
+        first_key = tl.maximum(first_key, tl.load(tile + 4))
+        end = tl.minimum(end, tl.load(tile + 5))
+
+    if EXACT and accs is None:
         acc, row_max, row_sum = no_keys(ROW_TILE, HEAD_TILE)
         start, segment_len = 0, SEGMENT_STEP
         if WINDOW is not None:
@@ -156,13 +181,18 @@ def _prefill_attention(
             BLOCK_STRIDE, POSITION_STRIDE, VALUE_OFFSET, BLOCK_SIZE, HEAD_SIZE, KEY_TILE,
             SCALE, CAP_SCALE, WINDOW,
         )  # fmt: skip
-    if sinks is not None:
-        row_sinks = tl.load(sinks + kv_head * GROUP_SIZE + rows % GROUP_SIZE)
-        acc, row_max, row_sum = with_sinks(acc, row_max, row_sum, row_sinks)
-    if kv_scales is not None:
-        acc *= tl.load(kv_scales + NUM_KV_HEADS + kv_head)
-    output_ptrs = output + tokens * NUM_KV_HEADS * GROUP_SIZE * HEAD_SIZE + head_offsets
-    tl.store(output_ptrs, normalized(acc, row_sum), mask)
+    heads = kv_head * GROUP_SIZE + rows % GROUP_SIZE
+    if accs is not None:
+        numbers = tl.load(tile + 6) + rows // GROUP_SIZE * tl.load(tile + 7)
+        parts, exists = numbers * NUM_KV_HEADS * GROUP_SIZE + heads, rows < num_tokens * GROUP_SIZE
+        store_split(accs, maxima_and_sums, parts, exists, acc, row_max, row_sum, HEAD_SIZE)
+    else:
+        if sinks is not None:
+            acc, row_max, row_sum = with_sinks(acc, row_max, row_sum, tl.load(sinks + heads))
+        if kv_scales is not None:
+            acc *= tl.load(kv_scales + NUM_KV_HEADS + kv_head)
+        output_ptrs = output + tokens * NUM_KV_HEADS * GROUP_SIZE * HEAD_SIZE + head_offsets
+        tl.store(output_ptrs, normalized(acc, row_sum), mask)
 
 
 @triton.jit

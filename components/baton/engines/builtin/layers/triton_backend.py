@@ -86,7 +86,7 @@ class _PagedAttention:
                     copied, q, widened.cache, widened.batch, output, self._exact, is_widened=True
                 )
 
-        if not batch.shape.num_query_tiles:
+        if not batch.shape.has_prefills:
             decodes()
         elif not batch.shape.num_decodes:
             prefills()
