@@ -254,7 +254,7 @@ def test_usual_steps_have_a_graph_of_about_their_size(decodes, prompts, tokens):
         (7, [(8000, 100), (0, 20)], 128, True),
         (256, [(16_000, 256)], 512, True),
         (0, [(130_000, 128)], 128, True),
-        (0, [(1000, 100)], 128, False),
+        (0, [(767, 100)], 128, False),
         (0, [(16_000, 257)], 288, False),
         (300, [(16_000, 256)], 576, False),
         (0, [(130_000, 256)], 256, False),

@@ -20,7 +20,7 @@ QUERY_TILE_TOKENS = 128
 
 # A step's prefills are split when their tokens are too few to fill the GPU, and their keys so many
 # that this outweighs the merge.
-MAX_SPLIT_QUERIES, MIN_SPLIT_KEYS = 256, 1536
+MAX_SPLIT_QUERIES, MIN_SPLIT_KEYS = 256, 768
 # What the CUDA graphs of such steps, and the memory for the splits' results, have room for.
 MAX_SPLIT_STEP_TOKENS, MAX_TILE_SPLITS, MAX_PREFILL_SPLITS = 512, 128, 4096
 

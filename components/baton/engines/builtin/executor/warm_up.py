@@ -42,9 +42,7 @@ def warm_up(model: Model, spec: KVCacheSpec, max_batch_size: int, max_num_tokens
             table = [0] * ceil_div(cached + length, spec.block_size)  # the results do not matter
             ids, scored_ids = [0] * length, sequence.group.scored_ids(0, length)
             step.sequences.append(
-                ScheduledSequence(
-                    seq_id, ids, cached, table, 1, (), input_pending, scored_ids
-                )
+                ScheduledSequence(seq_id, ids, cached, table, 1, (), input_pending, scored_ids)
             )
         runner.execute(step, sequences).wait()
 

@@ -38,14 +38,13 @@ class Tiling(NamedTuple):
     rows: int  # a row is one query head of one token
     warps: int
     max_registers: int | None
-    stages: int = 2
 
 
 # Two programs then fit on a multiprocessor, and one multiplies while the other takes exponentials.
 # The total of the earlier segments is spilled, but only outside the inner loop.
 TILING = Tiling(rows=128, warps=8, max_registers=128)
 FP8_TILING = Tiling(rows=128, warps=4, max_registers=None)  # widening a tile takes registers
-SPLIT_TILING = Tiling(rows=64, warps=4, max_registers=None, stages=3)
+SPLIT_TILING = Tiling(rows=64, warps=4, max_registers=None)  # most chunks have few rows
 SMALL_TILING = Tiling(rows=32, warps=4, max_registers=None)
 
 
@@ -85,7 +84,7 @@ def prefill_attention(
         ROW_TILE=tiling.rows,
         **attention_constants(layer, q, cache),
         num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_stages=2,
         maxnreg=tiling.max_registers,
     )
     if results is not None:
