@@ -33,6 +33,22 @@ def test_a_step_is_padded_to_the_size_of_the_engines_graph():
         assert step_times.padded_rows(rows) == min(size for size in sizes if size >= rows)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "streams", "earlier_keys"),
+    [(2, 0, 767), (2, 0, 768), (256, 256, 16_000), (257, 0, 16_000), (256, 257, 16_000)],
+)
+def test_keys_are_read_in_turn_as_the_engine_reads_them(tokens, streams, earlier_keys):
+    from baton.engines.builtin.executor.attention_plan import split_tiles, tile_queries
+
+    tiles = tile_queries(streams, [tokens], [earlier_keys + tokens], [0])
+    longest = earlier_keys
+    if split := split_tiles(tiles, streams + tokens):
+        longest = max(end - first for first, end in split[0][:, 4:6])
+    in_turn = step_times.keys_read_in_turn(tokens, streams, earlier_keys)
+    assert longest <= in_turn < 1.25 * longest
+
+
 def test_one_stream_beside_a_full_chunk_costs_a_larger_graph():
     assert H200.step(1, 0, [(0, 1023)]) == pytest.approx(23.14e-3, rel=0.01)
     assert H200.step(1, 0, [(0, 1024)]) == pytest.approx(H200.step(128, 0, [(0, 1024)]))
@@ -50,7 +66,8 @@ def test_a_short_chunk_reads_earlier_keys_no_quicker_than_one_that_fills_the_gpu
     def earlier(tokens):
         return H200.step(0, 0, [(8000, 8000 + tokens)]) - H200.step(0, 0, [(0, tokens)])
 
-    assert earlier(64) == pytest.approx(earlier(1024)) == pytest.approx(8000 * 32 * 44e-9)
+    assert earlier(257) == pytest.approx(earlier(1024)) == pytest.approx(8000 * 32 * 44e-9)
+    assert earlier(64) < earlier(257) / 3  # but for one whose keys are split
     assert earlier(8192) == pytest.approx(2 * earlier(4096))
 
 

@@ -1,6 +1,7 @@
 """How long a step takes, fitted to what `baton bench engine` measured. Pure."""
 
 import bisect
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,6 +11,9 @@ from baton.arithmetic import ceil_div, next_power_of_2
 from baton.bench.engine.results import DecodeStep, PromptStep
 
 _POINTS_FOR_ATTENTION = 4  # shorter prompts show the cost of launching kernels, and little else
+# On a GPU the engine reads the keys of short chunks in segments, side by side. The nth segment is n
+# times the first one's length.
+_MAX_SPLIT_QUERIES, _MIN_SPLIT_KEYS, _MAX_SPLIT_STEP_TOKENS, _SEGMENT_STEP = 256, 768, 512, 256
 
 
 class _Curve:
@@ -43,7 +47,7 @@ class StepTimes:
     ) -> None:
         """Each of `decode` is a mean over `steps`. All ran with `budget` tokens to a step.
 
-        However short a chunk is, each prompt token before it costs `per_earlier_key`.
+        However short a chunk is, each earlier key that is read in turn costs `per_earlier_key`.
         """
         self._is_padded = padded
         self._per_earlier_key = per_earlier_key
@@ -100,7 +104,8 @@ class StepTimes:
         rows = max(self._rows(padded), self._sustained_per_row * padded if sustained else 0)
         rows += self._per_stream * streams
         rows = max(rows, self._streams(streams)) if streams else rows
-        earlier = max(self._per_pair * earlier_pairs, self._per_earlier_key * earlier_keys)
+        in_turn = keys_read_in_turn(tokens, streams, earlier_keys)
+        earlier = max(self._per_pair * earlier_pairs, self._per_earlier_key * in_turn)
         return rows + self._per_pair * own_pairs + earlier + self.per_cached_token * cached_tokens
 
     def _padded(self, rows: int) -> int:
@@ -115,6 +120,14 @@ def padded_rows(rows: int) -> int:
     """What the engine pads a step with a prompt to on a GPU."""
     step = min(max(next_power_of_2(rows) // 16, 32), 128)
     return ceil_div(rows, step) * step
+
+
+def keys_read_in_turn(tokens: int, streams: int, earlier_keys: int) -> int:
+    """All the keys before a step's chunks, or about their longest segment if they are split."""
+    is_short = tokens <= _MAX_SPLIT_QUERIES and tokens + streams <= _MAX_SPLIT_STEP_TOKENS
+    if is_short and earlier_keys >= _MIN_SPLIT_KEYS:
+        return math.isqrt(2 * _SEGMENT_STEP * earlier_keys)
+    return earlier_keys
 
 
 def _slope_within_batches(reads: Sequence[tuple[DecodeStep, float]]) -> float:
