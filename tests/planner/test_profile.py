@@ -36,7 +36,17 @@ def test_a_step_is_padded_to_the_size_of_the_engines_graph():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "streams", "earlier_keys"),
-    [(2, 0, 767), (2, 0, 768), (256, 256, 16_000), (257, 0, 16_000), (256, 257, 16_000)],
+    [
+        (2, 0, 767),
+        (2, 0, 768),
+        (256, 256, 16_000),
+        (257, 0, 16_000),
+        (256, 257, 16_000),
+        (256, 0, 34_000),
+        (256, 0, 35_000),
+        (128, 0, 130_000),
+        (128, 0, 136_000),
+    ],
 )
 def test_keys_are_read_in_turn_as_the_engine_reads_them(tokens, streams, earlier_keys):
     from baton.engines.builtin.executor.attention_plan import split_tiles, tile_queries
@@ -62,12 +72,12 @@ def test_a_sustained_step_has_the_pace_of_the_longest_measured_one():
     assert [slowdown(n) for n in (256, 1024, 8000)] == pytest.approx([1, 1.043, 1], abs=0.002)
 
 
-def test_a_short_chunk_reads_earlier_keys_no_quicker_than_one_that_fills_the_gpu():
+def test_a_chunk_that_cannot_fill_the_gpu_reads_earlier_keys_quicker_only_if_they_are_split():
     def earlier(tokens):
         return H200.step(0, 0, [(8000, 8000 + tokens)]) - H200.step(0, 0, [(0, tokens)])
 
     assert earlier(257) == pytest.approx(earlier(1024)) == pytest.approx(8000 * 32 * 44e-9)
-    assert earlier(64) < earlier(257) / 3  # but for one whose keys are split
+    assert earlier(64) < earlier(257) / 3
     assert earlier(8192) == pytest.approx(2 * earlier(4096))
 
 

@@ -17,8 +17,8 @@ from baton.settings.schema.yaml_file import read_text
 
 _SHIPPED = Path(__file__).with_name("profiles")
 VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
-# A tile of queries reads a layer's keys one after another, so a chunk with too few tiles to fill a
-# GPU is no quicker than one that just does. This is fitted to an H200, with heads of 128 values.
+# A tile of queries reads its keys one after another, which sets the least time of a chunk with too
+# few tiles to fill a GPU. This is fitted to an H200, with heads of 128 values.
 _SECONDS_PER_KEY_VALUE = 44e-9 / 128
 
 

@@ -13,7 +13,8 @@ from baton.bench.engine.results import DecodeStep, PromptStep
 _POINTS_FOR_ATTENTION = 4  # shorter prompts show the cost of launching kernels, and little else
 # On a GPU the engine reads the keys of short chunks in segments, side by side. The nth segment is n
 # times the first one's length.
-_MAX_SPLIT_QUERIES, _MIN_SPLIT_KEYS, _MAX_SPLIT_STEP_TOKENS, _SEGMENT_STEP = 256, 768, 512, 256
+_SEGMENT_STEP, _MIN_SPLIT_KEYS = 256, 768
+_MAX_SPLIT_QUERIES, _MAX_SPLIT_STEP_TOKENS, _MAX_PREFILL_SPLITS = 256, 512, 4096
 
 
 class _Curve:
@@ -125,9 +126,9 @@ def padded_rows(rows: int) -> int:
 def keys_read_in_turn(tokens: int, streams: int, earlier_keys: int) -> int:
     """All the keys before a step's chunks, or about their longest segment if they are split."""
     is_short = tokens <= _MAX_SPLIT_QUERIES and tokens + streams <= _MAX_SPLIT_STEP_TOKENS
-    if is_short and earlier_keys >= _MIN_SPLIT_KEYS:
-        return math.isqrt(2 * _SEGMENT_STEP * earlier_keys)
-    return earlier_keys
+    longest = math.isqrt(2 * _SEGMENT_STEP * earlier_keys)
+    has_room = tokens * int(longest / _SEGMENT_STEP + 0.5) <= _MAX_PREFILL_SPLITS
+    return longest if is_short and has_room and earlier_keys >= _MIN_SPLIT_KEYS else earlier_keys
 
 
 def _slope_within_batches(reads: Sequence[tuple[DecodeStep, float]]) -> float:
