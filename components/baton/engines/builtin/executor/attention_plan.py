@@ -30,7 +30,7 @@ _FAST_SPLIT_STEP = 128
 
 
 def split_keys(seq_lens: Ints, table_starts: Ints, exact: bool) -> tuple[Ints, Ints]:
-    """Cut the decodes' keys into splits, and number these in order.
+    """Cut the keys of decodes, or of query tiles, into splits, and number these in order.
 
     Returns a row of (token, table start, first key, end key, number) for each split, the longest
     first, and each decode's first number, followed by the count.
@@ -68,10 +68,10 @@ def split_tiles(tiles: Ints, num_tokens: int) -> tuple[Ints, Ints] | None:
     """
     if not len(tiles) or num_tokens > MAX_SPLIT_STEP_TOKENS:
         return None
-    first_tokens, sizes, positions, _ = tiles.T
+    first_tokens, sizes, positions, table_starts = tiles.T
     if sizes.sum() > MAX_SPLIT_QUERIES or positions.max() < MIN_SPLIT_KEYS:
         return None
-    splits, cu_splits = split_keys(positions + sizes, positions, exact=True)
+    splits, cu_splits = split_keys(positions + sizes, table_starts, exact=True)
     counts = np.diff(cu_splits)
     if len(splits) > MAX_TILE_SPLITS or sizes @ counts > MAX_PREFILL_SPLITS:
         return None

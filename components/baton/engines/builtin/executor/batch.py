@@ -40,7 +40,8 @@ class BatchShape(NamedTuple):
         """Those of a batch's tensors, in order, without the block tables."""
         per_token = (self.num_tokens,) * 3
         decodes = (self.num_decodes + 1, self.num_splits * 5)
-        split_prefills = (self.num_tile_splits and self.num_tokens + 1, self.num_tile_splits * 8)
+        num_offsets = self.num_tokens + 1 if self.num_tile_splits else 0
+        split_prefills = (num_offsets, self.num_tile_splits * 8)
         return (*per_token, *decodes, self.num_query_tiles * 4, *split_prefills)
 
 

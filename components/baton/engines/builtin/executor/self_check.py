@@ -9,7 +9,11 @@ import torch
 
 from baton.arithmetic import ceil_div
 from baton.engines.builtin.core import ScheduledSequence, SchedulerOutput
-from baton.engines.builtin.executor.attention_plan import MAX_SPLIT_QUERIES, MIN_SPLIT_KEYS
+from baton.engines.builtin.executor.attention_plan import (
+    MAX_SPLIT_QUERIES,
+    MIN_SPLIT_KEYS,
+    SEGMENT_STEP,
+)
 from baton.engines.builtin.executor.kv_cache import KVCache, KVCacheSpec
 from baton.engines.builtin.executor.model_runner import ModelRunner
 from baton.engines.builtin.models.model import Model
@@ -19,17 +23,23 @@ _LAST_CHUNKS = (50, 20, 8, 1, 1, 1, 1)  # each size takes other kernels
 
 @torch.inference_mode()
 def chunks_give_the_same_bits(model: Model, spec: KVCacheSpec) -> bool:
-    """Compute the end of a long sequence whole, and again in ever smaller chunks.
+    """Compute a sequence of two segments whole, and again in ever smaller chunks."""
+    max_len = model.config.max_model_len
+    length = min(max(SEGMENT_STEP, MAX_SPLIT_QUERIES) + sum(_LAST_CHUNKS), max_len)
+    if not _chunks_match(model, spec, 0, length):
+        return False
+    # Further on in a sequence, a GPU splits the keys of those chunks, but not those of the whole.
+    seq_len = MIN_SPLIT_KEYS + sum(_LAST_CHUNKS)
+    if model.device.type != "cuda" or seq_len > max_len:
+        return True
+    return _chunks_match(model, spec, seq_len - length, length)
 
-    Attention splits the keys of the chunks, and not those of the whole. One block of zeros stands
-    for the tokens before them.
-    """
-    seq_len = min(MIN_SPLIT_KEYS + sum(_LAST_CHUNKS), model.config.max_model_len)
-    length = min(MAX_SPLIT_QUERIES + sum(_LAST_CHUNKS), seq_len)
+
+def _chunks_match(model: Model, spec: KVCacheSpec, cached: int, length: int) -> bool:
+    """One block of zeros stands for all those of the `cached` tokens."""
     token_ids = random.Random(0).choices(range(model.config.vocab_size), k=length)
-    cached = seq_len - length
     table = [0] * (cached // spec.block_size)
-    table += range(1, 1 + ceil_div(seq_len, spec.block_size) - len(table))
+    table += range(1, 1 + ceil_div(cached + length, spec.block_size) - len(table))
     runner = ModelRunner(model, KVCache(spec, table[-1] + 1, model.device))
 
     def hidden_states(start: int, end: int) -> torch.Tensor:

@@ -63,9 +63,10 @@ def warm_up(model: Model, spec: KVCacheSpec, max_batch_size: int, max_num_tokens
         run_prompts(min(size, max_num_tokens))
     for size in range(MAX_GRAPH_TOKENS * 3 // 2, max_num_tokens, MAX_GRAPH_TOKENS // 2):
         run_prompts(size)
-    # A short chunk of a long prompt takes attention kernels of its own, here beside a decode.
-    if max_len > MIN_SPLIT_KEYS + 2:
-        run([1, 2], _GREEDY, cached=MIN_SPLIT_KEYS)
+    # A short chunk of a long prompt takes kernels and memory of its own, on either stream.
+    if max_len >= MIN_SPLIT_KEYS + 2:
+        for lengths in ([2], [1, 2]):
+            run(lengths, _GREEDY, cached=MIN_SPLIT_KEYS)
     for size in padded_sizes(max_rows):
         model.lm_head(model.finish(*model.new_states(size)))
     # A prompt is scored in pieces. These are a whole one, and the smallest.
