@@ -15,12 +15,12 @@ from baton.transfer.nixl_agent import merged_runs
 
 # A copy proceeds in slices, so that copies take turns. A step's tokens leave a GPU behind whatever
 # stores are queued, even on another stream, which is why those slices are small. No slice is queued
-# before the last has ended, since steps would wait for it too, but it is made ready meanwhile.
+# before the last has ended, since steps would wait for it too.
 _SLICE_BYTES: dict[Direction, int] = {"stored": 8 * 2**20, "loaded": 32 * 2**20}
 _CLOSE_SECONDS = 5
 
-_Slice = list[tuple[torch.Tensor, torch.Tensor]]  # each source and its target
-_Slices = Iterator[_Slice]
+_Runs = list[tuple[int, int, int]]  # of neighbouring blocks: in the pool, in the host, how many
+_Slices = Iterator[_Runs]
 
 
 class HostMemory:
@@ -46,9 +46,10 @@ class HostMemory:
         ]
 
     def start(self, copy: BlockCopy, on_done: Callable[[], None]) -> None:
+        per_slice = max(_SLICE_BYTES[copy.direction] // self._host.shape[1], 1)
         with self._lock:
             self._num_open[copy.direction] += 1
-        self._queues[copy.direction].put((self._slices(copy), on_done))
+        self._queues[copy.direction].put((_slices(copy, per_slice), on_done))
 
     def thread_progress(self) -> dict[str, int]:
         with self._lock:
@@ -70,39 +71,33 @@ class HostMemory:
             torch.cuda.set_stream(torch.cuda.Stream(self._pool.device))  # type: ignore[no-untyped-call]
         while (job := queue.get()) is not None and not self._closing:
             slices, on_done = job
-            next_slice = next(slices, None)
-            self._wait_for_stream()
-            if next_slice:
-                self._copy(next_slice)
+            if runs := next(slices, None):
+                self._copy(direction, runs)
                 self._num_slices[direction] += 1
                 queue.put(job)
             else:
                 with self._lock:
                     self._num_open[direction] -= 1
                 on_done()
-        self._wait_for_stream()
 
-    def _slices(self, copy: BlockCopy) -> _Slices:
-        per_slice = max(_SLICE_BYTES[copy.direction] // self._host.shape[1], 1)
-        for first in range(0, len(copy.pool_blocks), per_slice):
-            part = slice(first, first + per_slice)
-            runs = merged_runs(copy.pool_blocks[part], copy.host_blocks[part])
-            pairs = [
-                (self._pool[in_pool : in_pool + count], self._host[in_host : in_host + count])
-                for in_pool, in_host, count in runs
-            ]
-            yield pairs if copy.direction == "stored" else [(host, pool) for pool, host in pairs]
-
-    def _copy(self, pairs: _Slice) -> None:
-        for source, target in pairs:
+    def _copy(self, direction: Direction, runs: _Runs) -> None:
+        for in_pool, in_host, count in runs:
+            source = self._pool[in_pool : in_pool + count]
+            target = self._host[in_host : in_host + count]
+            if direction == "loaded":
+                source, target = target, source
             if self._pool.is_cuda:
                 target.copy_(source, non_blocking=True)
             else:
                 np.copyto(target.numpy(), source.numpy())  # PyTorch would take the steps' cores
-
-    def _wait_for_stream(self) -> None:
         if self._pool.is_cuda:
             torch.cuda.current_stream().record_event().synchronize()
+
+
+def _slices(copy: BlockCopy, per_slice: int) -> _Slices:
+    for first in range(0, len(copy.pool_blocks), per_slice):
+        part = slice(first, first + per_slice)
+        yield merged_runs(copy.pool_blocks[part], copy.host_blocks[part])
 
 
 def _pin(memory: torch.Tensor) -> None:
