@@ -124,7 +124,10 @@ def padded_rows(rows: int) -> int:
 
 
 def keys_read_in_turn(tokens: int, streams: int, earlier_keys: int) -> int:
-    """All the keys before a step's chunks, or about their longest segment if they are split."""
+    """All the keys before a step's chunks, or about their longest segment if they are split.
+
+    The engine's limits are applied as if the step had one chunk, in one tile.
+    """
     is_short = tokens <= _MAX_SPLIT_QUERIES and tokens + streams <= _MAX_SPLIT_STEP_TOKENS
     longest = math.isqrt(2 * _SEGMENT_STEP * earlier_keys)
     has_room = tokens * int(longest / _SEGMENT_STEP + 0.5) <= _MAX_PREFILL_SPLITS

@@ -3,6 +3,7 @@
 import importlib.metadata
 import logging
 import platform
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 from baton.contract import Numerics, StartError
 from baton.engines.builtin import numerics
+from baton.engines.builtin.executor import self_check
 from baton.engines.builtin.layers.backend import backend_for
 from baton.engines.builtin.models import loader
 from tests.support.engines import BuiltinKit, answer, outcome, request, running
@@ -50,6 +52,13 @@ class BackwardsForOneRow(InOrder):
 
     def order(self, rows):
         return super().order(rows)[:: -1 if len(rows) == 1 else 1]
+
+
+class OffWhenSplit(InOrder):
+    def attention_context(self, cache, batch):
+        context = backend_for(torch.device("cpu"), self.exact).attention_context(cache, batch)
+        factor = 1.0001 if batch.shape.num_tile_splits else 1
+        return SimpleNamespace(attend=lambda *args: context.attend(*args) * factor)
 
 
 @pytest.fixture
@@ -98,6 +107,12 @@ async def test_auto_serves_on_them_and_says_that_it_is_not_exact(start, caplog):
     [warning] = warnings(caplog)
     assert "not exact" in warning and "other bits in chunks" in warning
     assert "with fast numerics" in caplog.text
+
+
+@pytest.mark.parametrize(("kernels", "is_exact"), [(InOrder, True), (OffWhenSplit, False)])
+async def test_chunks_whose_keys_are_split_are_checked_too(start, monkeypatch, kernels, is_exact):
+    monkeypatch.setattr(self_check, "_SPLITTING_DEVICES", ("cpu",))
+    assert (await start(kernels, block_size=24)).numerics.exact is is_exact
 
 
 async def test_fast_promises_nothing_and_checks_nothing(start, caplog):

@@ -19,18 +19,19 @@ from baton.engines.builtin.executor.model_runner import ModelRunner
 from baton.engines.builtin.models.model import Model
 
 _LAST_CHUNKS = (50, 20, 8, 1, 1, 1, 1)  # each size takes other kernels
+_SPLITTING_DEVICES = ("cuda",)
 
 
 @torch.inference_mode()
 def chunks_give_the_same_bits(model: Model, spec: KVCacheSpec) -> bool:
-    """Compute a sequence of two segments whole, and again in ever smaller chunks."""
+    """Compute some tokens whole and in ever smaller chunks: a sequence's first, then later ones."""
     max_len = model.config.max_model_len
     length = min(max(SEGMENT_STEP, MAX_SPLIT_QUERIES) + sum(_LAST_CHUNKS), max_len)
     if not _chunks_match(model, spec, 0, length):
         return False
     # Further on in a sequence, a GPU splits the keys of those chunks, but not those of the whole.
     seq_len = MIN_SPLIT_KEYS + sum(_LAST_CHUNKS)
-    if model.device.type != "cuda" or seq_len > max_len:
+    if model.device.type not in _SPLITTING_DEVICES or seq_len > max_len:
         return True
     return _chunks_match(model, spec, seq_len - length, length)
 
