@@ -10,6 +10,7 @@ from baton.graph.spec.graph import Graph, Group, Node, Secret
 from baton.graph.spec.problems import Problems
 from baton.graph.spec.schema import GraphKeys, NodeKeys
 from baton.settings.schema.yaml_file import Section
+from baton.settings.worker import DECODING_ROLES
 
 MAX_GROUPS = 256
 MAX_NODES = MAX_WORKERS = 1024
@@ -56,7 +57,7 @@ def parse(
         document=document,
     )
     problems.raise_any()
-    if not any(group.replicas and group.role in ("decode", "aggregated") for group in groups):
+    if not any(group.replicas and group.role in DECODING_ROLES for group in groups):
         problems.add(document, "workers", "no worker could answer; add a decode or aggregated one")
     if sum(group.replicas for group in groups) > MAX_WORKERS:
         problems.add(document, "workers", f"a graph has at most {MAX_WORKERS:,} workers")

@@ -8,6 +8,7 @@ import msgspec
 
 from baton.contract import PROTOCOL_VERSION, EngineInfo
 from baton.settings.resolve import ResolvedWorker
+from baton.settings.worker import DECODING_ROLES
 
 
 class WorkerProfile(msgspec.Struct, frozen=True):
@@ -49,7 +50,7 @@ def profile_of(
         }
     # An encoder must match the model's own type, which is not always that of its cache.
     handoff["dtype"] = info.numerics.dtype if info.numerics else info.layout.dtype
-    answers = worker.role in ("decode", "aggregated") and settings.endpoint_types != "none"
+    answers = worker.role in DECODING_ROLES and settings.endpoint_types != "none"
     name = worker.served_model_name
     numerics = msgspec.structs.asdict(info.numerics) if info.numerics else {}
     return WorkerProfile(
